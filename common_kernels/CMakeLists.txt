@@ -1,0 +1,67 @@
+cmake_minimum_required(VERSION 3.24)
+project(lightop LANGUAGES CXX)
+
+set(LIGHTOP_CUDA_ARCHS "" CACHE STRING "CUDA architectures, such as 80,90. Empty builds the CPU kernels alone.")
+option(LIGHTOP_WERROR "Treat compiler warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${LIGHTOP_WERROR})
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+include_directories(. include ${PROJECT_BINARY_DIR})
+
+# The op table and the kernels' argument structs come from the Python declarations. They are written
+# while configuring, which a change to a declaration triggers again.
+set(python_root ${PROJECT_SOURCE_DIR}/../python)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
+file(GLOB declarations CONFIGURE_DEPENDS ${python_root}/lightop/_ops/*.py ${python_root}/lightop/_codegen/*.py)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${declarations} ${python_root}/lightop/_version.py)
+execute_process(COMMAND ${Python_EXECUTABLE} -B -m lightop._codegen.core ${PROJECT_BINARY_DIR}/generated
+                WORKING_DIRECTORY ${python_root} COMMAND_ERROR_IS_FATAL ANY)
+file(STRINGS ${python_root}/lightop/_version.py version REGEX "^__version__")
+string(REGEX MATCH "\".*\"" version "${version}")
+
+file(GLOB runtime_sources CONFIGURE_DEPENDS runtime/*.cpp)
+add_library(lightop SHARED ${runtime_sources} ${PROJECT_BINARY_DIR}/generated/ops.cpp)
+set_source_files_properties(runtime/api.cpp PROPERTIES COMPILE_DEFINITIONS "LIGHTOP_VERSION=${version}")
+# Export lightop.h alone, and keep the static CUDA runtime apart from a framework's own.
+target_link_options(lightop PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
+set(cuda_archs_definition LIGHTOP_CUDA_ARCHS="${LIGHTOP_CUDA_ARCHS}")
+set_property(SOURCE runtime/api.cpp gpu/device.cu APPEND PROPERTY COMPILE_DEFINITIONS ${cuda_archs_definition})
+
+# Narrowest first: of an inline function that several builds share, the linker keeps the first copy.
+set(isas baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  list(APPEND isas avx2 avx512)
+endif()
+set(avx2_flags -mavx2 -mfma -mf16c)
+set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+file(GLOB cpu_sources CONFIGURE_DEPENDS */*_cpu.cpp)
+foreach(isa IN LISTS isas)
+  add_library(${isa} OBJECT ${cpu_sources})
+  target_compile_definitions(${isa} PRIVATE LIGHTOP_ISA=${isa})
+  target_compile_options(${isa} PRIVATE ${${isa}_flags} -fno-math-errno)
+  target_link_libraries(lightop PRIVATE ${isa})
+endforeach()
+
+if(LIGHTOP_CUDA_ARCHS)
+  # Machine code for each architecture, and PTX of the newest for later cards.
+  string(REPLACE "," ";" archs "${LIGHTOP_CUDA_ARCHS}")
+  list(SORT archs COMPARE NATURAL)
+  list(POP_BACK archs newest)
+  list(TRANSFORM archs APPEND -real)
+  set(CMAKE_CUDA_ARCHITECTURES ${archs} ${newest})
+  enable_language(CUDA)
+  file(GLOB cuda_sources CONFIGURE_DEPENDS */*.cu)
+  target_sources(lightop PRIVATE ${cuda_sources})
+  target_compile_definitions(lightop PRIVATE LIGHTOP_WITH_CUDA)
+  target_compile_options(lightop PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
+  target_include_directories(lightop SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  set_target_properties(lightop PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}" CUDA_RUNTIME_LIBRARY Static)
+endif()

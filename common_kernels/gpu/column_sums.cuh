@@ -1,0 +1,28 @@
+// Parameter gradients. A kernel's blocks each leave one float32 row of partial sums, and a second launch
+// adds those rows in a fixed order. Atomics would save that launch and lose repeatability.
+#pragma once
+
+#include <initializer_list>
+
+#include "gpu/matrix.cuh"
+
+namespace lightop::gpu {
+
+struct ColumnSum {
+  ColumnSum() = default;
+  // Room for `max_rows` partial rows, if `output` is present.
+  ColumnSum(const Tensor& output, int64_t max_rows, Launch& launch)
+      : partials(output ? launch.take<float>(max_rows * output.size(0)) : nullptr), output(dense_matrix(output)) {}
+
+  LIGHTOP_HOST_DEVICE explicit operator bool() const { return static_cast<bool>(output); }
+
+  float* partials = nullptr;
+  Matrix output;
+};
+
+constexpr int kMaxColumnSums = 3;
+
+// Writes each present sum's output from its first `rows` partial rows.
+void finish_column_sums(std::initializer_list<ColumnSum> sums, int rows, int64_t width, const Launch& launch);
+
+}  // namespace lightop::gpu

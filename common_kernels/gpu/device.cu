@@ -1,0 +1,96 @@
+#include "gpu/device.h"
+
+#include <atomic>
+#include <mutex>
+
+#include "runtime/error.h"
+
+namespace lightop::gpu {
+namespace {
+
+__global__ void probe() {}
+
+int attribute(cudaDeviceAttr name, int device_index) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, name, device_index), "querying the device");
+  return value;
+}
+
+int count_resident_clusters(int size, int shared_bytes) {
+  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {static_cast<unsigned>(size), 1, 1};
+  const cudaLaunchConfig_t config{dim3(size), dim3(32), static_cast<size_t>(shared_bytes), nullptr, &cluster, 1};
+  int count = 0;
+  check(cudaOccupancyMaxActiveClusters(&count, probe, &config), "counting clusters");
+  return count;
+}
+
+DeviceInfo query(int device_index) {
+  const DeviceGuard guard(device_index);
+  cudaFuncAttributes code;
+  if (const cudaError_t result = cudaFuncGetAttributes(&code, probe); result != cudaSuccess) {
+    cudaGetLastError();
+    const int arch = 10 * attribute(cudaDevAttrComputeCapabilityMajor, device_index) +
+                     attribute(cudaDevAttrComputeCapabilityMinor, device_index);
+    fail(LIGHTOP_UNSUPPORTED, "this sm_", arch, " device cannot run kernels built for ", LIGHTOP_CUDA_ARCHS, " (",
+         cudaGetErrorString(result), "). lightop needs sm_80 or newer; rebuild it with LIGHTOP_CUDA_ARCHS=", arch);
+  }
+  DeviceInfo info{attribute(cudaDevAttrMultiProcessorCount, device_index),
+                  attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device_index), code.ptxVersion >= 90};
+  info.resident_clusters[1] = info.multiprocessors;
+  if (info.hopper_code) {
+    check(cudaFuncSetAttribute(probe, cudaFuncAttributeMaxDynamicSharedMemorySize, info.max_shared_bytes),
+          "reserving shared memory");
+    for (int size = 2; size <= kMaxClusterSize; ++size) {
+      info.resident_clusters[size] = count_resident_clusters(size, info.max_shared_bytes);
+    }
+  }
+  return info;
+}
+
+}  // namespace
+
+void check(cudaError_t result, const char* action) {
+  if (result == cudaSuccess) return;
+  cudaGetLastError();
+  if (result == cudaErrorInsufficientDriver) {
+    fail(LIGHTOP_UNSUPPORTED, "the NVIDIA driver is missing, or too old for CUDA ", CUDART_VERSION / 1000,
+         ". Update it, or rebuild lightop with an older toolkit");
+  }
+  fail(LIGHTOP_FAILED, "CUDA failed while ", action, ": ", cudaGetErrorString(result));
+}
+
+const DeviceInfo& device_info(int device_index) {
+  static DeviceInfo devices[kMaxDevices];
+  static std::atomic<bool> known[kMaxDevices];
+  static std::mutex mutex;
+  if (device_index < 0 || device_index >= kMaxDevices) {
+    fail(LIGHTOP_INVALID_VALUE, "device_index must be between 0 and ", kMaxDevices - 1, ", got ", device_index);
+  }
+  if (!known[device_index]) {
+    const std::lock_guard lock(mutex);
+    if (!known[device_index]) devices[device_index] = query(device_index);
+    known[device_index] = true;
+  }
+  return devices[device_index];
+}
+
+DeviceGuard::DeviceGuard(int device_index) { select(device_index); }
+
+DeviceGuard::DeviceGuard(const lightop_context& context) {
+  if (context.device == LIGHTOP_CUDA) select(context.device_index);
+}
+
+DeviceGuard::~DeviceGuard() {
+  if (previous_ >= 0) cudaSetDevice(previous_);
+}
+
+void DeviceGuard::select(int device_index) {
+  int current = 0;
+  check(cudaGetDevice(&current), "finding the current device");
+  if (current == device_index) return;
+  check(cudaSetDevice(device_index), "selecting the device");
+  previous_ = current;
+}
+
+}  // namespace lightop::gpu

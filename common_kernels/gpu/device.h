@@ -1,0 +1,42 @@
+// What launch code needs to know about a CUDA device.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "lightop.h"
+
+namespace lightop::gpu {
+
+constexpr int kMaxDevices = 64;
+constexpr int kMaxClusterSize = 8;
+
+struct DeviceInfo {
+  int multiprocessors;
+  int max_shared_bytes;  // for one block
+  // The device runs code compiled for sm_90 or newer, and so has clusters and overlapped launches.
+  bool hopper_code;
+  // How many clusters of each size run at once, at one block to a multiprocessor.
+  int resident_clusters[kMaxClusterSize + 1];
+};
+
+// Fails, saying how to mend it, if this build cannot run on the device.
+const DeviceInfo& device_info(int device_index);
+
+void check(cudaError_t result, const char* action);
+
+// Makes a CUDA device current until the end of the scope.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int device_index);
+  // Does nothing for a CPU context.
+  explicit DeviceGuard(const lightop_context& context);
+  DeviceGuard(const DeviceGuard&) = delete;
+  ~DeviceGuard();
+
+ private:
+  void select(int device_index);
+
+  int previous_ = -1;
+};
+
+}  // namespace lightop::gpu

@@ -1,0 +1,53 @@
+// The masks of runtime/dropout.h, a chunk at a time.
+#pragma once
+
+#include "gpu/chunk.cuh"
+#include "runtime/dropout.h"
+
+namespace lightop::gpu {
+
+// The random fields of a chunk's elements, two to a word.
+template <int kSize>
+struct MaskChunk {
+  uint32_t words[kSize / 2];
+
+  // Compares in the top half of a word, where the other field cannot change the outcome.
+  LIGHTOP_DEVICE float multiplier(int i, const Dropout& dropout) const {
+    const uint32_t field = i % 2 ? words[i / 2] : words[i / 2] << 16;
+    return field >= dropout.threshold << 16 ? dropout.kept_scale : 0.f;
+  }
+
+  LIGHTOP_DEVICE void apply(const Dropout& dropout, Chunk<kSize>& chunk) const {
+    unrolled<kSize>([&](int i) { chunk[i] *= multiplier(i, dropout); });
+  }
+};
+
+// `first`, the global index of the chunk's first element, must be a multiple of kSize.
+template <int kSize>
+LIGHTOP_DEVICE MaskChunk<kSize> aligned_mask(uint64_t first, uint64_t seed) {
+  const philox::Block block = philox::block(first / philox::kFields, seed);
+  const uint32_t* words = block.words;
+  if constexpr (kSize == philox::kFields) {
+    return {{words[0], words[1], words[2], words[3]}};
+  } else {
+    static_assert(2 * kSize == philox::kFields);
+    const bool upper_half = first & kSize;
+    return {{upper_half ? words[2] : words[0], upper_half ? words[3] : words[1]}};
+  }
+}
+
+LIGHTOP_DEVICE MaskChunk<philox::kFields> unaligned_mask(uint64_t first, uint64_t seed) {
+  const int skipped = first % philox::kFields;
+  auto mask = aligned_mask<philox::kFields>(first - skipped, seed);
+  if (skipped == 0) return mask;
+  auto next = aligned_mask<philox::kFields>(first - skipped + philox::kFields, seed);
+  for (int step = 0; step < skipped; ++step) {
+    unrolled<3>([&](int i) { mask.words[i] = __funnelshift_r(mask.words[i], mask.words[i + 1], 16); });
+    mask.words[3] = __funnelshift_r(mask.words[3], next.words[0], 16);
+    unrolled<3>([&](int i) { next.words[i] = __funnelshift_r(next.words[i], next.words[i + 1], 16); });
+    next.words[3] >>= 16;
+  }
+  return mask;
+}
+
+}  // namespace lightop::gpu

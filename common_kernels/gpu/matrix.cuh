@@ -1,0 +1,68 @@
+// The two layouts that row kernels work on.
+#pragma once
+
+#include "gpu/chunk.cuh"
+#include "runtime/launch.h"
+#include "runtime/rows.h"
+
+namespace lightop::gpu {
+
+// Dense rows at an even spacing. An absent tensor has no data.
+struct Matrix {
+  char* data = nullptr;
+  int64_t row_bytes = 0;
+  Dtype dtype = LIGHTOP_NONE;
+
+  LIGHTOP_HOST_DEVICE explicit operator bool() const { return dtype != LIGHTOP_NONE; }
+  LIGHTOP_DEVICE char* address(int64_t row, int64_t column) const {
+    return data + row * row_bytes + column * float_bytes(dtype);
+  }
+};
+
+// A 1-D parameter, with any stride.
+struct Vector {
+  explicit Vector(const Tensor& tensor)
+      : data(tensor.data()), stride(tensor ? tensor.stride(0) : 0), dtype(tensor.dtype()) {}
+
+  LIGHTOP_HOST_DEVICE explicit operator bool() const { return dtype != LIGHTOP_NONE; }
+
+  // Loading and unpacking are apart so that several loads can be in flight at once.
+  template <int kSize>
+  LIGHTOP_DEVICE RawChunk<kSize> load(int64_t first, ElementSet elements) const {
+    if (!*this) return {};
+    return load_some<kSize>(data + first * stride * float_bytes(dtype), dtype, elements, stride);
+  }
+  template <int kSize>
+  LIGHTOP_DEVICE Chunk<kSize> unpack_or(float neutral, const RawChunk<kSize>& raw) const {
+    Chunk<kSize> chunk = unpack(raw, dtype);
+    if (!*this) unrolled<kSize>([&](int i) { chunk[i] = neutral; });
+    return chunk;
+  }
+
+  const char* data;
+  int64_t stride;
+  Dtype dtype;
+};
+
+// Sees a tensor as a Matrix: in place where its strides allow, else through a copy in the workspace.
+class AsMatrix {
+ public:
+  AsMatrix(const Tensor& tensor, Launch& launch);
+
+  const Matrix& matrix() const { return matrix_; }
+  // Enqueues the copy, if there is one.
+  void prepare(const Launch& launch) const;
+
+ private:
+  Tensor tensor_;
+  Matrix matrix_;
+  int64_t copied_rows_ = 0;
+};
+
+// For outputs, which are always dense.
+inline Matrix dense_matrix(const Tensor& tensor) {
+  if (!tensor) return {};
+  return {tensor.data(), tensor.size(-1) * float_bytes(tensor.dtype()), tensor.dtype()};
+}
+
+}  // namespace lightop::gpu

@@ -1,0 +1,58 @@
+// How a persistent grid shares out rows that fit in registers.
+//
+// One block lives on each multiprocessor. Its threads form groups, and a group takes one row at a time:
+// a few lanes for a short row, several warps for a longer one, or a whole cluster of blocks.
+#pragma once
+
+#include <optional>
+
+#include "gpu/device.h"
+#include "runtime/portable.h"
+
+namespace lightop::gpu {
+
+constexpr int kMaxStages = 6;
+constexpr int kMaxBlockWarps = 16;
+
+// A thread's share of a row. Two sizes, 16 and 24 elements, leave few lanes idle at any width.
+struct RowShare {
+  int elements;
+  int chunk_size;
+
+  // As many as the register file holds.
+  LIGHTOP_HOST_DEVICE constexpr int max_threads() const { return elements <= 16 ? 512 : 384; }
+  LIGHTOP_HOST_DEVICE constexpr int chunks() const { return elements / chunk_size; }
+  // In a stage of the prefetch ring, a thread has 16 bytes for each chunk and 8 for the row's scalars.
+  LIGHTOP_HOST_DEVICE constexpr int tensor_bytes() const { return 16 * chunks() * max_threads(); }
+  LIGHTOP_HOST_DEVICE constexpr int scalar_bytes() const { return 8 * max_threads(); }
+};
+
+struct RowPlan {
+  RowShare share;
+  int width;
+  int group_threads;  // in one block
+  int groups;         // in one block
+  int cluster_size;
+  int clusters;
+  int row_step;     // between one group's rows
+  int whole_steps;  // rows / row_step
+  int extra_rows;   // rows % row_step
+  int stages;
+  int stage_bytes;
+
+  bool ragged() const { return width % share.chunk_size != 0; }
+  // The elements that a block works on at once. Idle lanes and idle registers both lower it.
+  int busy_elements() const { return share.max_threads() / group_threads * width / cluster_size; }
+};
+
+// What a stage of the prefetch ring holds for each row.
+struct RowTraffic {
+  int tensors;
+  bool scalars;
+};
+
+// Nothing, if such rows do not fit on this device.
+std::optional<RowPlan> plan_rows(int64_t rows, int64_t width, RowShare share, RowTraffic traffic,
+                                 const DeviceInfo& device);
+
+}  // namespace lightop::gpu

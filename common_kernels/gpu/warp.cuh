@@ -1,0 +1,34 @@
+// The warp's width and its primitives. No other file assumes a width.
+#pragma once
+
+#include "runtime/moments.h"
+
+#define LIGHTOP_DEVICE __device__ __forceinline__
+
+namespace lightop::gpu {
+
+constexpr int kWarpSize = 32;
+constexpr unsigned kWholeWarp = 0xFFFFFFFF;
+
+LIGHTOP_DEVICE int lane_id() { return threadIdx.x % kWarpSize; }
+
+// The functions below work within aligned groups of `lanes` lanes, a power of two. The whole warp must
+// call them, and every lane of a group gets the same bits.
+
+LIGHTOP_DEVICE float first_of_lanes(float value, int lanes = kWarpSize) {
+  return __shfl_sync(kWholeWarp, value, 0, lanes);
+}
+
+// Sums several values at once, so that their shuffles overlap.
+template <class... Floats>
+LIGHTOP_DEVICE void sum_over_lanes(int lanes, Floats&... values) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    if (distance >= lanes) break;
+    ((values += __shfl_xor_sync(kWholeWarp, values, distance)), ...);
+  }
+}
+
+LIGHTOP_DEVICE bool any_lane(bool condition) { return __any_sync(kWholeWarp, condition); }
+
+}  // namespace lightop::gpu

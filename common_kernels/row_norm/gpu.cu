@@ -1,0 +1,140 @@
+// Row norms on the GPU: lays out the workspace and chooses between the resident and streaming kernels.
+#include "generated/row_norm_args.h"
+#include "generated/row_norm_backward_args.h"
+#include "gpu/launch.cuh"
+#include "gpu/row_group.cuh"
+#include "row_norm/problem.cuh"
+
+namespace lightop::gpu {
+namespace {
+
+using Activations = std::initializer_list<Matrix>;
+
+// The 16-bit dtype that all the activations have, if there is one.
+Dtype resident_dtype(Activations activations) {
+  const Dtype first = activations.begin()->dtype;
+  const bool uniform = std::all_of(activations.begin(), activations.end(),
+                                   [&](const Matrix& matrix) { return !matrix || matrix.dtype == first; });
+  return uniform && first != LIGHTOP_FLOAT32 ? first : kMixedDtypes;
+}
+
+std::optional<RowPlan> best_plan(int64_t rows, int64_t width, Dtype dtype, RowTraffic traffic, const Launch& launch) {
+  const int chunk_size = resident_chunk_size(dtype);
+  const auto small = plan_rows(rows, width, {16, chunk_size}, traffic, device_of(launch));
+  if (dtype == kMixedDtypes) return small;
+  const auto large = plan_rows(rows, width, {24, chunk_size}, traffic, device_of(launch));
+  return large && (!small || large->busy_elements() > small->busy_elements()) ? large : small;
+}
+
+// Returns false, having done nothing, where chunks would straddle a 16-byte line or a Philox block.
+template <class Problem>
+bool try_resident(const Problem& problem, const std::optional<RowPlan>& plan, Activations activations,
+                  const Launch& launch) {
+  if (!plan) return false;
+  const int chunk_size = plan->share.chunk_size;
+  for (const Matrix& matrix : activations) {
+    if (!rows_are_aligned(matrix, problem.width, chunk_size)) return false;
+  }
+  if (problem.masks.drops_elements && !problem.masks.global.first_element.congruent(problem.width, chunk_size)) {
+    return false;
+  }
+  switch (resident_dtype(activations)) {
+    case LIGHTOP_FLOAT16:
+      enqueue_resident<LIGHTOP_FLOAT16>(problem, *plan, launch);
+      break;
+    case LIGHTOP_BFLOAT16:
+      enqueue_resident<LIGHTOP_BFLOAT16>(problem, *plan, launch);
+      break;
+    default:
+      enqueue_resident<kMixedDtypes>(problem, *plan, launch);
+  }
+  return true;
+}
+
+void fill_zero(const Tensor& tensor, const Launch& launch) {
+  if (tensor) gpu::fill_zero(tensor.data(), tensor.elements() * dtype_bytes(tensor.dtype()), launch);
+}
+
+}  // namespace
+
+void row_norm(const RowNormArgs& args, Launch& launch) {
+  const int64_t rows = args.x.rows(), width = args.x.size(-1);
+  if (rows == 0 || width == 0) {
+    if (!launch.sizing()) fill_zero(args.stats, launch);
+    return;
+  }
+  const AsMatrix x(args.x, launch), residual(args.residual, launch);
+  const RowNormForward problem{rows,
+                               width,
+                               1.f / width,
+                               args.eps,
+                               args.centered,
+                               x.matrix(),
+                               residual.matrix(),
+                               dense_matrix(args.y),
+                               dense_matrix(args.sum),
+                               Vector(args.input_bias),
+                               Vector(args.weight),
+                               Vector(args.bias),
+                               args.stats.data<float>(),
+                               RowNormMasks(args, args.x, launch.context())};
+  const Activations activations = {problem.x, problem.residual, problem.y, problem.sum};
+  const auto plan = best_plan(rows, width, resident_dtype(activations), {args.residual ? 2 : 1, false}, launch);
+  // Only run time knows the addresses, so the workspace must serve either kind of kernel.
+  float* scratch = launch.take<float>(streaming_scratch_floats(rows, width));
+  if (launch.sizing()) return;
+
+  x.prepare(launch);
+  residual.prepare(launch);
+  if (!try_resident(problem, plan, activations, launch)) enqueue_streaming(problem, scratch, launch);
+}
+
+void row_norm_backward(const RowNormBackwardArgs& args, Launch& launch) {
+  const Tensor& saved_tensor = args.sum ? args.sum : args.x;
+  const int64_t rows = saved_tensor.rows(), width = saved_tensor.size(-1);
+  if (rows == 0 || width == 0) {
+    if (launch.sizing()) return;
+    for (const Tensor& sum : {args.grad_input_bias, args.grad_weight, args.grad_bias}) fill_zero(sum, launch);
+    return;
+  }
+  const AsMatrix saved(saved_tensor, launch), stats(args.stats, launch);
+  const AsMatrix grad_y(args.grad_y, launch), grad_sum(args.grad_sum, launch);
+  // An absent grad_y is one row of zeros, repeated.
+  const int64_t zero_bytes = args.grad_y ? 0 : width * float_bytes(saved_tensor.dtype());
+  const Matrix zeros{launch.take<char>(zero_bytes), 0, saved_tensor.dtype()};
+  RowNormBackward problem{rows,
+                          width,
+                          1.f / width,
+                          args.centered,
+                          !args.sum,
+                          saved.matrix(),
+                          stats.matrix(),
+                          args.grad_y ? grad_y.matrix() : zeros,
+                          grad_sum.matrix(),
+                          dense_matrix(args.grad_x),
+                          dense_matrix(args.grad_residual),
+                          Vector(args.weight),
+                          {},
+                          {},
+                          {},
+                          RowNormMasks(args, saved_tensor, launch.context())};
+  const Activations activations = {problem.saved, problem.grad_y, problem.grad_sum, problem.grad_x,
+                                   problem.grad_residual};
+  const auto plan = best_plan(rows, width, resident_dtype(activations), {args.grad_sum ? 3 : 2, true}, launch);
+  const int bands = streaming_partial_rows(rows, width, device_of(launch));
+  const int max_partial_rows = std::max(bands, plan ? plan->clusters : 0);
+  problem.grad_input_bias = ColumnSum(args.grad_input_bias, max_partial_rows, launch);
+  problem.grad_weight = ColumnSum(args.grad_weight, max_partial_rows, launch);
+  problem.grad_bias = ColumnSum(args.grad_bias, max_partial_rows, launch);
+  float* scratch = launch.take<float>(streaming_scratch_floats(rows, width));
+  if (launch.sizing()) return;
+
+  for (const AsMatrix* input : {&saved, &stats, &grad_y, &grad_sum}) input->prepare(launch);
+  gpu::fill_zero(zeros.data, zero_bytes, launch);
+  const bool resident = try_resident(problem, plan, activations, launch);
+  if (!resident) enqueue_streaming(problem, scratch, launch);
+  finish_column_sums({problem.grad_input_bias, problem.grad_weight, problem.grad_bias},
+                     resident ? plan->clusters : bands, width, launch);
+}
+
+}  // namespace lightop::gpu

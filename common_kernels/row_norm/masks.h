@@ -1,0 +1,27 @@
+// The random part of a row norm: dropout before it, or droppath after it.
+#pragma once
+
+#include "runtime/dropout.h"
+
+namespace lightop {
+
+struct RowNormMasks {
+  template <class Args>
+  RowNormMasks(const Args& args, const Tensor& activation, const lightop_context& context)
+      : dropout(args.p, !args.droppath || args.scale_by_keep, args.seed, args.fixed_seed),
+        drops_elements(dropout.active && !args.droppath),
+        drops_samples(dropout.active && args.droppath),
+        global(activation, context) {}
+
+  // Droppath draws one mask element for each sample.
+  LIGHTOP_HOST_DEVICE float sample_multiplier(int64_t row, uint64_t seed) const {
+    const uint64_t first = global.first_element(row);
+    return dropout.multiplier(first / global.sample_elements, seed);
+  }
+
+  Dropout dropout;
+  bool drops_elements, drops_samples;
+  GlobalRows global;
+};
+
+}  // namespace lightop

@@ -1,0 +1,51 @@
+// A row norm as its GPU kernels see it, and the two kinds of kernel that can run it.
+#pragma once
+
+#include "gpu/column_sums.cuh"
+#include "gpu/row_plan.h"
+#include "row_norm/masks.h"
+
+namespace lightop::gpu {
+
+struct RowNormForward {
+  int64_t rows, width;
+  float inverse_width, eps;
+  bool centered;
+  Matrix x, residual, y, sum;
+  Vector input_bias, weight, bias;
+  float* stats;
+  RowNormMasks masks;
+};
+
+struct RowNormBackward {
+  int64_t rows, width;
+  float inverse_width;
+  bool centered;
+  bool saved_before_dropout;  // `saved` is x, not the sum
+  Matrix saved, stats, grad_y, grad_sum, grad_x, grad_residual;
+  Vector weight;
+  ColumnSum grad_input_bias, grad_weight, grad_bias;
+  RowNormMasks masks;
+};
+
+// Resident kernels keep a row in registers, and so move every byte once.
+
+// The dtype of the build that reads each tensor's dtype at run time.
+constexpr Dtype kMixedDtypes = LIGHTOP_NONE;
+
+// Four float32 or eight 16-bit elements make a 16-byte access.
+constexpr int resident_chunk_size(Dtype dtype) { return dtype == kMixedDtypes ? 4 : 8; }
+
+template <Dtype kDtype>
+void enqueue_resident(const RowNormForward& problem, const RowPlan& plan, const Launch& launch);
+template <Dtype kDtype>
+void enqueue_resident(const RowNormBackward& problem, const RowPlan& plan, const Launch& launch);
+
+// Streaming kernels read the row twice, and so take any width and alignment.
+
+int64_t streaming_scratch_floats(int64_t rows, int64_t width);
+int streaming_partial_rows(int64_t rows, int64_t width, const DeviceInfo& device);
+void enqueue_streaming(const RowNormForward& problem, float* scratch, const Launch& launch);
+void enqueue_streaming(const RowNormBackward& problem, float* scratch, const Launch& launch);
+
+}  // namespace lightop::gpu

@@ -1,0 +1,128 @@
+// Row norms on the GPU, forward:  z = dropout(x + input_bias) + residual,
+//                                 y = droppath((z - mean) * rstd * weight + bias).
+//
+// The grid is persistent (gpu/row_plan.h). A thread owns the same columns in all its rows, so it loads
+// the parameters once. Rows arrive through a prefetch ring and stay in registers until they are written,
+// and mean and variance come from a single reduction about a pivot.
+#pragma once
+
+#include "gpu/dropout.cuh"
+#include "gpu/row_reducer.cuh"
+#include "gpu/row_ring.cuh"
+#include "row_norm/resident_config.cuh"
+
+namespace lightop::gpu {
+
+template <class Config>
+__global__ void __launch_bounds__(Config::kShare.max_threads(), 1)
+    row_norm_resident(const __grid_constant__ RowNormForward p, const __grid_constant__ RowPlan plan) {
+  constexpr int kSize = Config::kShare.chunk_size, kChunks = Config::kShare.chunks();
+  constexpr bool kFused = Config::kFused, kCentered = Config::kCentered;
+  enum Slot { kX, kResidual };
+  extern __shared__ __align__(16) char ring_memory[];
+  __shared__ RowReducer::Shared reducer_memory;
+
+  const RowGroup<Config> group(plan, Order::kAscending);
+  const RowReducer reducer(plan, reducer_memory);
+  RowRing<Config, false> ring(plan, group, ring_memory);
+  auto request = [&](int step) {
+    ring.fetch(kX, p.x, step);
+    if (kFused && p.residual) ring.fetch(kResidual, p.residual, step);
+  };
+
+  // The parameters are requested first and used last, so they do not queue behind the rows.
+  await_prior_kernel();
+  const uint64_t seed = kFused ? p.masks.dropout.seed() : 0;
+  RawChunk<kSize> raw_input_bias[kChunks], raw_weight[kChunks], raw_bias[kChunks];
+  unrolled<kChunks>([&](int c) {
+    if (kFused) raw_input_bias[c] = p.input_bias.load<kSize>(group.column(c), group.owned(c));
+    raw_weight[c] = p.weight.load<kSize>(group.column(c), group.owned(c));
+    if (kCentered) raw_bias[c] = p.bias.load<kSize>(group.column(c), group.owned(c));
+  });
+  ring.start(request);
+  Chunk<kSize> input_bias[kChunks], weight[kChunks], bias[kChunks];
+  float warp_count = 0;
+  unrolled<kChunks>([&](int c) {
+    if (kFused) input_bias[c] = p.input_bias.unpack_or(0, raw_input_bias[c]);
+    weight[c] = p.weight.unpack_or(1, raw_weight[c]);
+    if (kCentered) bias[c] = p.bias.unpack_or(0, raw_bias[c]);
+    warp_count += __popc(group.owned(c));
+  });
+  sum_over_lanes(reducer.lanes(), warp_count);
+  const float inverse_warp_count = 1 / fmaxf(warp_count, 1);
+  const float inverse_pivot_count = 1.f / max(__popc(group.owned(0)), 1);
+
+  ring.drain(request, [&](int step) {
+    Chunk<kSize> z[kChunks];
+    unrolled<kChunks>([&](int c) { z[c] = ring.read(kX, p.x, c); });
+    if (kFused && p.input_bias) {
+      unrolled<kChunks>([&](int c) { unrolled<kSize>([&](int i) { z[c][i] += input_bias[c][i]; }); });
+    }
+    if (kFused && p.masks.drops_elements) {
+      const int64_t row_start = p.masks.global.first_element(group.row(step));
+      unrolled<kChunks>(
+          [&](int c) { aligned_mask<kSize>(row_start + group.column(c), seed).apply(p.masks.dropout, z[c]); });
+    }
+    if (kFused && p.residual) {
+      unrolled<kChunks>([&](int c) {
+        const Chunk<kSize> residual = ring.read(kResidual, p.residual, c);
+        unrolled<kSize>([&](int i) { z[c][i] += residual[i]; });
+        // Normalise the sum as it is stored, since that is what backward will see.
+        const RawChunk<kSize> rounded = pack(z[c], Config::dtype(p.residual));
+        if (p.sum) group.store(p.sum, step, c, rounded);
+        z[c] = unpack(rounded, Config::dtype(p.residual));
+      });
+    }
+
+    // From here on z is measured from the pivot, and `offset` is the mean measured from it.
+    float pivot = 0, sum = 0, squares = 0, offset = 0, variance;
+    if (kCentered) {
+      unrolled<kSize>([&](int i) { pivot += z[0][i]; });
+      pivot = first_of_lanes(pivot * inverse_pivot_count, reducer.lanes());
+      unrolled<kChunks>([&](int c) {
+        const float chunk_pivot = group.reaches(c) ? pivot : 0;
+        unrolled<kSize>([&](int i) { z[c][i] -= chunk_pivot; });
+        if (Config::kRagged) keep_only(group.owned(c), z[c]);
+      });
+    }
+    unrolled<kChunks>([&](int c) {
+      float chunk_sum = z[c][0], chunk_squares = z[c][0] * z[c][0];
+      unrolled<kSize - 1>([&](int i) { chunk_sum += z[c][i + 1], chunk_squares += z[c][i + 1] * z[c][i + 1]; });
+      sum += chunk_sum, squares += chunk_squares;
+    });
+    if (kCentered) {
+      const Moments<float> row = reducer.merge(step, {pivot, sum, squares, warp_count}, inverse_warp_count);
+      offset = row.pivot - pivot + row.sum * p.inverse_width;
+      variance = row.variance(p.inverse_width);
+    } else {
+      variance = reducer.sum(step, squares) * p.inverse_width;
+    }
+    const float rstd = rsqrtf(variance + p.eps);
+    if (p.stats && group.is_leader() && group.has_row(step)) {
+      p.stats[2 * int64_t{group.row(step)}] = pivot + offset;
+      p.stats[2 * int64_t{group.row(step)} + 1] = rstd;
+    }
+
+    const float shift = -offset * rstd;
+    unrolled<kChunks>([&](int c) {
+      unrolled<kSize>([&](int i) {
+        z[c][i] = kCentered ? (z[c][i] * rstd + shift) * weight[c][i] + bias[c][i] : z[c][i] * rstd * weight[c][i];
+      });
+    });
+    if (kFused && kCentered && p.masks.drops_samples) {
+      const float path = p.masks.sample_multiplier(group.row(step), seed);
+      unrolled<kChunks>([&](int c) { unrolled<kSize>([&](int i) { z[c][i] *= path; }); });
+    }
+    unrolled<kChunks>([&](int c) { group.store(p.y, step, c, z[c]); });
+  });
+}
+
+template <Dtype kDtype>
+void enqueue_resident(const RowNormForward& problem, const RowPlan& plan, const Launch& launch) {
+  const bool fused = problem.residual || problem.masks.dropout.active;
+  with_resident_config<kDtype>(plan, fused, problem.centered, [&](auto config, const Grid& grid) {
+    enqueue<row_norm_resident<decltype(config)>>(grid, launch, problem, plan);
+  });
+}
+
+}  // namespace lightop::gpu

@@ -1,0 +1,115 @@
+// The functions of lightop.h. No exception passes this file.
+#include <cstdio>
+#include <exception>
+
+#include "runtime/dispatch.h"
+#include "runtime/inference.h"
+
+#ifdef LIGHTOP_WITH_CUDA
+#include "gpu/device.h"
+#endif
+
+namespace lightop {
+namespace {
+
+thread_local char last_error[1024];
+
+template <class Body>
+lightop_status guarded(const lightop_call* call, Body body) noexcept {
+  auto report = [&](lightop_status status, const char* message) {
+    const bool named = call && call->struct_size >= sizeof *call && call->op;
+    std::snprintf(last_error, sizeof last_error, "lightop%s%s: %s", named ? "." : "", named ? call->op : "", message);
+    return status;
+  };
+  try {
+    body();
+    return LIGHTOP_OK;
+  } catch (const Error& error) {
+    return report(error.status, error.message.c_str());
+  } catch (const std::exception& error) {
+    return report(LIGHTOP_FAILED, error.what());
+  }
+}
+
+void infer(const Call& call, Inference::Mode mode) {
+  Inference inference(call, mode);
+  call.op().infer(call, inference);
+}
+
+const lightop_context& checked_context(const lightop_context* context) {
+  static const lightop_context calling_thread{};
+  if (!context) return calling_thread;
+  require_struct(context, sizeof *context, "lightop_context");
+  require_back_end(context->device);
+  return *context;
+}
+
+size_t workspace_needed(const Call& call, const lightop_context& context) {
+  call.require_known_inputs();
+  infer(call, Inference::kVerifyOutputs);
+  Launch sizing(context, Launch::kSizing);
+  call.op().launch(call, sizing);
+  return sizing.workspace_needed();
+}
+
+void run(const Call& call, const lightop_context& context) {
+  const size_t needed = workspace_needed(call, context);
+  const size_t given = context.workspace ? context.workspace_size : 0;
+  if (given < needed) fail(LIGHTOP_INVALID_VALUE, "the workspace must have ", needed, " bytes, got ", given);
+  call.require_data();
+#ifdef LIGHTOP_WITH_CUDA
+  const gpu::DeviceGuard guard(context);
+#endif
+  Launch launch(context, Launch::kRunning);
+  call.op().launch(call, launch);
+}
+
+}  // namespace
+}  // namespace lightop
+
+using namespace lightop;
+
+lightop_status lightop_infer(const lightop_call* call) {
+  return guarded(call, [&] { infer(Call(call), Inference::kDescribeOutputs); });
+}
+
+lightop_status lightop_workspace_size(const lightop_call* call, const lightop_context* context, size_t* bytes) {
+  return guarded(call, [&] {
+    if (!bytes) fail(LIGHTOP_INVALID_VALUE, "bytes is NULL");
+    *bytes = workspace_needed(Call(call), checked_context(context));
+  });
+}
+
+lightop_status lightop_run(const lightop_call* call, const lightop_context* context) {
+  return guarded(call, [&] { run(Call(call), checked_context(context)); });
+}
+
+lightop_status lightop_tell(const lightop_call* call, int32_t device, lightop_verdict* verdict) {
+  return guarded(call, [&] {
+    require_struct(verdict, sizeof *verdict, "lightop_verdict");
+    const lightop_status status = guarded(call, [&] {
+      infer(Call(call), Inference::kInputsOnly);
+      require_back_end(device);
+    });
+    verdict->supported = verdict->profitable = status == LIGHTOP_OK;
+    std::snprintf(verdict->reason, sizeof verdict->reason, "%.511s",
+                  status == LIGHTOP_OK ? "a fused kernel covers it" : last_error);
+  });
+}
+
+const char* lightop_last_error(void) { return last_error; }
+
+const char* lightop_version(void) { return LIGHTOP_VERSION; }
+
+const char* lightop_cuda_archs(void) { return LIGHTOP_CUDA_ARCHS; }
+
+lightop_status lightop_check_cuda_device([[maybe_unused]] int32_t device_index) {
+  return guarded(nullptr, [&] {
+    require_back_end(LIGHTOP_CUDA);
+#ifdef LIGHTOP_WITH_CUDA
+    gpu::device_info(device_index);
+#endif
+  });
+}
+
+int32_t lightop_cpu_isa(void) { return widest_cpu_isa(); }

@@ -1,0 +1,39 @@
+// A caller's lightop_call, checked for form and with its attributes resolved.
+#pragma once
+
+#include "runtime/op.h"
+#include "runtime/tensor.h"
+
+namespace lightop {
+
+class Call {
+ public:
+  explicit Call(const lightop_call* call);
+
+  const Op& op() const { return op_; }
+  Tensor input(size_t index) const { return Tensor(index < raw_.num_inputs ? raw_.inputs[index] : nullptr); }
+  Tensor output(size_t index) const { return Tensor(output_view(index)); }
+  lightop_tensor* output_view(size_t index) const { return index < raw_.num_outputs ? raw_.outputs[index] : nullptr; }
+  const char* input_name(size_t index) const { return op_.inputs.begin()[index].name; }
+  const char* output_name(size_t index) const { return op_.outputs.begin()[index]; }
+  int64_t integer(size_t index) const { return integers_[index]; }
+  float real(size_t index) const { return reals_[index]; }
+
+  // Inference may go ahead without these; a kernel may not.
+  void require_known_inputs() const;
+  void require_data() const;
+
+ private:
+  void check_tensors() const;
+  void resolve_attrs();
+
+  const lightop_call& raw_;
+  const Op& op_;
+  int64_t integers_[kMaxArguments];
+  float reals_[kMaxArguments];
+};
+
+// Fails unless `pointer` leads to a struct at least as large as the first release's.
+void require_struct(const void* pointer, size_t size, const char* name);
+
+}  // namespace lightop

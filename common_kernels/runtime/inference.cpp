@@ -1,0 +1,135 @@
+#include "runtime/inference.h"
+
+#include <algorithm>
+
+namespace lightop {
+namespace {
+
+void check_dtype(const char* name, int64_t dtype, DtypeSet allowed) {
+  if (std::count(allowed.begin(), allowed.end(), dtype) > 0) return;
+  std::string choices;
+  for (const Dtype& choice : allowed) {
+    if (!choices.empty()) choices += &choice + 1 == allowed.end() ? " or " : ", ";
+    choices += dtype_name(choice);
+  }
+  const Dtype named = static_cast<Dtype>(std::clamp<int64_t>(dtype, -1, LIGHTOP_OTHER_DTYPE));
+  fail(LIGHTOP_INVALID_TYPE, name, " must be ", choices, ", got ", dtype_name(named));
+}
+
+// The pattern with what is known filled in: "[4, 7, 64]", or "[..., width]".
+std::string pattern_text(Pattern pattern) {
+  std::string text;
+  auto append = [&](const std::string& item) { text += (text.empty() ? "" : ", ") + item; };
+  for (const Axes* axes : pattern) {
+    if (axes->count == LIGHTOP_UNKNOWN) append("...");
+    for (int i = 0; i < axes->count; ++i) {
+      const bool known = axes->extents[i] != LIGHTOP_UNKNOWN;
+      append(known ? std::to_string(axes->extents[i]) : axes->variadic || !axes->name ? "?" : axes->name);
+    }
+  }
+  return "[" + text + "]";
+}
+
+bool fits(const Tensor& tensor, Pattern pattern, int unbound_count) {
+  int axis = 0;
+  for (const Axes* axes : pattern) {
+    if (axes->count == LIGHTOP_UNKNOWN) axis += unbound_count;
+    for (int i = 0; i < axes->count; ++i, ++axis) {
+      const int64_t wanted = axes->extents[i], given = tensor.size(axis);
+      if (wanted != given && wanted != LIGHTOP_UNKNOWN && given != LIGHTOP_UNKNOWN) return false;
+    }
+  }
+  return true;
+}
+
+void bind(const Tensor& tensor, Pattern pattern, int unbound_count) {
+  int axis = 0;
+  for (Axes* axes : pattern) {
+    if (axes->count == LIGHTOP_UNKNOWN) {
+      axes->count = unbound_count;
+      std::fill_n(axes->extents, unbound_count, LIGHTOP_UNKNOWN);
+    }
+    for (int i = 0; i < axes->count; ++i, ++axis) {
+      if (axes->extents[i] == LIGHTOP_UNKNOWN) axes->extents[i] = tensor.size(axis);
+    }
+  }
+}
+
+void describe(lightop_tensor& view, Dtype dtype, Pattern pattern) {
+  view.dtype = dtype;
+  view.rank = 0;
+  if (dtype == LIGHTOP_NONE) return;
+  for (const Axes* axes : pattern) {
+    if (axes->count == LIGHTOP_UNKNOWN) {
+      view.rank = LIGHTOP_UNKNOWN;
+      return;
+    }
+    if (view.rank + axes->count > LIGHTOP_MAX_RANK) {
+      fail(LIGHTOP_INVALID_VALUE, "the result would have over ", LIGHTOP_MAX_RANK, " axes");
+    }
+    std::copy_n(axes->extents, axes->count, view.shape + view.rank);
+    view.rank += axes->count;
+  }
+  int64_t stride = 1;
+  for (int axis = view.rank - 1; axis >= 0; --axis) {
+    view.strides[axis] = stride;
+    stride *= std::max<int64_t>(view.shape[axis], 1);
+  }
+}
+
+void verify(const Tensor& given, const lightop_tensor& wanted, const char* name) {
+  if (given.dtype() != wanted.dtype) {
+    fail(LIGHTOP_INVALID_TYPE, "the output ", name, " must be ", dtype_name(wanted.dtype), ", got ",
+         dtype_name(given.dtype()));
+  }
+  if (!given) return;
+  if (given.rank() != wanted.rank || !std::equal(wanted.shape, wanted.shape + wanted.rank, given.shape())) {
+    fail(LIGHTOP_INVALID_VALUE, "the output ", name, " must have shape ", shape_text(wanted.shape, wanted.rank),
+         ", got ", shape_text(given.shape(), std::min(given.rank(), LIGHTOP_MAX_RANK)));
+  }
+  for (int axis = 0; axis < wanted.rank; ++axis) {
+    if (given.stride(axis) != wanted.strides[axis] && given.size(axis) > 1 && given.elements() > 0) {
+      fail(LIGHTOP_INVALID_VALUE, "the output ", name, " must be dense, got strides ",
+           shape_text(given.strides(), given.rank()));
+    }
+  }
+}
+
+}  // namespace
+
+void Inference::match(size_t input, DtypeSet dtypes, Pattern pattern) const {
+  const Tensor tensor = call_.input(input);
+  if (!tensor) return;
+  if (tensor.dtype() != LIGHTOP_UNKNOWN) check_dtype(call_.input_name(input), tensor.dtype(), dtypes);
+  if (tensor.rank() == LIGHTOP_UNKNOWN) return;
+
+  int spare_axes = tensor.rank();
+  bool has_unbound_run = false;
+  for (const Axes* axes : pattern) {
+    has_unbound_run |= axes->count == LIGHTOP_UNKNOWN;
+    spare_axes -= std::max(axes->count, 0);
+  }
+  const bool rank_fits = has_unbound_run ? spare_axes >= 0 : spare_axes == 0;
+  if (!rank_fits || !fits(tensor, pattern, spare_axes)) {
+    fail(LIGHTOP_INVALID_VALUE, call_.input_name(input), " must have shape ", pattern_text(pattern), ", got ",
+         shape_text(tensor.shape(), tensor.rank()));
+  }
+  bind(tensor, pattern, spare_axes);
+}
+
+Dtype Inference::dtype_attr(const char* name, int64_t value, DtypeSet dtypes) const {
+  if (value != LIGHTOP_NONE) check_dtype(name, value, dtypes);
+  return static_cast<Dtype>(value);
+}
+
+void Inference::output(size_t index, Dtype dtype, Pattern pattern) const {
+  if (mode_ == kDescribeOutputs && call_.output_view(index)) {
+    describe(*call_.output_view(index), dtype, pattern);
+  } else if (mode_ == kVerifyOutputs) {
+    lightop_tensor wanted;
+    describe(wanted, dtype, pattern);
+    verify(call_.output(index), wanted, call_.output_name(index));
+  }
+}
+
+}  // namespace lightop

@@ -1,0 +1,54 @@
+// The steps that generated shape rules are made of. A rule matches each input against a pattern of
+// named dimensions, checks conditions on them, and describes the outputs in their terms. Whatever is
+// unknown propagates, and checks on it wait for a later call that knows it.
+#pragma once
+
+#include <initializer_list>
+
+#include "runtime/call.h"
+#include "runtime/error.h"
+
+namespace lightop {
+
+// A name for one axis, or for a run of any number of axes. The first input to use it binds it.
+struct Axes {
+  static Axes one(const char* name) { return {name, false, 1, {LIGHTOP_UNKNOWN}}; }
+  static Axes many(const char* name) { return {name, true, LIGHTOP_UNKNOWN, {}}; }
+  static Axes fixed(int64_t extent) { return {nullptr, false, 1, {extent}}; }
+
+  const char* name;
+  bool variadic;
+  int count;
+  int64_t extents[LIGHTOP_MAX_RANK];
+};
+
+using Pattern = std::initializer_list<Axes*>;
+using DtypeSet = std::initializer_list<Dtype>;
+
+class Inference {
+ public:
+  enum Mode {
+    kInputsOnly,
+    kDescribeOutputs,  // write the caller's output views
+    kVerifyOutputs,    // compare the caller's output views with the rule's
+  };
+
+  Inference(const Call& call, Mode mode) : call_(call), mode_(mode) {}
+
+  void match(size_t input, DtypeSet dtypes, Pattern pattern) const;
+  // Returns `value` if it is one of `dtypes` or LIGHTOP_NONE.
+  Dtype dtype_attr(const char* name, int64_t value, DtypeSet dtypes) const;
+  // An output of dtype LIGHTOP_NONE is not produced.
+  void output(size_t index, Dtype dtype, Pattern pattern) const;
+
+  template <class Value>
+  void require(bool holds, const char* name, const char* expectation, Value value) const {
+    if (!holds) fail(LIGHTOP_INVALID_VALUE, name, " must ", expectation, ", got ", value);
+  }
+
+ private:
+  const Call& call_;
+  Mode mode_;
+};
+
+}  // namespace lightop

@@ -1,0 +1,39 @@
+// The core's table of operators. Its rows are generated from the declarations in python/lightop/_ops.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+
+namespace lightop {
+
+class Call;
+class Inference;
+class Launch;
+
+constexpr int kMaxArguments = 16;  // of each kind: inputs, outputs, attributes
+
+struct InputSpec {
+  const char* name;
+  bool optional;
+};
+
+struct AttrSpec {
+  const char* name;
+  bool required;
+  int64_t default_integer;
+  float default_real;
+};
+
+struct Op {
+  const char* name;
+  std::initializer_list<InputSpec> inputs;
+  std::initializer_list<const char*> outputs;
+  std::initializer_list<AttrSpec> attrs;
+  void (*infer)(const Call&, Inference&);
+  void (*launch)(const Call&, Launch&);
+};
+
+// Sorted by name.
+extern const std::initializer_list<Op> kOps;
+
+}  // namespace lightop

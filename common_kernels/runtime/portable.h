@@ -1,0 +1,31 @@
+// The few things that host and device code share.
+#pragma once
+
+#include <cstdint>
+
+#include "lightop.h"
+
+#ifdef __CUDACC__
+#define LIGHTOP_HOST_DEVICE __host__ __device__ __forceinline__
+#else
+#define LIGHTOP_HOST_DEVICE inline
+#endif
+
+namespace lightop {
+
+using Dtype = int32_t;
+
+template <class Int, class Divisor>
+LIGHTOP_HOST_DEVICE constexpr Int ceil_div(Int value, Divisor divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <class Int, class Multiple>
+LIGHTOP_HOST_DEVICE constexpr Int round_up(Int value, Multiple multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+// The size of a float32, float16 or bfloat16.
+LIGHTOP_HOST_DEVICE constexpr int float_bytes(Dtype dtype) { return dtype == LIGHTOP_FLOAT32 ? 4 : 2; }
+
+}  // namespace lightop

@@ -1,0 +1,41 @@
+#include "runtime/tensor.h"
+
+#include <iterator>
+
+namespace lightop {
+namespace {
+
+struct DtypeInfo {
+  const char* name;
+  int bytes;
+};
+
+constexpr DtypeInfo kDtypes[] = {{"none", 1},        {"float32", 4},
+                                 {"float16", 2},     {"bfloat16", 2},
+                                 {"float64", 8},     {"int8", 1},
+                                 {"uint8", 1},       {"int16", 2},
+                                 {"int32", 4},       {"int64", 8},
+                                 {"bool", 1},        {"complex64", 8},
+                                 {"complex128", 16}, {"an unsupported dtype", 1}};
+static_assert(std::size(kDtypes) == LIGHTOP_OTHER_DTYPE + 1);
+
+const DtypeInfo& info(Dtype dtype) {
+  return kDtypes[dtype >= 0 && dtype < LIGHTOP_OTHER_DTYPE ? dtype : LIGHTOP_OTHER_DTYPE];
+}
+
+}  // namespace
+
+const char* dtype_name(Dtype dtype) { return info(dtype).name; }
+
+int dtype_bytes(Dtype dtype) { return info(dtype).bytes; }
+
+std::string shape_text(const int64_t* shape, int rank) {
+  std::string text = "[";
+  for (int axis = 0; axis < rank; ++axis) {
+    if (axis > 0) text += ", ";
+    text += shape[axis] == LIGHTOP_UNKNOWN ? "?" : std::to_string(shape[axis]);
+  }
+  return text + "]";
+}
+
+}  // namespace lightop

@@ -1,0 +1,45 @@
+// A kernel's read-only handle on one of a call's tensors.
+#pragma once
+
+#include <string>
+
+#include "runtime/portable.h"
+
+namespace lightop {
+
+class Tensor {
+ public:
+  Tensor() = default;
+  explicit Tensor(const lightop_tensor* view) : view_(view && view->dtype != LIGHTOP_NONE ? view : nullptr) {}
+
+  explicit operator bool() const { return view_ != nullptr; }
+  Dtype dtype() const { return view_ ? view_->dtype : LIGHTOP_NONE; }
+  template <class T = char>
+  T* data() const {
+    return view_ ? static_cast<T*>(view_->data) : nullptr;
+  }
+
+  // The rest need a present tensor. A negative axis counts from the end.
+  int rank() const { return view_->rank; }
+  const int64_t* shape() const { return view_->shape; }
+  const int64_t* strides() const { return view_->strides; }
+  int64_t size(int axis) const { return view_->shape[axis < 0 ? axis + rank() : axis]; }
+  int64_t stride(int axis) const { return view_->strides[axis < 0 ? axis + rank() : axis]; }
+  int64_t elements() const { return rank() == 0 ? 1 : rows() * size(-1); }
+  // The product of all extents but the last.
+  int64_t rows() const {
+    int64_t product = 1;
+    for (int axis = 0; axis + 1 < rank(); ++axis) product *= size(axis);
+    return product;
+  }
+
+ private:
+  const lightop_tensor* view_ = nullptr;
+};
+
+const char* dtype_name(Dtype dtype);
+int dtype_bytes(Dtype dtype);
+// "[2, ?, 8]", with a question mark for an unknown extent.
+std::string shape_text(const int64_t* shape, int rank);
+
+}  // namespace lightop

@@ -1,0 +1,130 @@
+// The vector type that CPU kernels are written in. Each kernel file is compiled once for each instruction
+// set, into the namespace LIGHTOP_ISA.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+#define LIGHTOP_INLINE [[gnu::always_inline]] inline
+
+namespace lightop::LIGHTOP_ISA {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+LIGHTOP_INLINE Vec splat(float value) { return value - Vec{}; }
+
+LIGHTOP_INLINE float sum_of_lanes(Vec v) {
+  float lanes[kLanes];
+  std::memcpy(lanes, &v, sizeof v);
+#pragma GCC unroll 4
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+#pragma GCC unroll 8
+    for (int lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
+  }
+  return lanes[0];
+}
+
+// One vector's worth of an array, at some position. Loop bodies take either kind as `auto`.
+struct WholeStep {
+  int64_t at;
+
+  template <class V = Vec, class T>
+  LIGHTOP_INLINE V load(const T* array) const {
+    V v;
+    std::memcpy(&v, array + at, sizeof v);
+    return v;
+  }
+  template <class T, class V>
+  LIGHTOP_INLINE void store(T* array, V v) const {
+    std::memcpy(array + at, &v, sizeof v);
+  }
+  LIGHTOP_INLINE Vec without_padding(Vec v) const { return v; }
+};
+
+// The array's last few elements. It loads zeros beyond them and touches no other memory.
+struct TailStep {
+  int64_t at;
+  int count;
+
+  template <class V = Vec, class T>
+  LIGHTOP_INLINE V load(const T* array) const {
+    V v{};
+    std::memcpy(&v, array + at, count * sizeof(T));
+    return v;
+  }
+  template <class T, class V>
+  LIGHTOP_INLINE void store(T* array, V v) const {
+    std::memcpy(array + at, &v, count * sizeof(T));
+  }
+  LIGHTOP_INLINE Vec without_padding(Vec v) const {
+    Ints lane_number;
+    for (int lane = 0; lane < kLanes; ++lane) lane_number[lane] = lane;
+    return lane_number < count ? v : Vec{};
+  }
+};
+
+// Flattened, so that what `body` captures stays in registers.
+template <class Body>
+[[gnu::flatten]] LIGHTOP_INLINE void for_each_step(int64_t count, Body body) {
+  int64_t at = 0;
+  for (; at + kLanes <= count; at += kLanes) body(WholeStep{at});
+  if (at < count) body(TailStep{at, static_cast<int>(count - at)});
+}
+
+struct SumPair {
+  double first = 0, second = 0;
+};
+
+// Calls body(step, first, second), which adds into the two vectors, and returns their totals. Short runs
+// are added in float32 and the runs in double, so that the error does not grow with the length.
+template <class Body>
+[[gnu::flatten]] LIGHTOP_INLINE SumPair sum_over_steps(int64_t count, Body body) {
+  constexpr int64_t kRun = 32 * kLanes;
+  SumPair totals;
+  for (int64_t start = 0; start < count; start += kRun) {
+    Vec first{}, second{};
+    for_each_step(count - start < kRun ? count - start : kRun, [&](auto step) {
+      step.at += start;
+      body(step, first, second);
+    });
+    totals.first += sum_of_lanes(first);
+    totals.second += sum_of_lanes(second);
+  }
+  return totals;
+}
+
+LIGHTOP_INLINE Words widen(Shorts v) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_maskz_cvtepu16_epi32(0xFFFF, (__m256i)v);
+#elif defined(__AVX2__)
+  return (Words)_mm256_cvtepu16_epi32((__m128i)v);
+#else
+  return __builtin_convertvector(v, Words);
+#endif
+}
+
+// Each word must fit in 16 bits.
+LIGHTOP_INLINE Shorts narrow(Words v) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return (Shorts)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
+#else
+  return __builtin_convertvector(v, Shorts);
+#endif
+}
+
+}  // namespace lightop::LIGHTOP_ISA

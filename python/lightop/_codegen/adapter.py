@@ -1,0 +1,85 @@
+"""Writes the table of adapters/common/csrc/op_spec.h."""
+
+from .._ops import FORWARD_OPS, OPS
+from .._ops.declaration import FOR_BACKWARD, Attr, Axes, Op, Output, Shape
+from . import BANNER, braces, quoted
+
+# Integers are SymInt so that a changing seed does not make torch.compile start again.
+_TORCH_TYPES = {"bool": "bool", "int": "SymInt", "float": "float", "dtype": "ScalarType?"}
+_NONE = "kNone"
+
+
+def _is_conditional(output: Output) -> bool:
+    return output.produced_if is not None or all(isinstance(source, Attr) for source in output.dtype)
+
+
+def torch_schema(op: Op) -> str:
+    def argument(attr: Attr) -> str:
+        return f"{_TORCH_TYPES[attr.kind]} {attr.name}" + ("" if attr.required else f"={attr.default}")
+
+    inputs = [f"Tensor{'?' if t.optional else ''} {t.name}" for t in op.inputs]
+    outputs = [f"Tensor{'?' if _is_conditional(t) else ''} {t.name}" for t in op.outputs]
+    return f"{op.name}({', '.join([*inputs, *map(argument, op.attrs)])}) -> ({', '.join(outputs)})"
+
+
+def _attr_index(op: Op, wanted: object) -> int | str:
+    return next((index for index, attr in enumerate(op.attrs) if attr is wanted), _NONE)
+
+
+def _gradient(op: Op) -> str:
+    if op.gradient is None or op.backward is None:
+        return braces([_NONE, "{}", "{}", "{}"])
+    sources = {t.name: braces(["Source::kInput", i]) for i, t in enumerate(op.inputs)}
+    sources |= {t.name: braces(["Source::kOutput", i]) for i, t in enumerate(op.outputs)}
+    sources |= {f"grad_{t.name}": braces(["Source::kOutputGrad", i]) for i, t in enumerate(op.outputs)}
+    return braces(
+        [
+            list(OPS).index(op.gradient.name),
+            braces(sources[t.name] for t in op.gradient.inputs),
+            braces(_attr_index(op, attr) for attr in op.backward.attrs),
+            braces(index for index, t in enumerate(op.inputs) if t.differentiable),
+        ]
+    )
+
+
+def _shard(op: Op, axes: Axes) -> str:
+    def position(shape: Shape) -> int | str:
+        if axes not in shape:
+            return _NONE
+        if any(isinstance(before, Axes) and before.variadic for before in shape[: shape.index(axes)]):
+            raise ValueError(f"{op.name}: the shardable axis {axes.name} must not follow a run of axes")
+        return shape.index(axes)
+
+    reference = next(i for i, t in enumerate(op.inputs) if axes in t.shape and not t.optional)
+    positions = [braces(position(t.shape) for t in tensors) for tensors in (op.inputs, op.outputs)]
+    return braces([reference, len(op.inputs[reference].shape) - 1, *positions])
+
+
+def _row(op: Op) -> str:
+    def output(t: Output) -> str:
+        return braces([quoted(t.name), _is_conditional(t), bool(t.differentiable), _attr_index(op, t.differentiable)])
+
+    return braces(
+        [
+            quoted(op.name),
+            quoted(torch_schema(op)),
+            braces(braces([quoted(t.name), t.optional, t.differentiable]) for t in op.inputs),
+            braces(map(output, op.outputs)),
+            braces(braces([quoted(a.name), f"AttrKind::k{a.kind.title()}"]) for a in op.attrs),
+            _attr_index(op, FOR_BACKWARD),
+            op not in FORWARD_OPS,
+            _gradient(op),
+            braces(_shard(op, axes) for axes in op.shardable),
+        ]
+    )
+
+
+def op_table() -> str:
+    rows = "".join(f"      {_row(op)},\n" for op in OPS.values())
+    return (
+        f"{BANNER}#pragma once\n\nnamespace lightop {{\n\nconstexpr size_t kOpCount = {len(OPS)};\n\n"
+        "// Never freed: frameworks run ops while the process exits.\n"
+        "inline const std::vector<OpSpec>& op_specs() {\n"
+        f"  static const auto* specs = new std::vector<OpSpec>{{\n{rows}  }};\n"
+        "  return *specs;\n}\n\n}  // namespace lightop\n"
+    )

@@ -1,0 +1,148 @@
+"""Writes the core's share of each op: its kernel's argument struct, its shape rule and its table row.
+
+Usage: python -m lightop._codegen.core OUTPUT_FOLDER
+"""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from .._ops import OPS
+from .._ops.declaration import Attr, Axes, Input, Op, Output, Shape
+from .._ops.expr import literal
+from . import BANNER, braces, quoted, write_if_changed
+
+_CPP_TYPES = {"bool": "bool", "int": "int64_t", "float": "float", "dtype": "Dtype"}
+_FLOAT_SET = "{LIGHTOP_FLOAT32, LIGHTOP_FLOAT16, LIGHTOP_BFLOAT16}"
+
+
+def _struct_name(kernel: str) -> str:
+    return kernel.title().replace("_", "") + "Args"
+
+
+def _args_header(kernel: str) -> str:
+    fields: dict[str, str] = {}
+    for op in (op for op in OPS.values() if op.kernel == kernel):
+        fields |= {name: f"Tensor {name};" for name in [t.name for t in op.inputs] + [t.name for t in op.outputs]}
+        fields |= {a.name: f"{_CPP_TYPES[a.kind]} {a.name} = {literal(a.default or 0)};" for a in op.attrs}
+        fields |= {name: f"bool {name} = false;" for name in op.switches}
+    body = "".join(f"  {line}\n" for line in sorted(fields.values()))
+    return (
+        f'{BANNER}#pragma once\n\n#include "runtime/tensor.h"\n\nnamespace lightop {{\n\n'
+        f"struct {_struct_name(kernel)} {{\n{body}}};\n\n}}  // namespace lightop\n"
+    )
+
+
+def _attr_value(attr: Attr, index: int) -> str:
+    return f"call.real({index})" if attr.kind == "float" else f"call.integer({index})"
+
+
+def _axes_variable(axes: Axes | int) -> str:
+    return axes.name if isinstance(axes, Axes) else f"extent_{axes}"
+
+
+def _axes_definition(axes: Axes | int) -> str:
+    if isinstance(axes, int):
+        return f"Axes::fixed({axes})"
+    return f'Axes::{"many" if axes.variadic else "one"}("{axes.name}")'
+
+
+def _pattern(shape: Shape) -> str:
+    return braces(f"&{_axes_variable(axes)}" for axes in shape)
+
+
+def _dtype_constant(name: str) -> str:
+    return f"LIGHTOP_{name.upper()}"
+
+
+def _output_dtype(output: Output) -> str:
+    def term(source: Attr | Input | str) -> str:
+        if isinstance(source, str):
+            return f"Dtype{{{_dtype_constant(source)}}}"
+        return f"{source.name}.dtype()" if isinstance(source, Input) else source.name
+
+    *preferred, choice = map(term, output.dtype)
+    for earlier in reversed(preferred):
+        choice = f"({earlier} ? {earlier} : {choice})"
+    return f"{output.produced_if.cpp()} ? {choice} : LIGHTOP_NONE" if output.produced_if else choice
+
+
+def _rule_body(op: Op) -> Iterator[str]:
+    shapes = [t.shape for t in op.inputs] + [t.shape for t in op.outputs]
+    for axes in dict.fromkeys(axes for shape in shapes for axes in shape):
+        yield f"Axes {_axes_variable(axes)} = {_axes_definition(axes)};"
+    for index, tensor in enumerate(op.inputs):
+        yield f"[[maybe_unused]] const Tensor {tensor.name} = call.input({index});"
+        yield f"rule.match({index}, {braces(map(_dtype_constant, tensor.dtypes))}, {_pattern(tensor.shape)});"
+    for index, attr in enumerate(op.attrs):
+        value = _attr_value(attr, index)
+        if attr.kind == "dtype":
+            value = f'rule.dtype_attr("{attr.name}", {value}, {_FLOAT_SET})'
+        yield f"[[maybe_unused]] const {_CPP_TYPES[attr.kind]} {attr.name} = {value};"
+    for check in op.checks:
+        waits = [f"{term} == LIGHTOP_UNKNOWN" for term in check.condition.unknowns()]
+        holds = " || ".join([*waits, check.condition.cpp()])
+        yield f'rule.require({holds}, "{check.subject}", "{check.expectation}", {check.value.cpp()});'
+    for index, output in enumerate(op.outputs):
+        yield f"rule.output({index}, {_output_dtype(output)}, {_pattern(output.shape)});"
+
+
+def _launch_body(op: Op) -> Iterator[str]:
+    yield f"{_struct_name(op.kernel)} args;"
+    yield from (f"args.{t.name} = call.input({index});" for index, t in enumerate(op.inputs))
+    yield from (f"args.{t.name} = call.output({index});" for index, t in enumerate(op.outputs))
+    yield from (f"args.{a.name} = {_attr_value(a, index)};" for index, a in enumerate(op.attrs))
+    yield from (f"args.{name} = {literal(value)};" for name, value in op.switches.items())
+    yield f"{op.kernel}_builds(args, launch);"
+
+
+def _function(signature: str, body: Iterator[str]) -> str:
+    return f"void {signature} {{\n" + "".join(f"  {line}\n" for line in body) + "}\n"
+
+
+def _table_row(op: Op) -> str:
+    def attr_spec(attr: Attr) -> str:
+        default = attr.default or 0
+        return braces([quoted(attr.name), attr.required, int(default), f"{float(default)!r}f"])
+
+    return braces(
+        [
+            quoted(op.name),
+            braces(braces([quoted(t.name), t.optional]) for t in op.inputs),
+            braces(quoted(t.name) for t in op.outputs),
+            braces(map(attr_spec, op.attrs)),
+            f"infer_{op.name}",
+            f"launch_{op.name}",
+        ]
+    )
+
+
+def _ops_source(kernels: list[str]) -> str:
+    ops = sorted(OPS.values(), key=lambda op: op.name)
+    most_arguments = max(len(group) for op in ops for group in (op.inputs, op.outputs, op.attrs))
+    return "\n".join(
+        [
+            f"{BANNER}#include <cmath>\n",
+            *(f'#include "generated/{kernel}_args.h"' for kernel in kernels),
+            '#include "runtime/dispatch.h"\n#include "runtime/inference.h"\n\nnamespace lightop {\n',
+            f"static_assert({most_arguments} <= kMaxArguments);",
+            *(f"LIGHTOP_KERNEL({kernel}, {_struct_name(kernel)});" for kernel in kernels),
+            "\nnamespace {\n",
+            *(_function(f"infer_{op.name}(const Call& call, Inference& rule)", _rule_body(op)) for op in ops),
+            *(_function(f"launch_{op.name}(const Call& call, Launch& launch)", _launch_body(op)) for op in ops),
+            "}  // namespace\n\nconst std::initializer_list<Op> kOps = {",
+            *(f"    {_table_row(op)}," for op in ops),
+            "};\n\n}  // namespace lightop\n",
+        ]
+    )
+
+
+def generate(folder: Path) -> None:
+    kernels = sorted({op.kernel for op in OPS.values()})
+    for kernel in kernels:
+        write_if_changed(folder / f"{kernel}_args.h", _args_header(kernel))
+    write_if_changed(folder / "ops.cpp", _ops_source(kernels))
+
+
+if __name__ == "__main__":
+    generate(Path(sys.argv[1]))
