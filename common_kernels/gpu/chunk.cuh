@@ -104,7 +104,9 @@ LIGHTOP_DEVICE void load_words(const char* address, uint32_t* words) {
 
 template <int kWords>
 LIGHTOP_DEVICE void store_words(char* address, const uint32_t* words) {
-  if constexpr (kWords == 2) {
+  if constexpr (kWords == 1) {
+    *reinterpret_cast<uint32_t*>(address) = words[0];
+  } else if constexpr (kWords == 2) {
     *reinterpret_cast<uint2*>(address) = {words[0], words[1]};
   } else {
     unrolled<kWords / 4>([&](int i) {
@@ -151,12 +153,20 @@ LIGHTOP_DEVICE void keep_only(ElementSet elements, Chunk<kSize>& chunk) {
   unrolled<kSize>([&](int i) { chunk[i] = elements >> i & 1 ? chunk[i] : 0.f; });
 }
 
-// Loads at any alignment and stride. Elements outside the set are zero, and their memory is not touched.
 template <int kSize>
-LIGHTOP_DEVICE RawChunk<kSize> load_some(const char* address, Dtype dtype, ElementSet elements, int64_t stride = 1) {
-  if (elements == kAllElements<kSize> && stride == 1 && is_aligned(address, chunk_alignment(kSize, dtype))) {
-    return load_whole<kSize>(address, dtype);
+LIGHTOP_DEVICE void keep_only(ElementSet elements, Dtype dtype, RawChunk<kSize>& raw) {
+  if (dtype == LIGHTOP_FLOAT32) {
+    unrolled<kSize>([&](int i) { raw.words[i] = elements >> i & 1 ? raw.words[i] : 0; });
+  } else {
+    unrolled<kSize / 2>([&](int i) {
+      raw.words[i] &= (elements & 1 << 2 * i ? 0xFFFF : 0) | (elements & 2 << 2 * i ? 0xFFFF0000 : 0);
+    });
   }
+}
+
+// Elements outside the set are zero, and their memory is not touched.
+template <int kSize>
+LIGHTOP_DEVICE RawChunk<kSize> load_each(const char* address, Dtype dtype, ElementSet elements, int64_t stride) {
   RawChunk<kSize> raw{};
   if (dtype == LIGHTOP_FLOAT32) {
     unrolled<kSize>([&](int i) {
@@ -172,6 +182,18 @@ LIGHTOP_DEVICE RawChunk<kSize> load_some(const char* address, Dtype dtype, Eleme
 }
 
 template <int kSize>
+LIGHTOP_DEVICE bool moves_whole(const char* address, Dtype dtype, ElementSet elements, int64_t stride = 1) {
+  return elements == kAllElements<kSize> && stride == 1 && is_aligned(address, chunk_alignment(kSize, dtype));
+}
+
+// Loads the elements in the set, at any alignment and stride.
+template <int kSize>
+LIGHTOP_DEVICE RawChunk<kSize> load_some(const char* address, Dtype dtype, ElementSet elements, int64_t stride = 1) {
+  if (moves_whole<kSize>(address, dtype, elements, stride)) return load_whole<kSize>(address, dtype);
+  return load_each<kSize>(address, dtype, elements, stride);
+}
+
+template <int kSize>
 LIGHTOP_DEVICE void store_each(char* address, Dtype dtype, ElementSet elements, const RawChunk<kSize>& raw) {
   if (dtype == LIGHTOP_FLOAT32) {
     unrolled<kSize>([&](int i) {
@@ -184,10 +206,24 @@ LIGHTOP_DEVICE void store_each(char* address, Dtype dtype, ElementSet elements, 
   }
 }
 
+// Stores part of an aligned 16-bit chunk in as few pieces as it can: memory is slow to merge small writes.
+template <int kCount, int kFirst = 0, int kSize>
+LIGHTOP_DEVICE void store_pieces(char* address, ElementSet elements, const RawChunk<kSize>& raw) {
+  constexpr ElementSet kPiece = kAllElements<kCount> << kFirst;
+  if constexpr (kCount == 1) {
+    if (elements & kPiece) reinterpret_cast<uint16_t*>(address)[kFirst] = raw.words[kFirst / 2] >> 16 * (kFirst % 2);
+  } else if (kCount < kSize && (elements & kPiece) == kPiece) {
+    store_words<kCount / 2>(address + 2 * kFirst, raw.words + kFirst / 2);
+  } else if (kCount == 2 || elements & kPiece) {
+    store_pieces<kCount / 2, kFirst>(address, elements, raw);
+    store_pieces<kCount / 2, kFirst + kCount / 2>(address, elements, raw);
+  }
+}
+
 // Stores the elements in the set, at any alignment.
 template <int kSize>
 LIGHTOP_DEVICE void store_some(char* address, Dtype dtype, ElementSet elements, const RawChunk<kSize>& raw) {
-  if (elements == kAllElements<kSize> && is_aligned(address, chunk_alignment(kSize, dtype))) {
+  if (moves_whole<kSize>(address, dtype, elements)) {
     store_whole(address, dtype, raw);
   } else {
     store_each(address, dtype, elements, raw);

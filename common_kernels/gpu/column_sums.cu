@@ -5,36 +5,40 @@ namespace lightop::gpu {
 namespace {
 
 // The partial rows are in L2, so the cost is latency: many short slices keep all their loads in flight.
-constexpr int kColumns = 32, kSlices = 8, kLoadsInFlight = 17;
+// A block takes one 128-byte strip of columns.
+constexpr int kQuads = 8, kColumns = 4 * kQuads, kSlices = 32, kLoadsInFlight = 5;
 
 struct Sums {
   ColumnSum items[kMaxColumnSums];
-  int count;
 };
 
-__global__ void __launch_bounds__(kColumns* kSlices)
+__global__ void __launch_bounds__(kQuads* kSlices)
     add_partial_rows(const __grid_constant__ Sums sums, int rows, int64_t width) {
-  __shared__ float slice_totals[kSlices][kColumns];
+  __shared__ __align__(16) float slice_totals[kSlices][kColumns];
+  const ColumnSum& sum = sums.items[blockIdx.y];
+  const int quad = threadIdx.x % kQuads, slice = threadIdx.x / kQuads;
+  const int64_t pitch = ColumnSum::pitch(width);
   await_prior_kernel();
-  const int lane = threadIdx.x % kColumns, slice = threadIdx.x / kColumns;
-  const int64_t strips = ceil_div(width, kColumns);
-  for (int64_t work = blockIdx.x; work < strips * sums.count; work += gridDim.x) {
-    const ColumnSum& sum = sums.items[work / strips];
-    const int64_t column = work % strips * kColumns + lane;
-    float total = 0;
+  for (int64_t strip = int64_t{blockIdx.x} * kColumns; strip < width; strip += int64_t{gridDim.x} * kColumns) {
+    const int64_t column = strip + 4 * quad;
+    float4 total{};
+#pragma unroll 1
     for (int first = slice; first < rows && column < width; first += kSlices * kLoadsInFlight) {
-      float parts[kLoadsInFlight];
+      float4 parts[kLoadsInFlight] = {};
       unrolled<kLoadsInFlight>([&](int i) {
         const int row = first + i * kSlices;
-        parts[i] = row < rows ? sum.partials[row * width + column] : 0.f;
+        if (row < rows) parts[i] = *reinterpret_cast<const float4*>(sum.partials + row * pitch + column);
       });
-      unrolled<kLoadsInFlight>([&](int i) { total += parts[i]; });
+      unrolled<kLoadsInFlight>([&](int i) {
+        total = {total.x + parts[i].x, total.y + parts[i].y, total.z + parts[i].z, total.w + parts[i].w};
+      });
     }
-    slice_totals[slice][lane] = total;
+    reinterpret_cast<float4*>(slice_totals[slice])[quad] = total;
     __syncthreads();
-    if (slice == 0 && column < width) {
-      unrolled<kSlices - 1>([&](int i) { total += slice_totals[i + 1][lane]; });
-      store_each(sum.output.address(0, column), sum.output.dtype, 1, pack(Chunk<2>{total}, sum.output.dtype));
+    if (threadIdx.x < kColumns && strip + threadIdx.x < width) {
+      Chunk<2> result{};
+      unrolled<kSlices>([&](int i) { result[0] += slice_totals[i][threadIdx.x]; });
+      store_each(sum.output.address(0, strip + threadIdx.x), sum.output.dtype, 1, pack(result, sum.output.dtype));
     }
     __syncthreads();
   }
@@ -44,12 +48,12 @@ __global__ void __launch_bounds__(kColumns* kSlices)
 
 void finish_column_sums(std::initializer_list<ColumnSum> sums, int rows, int64_t width, const Launch& launch) {
   Sums present{};
+  Grid grid = striding_grid(ceil_div(width, kColumns) * kQuads * kSlices, kQuads * kSlices, launch);
+  grid.blocks.y = 0;
   for (const ColumnSum& sum : sums) {
-    if (sum) present.items[present.count++] = sum;
+    if (sum) present.items[grid.blocks.y++] = sum;
   }
-  if (present.count == 0) return;
-  const int64_t threads = present.count * round_up(width, kColumns) * kSlices;
-  enqueue<add_partial_rows>(striding_grid(threads, kColumns * kSlices, launch), launch, present, rows, width);
+  if (grid.blocks.y > 0) enqueue<add_partial_rows>(grid, launch, present, rows, width);
 }
 
 }  // namespace lightop::gpu

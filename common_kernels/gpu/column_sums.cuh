@@ -12,9 +12,16 @@ struct ColumnSum {
   ColumnSum() = default;
   // Room for `max_rows` partial rows, if `output` is present.
   ColumnSum(const Tensor& output, int64_t max_rows, Launch& launch)
-      : partials(output ? launch.take<float>(max_rows * output.size(0)) : nullptr), output(dense_matrix(output)) {}
+      : partials(output ? launch.take<float>(max_rows * pitch(output.size(0))) : nullptr),
+        output(dense_matrix(output)) {}
 
   LIGHTOP_HOST_DEVICE explicit operator bool() const { return static_cast<bool>(output); }
+
+  // Partial rows are padded for 16-byte accesses.
+  template <class Int>
+  LIGHTOP_HOST_DEVICE static Int pitch(Int width) {
+    return (width + 3) & ~3;
+  }
 
   float* partials = nullptr;
   Matrix output;

@@ -22,25 +22,25 @@ struct MaskChunk {
   }
 };
 
-// `first`, the global index of the chunk's first element, must be a multiple of kSize.
+// The mask of the elements from global index position * kSize on.
 template <int kSize>
-LIGHTOP_DEVICE MaskChunk<kSize> aligned_mask(uint64_t first, uint64_t seed) {
-  const philox::Block block = philox::block(first / philox::kFields, seed);
+LIGHTOP_DEVICE MaskChunk<kSize> aligned_mask(uint64_t position, uint64_t seed) {
+  const philox::Block block = philox::block(position / (philox::kFields / kSize), seed);
   const uint32_t* words = block.words;
   if constexpr (kSize == philox::kFields) {
     return {{words[0], words[1], words[2], words[3]}};
   } else {
     static_assert(2 * kSize == philox::kFields);
-    const bool upper_half = first & kSize;
+    const bool upper_half = position & 1;
     return {{upper_half ? words[2] : words[0], upper_half ? words[3] : words[1]}};
   }
 }
 
 LIGHTOP_DEVICE MaskChunk<philox::kFields> unaligned_mask(uint64_t first, uint64_t seed) {
   const int skipped = first % philox::kFields;
-  auto mask = aligned_mask<philox::kFields>(first - skipped, seed);
+  auto mask = aligned_mask<philox::kFields>(first / philox::kFields, seed);
   if (skipped == 0) return mask;
-  auto next = aligned_mask<philox::kFields>(first - skipped + philox::kFields, seed);
+  auto next = aligned_mask<philox::kFields>(first / philox::kFields + 1, seed);
   for (int step = 0; step < skipped; ++step) {
     unrolled<3>([&](int i) { mask.words[i] = __funnelshift_r(mask.words[i], mask.words[i + 1], 16); });
     mask.words[3] = __funnelshift_r(mask.words[3], next.words[0], 16);

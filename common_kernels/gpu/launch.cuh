@@ -13,7 +13,7 @@ namespace lightop::gpu {
 constexpr int kStaticSharedBytes = 5 * 1024;
 
 struct Grid {
-  int blocks, threads;
+  dim3 blocks, threads;
   int shared_bytes = 0;
   int cluster_size = 1;
 };
@@ -30,7 +30,7 @@ inline void fill_zero(void* data, size_t bytes, const Launch& launch) {
 inline Grid striding_grid(int64_t work_threads, int block_threads, const Launch& launch) {
   constexpr int kBlocksPerMultiprocessor = 32;
   const int64_t limit = kBlocksPerMultiprocessor * device_of(launch).multiprocessors;
-  return {static_cast<int>(std::clamp<int64_t>(ceil_div(work_threads, block_threads), 1, limit)), block_threads};
+  return {dim3(std::clamp<int64_t>(ceil_div(work_threads, block_threads), 1, limit)), dim3(block_threads)};
 }
 
 // Every kernel must call this before it touches global memory. On Hopper a kernel is allowed to start
@@ -58,8 +58,8 @@ void enqueue(const Grid& grid, const Launch& launch, const Args&... args) {
   attributes[0].val.programmaticStreamSerializationAllowed = 1;
   attributes[1].val.clusterDim = {static_cast<unsigned>(grid.cluster_size), 1, 1};
   const unsigned attribute_count = !device.hopper_code ? 0 : grid.cluster_size > 1 ? 2 : 1;
-  const cudaLaunchConfig_t config{dim3(grid.blocks), dim3(grid.threads), static_cast<size_t>(grid.shared_bytes),
-                                  stream_of(launch), attributes,         attribute_count};
+  const cudaLaunchConfig_t config{grid.blocks,       grid.threads, static_cast<size_t>(grid.shared_bytes),
+                                  stream_of(launch), attributes,   attribute_count};
   check(cudaLaunchKernelEx(&config, kKernel, args...), "launching a kernel");
 }
 

@@ -19,6 +19,13 @@ struct Matrix {
   }
 };
 
+// A short kernel spends much of its time fetching its own code, so rare paths stay out of the way.
+template <int kSize>
+__device__ __noinline__ RawChunk<kSize> load_each_out_of_line(const char* address, Dtype dtype, ElementSet elements,
+                                                              int64_t stride) {
+  return load_each<kSize>(address, dtype, elements, stride);
+}
+
 // A 1-D parameter, with any stride.
 struct Vector {
   explicit Vector(const Tensor& tensor)
@@ -27,10 +34,13 @@ struct Vector {
   LIGHTOP_HOST_DEVICE explicit operator bool() const { return dtype != LIGHTOP_NONE; }
 
   // Loading and unpacking are apart so that several loads can be in flight at once.
-  template <int kSize>
+  template <int kSize, bool kUsuallyWhole = false>
   LIGHTOP_DEVICE RawChunk<kSize> load(int64_t first, ElementSet elements) const {
-    if (!*this) return {};
-    return load_some<kSize>(data + first * stride * float_bytes(dtype), dtype, elements, stride);
+    if (!*this || !elements) return {};
+    const char* address = data + first * stride * float_bytes(dtype);
+    if (!kUsuallyWhole) return load_some<kSize>(address, dtype, elements, stride);
+    if (moves_whole<kSize>(address, dtype, elements, stride)) return load_whole<kSize>(address, dtype);
+    return load_each_out_of_line<kSize>(address, dtype, elements, stride);
   }
   template <int kSize>
   LIGHTOP_DEVICE Chunk<kSize> unpack_or(float neutral, const RawChunk<kSize>& raw) const {

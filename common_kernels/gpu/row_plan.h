@@ -1,7 +1,8 @@
 // How a persistent grid shares out rows that fit in registers.
 //
 // One block lives on each multiprocessor. Its threads form groups, and a group takes one row at a time:
-// a few lanes for a short row, several warps for a longer one, or a whole cluster of blocks.
+// a few lanes for a short row, several warps for a longer one, or warps from each block of a cluster.
+// threadIdx.x runs along the row and threadIdx.y over the groups; blockIdx.x and .y do so for clusters.
 #pragma once
 
 #include <optional>
@@ -11,7 +12,7 @@
 
 namespace lightop::gpu {
 
-constexpr int kMaxStages = 6;
+constexpr int kMaxStages = 4;
 constexpr int kMaxBlockWarps = 16;
 
 // A thread's share of a row. Two sizes, 16 and 24 elements, leave few lanes idle at any width.
@@ -34,15 +35,22 @@ struct RowPlan {
   int groups;         // in one block
   int cluster_size;
   int clusters;
-  int row_step;     // between one group's rows
-  int whole_steps;  // rows / row_step
-  int extra_rows;   // rows % row_step
+  int row_threads;    // group_threads * cluster_size
+  int row_warps;      // 0 for a row that is part of a warp
+  int merging_lanes;  // that add up the warps' totals: a power of two
+  int row_step;       // between one group's rows
+  int whole_steps;    // rows / row_step
+  int extra_rows;     // rows % row_step
+  // Column sums leave a partial row for each block if it can add up its groups, else for each group.
+  bool merges_groups;
+  int partial_rows;
   int stages;
   int stage_bytes;
+  int ring_bytes;  // stages * stage_bytes
+  // The elements that the GPU works on at once. Idle lanes, registers and multiprocessors all lower it.
+  int64_t busy_elements;
 
   bool ragged() const { return width % share.chunk_size != 0; }
-  // The elements that a block works on at once. Idle lanes and idle registers both lower it.
-  int busy_elements() const { return share.max_threads() / group_threads * width / cluster_size; }
 };
 
 // What a stage of the prefetch ring holds for each row.
@@ -54,5 +62,9 @@ struct RowTraffic {
 // Nothing, if such rows do not fit on this device.
 std::optional<RowPlan> plan_rows(int64_t rows, int64_t width, RowShare share, RowTraffic traffic,
                                  const DeviceInfo& device);
+
+inline const std::optional<RowPlan>& busier(const std::optional<RowPlan>& first, const std::optional<RowPlan>& second) {
+  return second && (!first || second->busy_elements > first->busy_elements) ? second : first;
+}
 
 }  // namespace lightop::gpu

@@ -10,7 +10,10 @@ namespace lightop::gpu {
 constexpr int kWarpSize = 32;
 constexpr unsigned kWholeWarp = 0xFFFFFFFF;
 
+// For blocks whose x extent is whole warps.
 LIGHTOP_DEVICE int lane_id() { return threadIdx.x % kWarpSize; }
+
+LIGHTOP_DEVICE unsigned thread_in_block() { return threadIdx.y * blockDim.x + threadIdx.x; }
 
 // The functions below work within aligned groups of `lanes` lanes, a power of two. The whole warp must
 // call them, and every lane of a group gets the same bits.
@@ -18,6 +21,8 @@ LIGHTOP_DEVICE int lane_id() { return threadIdx.x % kWarpSize; }
 LIGHTOP_DEVICE float first_of_lanes(float value, int lanes = kWarpSize) {
   return __shfl_sync(kWholeWarp, value, 0, lanes);
 }
+
+LIGHTOP_DEVICE uint32_t own_lane_value(uint32_t value) { return __shfl_sync(kWholeWarp, value, thread_in_block()); }
 
 // Sums several values at once, so that their shuffles overlap.
 template <class... Floats>
@@ -29,6 +34,6 @@ LIGHTOP_DEVICE void sum_over_lanes(int lanes, Floats&... values) {
   }
 }
 
-LIGHTOP_DEVICE bool any_lane(bool condition) { return __any_sync(kWholeWarp, condition); }
+LIGHTOP_DEVICE int max_over_warp(int value) { return __reduce_max_sync(kWholeWarp, value); }
 
 }  // namespace lightop::gpu

@@ -2,7 +2,7 @@
 #include "generated/row_norm_args.h"
 #include "generated/row_norm_backward_args.h"
 #include "gpu/launch.cuh"
-#include "gpu/row_group.cuh"
+#include "gpu/row_ring.cuh"
 #include "row_norm/problem.cuh"
 
 namespace lightop::gpu {
@@ -23,7 +23,7 @@ std::optional<RowPlan> best_plan(int64_t rows, int64_t width, Dtype dtype, RowTr
   const auto small = plan_rows(rows, width, {16, chunk_size}, traffic, device_of(launch));
   if (dtype == kMixedDtypes) return small;
   const auto large = plan_rows(rows, width, {24, chunk_size}, traffic, device_of(launch));
-  return large && (!small || large->busy_elements() > small->busy_elements()) ? large : small;
+  return busier(small, large);
 }
 
 // Returns false, having done nothing, where chunks would straddle a 16-byte line or a Philox block.
@@ -33,7 +33,7 @@ bool try_resident(const Problem& problem, const std::optional<RowPlan>& plan, Ac
   if (!plan) return false;
   const int chunk_size = plan->share.chunk_size;
   for (const Matrix& matrix : activations) {
-    if (!rows_are_aligned(matrix, problem.width, chunk_size)) return false;
+    if (!fits_row_groups(matrix, problem.rows, problem.width, chunk_size)) return false;
   }
   if (problem.masks.drops_elements && !problem.masks.global.first_element.congruent(problem.width, chunk_size)) {
     return false;
@@ -122,7 +122,7 @@ void row_norm_backward(const RowNormBackwardArgs& args, Launch& launch) {
                                    problem.grad_residual};
   const auto plan = best_plan(rows, width, resident_dtype(activations), {args.grad_sum ? 3 : 2, true}, launch);
   const int bands = streaming_partial_rows(rows, width, device_of(launch));
-  const int max_partial_rows = std::max(bands, plan ? plan->clusters : 0);
+  const int max_partial_rows = std::max(bands, plan ? plan->partial_rows : 0);
   problem.grad_input_bias = ColumnSum(args.grad_input_bias, max_partial_rows, launch);
   problem.grad_weight = ColumnSum(args.grad_weight, max_partial_rows, launch);
   problem.grad_bias = ColumnSum(args.grad_bias, max_partial_rows, launch);
@@ -131,10 +131,10 @@ void row_norm_backward(const RowNormBackwardArgs& args, Launch& launch) {
 
   for (const AsMatrix* input : {&saved, &stats, &grad_y, &grad_sum}) input->prepare(launch);
   gpu::fill_zero(zeros.data, zero_bytes, launch);
-  const bool resident = try_resident(problem, plan, activations, launch);
+  const bool resident = fits_ring_scalars(problem.stats) && try_resident(problem, plan, activations, launch);
   if (!resident) enqueue_streaming(problem, scratch, launch);
   finish_column_sums({problem.grad_input_bias, problem.grad_weight, problem.grad_bias},
-                     resident ? plan->clusters : bands, width, launch);
+                     resident ? plan->partial_rows : bands, width, launch);
 }
 
 }  // namespace lightop::gpu

@@ -14,9 +14,9 @@ struct RowNormMasks {
         global(activation, context) {}
 
   // Droppath draws one mask element for each sample.
-  LIGHTOP_HOST_DEVICE float sample_multiplier(int64_t row, uint64_t seed) const {
-    const uint64_t first = global.first_element(row);
-    return dropout.multiplier(first / global.sample_elements, seed);
+  template <class Int>
+  LIGHTOP_HOST_DEVICE float sample_multiplier(Int row, uint64_t seed) const {
+    return dropout.multiplier(global.first_sample + row / static_cast<Int>(global.rows_per_sample), seed);
   }
 
   Dropout dropout;

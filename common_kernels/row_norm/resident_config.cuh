@@ -1,46 +1,76 @@
-// The builds of the resident kernels. What changes the registers or the inner loop is fixed at compile
-// time; the optional stages of the fused forms are uniform branches, one for each chunk.
+// The builds of the resident kernels. What changes the registers is fixed at compile time; the lesser
+// options are uniform branches.
 #pragma once
 
 #include <type_traits>
 
+#include "gpu/dropout.cuh"
 #include "gpu/launch.cuh"
 #include "row_norm/problem.cuh"
 
 namespace lightop::gpu {
 
-enum class Form { kPlain, kFused, kFusedRagged };
+enum class Form {
+  kPlain,    // perhaps with droppath
+  kDropout,  // of x alone
+  kAdd,      // a residual, perhaps with an input bias and dropout
+};
 
-template <Dtype kDtype, int kElements, Form kForm, bool kSubtractsMean>
+template <Dtype kDtype, int kElements, Form kWhichForm, bool kIsRagged, bool kSubtractsMean>
 struct ResidentConfig {
   static constexpr RowShare kShare{kElements, resident_chunk_size(kDtype)};
-  static constexpr bool kFused = kForm != Form::kPlain;
-  static constexpr bool kRagged = kForm == Form::kFusedRagged;
+  static constexpr bool kAdds = kWhichForm == Form::kAdd;
+  static constexpr bool kRagged = kIsRagged;
   static constexpr bool kCentered = kSubtractsMean;
 
   LIGHTOP_DEVICE static Dtype dtype(const Matrix& matrix) { return kDtype == kMixedDtypes ? matrix.dtype : kDtype; }
+  LIGHTOP_DEVICE static bool drops_elements(const RowNormMasks& masks) {
+    return kWhichForm == Form::kDropout || (kAdds && masks.drops_elements);
+  }
+  LIGHTOP_DEVICE static bool drops_samples(const RowNormMasks& masks) {
+    return kWhichForm == Form::kPlain && kCentered && masks.drops_samples;
+  }
 };
+
+// The dropout masks of a thread's chunks of one row.
+template <class Group, int kSize, int kChunks>
+LIGHTOP_DEVICE void make_masks(const Group& group, int step, const RowNormMasks& masks, int width, uint64_t seed,
+                               MaskChunk<kSize> (&result)[kChunks]) {
+  uint64_t shard_offset = 0;
+  if (masks.global.is_shard) {
+    shard_offset = (masks.global.first_element(group.row(step)) - int64_t{group.row(step)} * width) / kSize;
+  }
+  unrolled<kChunks>(
+      [&](int c) { result[c] = aligned_mask<kSize>(shard_offset + group.dense_position(step, c), seed); });
+}
+
+// Calls body(std::integral_constant) with whichever of the options equals `value`.
+template <auto... kOptions, class Value, class Body>
+void with_constant(Value value, Body body) {
+  ((value == kOptions ? body(std::integral_constant<Value, kOptions>{}) : void()), ...);
+}
 
 // Calls body(Config{}, grid) with the build that suits the plan.
 template <Dtype kDtype, class Body>
-void with_resident_config(const RowPlan& plan, bool fused, bool centered, Body body) {
-  const Grid grid{plan.clusters * plan.cluster_size, plan.groups * plan.group_threads, plan.stages * plan.stage_bytes,
+void with_resident_config(const RowPlan& plan, Form form, bool centered, Body body) {
+  const Grid grid{dim3(plan.cluster_size, plan.clusters), dim3(plan.group_threads, plan.groups), plan.ring_bytes,
                   plan.cluster_size};
-  auto with_form = [&](auto elements, auto form) {
-    constexpr int kElements = decltype(elements)::value;
-    constexpr Form kForm = decltype(form)::value;
-    if (centered) return body(ResidentConfig<kDtype, kElements, kForm, true>{}, grid);
-    return body(ResidentConfig<kDtype, kElements, kForm, false>{}, grid);
-  };
   auto with_share = [&](auto elements) {
-    if (plan.ragged()) return with_form(elements, std::integral_constant<Form, Form::kFusedRagged>{});
-    if (fused) return with_form(elements, std::integral_constant<Form, Form::kFused>{});
-    return with_form(elements, std::integral_constant<Form, Form::kPlain>{});
+    with_constant<Form::kPlain, Form::kDropout, Form::kAdd>(form, [&](auto form) {
+      with_constant<false, true>(plan.ragged(), [&](auto ragged) {
+        with_constant<false, true>(centered, [&](auto centered) {
+          body(ResidentConfig<kDtype, decltype(elements)::value, decltype(form)::value, decltype(ragged)::value,
+                              decltype(centered)::value>{},
+               grid);
+        });
+      });
+    });
   };
-  if constexpr (kDtype != kMixedDtypes) {
-    if (plan.share.elements == 24) return with_share(std::integral_constant<int, 24>{});
+  if constexpr (kDtype == kMixedDtypes) {
+    with_constant<16>(plan.share.elements, with_share);
+  } else {
+    with_constant<16, 24>(plan.share.elements, with_share);
   }
-  with_share(std::integral_constant<int, 16>{});
 }
 
 }  // namespace lightop::gpu

@@ -6,7 +6,6 @@
 // and mean and variance come from a single reduction about a pivot.
 #pragma once
 
-#include "gpu/dropout.cuh"
 #include "gpu/row_reducer.cuh"
 #include "gpu/row_ring.cuh"
 #include "row_norm/resident_config.cuh"
@@ -17,56 +16,57 @@ template <class Config>
 __global__ void __launch_bounds__(Config::kShare.max_threads(), 1)
     row_norm_resident(const __grid_constant__ RowNormForward p, const __grid_constant__ RowPlan plan) {
   constexpr int kSize = Config::kShare.chunk_size, kChunks = Config::kShare.chunks();
-  constexpr bool kFused = Config::kFused, kCentered = Config::kCentered;
-  enum Slot { kX, kResidual };
+  constexpr bool kAdds = Config::kAdds, kCentered = Config::kCentered;
   extern __shared__ __align__(16) char ring_memory[];
   __shared__ RowReducer::Shared reducer_memory;
 
-  const RowGroup<Config> group(plan, Order::kAscending);
+  const RowGroup<Config, Order::kAscending> group(plan);
   const RowReducer reducer(plan, reducer_memory);
-  RowRing<Config, false> ring(plan, group, ring_memory);
+  RowRing<Config, Order::kAscending, false> ring(plan, group, ring_memory);
+  const RingInput x = ring.input(0, p.x), residual = ring.input(1, p.residual);
   auto request = [&](int step) {
-    ring.fetch(kX, p.x, step);
-    if (kFused && p.residual) ring.fetch(kResidual, p.residual, step);
+    ring.fetch(x, step);
+    if (kAdds) ring.fetch(residual, step);
   };
 
   // The parameters are requested first and used last, so they do not queue behind the rows.
   await_prior_kernel();
-  const uint64_t seed = kFused ? p.masks.dropout.seed() : 0;
+  const uint64_t seed = p.masks.dropout.seed();
   RawChunk<kSize> raw_input_bias[kChunks], raw_weight[kChunks], raw_bias[kChunks];
   unrolled<kChunks>([&](int c) {
-    if (kFused) raw_input_bias[c] = p.input_bias.load<kSize>(group.column(c), group.owned(c));
-    raw_weight[c] = p.weight.load<kSize>(group.column(c), group.owned(c));
-    if (kCentered) raw_bias[c] = p.bias.load<kSize>(group.column(c), group.owned(c));
+    if (kAdds) raw_input_bias[c] = group.load(p.input_bias, c);
+    raw_weight[c] = group.load(p.weight, c);
+    if (kCentered) raw_bias[c] = group.load(p.bias, c);
   });
   ring.start(request);
   Chunk<kSize> input_bias[kChunks], weight[kChunks], bias[kChunks];
   float warp_count = 0;
   unrolled<kChunks>([&](int c) {
-    if (kFused) input_bias[c] = p.input_bias.unpack_or(0, raw_input_bias[c]);
+    if (kAdds) input_bias[c] = p.input_bias.unpack_or(0, raw_input_bias[c]);
     weight[c] = p.weight.unpack_or(1, raw_weight[c]);
     if (kCentered) bias[c] = p.bias.unpack_or(0, raw_bias[c]);
     warp_count += __popc(group.owned(c));
   });
   sum_over_lanes(reducer.lanes(), warp_count);
-  const float inverse_warp_count = 1 / fmaxf(warp_count, 1);
-  const float inverse_pivot_count = 1.f / max(__popc(group.owned(0)), 1);
+  // These only choose pivots, so they need not be exact.
+  const float inverse_warp_count = __fdividef(1, fmaxf(warp_count, 1));
+  const float inverse_pivot_count = __fdividef(1, max(__popc(group.owned(0)), 1));
 
   ring.drain(request, [&](int step) {
     Chunk<kSize> z[kChunks];
-    unrolled<kChunks>([&](int c) { z[c] = ring.read(kX, p.x, c); });
-    if (kFused && p.input_bias) {
+    unrolled<kChunks>([&](int c) { z[c] = ring.read(x, c); });
+    if (kAdds && p.input_bias) {
       unrolled<kChunks>([&](int c) { unrolled<kSize>([&](int i) { z[c][i] += input_bias[c][i]; }); });
     }
-    if (kFused && p.masks.drops_elements) {
-      const int64_t row_start = p.masks.global.first_element(group.row(step));
-      unrolled<kChunks>(
-          [&](int c) { aligned_mask<kSize>(row_start + group.column(c), seed).apply(p.masks.dropout, z[c]); });
+    if (Config::drops_elements(p.masks)) {
+      MaskChunk<kSize> masks[kChunks];
+      make_masks(group, step, p.masks, plan.width, seed, masks);
+      unrolled<kChunks>([&](int c) { masks[c].apply(p.masks.dropout, z[c]); });
     }
-    if (kFused && p.residual) {
+    if (kAdds) {
       unrolled<kChunks>([&](int c) {
-        const Chunk<kSize> residual = ring.read(kResidual, p.residual, c);
-        unrolled<kSize>([&](int i) { z[c][i] += residual[i]; });
+        const Chunk<kSize> addend = ring.read(residual, c);
+        unrolled<kSize>([&](int i) { z[c][i] += addend[i]; });
         // Normalise the sum as it is stored, since that is what backward will see.
         const RawChunk<kSize> rounded = pack(z[c], Config::dtype(p.residual));
         if (p.sum) group.store(p.sum, step, c, rounded);
@@ -99,8 +99,8 @@ __global__ void __launch_bounds__(Config::kShare.max_threads(), 1)
     }
     const float rstd = rsqrtf(variance + p.eps);
     if (p.stats && group.is_leader() && group.has_row(step)) {
-      p.stats[2 * int64_t{group.row(step)}] = pivot + offset;
-      p.stats[2 * int64_t{group.row(step)} + 1] = rstd;
+      float* stats = p.stats + 2u * group.row(step);
+      stats[0] = pivot + offset, stats[1] = rstd;
     }
 
     const float shift = -offset * rstd;
@@ -109,8 +109,8 @@ __global__ void __launch_bounds__(Config::kShare.max_threads(), 1)
         z[c][i] = kCentered ? (z[c][i] * rstd + shift) * weight[c][i] + bias[c][i] : z[c][i] * rstd * weight[c][i];
       });
     });
-    if (kFused && kCentered && p.masks.drops_samples) {
-      const float path = p.masks.sample_multiplier(group.row(step), seed);
+    if (Config::drops_samples(p.masks)) {
+      const float path = p.masks.sample_multiplier<uint32_t>(group.row(step), seed);
       unrolled<kChunks>([&](int c) { unrolled<kSize>([&](int i) { z[c][i] *= path; }); });
     }
     unrolled<kChunks>([&](int c) { group.store(p.y, step, c, z[c]); });
@@ -119,8 +119,8 @@ __global__ void __launch_bounds__(Config::kShare.max_threads(), 1)
 
 template <Dtype kDtype>
 void enqueue_resident(const RowNormForward& problem, const RowPlan& plan, const Launch& launch) {
-  const bool fused = problem.residual || problem.masks.dropout.active;
-  with_resident_config<kDtype>(plan, fused, problem.centered, [&](auto config, const Grid& grid) {
+  const Form form = problem.residual ? Form::kAdd : problem.masks.drops_elements ? Form::kDropout : Form::kPlain;
+  with_resident_config<kDtype>(plan, form, problem.centered, [&](auto config, const Grid& grid) {
     enqueue<row_norm_resident<decltype(config)>>(grid, launch, problem, plan);
   });
 }

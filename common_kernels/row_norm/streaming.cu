@@ -210,7 +210,8 @@ __global__ void __launch_bounds__(kThreads)
       place.store(p.grad_x, grad);
     }
     auto leave_partial = [&](const ColumnSum& sum, const Values& totals) {
-      if (sum) band.store({reinterpret_cast<char*>(sum.partials), 4 * p.width, LIGHTOP_FLOAT32}, totals);
+      if (sum)
+        band.store({reinterpret_cast<char*>(sum.partials), 4 * ColumnSum::pitch(p.width), LIGHTOP_FLOAT32}, totals);
     };
     leave_partial(p.grad_input_bias, grad_input_bias);
     leave_partial(p.grad_weight, grad_weight);

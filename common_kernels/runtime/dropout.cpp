@@ -25,7 +25,9 @@ GlobalRows::GlobalRows(const Tensor& local, const lightop_context& context) {
     base += offset * strides[axis];
   }
   first_element = RowIndexer(local.shape(), strides, local.rank() - 1, base);
-  sample_elements = strides[0];
+  is_shard = sharded;
+  first_sample = sharded ? context.shard_offset[0] : 0;
+  rows_per_sample = std::max<int64_t>(local.rows() / std::max<int64_t>(local.size(0), 1), 1);
 }
 
 }  // namespace lightop

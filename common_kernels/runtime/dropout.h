@@ -23,17 +23,6 @@ struct Block {
   uint32_t words[4];
 };
 
-LIGHTOP_HOST_DEVICE uint64_t wide_product(uint32_t a, uint32_t b) {
-#ifdef __CUDA_ARCH__
-  // nvcc would multiply in 64 bits, at the cost of a second instruction.
-  uint64_t product;
-  asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
-  return product;
-#else
-  return uint64_t{a} * b;
-#endif
-}
-
 LIGHTOP_HOST_DEVICE Block block(uint64_t index, uint64_t seed) {
   uint32_t c0 = index, c1 = index >> 32, c2 = seed, c3 = seed >> 32;
 #ifdef __CUDA_ARCH__
@@ -96,7 +85,8 @@ struct GlobalRows {
   GlobalRows(const Tensor& local, const lightop_context& context);
 
   RowIndexer first_element;  // of each local row, as a global row-major index
-  int64_t sample_elements;   // in one global slice along axis 0
+  bool is_shard;
+  int64_t first_sample, rows_per_sample;  // a sample is a slice along axis 0
 };
 
 }  // namespace lightop

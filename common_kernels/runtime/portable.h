@@ -25,6 +25,17 @@ LIGHTOP_HOST_DEVICE constexpr Int round_up(Int value, Multiple multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
+LIGHTOP_HOST_DEVICE uint64_t wide_product(uint32_t a, uint32_t b) {
+#ifdef __CUDA_ARCH__
+  // nvcc would multiply in 64 bits, at the cost of a second instruction.
+  uint64_t product;
+  asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+  return product;
+#else
+  return uint64_t{a} * b;
+#endif
+}
+
 // The size of a float32, float16 or bfloat16.
 LIGHTOP_HOST_DEVICE constexpr int float_bytes(Dtype dtype) { return dtype == LIGHTOP_FLOAT32 ? 4 : 2; }
 
