@@ -73,7 +73,7 @@ def check(status: int) -> None:
 
 def dtype_name(dtype: object) -> str:
     """The core's name for a framework's dtype, or for a name such as "float16"."""
-    name = str(dtype).rpartition(".")[2].lower()
+    name = str(getattr(dtype, "__name__", dtype)).rpartition(".")[2].lower()
     return name if name in DTYPES[1:] else "other"
 
 
@@ -92,13 +92,15 @@ class TensorType:
 
 
 def make_call(op: Op, inputs: Sequence[CTensor | None], outputs: Sequence[CTensor], attrs: Mapping[str, Any]) -> CCall:
-    """Dtype attributes are given by name. The result keeps its arguments alive."""
+    """The result keeps its arguments alive."""
     kinds = {attr.name: attr.kind for attr in op.attrs}
 
     def c_attr(name: str, value: Any) -> CAttr:
         if kinds.get(name) == "float":
             return CAttr(name=name.encode(), real=value)
-        return CAttr(name=name.encode(), integer=DTYPES.index(value or "none") if kinds.get(name) == "dtype" else value)
+        if kinds.get(name) == "dtype":
+            value = 0 if value is None else DTYPES.index(dtype_name(value))
+        return CAttr(name=name.encode(), integer=value)
 
     def array(element: Any, items: Sequence[Any]) -> Any:
         return (POINTER(element) * len(items))(*(None if item is None else ctypes.pointer(item) for item in items))

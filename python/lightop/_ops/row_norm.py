@@ -22,7 +22,7 @@ SUM = Output("sum", (ROWS, WIDTH), (RESIDUAL,), produced_if=RETURN_SUM | FOR_BAC
 # Each row's mean, zero for RMS norms, and the reciprocal of its deviation.
 STATS = Output("stats", (ROWS, 2), ("float32",), produced_if=FOR_BACKWARD)
 
-EPS_IS_USABLE = Check((EPS >= 0) & (EPS < float("inf")), "eps", "be finite and not negative", EPS)
+EPS_IS_USABLE = Check((EPS >= 0) & (float("inf") > EPS), "eps", "be finite and not negative", EPS)
 X_HAS_SAMPLES = Check(X.rank >= 2, "x", "have at least 2 axes, the first for samples", X.rank)
 
 

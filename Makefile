@@ -1,0 +1,70 @@
+# `make demo` and `make test` set up all that they need, under .envs and build.
+PYTHON ?= python3
+JOBS ?= $(shell n=$$(nproc); echo $$((n < 8 ? n : 8)))
+
+FRAMEWORKS := torch paddle
+# OneFlow has no wheel for other processors.
+ifeq ($(shell uname -m),x86_64)
+FRAMEWORKS += oneflow
+endif
+
+SOURCES := setup.py pyproject.toml $(shell find common_kernels adapters python -type f \
+	-not -name '*.pyc' -not -path 'python/lightop/lib/*' -not -path '*.egg-info/*')
+NATIVE_SOURCES := $(filter %.h %.cpp %.cu %.cuh,$(SOURCES)) $(wildcard examples/*.c)
+WHEEL = $$(echo build/wheel/lightop-*.whl)
+TOOLS := .envs/tools/bin
+
+.PHONY: demo test lint format cuda clean $(FRAMEWORKS:%=test-%)
+.SECONDARY:
+
+demo: .envs/torch/installed
+	.envs/torch/bin/python examples/demo.py
+
+test: $(FRAMEWORKS:%=test-%)
+
+# Each framework has an environment to itself. Naming it makes its absence a failure, not a skip.
+$(FRAMEWORKS:%=test-%): test-%: .envs/%/installed
+	.envs/$*/bin/lightop build $*
+	.envs/$*/bin/python -m pytest -q -n $(JOBS) --frameworks $(if $(filter torch,$*),c$(comma))$* $(PYTEST_ARGS)
+comma := ,
+
+# mypy reads the packages as they are installed, where the shared code sits under each adapter.
+lint: .envs/tools/installed .envs/torch/installed
+	$(TOOLS)/ruff check .
+	$(TOOLS)/ruff format --check .
+	$(TOOLS)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+	rm -rf build/typed && $(PYTHON) -m zipfile -e $(WHEEL) build/typed
+	$(TOOLS)/mypy --python-executable .envs/torch/bin/python build/typed/lightop setup.py examples benchmarks
+
+format: .envs/tools/installed
+	$(TOOLS)/ruff check --fix-only .
+	$(TOOLS)/ruff format .
+	$(TOOLS)/clang-format -i $(NATIVE_SOURCES)
+
+# Needs nvcc, but no GPU.
+cuda: .envs/tools/installed
+	PATH="$(CURDIR)/$(TOOLS):$$PATH" cmake -S common_kernels -B build/cuda -G Ninja -DLIGHTOP_CUDA_ARCHS=80,90 -DLIGHTOP_WERROR=ON
+	$(TOOLS)/cmake --build build/cuda --parallel $(JOBS)
+
+clean:
+	rm -rf build .envs
+
+build/wheel/built: $(SOURCES) | .envs/torch/bin/python
+	rm -rf build/wheel build/lib.* build/bdist.*
+	.envs/torch/bin/python -m pip wheel -q --no-deps -w build/wheel .
+	touch $@
+
+.envs/%/installed: build/wheel/built requirements/%.txt | .envs/%/bin/python
+	.envs/$*/bin/python -m pip install -q -r requirements/$*.txt "$(WHEEL)[$*,test]"
+	.envs/$*/bin/python -m pip install -q --force-reinstall --no-deps $(WHEEL)
+	touch $@
+
+.envs/tools/installed: requirements/tools.txt | .envs/tools/bin/python
+	$(TOOLS)/python -m pip install -q -r $<
+	touch $@
+
+.envs/%/bin/python:
+	$(PYTHON) -m venv .envs/$*
+
+.envs/oneflow/bin/python:
+	PYTHON=$(PYTHON) scripts/make-python310-env .envs/oneflow

@@ -1,0 +1,1 @@
+"""C++ that all three adapters compile in."""

@@ -1,0 +1,73 @@
+// The op declarations as the adapters see them. The table is generated when an adapter is built.
+// This folder is C++14, which is what OneFlow's headers need.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+namespace lightop {
+
+constexpr int kMaxArguments = 16;  // of each kind: inputs, outputs, attributes
+constexpr int kNone = -1;
+
+struct InputSpec {
+  const char* name;
+  bool optional;
+  bool differentiable;
+};
+
+struct OutputSpec {
+  const char* name;
+  bool conditional;  // some calls do not produce it
+  bool differentiable;
+  int gradient_switch;  // the boolean attribute without which its gradient is zero, or kNone
+};
+
+enum class AttrKind { kBool, kInt, kFloat, kDtype };
+
+struct AttrSpec {
+  const char* name;
+  AttrKind kind;
+};
+
+// Where in the forward call an input of the gradient op comes from.
+struct Source {
+  enum Kind { kInput, kOutput, kOutputGrad } kind;
+  int index;
+};
+
+// The gradient op's attributes are the forward's `attrs`, then the dtype wanted for each of `targets`.
+struct GradientSpec {
+  int op;  // a row of the table, or kNone
+  std::vector<Source> sources;
+  std::vector<int> attrs;
+  std::vector<int> targets;  // the forward input that each output is the gradient of
+};
+
+// A run of axes that may be split across devices. For each tensor it gives the run's first axis, or kNone
+// for an input that is then replicated and an output that is then a partial sum.
+struct ShardSpec {
+  int reference;   // a required input that has the run
+  int other_axes;  // how many of that input's axes are outside it
+  std::vector<int> inputs, outputs;
+};
+
+struct OpSpec {
+  const char* name;
+  const char* torch_schema;
+  std::vector<InputSpec> inputs;
+  std::vector<OutputSpec> outputs;
+  std::vector<AttrSpec> attrs;
+  int for_backward;  // the attribute that autograd must set, or kNone
+  bool is_gradient;
+  GradientSpec gradient;
+  std::vector<ShardSpec> shards;
+
+  std::string qualified_name() const { return std::string("lightop.") + name; }
+};
+
+}  // namespace lightop
+
+// Defines kOpCount and op_specs().
+#include "generated/op_table.h"

@@ -1,0 +1,46 @@
+"""Puts lightop's kernels into a OneFlow model."""
+
+import itertools
+from typing import Any, TypeVar
+
+import oneflow as flow
+
+from .. import teller
+from .._layer_swap import Swap, become, qualified_name, swap_layers
+from . import nn
+
+Model = TypeVar("Model")
+
+
+def _from_rms_layer_norm(layer: Any) -> None:
+    layer.normalized_shape, layer.eps, layer.elementwise_affine = (
+        tuple(layer.weight.shape),
+        layer.variance_epsilon,
+        True,
+    )
+    become(nn.RMSNorm)(layer)
+
+
+_SWAPS = {
+    qualified_name(flow.nn.LayerNorm): Swap(teller.layernorm, become(nn.LayerNorm)),
+    qualified_name(flow.nn.RMSNorm): Swap(teller.rmsnorm, become(nn.RMSNorm)),
+    qualified_name(flow.nn.RMSLayerNorm): Swap(teller.rmsnorm, _from_rms_layer_norm),
+}
+
+
+def optimize(model: Model, *, verbose: bool = False) -> Model:
+    """Swaps the model's layer norms and RMS norms for lightop's, in place, and returns it.
+
+    Call it before building an `nn.Graph`. Parameters stay the same objects and `state_dict` keys do not
+    change. `verbose` prints what was swapped, what was left and why.
+    """
+    root: Any = model
+    if not isinstance(root, flow.nn.Module):
+        raise TypeError(f"lightop.optimize: model must be a oneflow.nn.Module, got {type(model).__name__}")
+
+    def dtype_and_device(layer: Any) -> tuple[object, object]:
+        parameter = next(itertools.chain(layer.parameters(), root.parameters()), flow.empty(0))
+        return parameter.dtype, (parameter.placement if parameter.is_global else parameter.device).type
+
+    swap_layers(root.named_modules(), _SWAPS, dtype_and_device, verbose)
+    return model

@@ -1,0 +1,46 @@
+// What the parts of the OneFlow adapter share.
+#pragma once
+
+#include "compat.h"
+#include "frame.h"
+#include "oneflow/core/framework/tensor_tuple.h"
+
+namespace lightop {
+
+namespace of = oneflow;
+
+constexpr DtypeTable<of::DataType> kOneFlowDtypes{{of::kInvalidDataType, of::kFloat, of::kFloat16, of::kBFloat16,
+                                                   of::kDouble, of::kInt8, of::kUInt8, of::kInt16, of::kInt32,
+                                                   of::kInt64, of::kBool, of::kComplex64, of::kComplex128}};
+
+inline std::string type_name(const OpSpec& op) { return std::string("lightop_") + op.name; }
+
+inline int32_t core_device(of::DeviceType type) {
+  return type == of::kCPU ? LIGHTOP_CPU : type == of::kCUDA ? LIGHTOP_CUDA : LIGHTOP_UNKNOWN;
+}
+
+// Enough to size a workspace. No card is chosen yet, but OneFlow gives each process that of its local rank.
+inline lightop_context context_before_launch(of::DeviceType type) {
+  return make_context(core_device(type), of::GlobalProcessCtx::LocalRank());
+}
+
+// Dtype attributes hold the core's numbers. `get(name, T{})` returns the attribute as a T.
+template <class Get>
+void read_attr(const AttrSpec& spec, Get get, lightop_attr& attr) {
+  if (spec.kind == AttrKind::kBool) {
+    attr.integer = get(spec.name, bool{});
+  } else if (spec.kind == AttrKind::kFloat) {
+    attr.real = get(spec.name, float{});
+  } else {
+    attr.integer = get(spec.name, int64_t{});
+  }
+}
+
+void register_ops();
+void register_gradients();
+
+// Runs an op, eagerly or into the graph being built. `frame` holds its attributes. Absent tensors are null,
+// among the inputs and in the result. Throws Refusal.
+of::Maybe<of::one::TensorTuple> dispatch(Frame& frame, const of::one::TensorTuple& inputs);
+
+}  // namespace lightop

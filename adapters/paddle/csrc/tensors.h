@@ -1,0 +1,57 @@
+// What the kernel needs from Paddle's tensors: plain memory, their stream and Paddle's threads.
+#pragma once
+
+#include <dlfcn.h>
+
+#include "frame.h"
+#include "paddle/extension.h"
+#include "paddle/phi/core/dense_tensor.h"
+#include "paddle/phi/core/device_context.h"
+#include "paddle/phi/core/kernel_factory.h"
+
+namespace lightop {
+
+using phi::DataType;
+
+constexpr DtypeTable<DataType> kPaddleDtypes{{DataType::UNDEFINED, DataType::FLOAT32, DataType::FLOAT16,
+                                              DataType::BFLOAT16, DataType::FLOAT64, DataType::INT8, DataType::UINT8,
+                                              DataType::INT16, DataType::INT32, DataType::INT64, DataType::BOOL,
+                                              DataType::COMPLEX64, DataType::COMPLEX128}};
+
+// With oneDNN on, the predictor hands custom ops blocked memory as if it were plain.
+inline paddle::Tensor in_plain_layout(const paddle::Tensor& tensor) {
+  if (tensor.layout() != phi::DataLayout::ONEDNN) return tensor;
+  // Found by name, because the wheel's oneDNN headers are incomplete and some wheels have no oneDNN.
+  using Reorder = void (*)(const phi::DeviceContext&, const phi::DenseTensor&, int, phi::DenseTensor*);
+  const phi::KernelKey key(phi::Backend::CPU, phi::DataLayout::ALL_LAYOUT, tensor.dtype());
+  const auto found = phi::KernelFactory::Instance().SelectKernelOrThrowError("onednn_to_paddle_layout", key);
+  auto plain = std::make_shared<phi::DenseTensor>();
+  found.kernel.GetVariadicKernelFn<Reorder>()(*paddle::experimental::DeviceContextPool::Instance().Get(tensor.place()),
+                                              static_cast<const phi::DenseTensor&>(*tensor.impl()),
+                                              static_cast<int>(phi::DataLayout::ANY), plain.get());
+  return paddle::Tensor(plain);
+}
+
+// paddle::Tensor::stream(), which only GPU wheels have. Declaring it would take the cuBLAS and cuDNN headers.
+inline void* cuda_stream_of(const paddle::Tensor& tensor) {
+  static const auto stream =
+      reinterpret_cast<void* (*)(const paddle::Tensor*)>(dlsym(RTLD_DEFAULT, "_ZNK6paddle6Tensor6streamEv"));
+  if (!stream) throw Refusal(LIGHTOP_FAILED, "lightop: Paddle gave no CUDA stream");
+  return stream(&tensor);
+}
+
+// The adapter is linked to the OpenMP runtime that Paddle uses, so this obeys Paddle's thread count.
+inline void run_on_paddle_threads(void*, int64_t count, lightop_task task, void* closure) {
+#pragma omp parallel for schedule(static)
+  for (int64_t index = 0; index < count; ++index) task(closure, index);
+}
+
+inline lightop_context context_for(const paddle::Tensor& tensor) {
+  const int32_t device = tensor.is_cpu() ? LIGHTOP_CPU : tensor.is_gpu() ? LIGHTOP_CUDA : LIGHTOP_UNKNOWN;
+  lightop_context context = make_context(device, tensor.place().GetDeviceId());
+  context.parallel_for = run_on_paddle_threads;
+  if (tensor.is_gpu()) context.stream = cuda_stream_of(tensor);
+  return context;
+}
+
+}  // namespace lightop

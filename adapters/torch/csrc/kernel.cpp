@@ -1,0 +1,133 @@
+// Registers the operators, and runs them on CPU and CUDA tensors.
+#include <ATen/Parallel.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/DeviceGuard.h>
+#include <dlfcn.h>
+#include <torch/library.h>
+
+#include "adapter.h"
+
+namespace lightop {
+namespace {
+
+// Looked up at run time, so that the adapter builds without CUDA's headers and libraries.
+void* current_cuda_stream(int32_t device_index) {
+  static const auto get_stream = reinterpret_cast<int32_t (*)(int32_t, void**)>(
+      dlsym(dlopen("libtorch_cuda.so", RTLD_NOLOAD | RTLD_LAZY), "aoti_torch_get_current_cuda_stream"));
+  void* stream = nullptr;
+  TORCH_CHECK(get_stream && get_stream(device_index, &stream) == 0, "lightop: PyTorch gave no CUDA stream");
+  return stream;
+}
+
+void run_on_torch_threads(void*, int64_t count, lightop_task task, void* closure) {
+  at::parallel_for(0, count, 1, [=](int64_t begin, int64_t end) {
+    for (int64_t index = begin; index < end; ++index) task(closure, index);
+  });
+}
+
+// Returns the device of the inputs.
+c10::Device read_arguments(const c10::IValue* arguments, Frame& frame) {
+  const OpSpec& op = frame.op();
+  std::optional<c10::Device> device;
+  for (size_t i = 0; i < op.inputs.size(); ++i) {
+    if (!is_given(arguments[i])) continue;
+    const at::Tensor& tensor = arguments[i].toTensor();
+    if (!device) device = tensor.device();
+    if (tensor.device() != device) throw wrong_device(op, i, device->str(), tensor.device().str());
+    frame.set_input(i, tensor.const_data_ptr(), kTorchDtypes.to_core(tensor.scalar_type()), tensor.dim(),
+                    tensor.sizes().data(), tensor.strides().data());
+  }
+  for (size_t i = 0; i < op.attrs.size(); ++i) {
+    const c10::IValue& value = arguments[op.inputs.size() + i];
+    switch (op.attrs[i].kind) {
+      case AttrKind::kBool:
+        frame.attr(i).integer = value.toBool();
+        break;
+      case AttrKind::kInt:
+        frame.attr(i).integer = value.toInt();
+        break;
+      case AttrKind::kFloat:
+        frame.attr(i).real = value.toDouble();
+        break;
+      case AttrKind::kDtype:
+        frame.attr(i).integer = value.isNone() ? LIGHTOP_NONE : kTorchDtypes.to_core(value.toScalarType());
+    }
+  }
+  return *device;  // a tensor brought the dispatcher here
+}
+
+void run(const OpSpec& op, c10::Stack& stack) {
+  Frame frame(op);
+  const c10::Device device = read_arguments(&stack[stack.size() - argument_count(op)], frame);
+  frame.infer();
+
+  const c10::DeviceGuard guard(device);
+  lightop_context context = make_context(device.is_cuda() ? LIGHTOP_CUDA : LIGHTOP_CPU, device.index());
+  context.parallel_for = run_on_torch_threads;
+  context.workspace_size = frame.workspace_size(context);
+  if (device.is_cuda()) context.stream = current_cuda_stream(device.index());
+
+  c10::SmallVector<at::Tensor, kMaxArguments> outputs(op.outputs.size());
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (!frame.produces(i)) continue;
+    lightop_tensor& view = frame.output(i);
+    outputs[i] = at::empty(at::IntArrayRef(view.shape, view.rank),
+                           at::TensorOptions(device).dtype(kTorchDtypes.from_core(view.dtype)));
+    view.data = outputs[i].mutable_data_ptr();
+  }
+  // Straight from the caching allocator: it is stream-ordered, and knows about graph capture.
+  const c10::DataPtr workspace = c10::GetAllocator(device.type())->allocate(context.workspace_size);
+  context.workspace = workspace.get();
+  frame.run(context);
+
+  torch::jit::drop(stack, argument_count(op));
+  for (at::Tensor& output : outputs) stack.push_back(or_none(std::move(output)));
+}
+
+template <void (*kKernel)(size_t, c10::DispatchKeySet, c10::Stack*)>
+struct Boxed final : c10::OperatorKernel {
+  explicit Boxed(size_t op_index) : op_index(op_index) {}
+  void operator()(const c10::OperatorHandle&, c10::DispatchKeySet keys, c10::Stack* stack) {
+    kKernel(op_index, keys, stack);
+  }
+  static torch::CppFunction at(c10::DispatchKey key, size_t op_index) {
+    return torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Boxed>(op_index)));
+  }
+  size_t op_index;
+};
+
+}  // namespace
+
+const c10::OperatorHandle& operator_handle(size_t op_index) {
+  static const std::vector<c10::OperatorHandle> handles = [] {
+    std::vector<c10::OperatorHandle> found;
+    for (const OpSpec& op : op_specs()) {
+      found.push_back(c10::Dispatcher::singleton().findSchemaOrThrow(c10::str("lightop::", op.name).c_str(), ""));
+    }
+    return found;
+  }();
+  return handles[op_index];
+}
+
+void run_on_device(size_t op_index, c10::DispatchKeySet, c10::Stack* stack) {
+  try {
+    run(op_specs()[op_index], *stack);
+  } catch (const Refusal& refusal) {
+    TORCH_CHECK_VALUE(refusal.status != LIGHTOP_INVALID_VALUE, refusal.what());
+    TORCH_CHECK_TYPE(refusal.status != LIGHTOP_INVALID_TYPE, refusal.what());
+    TORCH_CHECK(false, refusal.what());
+  }
+}
+
+TORCH_LIBRARY(lightop, library) {
+  library.set_python_module("lightop.torch._fake");
+  for (size_t i = 0; i < kOpCount; ++i) {
+    const OpSpec& op = op_specs()[i];
+    library.def(op.torch_schema, {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
+    library.impl(op.name, Boxed<run_on_device>::at(c10::DispatchKey::CPU, i));
+    library.impl(op.name, Boxed<run_on_device>::at(c10::DispatchKey::CUDA, i));
+    library.impl(op.name, Boxed<run_with_autograd>::at(c10::DispatchKey::Autograd, i));
+  }
+}
+
+}  // namespace lightop

@@ -1,0 +1,84 @@
+// A short cut from Python to the dispatcher. Models are bound by the host as often as by the GPU, and
+// parsing arguments in torch.ops costs more than the rest of a call.
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <torch/csrc/Dtype.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/utils/object_ptr.h>
+
+#include "adapter.h"
+
+namespace lightop {
+namespace {
+
+bool push_input(PyObject* value, const InputSpec& input, c10::Stack& stack) {
+  if (THPVariable_CheckExact(value)) {
+    stack.emplace_back(THPVariable_Unpack(value));
+  } else if (value == Py_None && input.optional) {
+    stack.emplace_back();
+  } else {
+    return false;
+  }
+  return true;
+}
+
+bool push_attr(PyObject* value, AttrKind kind, c10::Stack& stack) {
+  int overflow = 0;
+  if (kind == AttrKind::kBool && PyBool_Check(value)) {
+    stack.emplace_back(value == Py_True);
+  } else if (kind == AttrKind::kInt && PyLong_CheckExact(value)) {
+    stack.emplace_back(static_cast<int64_t>(PyLong_AsLongLongAndOverflow(value, &overflow)));
+  } else if (kind == AttrKind::kFloat && PyFloat_CheckExact(value)) {
+    stack.emplace_back(PyFloat_AS_DOUBLE(value));
+  } else if (kind == AttrKind::kDtype && THPDtype_Check(value)) {
+    stack.emplace_back(reinterpret_cast<THPDtype*>(value)->scalar_type);
+  } else if (kind == AttrKind::kDtype && value == Py_None) {
+    stack.emplace_back();
+  } else {
+    return false;
+  }
+  return overflow == 0;
+}
+
+// try_call(op_index, arguments) -> the tuple of outputs, or None for a call that torch.ops must handle:
+// one with tensor subclasses, a torch function mode, or values that need converting.
+PyObject* try_call(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  TORCH_CHECK_TYPE(count == 2 && PyTuple_Check(args[1]) && PyLong_AsSize_t(args[0]) < kOpCount,
+                   "try_call takes an op's index and a tuple");
+  const size_t op_index = PyLong_AsSize_t(args[0]), given = PyTuple_GET_SIZE(args[1]);
+  const OpSpec& op = op_specs()[op_index];
+  const bool omits_for_backward = op.for_backward != kNone && given == op.inputs.size() + op.for_backward;
+  if (given + omits_for_backward != argument_count(op) || at::impl::torch_function_mode_enabled()) Py_RETURN_NONE;
+
+  c10::Stack stack;
+  stack.reserve(argument_count(op));
+  for (size_t i = 0; i < given; ++i) {
+    PyObject* value = PyTuple_GET_ITEM(args[1], i);
+    const bool pushed = i < op.inputs.size() ? push_input(value, op.inputs[i], stack)
+                                             : push_attr(value, op.attrs[i - op.inputs.size()].kind, stack);
+    if (!pushed) Py_RETURN_NONE;
+  }
+  if (omits_for_backward) stack.emplace_back(false);
+  {
+    const pybind11::gil_scoped_release unlocked;
+    operator_handle(op_index).callBoxed(&stack);
+  }
+
+  THPObjectPtr outputs(PyTuple_New(stack.size()));
+  for (size_t i = 0; outputs && i < stack.size(); ++i) {
+    PyObject* output = is_given(stack[i]) ? THPVariable_Wrap(std::move(stack[i]).toTensor()) : Py_NewRef(Py_None);
+    if (!output) return nullptr;
+    PyTuple_SET_ITEM(outputs.get(), i, output);
+  }
+  return outputs.release();
+  END_HANDLE_TH_ERRORS
+}
+
+PyMethodDef methods[] = {{"try_call", reinterpret_cast<PyCFunction>(try_call), METH_FASTCALL, nullptr}, {}};
+PyModuleDef module = {PyModuleDef_HEAD_INIT, "lightop_torch", nullptr, -1, methods};
+
+}  // namespace
+}  // namespace lightop
+
+PyMODINIT_FUNC PyInit_lightop_torch() { return PyModule_Create(&lightop::module); }

@@ -1,0 +1,134 @@
+"""What the benchmark needs from a framework, and the clocks that are the same for all."""
+
+import functools
+import importlib
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .. import teller
+from .workloads import EPS, Shape, Tensors, Workload
+
+Contender = Callable[[Tensors, float], Any]
+Step = Callable[[], object]
+
+_ROUNDS = 9
+_ROUND_SECONDS = 0.02
+
+
+class Composed:
+    """The norms written out in elementary operators. In float64 this is the reference."""
+
+    def __init__(self, host: "Host") -> None:
+        self.dropout, self.droppath = host.dropout, host.droppath
+
+    def layer_norm(self, x: Any, weight: Any, bias: Any) -> Any:
+        return self.rms_norm(x - x.mean(-1, keepdim=True), weight) + bias
+
+    def rms_norm(self, x: Any, weight: Any) -> Any:
+        return x * ((x * x).mean(-1, keepdim=True) + EPS).rsqrt() * weight
+
+
+class Host:
+    """One framework on one device. Its own operators are the "eager" peer."""
+
+    framework: str
+    copy_bytes = 1 << 27
+    cpu_dtypes: Sequence[str] = ("float32", "float16", "bfloat16")  # that its own operators take
+
+    def __init__(self, device: str | None, threads: int | None) -> None:
+        self.library: Any = importlib.import_module(self.framework)
+        self.api: Any = importlib.import_module(f"lightop.{self.framework}")
+        on_gpu = teller.layernorm([None], dtype="float32", device="cuda")
+        self.device = device or ("cuda" if on_gpu.supported and self.has_gpu() else "cpu")
+        if self.device == "cuda" and not (on_gpu.supported and self.has_gpu()):
+            raise ValueError(f"{self.framework} finds no CUDA device" if on_gpu.supported else on_gpu.reason)
+        self.threads = self.use_threads(threads)
+
+    def has_gpu(self) -> bool:
+        raise NotImplementedError
+
+    def use_threads(self, threads: int | None) -> int:
+        """Returns the number now in use."""
+        raise NotImplementedError
+
+    def gpu_name(self) -> str:
+        raise NotImplementedError
+
+    def device_name(self) -> str:
+        if self.device == "cuda":
+            return self.gpu_name()
+        with open("/proc/cpuinfo") as lines:
+            name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "CPU")
+        return f"{name}, {self.threads} thread{'s' * (self.threads > 1)}"
+
+    def random(self, shape: Shape, dtype: str) -> Any:
+        raise NotImplementedError
+
+    def leaf(self, tensor: Any, dtype: str) -> Any:
+        """A tensor of that dtype which requires a gradient."""
+        raise NotImplementedError
+
+    def gradients(self, output: Any, inputs: list[Any], incoming: Any) -> Sequence[Any]:
+        raise NotImplementedError
+
+    def synchronize(self) -> None:
+        raise NotImplementedError
+
+    def gpu_seconds(self, step: Step) -> float | None:
+        return None
+
+    def layer_norm(self, x: Any, weight: Any, bias: Any) -> Any:
+        return self.library.nn.functional.layer_norm(x, tuple(weight.shape), weight, bias, EPS)
+
+    def rms_norm(self, x: Any, weight: Any) -> Any:
+        return Composed(self).rms_norm(x, weight)
+
+    def dropout(self, x: Any, p: float) -> Any:
+        return self.library.nn.functional.dropout(x, p)
+
+    def droppath(self, x: Any, p: float) -> Any:
+        return x * self.dropout(self.library.ones_like(x[(slice(None), *[slice(1)] * (x.ndim - 1))].detach()), p)
+
+    def default_peers(self) -> list[str]:
+        return ["eager"]
+
+    def contender(self, name: str, workload: Workload) -> Contender | None:
+        """None where that peer does not offer the op."""
+        if name == "lightop":
+            op = getattr(self.api, workload.op)
+            return (lambda tensors, p: op(**tensors, p=p)) if workload.random else lambda tensors, p: op(**tensors)
+        if name == "eager":
+            return functools.partial(workload.formula, self)
+        if name == "composed":
+            return (
+                functools.partial(workload.formula, Composed(self))
+                if "bias" not in workload.tensor_shapes((1,))
+                else None
+            )
+        raise ValueError(f"there is no peer {name!r} on {self.framework}")
+
+    def wall_seconds(self, steps: Sequence[Step]) -> list[float]:
+        """Each step's median. The steps take turns, so that a noisy spell costs them all alike."""
+
+        def timed(step: Step, repeats: int) -> float:
+            self.synchronize()
+            started = time.perf_counter()
+            for _ in range(repeats):
+                step()
+            self.synchronize()
+            return (time.perf_counter() - started) / repeats
+
+        repeats = [max(2, round(_ROUND_SECONDS / min(timed(step, 1) for _ in range(3)))) for step in steps]
+        rounds = [list(map(timed, steps, repeats)) for _ in range(_ROUNDS)]
+        return [statistics.median(column) for column in zip(*rounds, strict=True)]
+
+    def copier(self, source: Any) -> Step:
+        return functools.partial(source.clone().copy_, source)
+
+    @functools.cached_property
+    def bytes_per_second(self) -> float:
+        """Of a large copy, counting what it reads and what it writes."""
+        copy = self.copier(self.random((self.copy_bytes // 4,), "float32"))
+        return 2 * self.copy_bytes / self.wall_seconds([copy])[0]

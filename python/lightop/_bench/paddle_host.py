@@ -1,0 +1,52 @@
+"""Paddle. It has no RMS norm on the CPU, so its eager peer composes one."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+
+from .host import Host, Step
+from .workloads import Shape
+
+
+class PaddleHost(Host):
+    framework = "paddle"
+    cpu_dtypes = ("float32",)
+
+    def __init__(self, device: str | None, threads: int | None) -> None:
+        super().__init__(device, threads)
+        paddle.set_device("gpu" if self.device == "cuda" else "cpu")
+
+    def has_gpu(self) -> bool:
+        return bool(paddle.device.cuda.device_count())
+
+    def use_threads(self, threads: int | None) -> int:
+        threads = threads or int(os.environ.get("OMP_NUM_THREADS", "1"))
+        paddle.base.core.set_num_threads(threads)
+        return threads
+
+    def gpu_name(self) -> str:
+        return str(paddle.device.cuda.get_device_name())
+
+    def random(self, shape: Shape, dtype: str) -> Any:
+        return paddle.randn(shape).astype(dtype)
+
+    def leaf(self, tensor: Any, dtype: str) -> Any:
+        tensor = tensor.astype(dtype).detach()
+        tensor.stop_gradient = False
+        return tensor
+
+    def gradients(self, output: Any, inputs: list[Any], incoming: Any) -> Sequence[Any]:
+        return list(paddle.grad(output, inputs, incoming))
+
+    def synchronize(self) -> None:
+        if self.device == "cuda":
+            paddle.device.synchronize()
+
+    def copier(self, source: Any) -> Step:
+        target = source.clone()
+        return lambda: paddle.assign(source, target)
+
+
+HOST = PaddleHost

@@ -1,0 +1,97 @@
+"""PyTorch, whose peers include torch.compile and, where it is installed, Liger-Kernel."""
+
+import functools
+import importlib.util
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .host import Contender, Host, Step
+from .workloads import EPS, Shape, Workload
+
+_REPLAYS = 25
+_FLUSH_BYTES = 512 << 20
+
+
+class TorchHost(Host):
+    framework = "torch"
+
+    def __init__(self, device: str | None, threads: int | None) -> None:
+        super().__init__(device, threads)
+        if self.device == "cuda":
+            self.copy_bytes = 1 << 30
+            torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
+            self.flush = torch.zeros(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
+
+    def has_gpu(self) -> bool:
+        return torch.cuda.is_available()
+
+    def use_threads(self, threads: int | None) -> int:
+        if threads:
+            torch.set_num_threads(threads)
+        return torch.get_num_threads()
+
+    def gpu_name(self) -> str:
+        return torch.cuda.get_device_name()
+
+    def random(self, shape: Shape, dtype: str) -> torch.Tensor:
+        return torch.randn(shape, dtype=getattr(torch, dtype), device=self.device)
+
+    def leaf(self, tensor: Any, dtype: str) -> Any:
+        return tensor.detach().to(getattr(torch, dtype)).requires_grad_()
+
+    def gradients(self, output: Any, inputs: list[Any], incoming: Any) -> Sequence[Any]:
+        return torch.autograd.grad(output, inputs, incoming)
+
+    def synchronize(self) -> None:
+        if self.device == "cuda":
+            torch.cuda.synchronize()
+
+    def rms_norm(self, x: Any, weight: Any) -> Any:
+        return torch.nn.functional.rms_norm(x, weight.shape, weight, EPS)
+
+    def default_peers(self) -> list[str]:
+        if self.device == "cpu":
+            return ["eager"]
+        return ["eager", "composed", "compile", *(["liger"] if importlib.util.find_spec("liger_kernel") else [])]
+
+    def contender(self, name: str, workload: Workload) -> Contender | None:
+        if name == "compile":
+            torch.compiler.reset()
+            return torch.compile(functools.partial(workload.formula, self), dynamic=False, fullgraph=True)
+        if name == "liger":
+            return _liger(workload.op)
+        return super().contender(name, workload)
+
+    def gpu_seconds(self, step: Step) -> float | None:
+        if self.device != "cuda":
+            return None
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+            step()
+        milliseconds = []
+        for _ in range(_REPLAYS):
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            # Reading leaves the cache nothing to write back. It also gives the host time to get ahead.
+            self.flush.max()
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            milliseconds.append(start.elapsed_time(end))
+        return statistics.median(milliseconds) / 1e3
+
+
+def _liger(op: str) -> Contender | None:
+    from liger_kernel.ops import LigerLayerNormFunction, LigerRMSNormFunction
+
+    if op == "layernorm":
+        return lambda t, p: LigerLayerNormFunction.apply(t["x"], t["weight"], t["bias"], EPS)
+    if op == "rmsnorm":
+        return lambda t, p: LigerRMSNormFunction.apply(t["x"], t["weight"], EPS, 0.0, "llama", False)
+    return None
+
+
+HOST = TorchHost

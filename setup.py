@@ -1,0 +1,103 @@
+"""Builds liblightop.so with CMake, and lays the Python packages out. pyproject.toml has the metadata."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from setuptools import Extension, find_packages, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
+
+ROOT = Path(__file__).resolve().parent
+FRAMEWORKS = ("torch", "paddle", "oneflow")
+OLDEST_CUDA_ARCH = 80
+
+
+def package_folders() -> dict[str, str]:
+    folders = {name: f"python/{name.replace('.', '/')}" for name in find_packages("python")}
+    folders["lightop._csrc"] = "adapters/common/csrc"
+    for framework in FRAMEWORKS:
+        folders[f"lightop.{framework}"] = f"adapters/{framework}"
+        # Written once, and installed under each adapter, whose backend their relative imports then find.
+        folders |= {f"lightop.{framework}.{shared}": f"adapters/common/{shared}" for shared in ("functional", "nn")}
+    return folders
+
+
+def find_nvcc() -> str | None:
+    toolkit = os.environ.get("CUDA_HOME", "/usr/local/cuda")
+    return os.environ.get("CUDACXX") or shutil.which("nvcc") or shutil.which("nvcc", path=f"{toolkit}/bin")
+
+
+def installed_gpu_archs() -> set[int]:
+    try:
+        query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+        return parse_archs(subprocess.run(query, capture_output=True, text=True, check=True).stdout)
+    except (OSError, subprocess.CalledProcessError, ValueError):
+        return set()
+
+
+def parse_archs(text: str) -> set[int]:
+    """Reads "80,90", "8.0;9.0" or "sm_90"."""
+    return {int(word.removeprefix("sm_").replace(".", "")) for word in re.split(r"[\s,;]+", text) if word}
+
+
+def cuda_archs() -> list[int]:
+    requested = os.environ.get("LIGHTOP_CUDA_ARCHS")
+    if requested is None:
+        return sorted(arch for arch in installed_gpu_archs() if arch >= OLDEST_CUDA_ARCH) if find_nvcc() else []
+    try:
+        archs = sorted(parse_archs(requested))
+    except ValueError:
+        sys.exit(f"LIGHTOP_CUDA_ARCHS must list architectures, such as 80,90; got {requested!r}")
+    if archs and archs[0] < OLDEST_CUDA_ARCH:
+        sys.exit(f"LIGHTOP_CUDA_ARCHS must name sm_{OLDEST_CUDA_ARCH} or newer; got {requested!r}")
+    if archs and not find_nvcc():
+        sys.exit("LIGHTOP_CUDA_ARCHS is set, but nvcc was not found. Put it on the PATH, or set CUDA_HOME.")
+    return archs
+
+
+class BuildKernels(build_ext):
+    """The one "extension" is a plain C library, so it is built by CMake and has no Python tag."""
+
+    def get_ext_filename(self, fullname: str) -> str:
+        return fullname.replace(".", os.sep) + ".so"
+
+    def build_extension(self, extension: Extension) -> None:
+        archs = ",".join(map(str, cuda_archs()))
+        print(f"lightop: building the CPU kernels, and CUDA kernels for {archs or 'no GPU'}")
+        folder = Path(self.build_temp).resolve()
+        # The tools of an isolated build move each time, so the last build's cache cannot be trusted.
+        configure = ["cmake", "--fresh", "-S", ROOT / "common_kernels", "-B", folder, "-G", "Ninja"]
+        configure += [f"-DPython_EXECUTABLE={sys.executable}", f"-DLIGHTOP_CUDA_ARCHS={archs}"]
+        if archs:
+            configure.append(f"-DCMAKE_CUDA_COMPILER={find_nvcc()}")
+        subprocess.run(configure, check=True)
+        subprocess.run(["cmake", "--build", folder], check=True)
+        self.install_into(Path(self.get_ext_fullpath(extension.name)).parent, folder)
+
+    def copy_extensions_to_source(self) -> None:
+        self.install_into(ROOT / "python/lightop/lib", Path(self.build_temp))
+
+    def install_into(self, target: Path, build_folder: Path) -> None:
+        target.mkdir(parents=True, exist_ok=True)
+        for path in (build_folder / "liblightop.so", ROOT / "common_kernels/include/lightop.h"):
+            (target / path.name).unlink(missing_ok=True)  # a running process may have the old one mapped
+            shutil.copy(path, target)
+
+
+class WheelForAnyPython(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+setup(
+    packages=list(package_folders()),
+    package_dir=package_folders(),
+    package_data={"": ["py.typed", "*.h", "csrc/*.h", "csrc/*.cpp"]},
+    include_package_data=False,
+    ext_modules=[Extension("lightop.lib.liblightop", sources=[])],
+    cmdclass={"build_ext": BuildKernels, "bdist_wheel": WheelForAnyPython},
+)

@@ -1,0 +1,109 @@
+"""A wrong shape or value is a ValueError and a wrong dtype a TypeError, naming the op and the argument."""
+
+import contextlib
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from harness.arrays import Array
+from harness.cases import check
+from harness.specs import SPECS
+
+each_op = pytest.mark.parametrize("spec", SPECS.values(), ids=str)
+
+BAD_OPTIONS = {"p": (-0.1, 1.5, float("nan")), "eps": (-1e-5, float("nan"), float("inf"))}
+
+
+@contextlib.contextmanager
+def refused(driver, error, spec, message):
+    # torch.compile reports any failure of tracing as its own RuntimeError, quoting ours.
+    quoted = driver.traced and driver.framework == "torch"
+    with pytest.raises((error, RuntimeError) if quoted else error, match=rf"lightop\.{spec}: {message}"):
+        yield
+
+
+def forward_only(spec):
+    return replace(spec.case(), wanted=(), grads=())
+
+
+@each_op
+def test_wrong_dtypes(driver, spec):
+    case = forward_only(spec)
+    for name, array in list(case.tensors.items())[-1 if driver.traced else 0 :]:
+        for dtype in ["float64"] if driver.traced else ["float64", "int32"]:
+            with refused(driver, TypeError, spec, f"{name} must be float32, float16 or bfloat16, got {dtype}"):
+                driver.run(case.with_tensors(**{name: Array(np.ones(array.shape), dtype)}))
+    check(driver, spec.case())
+
+
+@each_op
+def test_wrong_shapes(driver, spec):
+    case = forward_only(spec)
+    for name, array in list(case.tensors.items())[-1 if driver.traced else 1 :]:
+        *rows, width = array.shape
+        # None of these may broadcast, and an empty tensor is not an absent one.
+        shapes = [
+            (*rows, width + 1),
+            (*rows, 0),
+            (*rows, 1),
+            (1, *rows, width),
+            *([(1, *rows[1:], width)] if rows else []),
+        ]
+        for shape in shapes[: 2 if driver.traced else None]:
+            message = re.escape(f"{name} must have shape {list(array.shape)}, got {list(shape)}")
+            with refused(driver, ValueError, spec, message):
+                driver.run(case.with_tensors(**{name: Array(np.ones(shape))}))
+
+
+@each_op
+def test_a_scalar_is_refused(eager, spec):
+    with refused(eager, ValueError, spec, r"x must have shape \[.*\], got \[\]"):
+        eager.run(forward_only(spec).with_tensors(x=Array(np.array(1.0))))
+
+
+@each_op
+def test_wrong_options(driver, spec):
+    case = forward_only(spec)
+    known = {name for options in (spec.options, *spec.variants) for name in options}
+    for name in sorted(known & BAD_OPTIONS.keys()):
+        for value in BAD_OPTIONS[name][: 1 if driver.traced else None]:
+            with refused(driver, ValueError, spec, f"{name} must be .*, got {value}"):
+                driver.run(case.with_options(**{name: value}))
+    if "p" in known:
+        with refused(driver, ValueError, spec, "p must be between 0 and 1, got 2"):
+            driver.run(case.with_options(p=2.0, training=False))
+    if "out_dtype" in known:
+        with refused(driver, TypeError, spec, "out_dtype must be float32, float16 or bfloat16, got int32"):
+            driver.run(case.with_options(out_dtype="int32"))
+
+
+@each_op
+def test_wrong_python_types(eager_framework, spec):
+    case, op = spec.case(), getattr(eager_framework.api, spec.name)
+    arguments = {name: eager_framework.tensor(array) for name, array in case.tensors.items()} | case.options
+    wrong = [(name, [1.0]) for name in case.tensors] + [("x", None), ("x", np.ones(3)), ("eps", "small")]
+    wrong += [("out_dtype", 1.5)] + [(name, "a word") for name in ("p", "seed") if name in case.options]
+    for name, value in wrong:
+        with refused(
+            eager_framework,
+            TypeError,
+            spec,
+            f"{name} must be .*, got {value if value is None else type(value).__name__}",
+        ):
+            op(**arguments | {name: value})
+
+
+@each_op
+def test_numbers_of_other_types_are_accepted(eager_framework, spec):
+    options = {"eps": 1} | ({"p": np.float32(0.5), "seed": np.int64(3)} if "p" in spec.options else {})
+    plain = {name: int(value) if name == "seed" else float(value) for name, value in options.items()}
+    got, want = (eager_framework.run(spec.case().with_options(**o)).outputs[0] for o in (options, plain))
+    np.testing.assert_array_equal(got.values, want.values)
+
+
+def test_a_seed_over_64_bits_is_refused(eager_framework):
+    spec = SPECS["ln_dropout"]
+    with refused(eager_framework, ValueError, spec, "seed must fit in 64 bits"):
+        eager_framework.run(spec.case().with_options(seed=2**64))

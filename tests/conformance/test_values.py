@@ -1,0 +1,144 @@
+"""Every op against the oracle, forward and backward. Tracing is slow, so graph modes take fewer cases."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from harness import drivers
+from harness.arrays import FLOATS, LAYOUTS, Array
+from harness.cases import assert_same_bits, check
+from harness.specs import SPECS
+from lightop._ops import FORWARD_OPS
+
+each_op = pytest.mark.parametrize("spec", SPECS.values(), ids=str)
+
+
+def test_every_declared_op_has_a_spec():
+    assert {op.name for op in FORWARD_OPS} == set(SPECS)
+
+
+@each_op
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_shapes(driver, spec, dtype):
+    for shape in [spec.shapes[FLOATS.index(dtype)]] if driver.traced else spec.shapes:
+        check(driver, spec.case(shape, dtype))
+
+
+@each_op
+def test_empty_tensors(driver, spec):
+    for shape in spec.empty_shapes[: 1 if driver.traced else None]:
+        check(driver, spec.case(shape))
+
+
+@each_op
+def test_mixed_dtypes(driver, spec):
+    names = list(spec.case().tensors)
+    check(driver, spec.case(dtype="float32", dtypes={names[0]: "bfloat16"}))
+    for shape in [] if driver.traced else [spec.shapes[0], spec.shapes[-3]]:
+        for name in names:
+            for common, odd in [("bfloat16", "float32"), ("float16", "bfloat16"), ("float32", "float16")]:
+                check(driver, spec.case(shape, common, {name: odd}))
+
+
+@each_op
+def test_options(driver, spec):
+    for variant in spec.variants[-2:] if driver.traced else spec.variants:
+        check(driver, spec.case(**variant))
+        if not driver.traced:
+            check(driver, spec.case(dtype="bfloat16", **variant))
+
+
+@each_op
+def test_optional_tensors(driver, spec):
+    for without in {spec.optional} | {(name,) for name in spec.optional if not driver.traced}:
+        check(driver, spec.case(without=without))
+
+
+@each_op
+def test_only_some_gradients(driver, spec):
+    case = spec.case()
+    subsets = [(), *((name,) for name in case.tensors)]
+    for wanted in [subsets[0], subsets[-1]] if driver.traced else subsets:
+        check(driver, replace(case, wanted=wanted))
+
+
+@pytest.mark.parametrize("spec", [spec for spec in SPECS.values() if len(spec.case().grads) > 1], ids=str)
+def test_unused_outputs(driver, spec):
+    case = spec.case()
+    for used in range(len(case.grads)):
+        check(driver, replace(case, grads=tuple(g if i == used else None for i, g in enumerate(case.grads))))
+
+
+def laid_out(case, layout):
+    tensors = {name: array.laid_out(layout) for name, array in case.tensors.items()}
+    return replace(case, tensors=tensors, grads=tuple(grad.laid_out(layout) for grad in case.grads))
+
+
+@each_op
+def test_strides_and_alignment(driver, spec):
+    for layout in ["transposed"] if driver.traced else LAYOUTS:
+        check(driver, laid_out(spec.case(), layout))
+        for shape in [] if driver.traced else [(4, 256), (2, 35, 21)]:
+            check(driver, laid_out(spec.case(shape, "float16"), layout))
+
+
+@each_op
+def test_the_gradient_of_a_sum_has_stride_zero(eager, spec):
+    for shape in spec.shapes[:3]:
+        case = spec.case(shape, "bfloat16")
+        check(eager, replace(case, grads=tuple(Array(np.ones(g.shape), g.dtype, "broadcast") for g in case.grads)))
+
+
+@each_op
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_value_that_is_not_finite_spreads_as_in_the_formula(eager, spec, poison):
+    for dtype, shape in [("float32", (6, 21)), ("float16", (6, 21)), ("bfloat16", (6, 64))]:
+        case = spec.case(shape, dtype)
+        name, array = next(iter(case.tensors.items()))
+        values = array.values.copy()
+        values[2, -1] = values[4, 0] = poison
+        check(eager, case.with_tensors(**{name: Array(values, dtype)}))
+
+
+@each_op
+def test_equal_inputs_give_equal_bits(driver, spec):
+    case = spec.case((700, 200))
+    step = driver.prepare_case(case) if driver.traced else lambda: driver.run(case)
+    assert_same_bits(step(), step())
+
+
+@each_op
+def test_bits_equal_the_c_abis(framework, spec):
+    """And so each other framework's, which need not share a process with this one."""
+    c_abi = drivers.make(drivers.Key("c", "auto", framework.device))
+    for dtype in FLOATS[: 1 if framework.traced else None]:
+        case = spec.case((700, 200), dtype, eps=1e-3)
+        assert_same_bits(framework.run(case), c_abi.run(case))
+
+
+@each_op
+@settings(max_examples=25)
+@given(data=st.data())
+def test_random_calls(eager, spec, data):
+    shape = data.draw(spec.shape_strategy, "shape")
+    names = list(spec.tensor_shapes(shape))
+    dtypes = data.draw(st.dictionaries(st.sampled_from(names), st.sampled_from(FLOATS), max_size=2), "dtypes")
+    without = data.draw(st.sets(st.sampled_from(spec.optional)), "without")
+    variant = data.draw(st.sampled_from([{}, *spec.variants]), "options")
+    case = spec.case(shape, data.draw(st.sampled_from(FLOATS), "dtype"), dtypes, without, **variant)
+    layouts = st.just("dense") | st.sampled_from(LAYOUTS)
+    tensors = {name: array.laid_out(data.draw(layouts, name)) for name, array in case.tensors.items()}
+    grads = tuple(grad.laid_out(data.draw(layouts, "gradient")) for grad in case.grads)
+    check(eager, replace(case, tensors=tensors, grads=grads))
+
+
+@each_op
+@pytest.mark.parametrize("third", range(3))
+def test_large_shapes(device_kernels, spec, third):
+    """Across the ops, each shape meets each dtype."""
+    first_dtype = list(SPECS).index(spec.name) + third
+    for index, shape in enumerate(spec.large_shapes[device_kernels.device][third::3]):
+        check(device_kernels, spec.case(shape, FLOATS[(first_dtype + index) % 3]))

@@ -1,0 +1,90 @@
+"""Chooses the frameworks and devices, and runs each test that takes a driver once for each."""
+
+import importlib.util
+
+import hypothesis
+
+from harness import drivers
+
+hypothesis.settings.register_profile(
+    "lightop", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("lightop")
+
+# The drivers that each fixture stands for.
+DRIVER_FIXTURES = {
+    "driver": lambda key: True,
+    "eager": lambda key: key.mode != "graph",
+    "c_abi": lambda key: key.framework == "c",
+    "device_kernels": lambda key: key.framework == "c" and key.mode == drivers.driver_class("c").modes(key.device)[-1],
+    "framework": lambda key: key.framework != "c",
+    "eager_framework": lambda key: key.mode == "eager",
+}
+
+
+def pytest_addoption(parser):
+    installed = [name for name in drivers.FRAMEWORKS if name == "c" or importlib.util.find_spec(name)]
+    parser.addoption(
+        "--frameworks",
+        default=",".join(installed),
+        help="of c (the C ABI), torch, paddle and oneflow; one that is named and does not work is a failure",
+    )
+    parser.addoption("--devices", help="of cpu and cuda; by default all that each framework can use")
+
+
+def chosen_frameworks(config):
+    return config.getoption("frameworks").split(",")
+
+
+def chosen_devices(config, framework):
+    chosen = config.getoption("devices")
+    return chosen.split(",") if chosen else drivers.driver_class(framework).devices()
+
+
+def pytest_report_header(config):
+    return [
+        f"lightop: {name} on {', '.join(chosen_devices(config, name))}"
+        if name in chosen_frameworks(config)
+        else f"lightop: {name} is not tested in this run"
+        for name in drivers.FRAMEWORKS
+    ]
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.parent.name == "frameworks" and collection_path.name.startswith("test_"):
+        return collection_path.stem.split("_")[1] not in chosen_frameworks(config) or None
+    return None
+
+
+def pytest_generate_tests(metafunc):
+    config = metafunc.config
+    keys = [
+        drivers.Key(framework, mode, device)
+        for framework in chosen_frameworks(config)
+        for device in chosen_devices(config, framework)
+        for mode in drivers.driver_class(framework).modes(device)
+    ]
+    for fixture, applies in DRIVER_FIXTURES.items():
+        if fixture in metafunc.fixturenames:
+            metafunc.parametrize(fixture, [drivers.make(key) for key in keys if applies(key)], ids=str)
+    if "device" in metafunc.fixturenames and metafunc.definition.path.parent.name == "frameworks":
+        metafunc.parametrize("device", chosen_devices(config, metafunc.definition.path.stem.split("_")[1]))
+
+
+def pytest_collection_modifyitems(config, items):
+    """Deselects what cannot apply to this run's devices, so that a skip always means something is missing."""
+
+    def applies(item):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if any(name in parameters and not isinstance(parameters[name], drivers.Driver) for name in DRIVER_FIXTURES):
+            return False
+        devices = [p.device for p in parameters.values() if isinstance(p, drivers.Driver)] + [parameters.get("device")]
+        return all(wanted in devices for wanted in ("cpu", "cuda") if item.get_closest_marker(wanted))
+
+    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
+    items[:] = filter(applies, items)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cpu: applies to the CPU alone")
+    config.addinivalue_line("markers", "cuda: applies to CUDA devices alone")

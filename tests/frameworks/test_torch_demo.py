@@ -1,0 +1,15 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+DEMO = Path(__file__).parents[2] / "examples" / "demo.py"
+
+
+def test_the_demo_without_a_network(tmp_path):
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
+    result = subprocess.run([sys.executable, DEMO], capture_output=True, text=True, env=offline, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert all(
+        text in result.stdout for text in ("small untrained model", "fused", "The two models agree", "max error")
+    )

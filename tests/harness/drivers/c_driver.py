@@ -1,0 +1,165 @@
+"""Calls lightop.h directly. Every output and workspace is poisoned and has guard bytes round it."""
+
+import ctypes
+import importlib.util
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import POINTER, byref, c_int32, c_int64, c_size_t, c_void_p
+
+import numpy as np
+
+from lightop import _core
+from lightop._ops import OPS
+from lightop._ops.declaration import DTYPES
+
+from ..arrays import Array
+from ..cases import Result
+from . import Driver
+
+GUARD_BYTES = 256
+POISON = 0xFF  # NaN in every float format
+
+TASK = ctypes.CFUNCTYPE(None, c_void_p, c_int64)
+PARALLEL_FOR = ctypes.CFUNCTYPE(None, c_void_p, c_int64, TASK, c_void_p)
+
+
+class CContext(_core._Sized):
+    _fields_ = (
+        ("device", c_int32),
+        ("device_index", c_int32),
+        ("stream", c_void_p),
+        ("workspace", c_void_p),
+        ("workspace_size", c_size_t),
+        ("parallel_for", PARALLEL_FOR),
+        ("pool", c_void_p),
+        ("cpu_isa", c_int32),
+        ("shard_rank", c_int32),
+        ("global_shape", POINTER(c_int64)),
+        ("shard_offset", POINTER(c_int64)),
+    )
+
+
+@PARALLEL_FOR
+def backwards_on_three_threads(_pool, count, task, closure):
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda index: task(closure, index), reversed(range(count))))
+
+
+def encode(values, dtype):
+    if dtype == "bfloat16":
+        return (np.array(values, np.float32, order="C").view(np.uint32) >> 16).astype(np.uint16)
+    return np.array(values, dtype, order="C")
+
+
+def decode(raw, dtype):
+    if dtype == "bfloat16":
+        return (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32).astype(np.float64)
+    return raw.view(dtype).astype(np.float64)
+
+
+class Buffer:
+    """Bytes on a device, `shift` past an aligned address. Inputs have no guards, so a sanitizer sees stray reads."""
+
+    def __init__(self, device, contents, guard=0, shift=0):
+        self.start, self.size = guard + shift, contents.nbytes
+        self.initial = np.full(self.start + self.size + guard, POISON, np.uint8)
+        self.initial[self.start : self.start + self.size] = contents.reshape(-1).view(np.uint8)
+        if device == "cuda":
+            import torch
+
+            memory = torch.from_numpy(self.initial).cuda()
+            self.address, self.download = memory.data_ptr() + self.start, lambda: memory.cpu().numpy()
+        else:
+            memory = self.initial.copy()
+            self.address, self.download = memory.ctypes.data + self.start, memory.copy
+
+    def read(self):
+        now, end = self.download(), self.start + self.size
+        assert (now[: self.start] == POISON).all(), "bytes before a buffer were written"
+        assert (now[end:] == POISON).all(), "bytes after a buffer were written"
+        return now[self.start : end].copy()
+
+    def assert_untouched(self):
+        assert (self.download() == self.initial).all(), "memory that is not an output was written"
+
+
+class CDriver(Driver):
+    @classmethod
+    def devices(cls):
+        usable = _core.library().lightop_check_cuda_device(0) == 0 and importlib.util.find_spec("torch")
+        return ["cpu", "cuda"] if usable else ["cpu"]
+
+    @classmethod
+    def modes(cls, device):
+        return _core.CPU_ISAS[1 : _core.library().lightop_cpu_isa() + 1] if device == "cpu" else ("auto",)
+
+    def context(self, **fields):
+        return CContext(device=_core.DEVICES.index(self.device), cpu_isa=_core.CPU_ISAS.index(self.mode), **fields)
+
+    def upload(self, array):
+        stored, steps = array.storage()
+        view = encoded = encode(stored, array.dtype)
+        for step, argument in steps:
+            function = {"index": np.ndarray.__getitem__, "permute": np.transpose, "expand": np.broadcast_to}
+            view = function.get(step, np.reshape)(view, argument)
+        buffer = Buffer(self.device, encoded)
+        tensor = _core.TensorType(array.shape, array.dtype).view()
+        tensor.data = buffer.address + view.ctypes.data - encoded.ctypes.data
+        tensor.strides[: view.ndim] = [stride // view.itemsize for stride in view.strides]
+        return tensor, buffer
+
+    def call(self, op, arrays, attrs, misalign_outputs=False, **context_fields):
+        """Runs one declared op. Returns its produced outputs by name."""
+        core = _core.library()
+        uploaded = {name: self.upload(array) for name, array in arrays.items() if array is not None}
+        outputs = {output.name: _core.CTensor() for output in op.outputs}
+        inputs = [uploaded[t.name][0] if t.name in uploaded else None for t in op.inputs]
+        call = _core.make_call(op, inputs, list(outputs.values()), attrs)
+        _core.check(core.lightop_infer(byref(call)))
+
+        context, needed = self.context(**context_fields), c_size_t()
+        _core.check(core.lightop_workspace_size(byref(call), byref(context), byref(needed)))
+        workspace = Buffer(self.device, np.full(needed.value, POISON, np.uint8), GUARD_BYTES, shift=1)
+        context.workspace, context.workspace_size = workspace.address, needed.value
+        buffers = {}
+        for name, tensor in outputs.items():
+            if tensor.dtype:
+                blank = encode(np.full(tensor.shape[: tensor.rank], np.nan), DTYPES[tensor.dtype])
+                buffers[name] = Buffer(self.device, blank, GUARD_BYTES, blank.itemsize * misalign_outputs)
+                tensor.data = buffers[name].address
+        _core.check(core.lightop_run(byref(call), byref(context)))
+
+        workspace.read()
+        for _, buffer in uploaded.values():
+            buffer.assert_untouched()
+        results = {}
+        for name, buffer in buffers.items():
+            dtype, shape = DTYPES[outputs[name].dtype], outputs[name].shape[: outputs[name].rank]
+            results[name] = Array(decode(buffer.read(), dtype).reshape(shape), dtype)
+        return results
+
+    def run(self, case, **settings):
+        op, attrs = OPS[case.spec.name], dict(case.options)
+        if not attrs.pop("training", True) and 0 <= attrs["p"] <= 1:
+            attrs["p"] = 0.0
+        if "seed" in attrs:
+            attrs["fixed_seed"] = attrs.pop("seed")
+        produced = self.call(op, case.tensors, attrs | {"for_backward": bool(case.wanted)}, **settings)
+        visible = [
+            output.name
+            for output in op.outputs
+            if output.differentiable is True or (output.differentiable and attrs.get(output.differentiable.name))
+        ]
+        result = Result([produced[name] for name in visible], {})
+        if case.wanted:
+            known = case.tensors | produced | {f"grad_{n}": g for n, g in zip(visible, case.grads, strict=True)}
+            backward_attrs = {a.name: attrs[a.name] for a in op.gradient.attrs if a.name in attrs}
+            backward_attrs |= {f"grad_{name}_dtype": case.tensors[name].dtype for name in case.wanted}
+            grads = self.call(
+                op.gradient, {t.name: known.get(t.name) for t in op.gradient.inputs}, backward_attrs, **settings
+            )
+            result.grads = {name: grads.pop(f"grad_{name}") for name in case.wanted}
+            assert not grads, "a gradient that was not wanted was made"
+        return result
+
+
+DRIVER = CDriver

@@ -1,0 +1,129 @@
+"""The row norms: their formula and their cases."""
+
+import functools
+
+import numpy as np
+from hypothesis import strategies as st
+
+from ..arrays import Array, round_to
+from ..cases import Spec
+
+
+def reference(
+    mask,
+    x,
+    residual=None,
+    input_bias=None,
+    weight=None,
+    bias=None,
+    *,
+    centered,
+    droppath,
+    p=0.0,
+    training=True,
+    eps=1e-5,
+    scale_by_keep=True,
+    return_sum=False,
+    out_dtype=None,
+):
+    def dropped(values, mask_shape):
+        if not training or p == 0:
+            return values
+        return values * (mask(mask_shape) / (1 - p if scale_by_keep and p < 1 else 1))
+
+    z = x if input_bias is None else x + input_bias
+    if not droppath:
+        z = dropped(z, z.shape)
+    if residual is not None:
+        z = z + residual
+        z = z.with_value(round_to(z.data.value, residual.dtype))
+    deviation = z - z.mean(-1) if centered else z
+    y = deviation * ((deviation * deviation).mean(-1) + eps) ** -0.5
+    y = y if weight is None else y * weight
+    y = y if bias is None else y + bias
+    if droppath:
+        y = dropped(y, (x.shape[0], *[1] * (len(x.shape) - 1)))
+    return [(y, out_dtype or x.dtype), *([(z, residual.dtype)] if return_sum else [])]
+
+
+SHAPES = (
+    (3, 5, 40),
+    (4, 1),
+    (7, 3),
+    (2, 3, 2, 2, 17),
+    (1, 8),
+    (300, 96),
+    (33, 255),
+    (9, 768),
+    (5, 1023),
+    (6, 4100),
+    (3, 8193),
+    (2, 16384),
+)
+LARGE_SHAPES = {
+    "cpu": ((70001, 3), (130, 2052), (2, 1_000_000)),
+    "cuda": (
+        # Each group takes more rows than the prefetch ring has stages, at every kind of group and share.
+        *((700_001, 5), (60_001, 96), (40_003, 100), (11_000, 512), (7_001, 777), (2_500, 3072), (1_301, 4096)),
+        *((1_100, 5120), (700, 8191), (520, 12288), (350, 16384), (201, 30001), (90, 65536)),
+        # Too wide for registers.
+        *((3, 100_003), (2, 1_000_000)),
+    ),
+}
+
+
+def _shape_strategy(min_rank):
+    leading = st.lists(st.integers(0, 6), min_size=min_rank - 1, max_size=3)
+    width = st.integers(1, 70) | st.builds(lambda n, d: 64 * n + d, st.integers(1, 40), st.integers(-1, 1))
+    return st.builds(lambda rows, width: (*rows, width), leading, width)
+
+
+def _spec(name, *, centered, dropout=False, droppath=False, adds=()):
+    parameters = ("weight", "bias") if centered else ("weight",)
+
+    def tensor_shapes(shape):
+        return {name: shape if name in ("x", "residual") else shape[-1:] for name in ("x", *adds, *parameters)}
+
+    def mask_probe():
+        if droppath:
+            x = Array.of(np.tile([1.0, -1.0], (20000, 2, 2)))
+            return {"x": x}, lambda outputs: outputs[0].values[:, :1, :1] != 0
+        # Whatever is kept is above its row's mean, and above zero.
+        tensors = {name: Array.of(np.full(shape, name == "x")) for name, shape in tensor_shapes((100, 200)).items()}
+        return {name: tensors[name] for name in ("x", *adds)}, lambda outputs: outputs[0].values > 0
+
+    random = dropout or droppath
+    variants = [{"eps": 0.5}, {"out_dtype": "float16"}]
+    if random:
+        variants += [{"p": 0.0}, {"p": 1.0}, {"p": 0.75}, {"training": False}, {"seed": 2**64 - 1}, {"seed": -(2**40)}]
+    if droppath:
+        variants.append({"scale_by_keep": False})
+    if adds:
+        variants.append({"return_sum": False})
+    return Spec(
+        name=name,
+        reference=functools.partial(reference, centered=centered, droppath=droppath),
+        tensor_shapes=tensor_shapes,
+        optional=parameters,
+        # 1 / (1 - p) is exact at this p; see random_array.
+        options=({"p": 0.2, "seed": 7} if random else {}) | ({"return_sum": True} if adds else {}),
+        variants=tuple(variants),
+        shapes=SHAPES if droppath else (*SHAPES, (19,)),
+        empty_shapes=((0, 8), (3, 0), (2, 0, 5)),
+        large_shapes=LARGE_SHAPES,
+        shape_strategy=_shape_strategy(2 if droppath else 1),
+        mask_probe=mask_probe if random else None,
+    )
+
+
+SPECS = (
+    _spec("layernorm", centered=True),
+    _spec("ln_dropout", centered=True, dropout=True),
+    _spec("ln_add_dropout", centered=True, dropout=True, adds=("residual",)),
+    _spec("ln_add_dropout_bias", centered=True, dropout=True, adds=("residual", "input_bias")),
+    _spec("ln_droppath", centered=True, droppath=True),
+    _spec("rmsnorm", centered=False),
+    _spec("rn_dropout", centered=False, dropout=True),
+    _spec("rn_add_dropout", centered=False, dropout=True, adds=("residual",)),
+    _spec("rn_add_dropout_bias", centered=False, dropout=True, adds=("residual", "input_bias")),
+)

@@ -1,0 +1,77 @@
+import csv
+import os
+import subprocess
+import sys
+
+import pytest
+
+import lightop
+from lightop._bench.workloads import WORKLOADS
+from lightop._cli import main, parse_shapes
+from lightop._ops import FORWARD_OPS
+
+
+def run(*arguments, **environment):
+    command = [sys.executable, "-m", "lightop", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment, check=False)
+
+
+def test_importing_lightop_imports_no_framework():
+    script = "import sys, lightop; lightop.teller; print(*{'torch', 'paddle', 'oneflow', 'numpy'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
+
+
+def test_info_names_the_problem_and_the_cure(tmp_path):
+    (tmp_path / "oneflow").mkdir()
+    (tmp_path / "oneflow" / "__init__.py").write_text("raise ImportError('libcudnn.so.8: cannot open')")
+    search_path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    result = run("info", CXX="no-such-compiler", PYTHONPATH=search_path)
+    lines = dict(line.split(maxsplit=1) for line in result.stdout.splitlines())
+    assert result.returncode == 1
+    assert lines["lightop"].startswith(lightop.__version__)
+    assert lines["compiler"].startswith("PROBLEM: lightop needs a C++ compiler")
+    assert lines["oneflow"].startswith("PROBLEM: libcudnn.so.8")
+    assert 'pip install ".[oneflow]"' in lines["oneflow"]
+
+
+def test_build(eager_framework):
+    result = run("build", eager_framework.framework)
+    assert result.returncode == 0, result.stderr
+    assert "the adapter is ready" in result.stdout
+
+
+def test_bench(eager_framework, tmp_path):
+    where = ["--framework", eager_framework.framework, "--device", eager_framework.device, "--dtype", "float32"]
+    ops = ["ln_add_dropout_bias", "ln_droppath", "rmsnorm"]
+    result = run("bench", *ops, "--shape", "4x6x32", *where, "--peers", "eager", "--csv", tmp_path / "rows.csv")
+    assert result.returncode == 0, result.stderr
+    assert "max error" in result.stdout
+    rows = list(csv.DictReader((tmp_path / "rows.csv").read_text().splitlines()))
+    assert [(row["op"], row["contender"]) for row in rows] == [(op, c) for op in ops for c in ("lightop", "eager")]
+    assert all(0 < float(row["max_error"]) < 1e-5 and float(row["wall_us"]) > 0 for row in rows)
+
+
+def test_every_op_has_a_benchmark():
+    assert set(WORKLOADS) == {op.name for op in FORWARD_OPS}
+
+
+def test_shapes():
+    assert parse_shapes(["8x512", "4,96", "7"]) == [(8, 512), (4, 96), (7,)]
+    assert parse_shapes(["8", "512"]) == [(8, 512)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("bench layer_norm", "there is no op 'layer_norm'; choose from layernorm"),
+        ("bench --shape 4x0", "a shape must be positive extents"),
+        ("bench --shape 4xx8", "a shape must be positive extents"),
+        ("bench --threads 0", "--threads must be at least 1"),
+        ("bench --csv /no/such/folder/rows.csv", "its folder does not exist"),
+        ("build jax", "there is no framework 'jax'"),
+    ],
+)
+def test_bad_arguments(arguments, message, capsys):
+    with pytest.raises(SystemExit, match="1"):
+        main(arguments.split())
+    assert message in capsys.readouterr().err

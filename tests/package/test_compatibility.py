@@ -1,0 +1,12 @@
+"""Saved models and C programs name each op's arguments by position. A released line must never change."""
+
+from pathlib import Path
+
+from lightop._codegen.adapter import torch_schema
+from lightop._ops import OPS
+
+RELEASED = Path(__file__).parents[1] / "stored" / "op_signatures.txt"
+
+
+def test_signatures_are_those_on_record():
+    assert sorted(map(torch_schema, OPS.values())) == RELEASED.read_text().splitlines()
