@@ -18,7 +18,6 @@ __global__ void __launch_bounds__(kQuads* kSlices)
   const ColumnSum& sum = sums.items[blockIdx.y];
   const int quad = threadIdx.x % kQuads, slice = threadIdx.x / kQuads;
   const int64_t pitch = ColumnSum::pitch(width);
-  await_prior_kernel();
   for (int64_t strip = int64_t{blockIdx.x} * kColumns; strip < width; strip += int64_t{gridDim.x} * kColumns) {
     const int64_t column = strip + 4 * quad;
     float4 total{};

@@ -36,9 +36,10 @@ DeviceInfo query(int device_index) {
          cudaGetErrorString(result), "). lightop needs sm_80 or newer; rebuild it with LIGHTOP_CUDA_ARCHS=", arch);
   }
   DeviceInfo info{attribute(cudaDevAttrMultiProcessorCount, device_index),
-                  attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device_index), code.ptxVersion >= 90};
+                  attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device_index)};
   info.resident_clusters[1] = info.multiprocessors;
-  if (info.hopper_code) {
+  // The code's version, not the card's: a new card may be running PTX built for an older one.
+  if (code.ptxVersion >= 90) {
     check(cudaFuncSetAttribute(probe, cudaFuncAttributeMaxDynamicSharedMemorySize, info.max_shared_bytes),
           "reserving shared memory");
     for (int size = 2; size <= kMaxClusterSize; ++size) {

@@ -13,9 +13,7 @@ constexpr int kMaxClusterSize = 8;
 struct DeviceInfo {
   int multiprocessors;
   int max_shared_bytes;  // for one block
-  // The device runs code compiled for sm_90 or newer, and so has clusters and overlapped launches.
-  bool hopper_code;
-  // How many clusters of each size run at once, at one block to a multiprocessor.
+  // How many clusters of each size run at once, at one block to a multiprocessor. None before sm_90.
   int resident_clusters[kMaxClusterSize + 1];
 };
 

@@ -33,15 +33,8 @@ inline Grid striding_grid(int64_t work_threads, int block_threads, const Launch&
   return {dim3(std::clamp<int64_t>(ceil_div(work_threads, block_threads), 1, limit)), dim3(block_threads)};
 }
 
-// Every kernel must call this before it touches global memory. On Hopper a kernel is allowed to start
-// while the one before it drains, which hides the launch latency; here it waits for that one's results.
-__device__ __forceinline__ void await_prior_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
+// Programmatic dependent launch is not used: it gained nothing here, and it made persistent grids that fill the
+// register file up to 10 us slower.
 template <auto kKernel, class... Args>
 void enqueue(const Grid& grid, const Launch& launch, const Args&... args) {
   const DeviceInfo& device = device_of(launch);
@@ -53,13 +46,10 @@ void enqueue(const Grid& grid, const Launch& launch, const Args&... args) {
     raised = true;
   }
 
-  cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
-                                       {cudaLaunchAttributeClusterDimension}};
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
-  attributes[1].val.clusterDim = {static_cast<unsigned>(grid.cluster_size), 1, 1};
-  const unsigned attribute_count = !device.hopper_code ? 0 : grid.cluster_size > 1 ? 2 : 1;
+  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster_size), 1, 1};
   const cudaLaunchConfig_t config{grid.blocks,       grid.threads, static_cast<size_t>(grid.shared_bytes),
-                                  stream_of(launch), attributes,   attribute_count};
+                                  stream_of(launch), &cluster,     grid.cluster_size > 1 ? 1u : 0u};
   check(cudaLaunchKernelEx(&config, kKernel, args...), "launching a kernel");
 }
 

@@ -11,7 +11,6 @@ constexpr int kThreads = 256;
 // neighbouring rows: whichever reads consecutive memory.
 __global__ void __launch_bounds__(kThreads) copy_rows(const __grid_constant__ StridedRows source, Matrix target,
                                                       int64_t rows, int64_t width, bool down_columns) {
-  await_prior_kernel();
   const int64_t row_chunks = ceil_div(width, kChunkSize);
   const int64_t band_rows = down_columns ? kWarpSize : 1, band_chunks = band_rows * row_chunks;
   const int64_t total = ceil_div(rows, band_rows) * band_chunks;

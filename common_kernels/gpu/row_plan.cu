@@ -25,7 +25,7 @@ std::optional<RowPlan> plan_for_cluster(int cluster_size, int64_t rows, int64_t 
   const int common = std::gcd(width, share.chunk_size), period = share.chunk_size / common;
   const int64_t threads = ceil_div(width + share.chunk_size - common, share.elements * cluster_size);
   const int max_clusters = device.resident_clusters[cluster_size];
-  if (threads > share.max_threads() || max_clusters < period) return {};
+  if (threads > share.max_threads || max_clusters < period) return {};
 
   RowPlan plan{share, static_cast<int>(width)};
   plan.cluster_size = cluster_size;
@@ -35,11 +35,10 @@ std::optional<RowPlan> plan_for_cluster(int cluster_size, int64_t rows, int64_t 
   plan.merging_lanes = std::min(next_power_of_two(plan.row_warps), kWarpSize);
 
   // Few rows spread over many multiprocessors, in whole warps.
-  const int max_groups = share.max_threads() / plan.group_threads;
+  const int max_groups = share.max_threads / plan.group_threads;
   const int groups_per_warp = ceil_div(kWarpSize, plan.group_threads);
   plan.groups = std::min<int64_t>(max_groups, round_up(ceil_div(rows, max_clusters), groups_per_warp));
   plan.clusters = std::min<int64_t>(max_clusters, ceil_div(rows, plan.groups));
-  plan.busy_elements = std::min<int64_t>(rows, max_clusters * max_groups) * width;
 
   // All of a group's rows must start alike, so that each thread keeps its columns.
   plan.row_step = plan.clusters * plan.groups;
@@ -59,21 +58,39 @@ std::optional<RowPlan> plan_for_cluster(int cluster_size, int64_t rows, int64_t 
   return plan;
 }
 
+// In issue slots of the busiest scheduler. Memory time is the same for every plan, so this is what differs.
+// The figures are those of a norm with dropout, the form that is nearest to being bound by them.
+int64_t estimated_cost(const RowPlan& plan) {
+  constexpr int kSchedulers = 4, kLanesPerLine = 8;
+  constexpr int kPerElement = 14, kSetUpPerElement = 60;
+  constexpr int kPerRow = 120, kPerExchange = 50, kPerClusterExchange = 80;
+  constexpr int kReductionLatency = 400;  // which other groups can hide
+
+  const int warps = ceil_div(plan.groups * plan.group_threads, kSchedulers * kWarpSize);
+  const int exchange = plan.cluster_size > 1 ? kPerClusterExchange : plan.row_warps > 1 ? kPerExchange : 0;
+  // One warp's worth of slots goes to stalls, however many warps there are.
+  int step = (warps + 1) * (plan.share.elements * kPerElement + kPerRow + exchange) + kReductionLatency / plan.groups;
+  // Short misaligned runs waste much of each sector that they touch.
+  if (plan.ragged() && plan.group_threads < kLanesPerLine) step += step / 2;
+  return int64_t{plan.whole_steps + (plan.extra_rows > 0)} * step + warps * plan.share.elements * kSetUpPerElement;
+}
+
 }  // namespace
 
-std::optional<RowPlan> plan_rows(int64_t rows, int64_t width, RowShare share, RowTraffic traffic,
-                                 const DeviceInfo& device) {
-  if (rows > kMaxRows) return {};
-  for (int cluster_size = 1; cluster_size <= kMaxClusterSize; cluster_size *= 2) {
-    auto plan = plan_for_cluster(cluster_size, rows, width, share, traffic, device);
-    if (!plan) continue;
-    // A lone group may leave a third of its block idle. Smaller pieces of several rows pack better.
-    if (plan->group_threads > share.max_threads() / 2 && cluster_size < kMaxClusterSize) {
-      return busier(plan, plan_for_cluster(2 * cluster_size, rows, width, share, traffic, device));
+std::optional<RowPlan> plan_rows(int64_t rows, int64_t width, const RowShare* shares, int share_count,
+                                 RowTraffic traffic, const DeviceInfo& device) {
+  std::optional<RowPlan> best;
+  if (rows > kMaxRows) return best;
+  for (const RowShare* share = shares; share < shares + share_count; ++share) {
+    for (int cluster_size = 1; cluster_size <= kMaxClusterSize; cluster_size *= 2) {
+      const auto plan = plan_for_cluster(cluster_size, rows, width, *share, traffic, device);
+      if (!plan) continue;
+      if (!best || estimated_cost(*plan) < estimated_cost(*best)) best = plan;
+      // A lone group may leave a third of its block idle, and then smaller pieces of several rows pack better.
+      if (plan->group_threads <= share->max_threads / 2) break;
     }
-    return plan;
   }
-  return {};
+  return best;
 }
 
 }  // namespace lightop::gpu

@@ -15,17 +15,16 @@ namespace lightop::gpu {
 constexpr int kMaxStages = 4;
 constexpr int kMaxBlockWarps = 16;
 
-// A thread's share of a row. Two sizes, 16 and 24 elements, leave few lanes idle at any width.
+// A thread's share of a row. A kernel offers a few sizes, so that few lanes are idle at any width.
 struct RowShare {
   int elements;
   int chunk_size;
+  int max_threads;  // as many as the register file holds
 
-  // As many as the register file holds.
-  LIGHTOP_HOST_DEVICE constexpr int max_threads() const { return elements <= 16 ? 512 : 384; }
   LIGHTOP_HOST_DEVICE constexpr int chunks() const { return elements / chunk_size; }
   // In a stage of the prefetch ring, a thread has 16 bytes for each chunk and 8 for the row's scalars.
-  LIGHTOP_HOST_DEVICE constexpr int tensor_bytes() const { return 16 * chunks() * max_threads(); }
-  LIGHTOP_HOST_DEVICE constexpr int scalar_bytes() const { return 8 * max_threads(); }
+  LIGHTOP_HOST_DEVICE constexpr int tensor_bytes() const { return 16 * chunks() * max_threads; }
+  LIGHTOP_HOST_DEVICE constexpr int scalar_bytes() const { return 8 * max_threads; }
 };
 
 struct RowPlan {
@@ -47,8 +46,6 @@ struct RowPlan {
   int stages;
   int stage_bytes;
   int ring_bytes;  // stages * stage_bytes
-  // The elements that the GPU works on at once. Idle lanes, registers and multiprocessors all lower it.
-  int64_t busy_elements;
 
   bool ragged() const { return width % share.chunk_size != 0; }
 };
@@ -59,12 +56,8 @@ struct RowTraffic {
   bool scalars;
 };
 
-// Nothing, if such rows do not fit on this device.
-std::optional<RowPlan> plan_rows(int64_t rows, int64_t width, RowShare share, RowTraffic traffic,
-                                 const DeviceInfo& device);
-
-inline const std::optional<RowPlan>& busier(const std::optional<RowPlan>& first, const std::optional<RowPlan>& second) {
-  return second && (!first || second->busy_elements > first->busy_elements) ? second : first;
-}
+// The plan that should be fastest, with any of the shares. Nothing, if such rows do not fit on this device.
+std::optional<RowPlan> plan_rows(int64_t rows, int64_t width, const RowShare* shares, int share_count,
+                                 RowTraffic traffic, const DeviceInfo& device);
 
 }  // namespace lightop::gpu

@@ -71,7 +71,8 @@ class Backward {
 
     for_each_tile(row, width_, [&](Tile tile) {
       if (width_ > kTileWidth) operands = gather(tile, buffers);
-      const float mean_g = args_.centered ? total_g / width_ : 0, mean_gn = total_gn / width_;
+      const double inverse_width = 1.0 / width_;
+      const float mean_g = args_.centered ? total_g * inverse_width : 0, mean_gn = total_gn * inverse_width;
       const float *z = operands.z, *grad_y = operands.grad_y, *weight = weight_.at(tile);
       float* grad = destination(grad_x_, tile, buffers.result.values);
       for_each_step(tile.count, [=](auto s) {

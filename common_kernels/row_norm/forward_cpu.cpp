@@ -23,7 +23,7 @@ Moments<double> measure(const float* values, int64_t count, bool centered) {
     const int64_t sample = std::min(count, kPivotSample);
     Vec total{};
     for_each_step(sample, [&](auto s) { total += s.load(values); });
-    pivot = sum_of_lanes(total) / sample;
+    pivot = sum_of_lanes(total) * (1.f / sample);
   }
   const auto [total, total_squares] = sum_over_steps(count, [=](auto s, Vec& sum, Vec& squares) {
     const Vec deviation = s.without_padding(s.load(values) - pivot);
@@ -38,6 +38,7 @@ class Forward {
   Forward(const RowNormArgs& args, Launch& launch)
       : args_(args),
         width_(args.x.size(-1)),
+        inverse_width_(1.0 / std::max<int64_t>(width_, 1)),
         x_(args.x),
         residual_(args.residual),
         y_(args.y),
@@ -48,39 +49,54 @@ class Forward {
         masks_(args, args.x, launch.context()) {}
 
   void run(int64_t first_row, int64_t end_row) const {
-    Buffers buffers;
-    for (int64_t row = first_row; row < end_row; ++row) run_row(row, buffers);
+    TileBuffer z, scratch;
+    // A short row is one long chain of dependent steps. Measuring several before using any lets the chains overlap.
+    const int64_t batch = width_ <= kShortRow ? kShortRowBatch : 1;
+    for (int64_t first = first_row; first < end_row; first += batch) {
+      const int64_t count = std::min(batch, end_row - first);
+      Measured rows[kShortRowBatch];
+      for (int64_t i = 0; i < count; ++i) rows[i] = measure_row(first + i, z.values + i * kShortRow, scratch.values);
+      for (int64_t i = 0; i < count; ++i) write_row(first + i, rows[i], z.values, scratch.values);
+    }
   }
 
  private:
-  struct Buffers {
-    TileBuffer z, scratch;
+  static constexpr int64_t kShortRow = 256, kShortRowBatch = 8;
+
+  struct Measured {
+    const float* last_tile;
+    float mean, rstd;
+    float mean_rounding;  // what rounding the mean to float32 added to it
   };
 
-  void run_row(int64_t row, Buffers& buffers) const {
+  Measured measure_row(int64_t row, float* buffer, float* scratch) const {
     const float* z = nullptr;
     Moments<double> moments{};
     for_each_tile(row, width_, [&](Tile tile) {
-      z = build(tile, buffers);
+      z = build(tile, buffer, scratch);
       write(sum_, tile, z);
       const Moments<double> part = measure(z, tile.count, args_.centered);
-      if (tile.column == 0) moments.pivot = part.pivot;
-      moments.add(part);
+      if (tile.column == 0) {
+        moments = part;
+      } else {
+        moments.add(part);
+      }
     });
+    const double exact_mean = moments.pivot + moments.sum * inverse_width_;
+    const float mean = exact_mean, variance = moments.variance(inverse_width_);
+    return {z, mean, 1 / std::sqrt(variance + args_.eps), static_cast<float>(mean - exact_mean)};
+  }
 
-    const double inverse_width = 1.0 / std::max<int64_t>(width_, 1);
-    const double exact_mean = moments.pivot + moments.sum * inverse_width;
-    const float mean = exact_mean, rstd = 1 / std::sqrt(moments.variance(inverse_width) + args_.eps);
+  void write_row(int64_t row, const Measured& measured, float* buffer, float* scratch) const {
+    const float mean = measured.mean, rstd = measured.rstd, correction = measured.mean_rounding * rstd;
     if (float* stats = args_.stats.data<float>()) stats[2 * row] = mean, stats[2 * row + 1] = rstd;
-
-    const float mean_rounding = (mean - exact_mean) * rstd;
     for_each_tile(row, width_, [&](Tile tile) {
-      const float* values = width_ > kTileWidth ? build(tile, buffers) : z;
+      const float* z = width_ > kTileWidth ? build(tile, buffer, scratch) : measured.last_tile;
       const float *weight = weight_.at(tile), *bias = bias_.at(tile);
       const float path = masks_.drops_samples ? masks_.sample_multiplier(row, masks_.dropout.seed()) : 1;
-      float* y = destination(y_, tile, buffers.scratch.values);
+      float* y = destination(y_, tile, scratch);
       for_each_step(tile.count, [=](auto s) {
-        const Vec normalised = (s.load(values) - mean) * rstd + mean_rounding;
+        const Vec normalised = (s.load(z) - mean) * rstd + correction;
         s.store(y, (normalised * s.load(weight) + s.load(bias)) * path);
       });
       write(y_, tile, y);
@@ -88,8 +104,7 @@ class Forward {
   }
 
   // The tile of z, rounded as the sum is stored, since that is what backward will see.
-  const float* build(Tile tile, Buffers& buffers) const {
-    float *z = buffers.z.values, *scratch = buffers.scratch.values;
+  const float* build(Tile tile, float* z, float* scratch) const {
     const float* values = read(x_, tile, z);
     auto combine = [&](const float* operand, auto operation) {
       for_each_step(tile.count, [=](auto s) { s.store(z, operation(s.load(values), s.load(operand))); });
@@ -110,6 +125,7 @@ class Forward {
 
   const RowNormArgs& args_;
   int64_t width_;
+  double inverse_width_;
   StridedRows x_, residual_, y_, sum_;
   FloatParameter input_bias_, weight_, bias_;
   RowNormMasks masks_;

@@ -19,11 +19,8 @@ Dtype resident_dtype(Activations activations) {
 }
 
 std::optional<RowPlan> best_plan(int64_t rows, int64_t width, Dtype dtype, RowTraffic traffic, const Launch& launch) {
-  const int chunk_size = resident_chunk_size(dtype);
-  const auto small = plan_rows(rows, width, {16, chunk_size}, traffic, device_of(launch));
-  if (dtype == kMixedDtypes) return small;
-  const auto large = plan_rows(rows, width, {24, chunk_size}, traffic, device_of(launch));
-  return busier(small, large);
+  if (dtype == kMixedDtypes) return plan_rows(rows, width, &kMixedShare, 1, traffic, device_of(launch));
+  return plan_rows(rows, width, kUniformShares, uniform_share_count(traffic.tensors == 1), traffic, device_of(launch));
 }
 
 // Returns false, having done nothing, where chunks would straddle a 16-byte line or a Philox block.

@@ -34,7 +34,10 @@ struct RowNormBackward {
 constexpr Dtype kMixedDtypes = LIGHTOP_NONE;
 
 // Four float32 or eight 16-bit elements make a 16-byte access.
-constexpr int resident_chunk_size(Dtype dtype) { return dtype == kMixedDtypes ? 4 : 8; }
+constexpr RowShare kMixedShare{16, 4, 512};
+// The last fits in registers only beside two parameters and no sums: in the forward kernel, without a residual.
+constexpr RowShare kUniformShares[] = {{16, 8, 512}, {24, 8, 384}, {32, 8, 512}};
+constexpr int uniform_share_count(bool is_light) { return is_light ? 3 : 2; }
 
 template <Dtype kDtype>
 void enqueue_resident(const RowNormForward& problem, const RowPlan& plan, const Launch& launch);

@@ -14,7 +14,7 @@
 namespace lightop::gpu {
 
 template <class Config>
-__global__ void __launch_bounds__(Config::kShare.max_threads(), 1)
+__global__ void __launch_bounds__(Config::kShare.max_threads, 1)
     row_norm_backward_resident(const __grid_constant__ RowNormBackward p, const __grid_constant__ RowPlan plan) {
   constexpr int kSize = Config::kShare.chunk_size, kChunks = Config::kShare.chunks();
   constexpr bool kAdds = Config::kAdds, kCentered = Config::kCentered;
@@ -33,7 +33,6 @@ __global__ void __launch_bounds__(Config::kShare.max_threads(), 1)
     if (kAdds && p.grad_sum) ring.fetch(grad_sum, step);
   };
 
-  await_prior_kernel();
   const uint64_t seed = p.masks.dropout.seed();
   RawChunk<kSize> raw_weight[kChunks];
   unrolled<kChunks>([&](int c) { raw_weight[c] = group.load(p.weight, c); });
@@ -109,7 +108,7 @@ void enqueue_resident(const RowNormBackward& problem, const RowPlan& plan, const
   const Form form = !problem.saved_before_dropout  ? Form::kAdd
                     : problem.masks.drops_elements ? Form::kDropout
                                                    : Form::kPlain;
-  with_resident_config<kDtype>(plan, form, problem.centered, [&](auto config, const Grid& grid) {
+  with_resident_config<kDtype, false>(plan, form, problem.centered, [&](auto config, const Grid& grid) {
     enqueue<row_norm_backward_resident<decltype(config)>>(grid, launch, problem, plan);
   });
 }

@@ -16,9 +16,9 @@ enum class Form {
   kAdd,      // a residual, perhaps with an input bias and dropout
 };
 
-template <Dtype kDtype, int kElements, Form kWhichForm, bool kIsRagged, bool kSubtractsMean>
+template <Dtype kDtype, int kShareIndex, Form kWhichForm, bool kIsRagged, bool kSubtractsMean>
 struct ResidentConfig {
-  static constexpr RowShare kShare{kElements, resident_chunk_size(kDtype)};
+  static constexpr RowShare kShare = kDtype == kMixedDtypes ? kMixedShare : kUniformShares[kShareIndex];
   static constexpr bool kAdds = kWhichForm == Form::kAdd;
   static constexpr bool kRagged = kIsRagged;
   static constexpr bool kCentered = kSubtractsMean;
@@ -51,26 +51,27 @@ void with_constant(Value value, Body body) {
 }
 
 // Calls body(Config{}, grid) with the build that suits the plan.
-template <Dtype kDtype, class Body>
+template <Dtype kDtype, bool kIsForward, class Body>
 void with_resident_config(const RowPlan& plan, Form form, bool centered, Body body) {
   const Grid grid{dim3(plan.cluster_size, plan.clusters), dim3(plan.group_threads, plan.groups), plan.ring_bytes,
                   plan.cluster_size};
-  auto with_share = [&](auto elements) {
+  int share_index = 0;
+  while (kUniformShares[share_index].elements != plan.share.elements) ++share_index;
+  with_constant<0, 1, 2>(share_index, [&](auto share) {
     with_constant<Form::kPlain, Form::kDropout, Form::kAdd>(form, [&](auto form) {
+      constexpr int kShareIndex = decltype(share)::value;
+      constexpr Form kForm = decltype(form)::value;
+      constexpr int kShares = kDtype == kMixedDtypes ? 1 : uniform_share_count(kIsForward && kForm != Form::kAdd);
       with_constant<false, true>(plan.ragged(), [&](auto ragged) {
+        [[maybe_unused]] constexpr bool kRagged = decltype(ragged)::value;
         with_constant<false, true>(centered, [&](auto centered) {
-          body(ResidentConfig<kDtype, decltype(elements)::value, decltype(form)::value, decltype(ragged)::value,
-                              decltype(centered)::value>{},
-               grid);
+          if constexpr (kShareIndex < kShares) {
+            body(ResidentConfig<kDtype, kShareIndex, kForm, kRagged, decltype(centered)::value>{}, grid);
+          }
         });
       });
     });
-  };
-  if constexpr (kDtype == kMixedDtypes) {
-    with_constant<16>(plan.share.elements, with_share);
-  } else {
-    with_constant<16, 24>(plan.share.elements, with_share);
-  }
+  });
 }
 
 }  // namespace lightop::gpu

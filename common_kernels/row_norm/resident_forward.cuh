@@ -13,7 +13,7 @@
 namespace lightop::gpu {
 
 template <class Config>
-__global__ void __launch_bounds__(Config::kShare.max_threads(), 1)
+__global__ void __launch_bounds__(Config::kShare.max_threads, 1)
     row_norm_resident(const __grid_constant__ RowNormForward p, const __grid_constant__ RowPlan plan) {
   constexpr int kSize = Config::kShare.chunk_size, kChunks = Config::kShare.chunks();
   constexpr bool kAdds = Config::kAdds, kCentered = Config::kCentered;
@@ -30,7 +30,6 @@ __global__ void __launch_bounds__(Config::kShare.max_threads(), 1)
   };
 
   // The parameters are requested first and used last, so they do not queue behind the rows.
-  await_prior_kernel();
   const uint64_t seed = p.masks.dropout.seed();
   RawChunk<kSize> raw_input_bias[kChunks], raw_weight[kChunks], raw_bias[kChunks];
   unrolled<kChunks>([&](int c) {
@@ -120,7 +119,7 @@ __global__ void __launch_bounds__(Config::kShare.max_threads(), 1)
 template <Dtype kDtype>
 void enqueue_resident(const RowNormForward& problem, const RowPlan& plan, const Launch& launch) {
   const Form form = problem.residual ? Form::kAdd : problem.masks.drops_elements ? Form::kDropout : Form::kPlain;
-  with_resident_config<kDtype>(plan, form, problem.centered, [&](auto config, const Grid& grid) {
+  with_resident_config<kDtype, true>(plan, form, problem.centered, [&](auto config, const Grid& grid) {
     enqueue<row_norm_resident<decltype(config)>>(grid, launch, problem, plan);
   });
 }

@@ -61,7 +61,6 @@ LIGHTOP_DEVICE void add(Values& total, const Values& addend) {
 
 template <class Body>
 LIGHTOP_DEVICE void for_each_warp_task(int64_t tasks, Body body) {
-  await_prior_kernel();
   const int64_t first = int64_t{blockIdx.x} * kBlockWarps + threadIdx.x / kWarpSize;
   for (int64_t task = first; task < tasks; task += int64_t{gridDim.x} * kBlockWarps) body(task);
 }

@@ -29,14 +29,14 @@ using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
 LIGHTOP_INLINE Vec splat(float value) { return value - Vec{}; }
 
 LIGHTOP_INLINE float sum_of_lanes(Vec v) {
-  float lanes[kLanes];
-  std::memcpy(lanes, &v, sizeof v);
-#pragma GCC unroll 4
-  for (int half = kLanes / 2; half > 0; half /= 2) {
-#pragma GCC unroll 8
-    for (int lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
+  using Quad = float __attribute__((vector_size(16)));
+  Quad quads[kLanes / 4];
+  std::memcpy(quads, &v, sizeof v);
+  for (int half = kLanes / 8; half > 0; half /= 2) {
+    for (int i = 0; i < half; ++i) quads[i] += quads[i + half];
   }
-  return lanes[0];
+  const Quad pairs = quads[0] + Quad{quads[0][2], quads[0][3], quads[0][2], quads[0][3]};
+  return pairs[0] + pairs[1];
 }
 
 // One vector's worth of an array, at some position. Loop bodies take either kind as `auto`.

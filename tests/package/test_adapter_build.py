@@ -49,7 +49,7 @@ def test_the_cache_follows_the_source_and_the_framework(source, monkeypatch):
 def test_a_built_adapter_needs_no_compiler(source, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("CXX", "no-such-compiler")
-        with pytest.raises(BuildError, match="no-such-compiler was not found. Install g"):
+        with pytest.raises(BuildError, match=r"no-such-compiler was not found\. Install g"):
             build()
     path = build()
     monkeypatch.setenv("CXX", "no-such-compiler")

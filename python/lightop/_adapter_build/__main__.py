@@ -13,8 +13,7 @@ try:
     else:
         build.ensure(force=action == "force")
         importlib.import_module(f"lightop.{framework}")
-        print(
-            f"{'' if action == 'inspect' else framework + ' '}{build.recipe.version}; the adapter is ready: {build.path}"
-        )
+        name = "" if action == "inspect" else f"{framework} "
+        print(f"{name}{build.recipe.version}; the adapter is ready: {build.path}")
 except ImportError as error:
     sys.exit(str(error))
