@@ -16,7 +16,7 @@ __all__ = ["Dtype", "Tensor", "autocast_norm_dtype", "autocast_sum_dtype", "call
 
 Dtype = torch.dtype
 
-_try_call = AdapterBuild("torch").import_module().try_call
+_native = AdapterBuild("torch").import_module()
 _fake.register()
 
 _OP_INDICES = {name: index for index, name in enumerate(OPS)}
@@ -31,7 +31,7 @@ _AUTOCAST_TO_FLOAT32 = {
 
 
 def call(op: str, *arguments: object) -> Any:
-    if not is_dynamo_compiling() and (outputs := _try_call(_OP_INDICES[op], arguments)) is not None:
+    if not is_dynamo_compiling() and (outputs := _native.try_call(_OP_INDICES[op], arguments)) is not None:
         return outputs
     try:
         return _OVERLOADS[op](*arguments)
@@ -49,7 +49,8 @@ def cast(tensor: Tensor, dtype: Dtype) -> Tensor:
 
 
 def draw_seed(x: Tensor) -> Tensor:
-    return torch.randint(1 << 31, (2,), device=x.device)
+    seed: Tensor | None = None if is_dynamo_compiling() else _native.try_draw_seed(x)
+    return seed if seed is not None else torch.randint(1 << 31, (2,), device=x.device)
 
 
 def _autocast_device(x: object) -> str | None:

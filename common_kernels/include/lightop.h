@@ -121,7 +121,7 @@ LIGHTOP_API lightop_status lightop_infer(const lightop_call* call);
 LIGHTOP_API lightop_status lightop_workspace_size(const lightop_call* call, const lightop_context* context,
                                                   size_t* bytes);
 
-/* Runs the op, or on a GPU enqueues it. A refused call writes nothing. */
+/* Runs the op, or on a GPU enqueues it. A refused call writes no output. */
 LIGHTOP_API lightop_status lightop_run(const lightop_call* call, const lightop_context* context);
 
 /* The teller: can this build run the call on this kind of device, and is it worth it? It needs no

@@ -44,24 +44,31 @@ const lightop_context& checked_context(const lightop_context* context) {
   return *context;
 }
 
-size_t workspace_needed(const Call& call, const lightop_context& context) {
+void verify(const Call& call) {
   call.require_known_inputs();
   infer(call, Inference::kVerifyOutputs);
+}
+
+size_t workspace_needed(const Call& call, const lightop_context& context) {
+  verify(call);
   Launch sizing(context, Launch::kSizing);
   call.op().launch(call, sizing);
   return sizing.workspace_needed();
 }
 
 void run(const Call& call, const lightop_context& context) {
-  const size_t needed = workspace_needed(call, context);
-  const size_t given = context.workspace ? context.workspace_size : 0;
-  if (given < needed) fail(LIGHTOP_INVALID_VALUE, "the workspace must have ", needed, " bytes, got ", given);
+  verify(call);
   call.require_data();
 #ifdef LIGHTOP_WITH_CUDA
   const gpu::DeviceGuard guard(context);
 #endif
   Launch launch(context, Launch::kRunning);
-  call.op().launch(call, launch);
+  try {
+    call.op().launch(call, launch);
+  } catch (const WorkspaceTooSmall&) {
+    fail(LIGHTOP_INVALID_VALUE, "the workspace must have ", workspace_needed(call, context), " bytes, got ",
+         launch.workspace_given());
+  }
 }
 
 }  // namespace

@@ -7,6 +7,8 @@
 
 namespace lightop {
 
+struct WorkspaceTooSmall {};
+
 // Each kernel is entered first to measure its workspace and then to run, so that one piece of code
 // decides both. It takes all its scratch memory, returns if sizing(), and only then starts work.
 class Launch {
@@ -20,10 +22,13 @@ class Launch {
   // Includes the slack that lets the caller's workspace have any alignment.
   size_t workspace_needed() const { return taken_ == 0 ? 0 : taken_ + kAlignment; }
 
+  size_t workspace_given() const { return context_.workspace ? context_.workspace_size : 0; }
+
   template <class T>
   T* take(int64_t count) {
     const uintptr_t start = round_up(reinterpret_cast<uintptr_t>(context_.workspace), kAlignment) + taken_;
     taken_ += round_up(count * sizeof(T), kAlignment);
+    if (!sizing() && workspace_needed() > workspace_given()) throw WorkspaceTooSmall{};
     return reinterpret_cast<T*>(start);
   }
 

@@ -1,143 +1,148 @@
-// One autograd function for all operators, wired by each one's GradientSpec.
+// One autograd node for all operators, wired by each one's GradientSpec.
+//
+// It is a plain Node, as PyTorch's own operators have. torch::autograd::Function would add several
+// microseconds to each call, which is the margin between a fused norm and a built-in one.
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <torch/csrc/autograd/custom_function.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/utils.h>
+#include <torch/csrc/autograd/saved_variable.h>
 
 #include "adapter.h"
 
 namespace lightop {
 namespace {
 
-using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
-
-constexpr const char* kNotes = "notes";
 
 void run_below_autograd(size_t op_index, c10::DispatchKeySet keys, c10::Stack* stack) {
   const at::AutoDispatchBelowADInplaceOrView guard;
   operator_handle(op_index).redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
 }
 
-// An op without a gradient is recorded whole, so that differentiating it raises instead of giving zero.
-bool is_tracked(const OpSpec& op, const OutputSpec& output) { return output.differentiable || op.gradient.op == kNone; }
+// Has an edge for each of the op's inputs, present or not.
+struct GradientNode final : torch::autograd::Node {
+  explicit GradientNode(const OpSpec& op) : op(op) {}
 
-struct Recording {
-  size_t op_index;
-  c10::DispatchKeySet keys;
-  c10::Stack* stack;
-};
+  std::string name() const override { return op.qualified_name() + "_backward"; }
 
-struct Function : torch::autograd::Function<Function> {
-  static constexpr bool is_traceable = true;
-
-  // `inputs` are the op's present inputs. Leaves all outputs on the stack, and returns the tracked ones.
-  static variable_list forward(AutogradContext* context, const Recording& call, at::TensorList /*inputs*/) {
-    const OpSpec& op = op_specs()[call.op_index];
-    c10::Stack& stack = *call.stack;
-    const size_t first = stack.size() - argument_count(op);
-    const c10::SmallVector<c10::IValue, 2 * kMaxArguments> arguments(stack.begin() + first, stack.end());
-    run_below_autograd(call.op_index, call.keys, &stack);
-
-    variable_list saved, tracked;
-    for (const Source& source : op.gradient.sources) {
-      if (source.kind == Source::kOutputGrad) continue;
-      const c10::IValue& value = source.kind == Source::kInput ? arguments[source.index] : stack[first + source.index];
-      saved.push_back(is_given(value) ? value.toTensor() : at::Tensor());
-    }
-    context->save_for_backward(std::move(saved));
-    context->set_materialize_grads(false);
-
-    // The notes: the op, each input's dtype or None, each output's place among the tracked, the attributes.
-    c10::impl::GenericList notes(c10::AnyType::get());
-    notes.reserve(1 + op.inputs.size() + op.outputs.size() + op.gradient.attrs.size());
-    notes.push_back(static_cast<int64_t>(call.op_index));
-    for (size_t i = 0; i < op.inputs.size(); ++i) {
-      notes.push_back(is_given(arguments[i]) ? c10::IValue(arguments[i].toTensor().scalar_type()) : c10::IValue());
-    }
-    for (size_t i = 0; i < op.outputs.size(); ++i) {
-      const bool is_output = is_tracked(op, op.outputs[i]) && is_given(stack[first + i]);
-      notes.push_back(is_output ? static_cast<int64_t>(tracked.size()) : kNone);
-      if (is_output) tracked.push_back(stack[first + i].toTensor());
-    }
-    for (const int attr : op.gradient.attrs) notes.push_back(arguments[op.inputs.size() + attr]);
-    context->saved_data.emplace(kNotes, std::move(notes));
-    return tracked;
+  void release_variables() override {
+    const std::lock_guard lock(mutex_);
+    for (auto& tensor : saved) tensor.reset_data();
   }
 
-  static variable_list backward(AutogradContext* context, const variable_list& grad_outputs) {
-    const c10::ArrayRef<c10::IValue> notes = context->saved_data.at(kNotes).toListRef();
-    const OpSpec& op = op_specs()[notes[0].toInt()];
+  variable_list apply(variable_list&& grad_outputs) override {
     TORCH_CHECK(op.gradient.op != kNone, no_gradient_message(op));
-    const auto input_dtypes = notes.slice(1, op.inputs.size());
-    const auto output_places = notes.slice(1 + op.inputs.size(), op.outputs.size());
-    const auto attrs = notes.slice(1 + op.inputs.size() + op.outputs.size());
-
+    const std::lock_guard lock(mutex_);
     c10::Stack stack;
-    stack.reserve(2 * kMaxArguments);
-    variable_list saved = context->get_saved_variables();
+    stack.reserve(argument_count(op_specs()[op.gradient.op]));
     auto next_saved = saved.begin();
     for (const Source& source : op.gradient.sources) {
       if (source.kind != Source::kOutputGrad) {
-        stack.push_back(or_none(std::move(*next_saved++)));
+        stack.push_back(or_none(next_saved++->unpack(getptr())));
       } else {
-        const int64_t place = output_places[source.index].toInt();
-        stack.push_back(place == kNone ? c10::IValue() : or_none(grad_outputs[place]));
+        const int place = grad_places[source.index];
+        stack.push_back(place == kNone ? c10::IValue() : or_none(std::move(grad_outputs[place])));
       }
     }
     stack.insert(stack.end(), attrs.begin(), attrs.end());
-
-    auto edge = [&](size_t input) {
-      return std::count_if(input_dtypes.begin(), input_dtypes.begin() + input,
-                           [](const c10::IValue& dtype) { return !dtype.isNone(); });
-    };
     for (const int input : op.gradient.targets) {
-      const bool wanted = !input_dtypes[input].isNone() && context->needs_input_grad(edge(input));
-      stack.push_back(wanted ? input_dtypes[input] : c10::IValue());
+      stack.push_back(task_should_compute_output(input) ? c10::IValue(input_dtypes[input]) : c10::IValue());
     }
     operator_handle(op.gradient.op).callBoxed(&stack);
 
-    // The first argument of forward() is the Recording.
-    variable_list grads(1 + edge(op.inputs.size()));
+    variable_list grads(op.inputs.size());
     for (size_t i = 0; i < stack.size(); ++i) {
-      if (is_given(stack[i])) grads[1 + edge(op.gradient.targets[i])] = std::move(stack[i]).toTensor();
+      if (is_given(stack[i])) grads[op.gradient.targets[i]] = std::move(stack[i]).toTensor();
     }
     return grads;
   }
+
+  const OpSpec& op;
+  std::vector<torch::autograd::SavedVariable> saved;
+  c10::SmallVector<c10::IValue, 4> attrs;
+  c10::ScalarType input_dtypes[kMaxArguments];
+  int grad_places[kMaxArguments];  // of each output's gradient among those that apply() gets, or kNone
 };
+
+// Nodes are held by std::shared_ptr in older releases and by c10::intrusive_ptr in newer ones.
+template <class Node = GradientNode>
+auto make_node(const OpSpec& op) {
+  if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, Node>) {
+    return c10::make_intrusive<Node>(op);
+  } else {
+    return std::shared_ptr<Node>(new Node(op), [](Node* node) { deleteNode(node); });
+  }
+}
+
+at::Tensor tensor_or_undefined(const c10::IValue& value) { return is_given(value) ? value.toTensor() : at::Tensor(); }
+
+// Turns on the outputs that only backward reads. Returns those that the caller did not ask for, as bits.
+uint32_t request_saved_outputs(const OpSpec& op, c10::IValue* attrs) {
+  if (op.for_backward == kNone || attrs[op.for_backward].toBool()) return 0;
+  attrs[op.for_backward] = true;
+  uint32_t unasked = 0;
+  for (size_t i = 0; i < op.outputs.size(); ++i) {
+    const OutputSpec& output = op.outputs[i];
+    const bool asked =
+        !output.conditional || (output.gradient_switch != kNone && attrs[output.gradient_switch].toBool());
+    unasked |= !asked << i;
+  }
+  return unasked;
+}
+
+void run_and_record(size_t op_index, c10::DispatchKeySet keys, c10::Stack* stack) {
+  const OpSpec& op = op_specs()[op_index];
+  const size_t first = stack->size() - argument_count(op);
+  c10::IValue* attrs = &(*stack)[first] + op.inputs.size();
+  const uint32_t unasked = request_saved_outputs(op, attrs);
+
+  auto node = make_node(op);
+  c10::SmallVector<at::Tensor, kMaxArguments> inputs;
+  torch::autograd::edge_list edges(op.inputs.size());
+  for (size_t i = 0; i < op.inputs.size(); ++i) {
+    const at::Tensor& input = inputs.emplace_back(tensor_or_undefined((*stack)[first + i]));
+    if (!input.defined() || !input.requires_grad()) continue;
+    edges[i] = torch::autograd::impl::gradient_edge(input);
+    node->input_dtypes[i] = input.scalar_type();
+  }
+  node->set_next_edges(std::move(edges));
+  for (const int attr : op.gradient.attrs) node->attrs.push_back(attrs[attr]);
+
+  run_below_autograd(op_index, keys, stack);
+
+  c10::IValue* outputs = &(*stack)[first];
+  for (size_t i = 0; i < op.outputs.size(); ++i) {
+    // An op without a gradient is recorded too, so that differentiating it raises instead of giving zero.
+    const bool tracked = is_given(outputs[i]) && (op.outputs[i].differentiable || op.gradient.op == kNone) &&
+                         outputs[i].toTensor().is_floating_point();
+    node->grad_places[i] = tracked ? static_cast<int>(node->num_inputs()) : kNone;
+    if (tracked) torch::autograd::set_history(outputs[i].toTensor(), node);
+  }
+  node->saved.reserve(op.gradient.sources.size());
+  for (const Source& source : op.gradient.sources) {
+    if (source.kind == Source::kInput) node->saved.emplace_back(inputs[source.index], /*is_output=*/false);
+    if (source.kind != Source::kOutput) continue;
+    const bool is_output = node->grad_places[source.index] != kNone;
+    node->saved.emplace_back(tensor_or_undefined(outputs[source.index]), is_output);
+  }
+  // What the caller sees must not depend on whether autograd was recording.
+  for (size_t i = 0; i < op.outputs.size(); ++i) {
+    if (unasked >> i & 1) outputs[i] = c10::IValue();
+  }
+}
 
 }  // namespace
 
 void run_with_autograd(size_t op_index, c10::DispatchKeySet keys, c10::Stack* stack) {
   const OpSpec& op = op_specs()[op_index];
-  const size_t first = stack->size() - argument_count(op);
-  c10::SmallVector<at::Tensor, kMaxArguments> inputs;
   bool requires_grad = false;
-  for (size_t i = 0; i < op.inputs.size(); ++i) {
-    if (!is_given((*stack)[first + i])) continue;
-    inputs.push_back((*stack)[first + i].toTensor());
-    requires_grad |= inputs.back().requires_grad();
-    TORCH_CHECK_NOT_IMPLEMENTED(!inputs.back()._fw_grad(0).defined(), op.qualified_name(),
+  for (const c10::IValue& input : torch::jit::last(stack, argument_count(op)).slice(0, op.inputs.size())) {
+    if (!is_given(input)) continue;
+    requires_grad |= input.toTensor().requires_grad();
+    TORCH_CHECK_NOT_IMPLEMENTED(!input.toTensor()._fw_grad(0).defined(), op.qualified_name(),
                                 " does not support forward-mode differentiation");
   }
-  if (!requires_grad || !at::GradMode::is_enabled()) return run_below_autograd(op_index, keys, stack);
-
-  c10::IValue* attrs = &(*stack)[first + op.inputs.size()];
-  c10::SmallVector<bool, kMaxArguments> unasked(op.outputs.size(), false);
-  if (op.for_backward != kNone && !attrs[op.for_backward].toBool()) {
-    attrs[op.for_backward] = true;
-    for (size_t i = 0; i < op.outputs.size(); ++i) {
-      const OutputSpec& output = op.outputs[i];
-      unasked[i] = output.conditional && (output.gradient_switch == kNone || !attrs[output.gradient_switch].toBool());
-    }
-  }
-
-  variable_list tracked = Function::apply(Recording{op_index, keys, stack}, at::TensorList(inputs));
-  auto next_tracked = tracked.begin();
-  for (size_t i = 0; i < op.outputs.size(); ++i) {
-    c10::IValue& output = (*stack)[first + i];
-    if (is_tracked(op, op.outputs[i]) && is_given(output)) output = std::move(*next_tracked++);
-    // What the caller sees must not depend on whether autograd was recording.
-    if (unasked[i]) output = c10::IValue();
-  }
+  (requires_grad && at::GradMode::is_enabled() ? run_and_record : run_below_autograd)(op_index, keys, stack);
 }
 
 }  // namespace lightop

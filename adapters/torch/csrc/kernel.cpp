@@ -1,6 +1,6 @@
 // Registers the operators, and runs them on CPU and CUDA tensors.
+#include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
-#include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 #include <dlfcn.h>
 #include <torch/library.h>
@@ -67,16 +67,18 @@ void run(const OpSpec& op, c10::Stack& stack) {
   context.workspace_size = frame.workspace_size(context);
   if (device.is_cuda()) context.stream = current_cuda_stream(device.index());
 
+  // Straight from the device's allocator, which is stream-ordered and knows about graph capture.
+  c10::Allocator* allocator = c10::GetAllocator(device.type());
+  const c10::DispatchKeySet backend(device.is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
   c10::SmallVector<at::Tensor, kMaxArguments> outputs(op.outputs.size());
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (!frame.produces(i)) continue;
     lightop_tensor& view = frame.output(i);
-    outputs[i] = at::empty(at::IntArrayRef(view.shape, view.rank),
-                           at::TensorOptions(device).dtype(kTorchDtypes.from_core(view.dtype)));
+    outputs[i] = at::Tensor(at::detail::empty_generic(at::IntArrayRef(view.shape, view.rank), allocator, backend,
+                                                      kTorchDtypes.from_core(view.dtype), std::nullopt));
     view.data = outputs[i].mutable_data_ptr();
   }
-  // Straight from the caching allocator: it is stream-ordered, and knows about graph capture.
-  const c10::DataPtr workspace = c10::GetAllocator(device.type())->allocate(context.workspace_size);
+  const c10::DataPtr workspace = allocator->allocate(context.workspace_size);
   context.workspace = workspace.get();
   frame.run(context);
 

@@ -1,6 +1,7 @@
 // A short cut from Python to the dispatcher. Models are bound by the host as often as by the GPU, and
 // parsing arguments in torch.ops costs more than the rest of a call.
 #include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/ops/randint.h>
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
@@ -75,7 +76,22 @@ PyObject* try_call(PyObject*, PyObject* const* args, Py_ssize_t count) {
   END_HANDLE_TH_ERRORS
 }
 
-PyMethodDef methods[] = {{"try_call", reinterpret_cast<PyCFunction>(try_call), METH_FASTCALL, nullptr}, {}};
+// try_draw_seed(x) -> what _backend.draw_seed returns, or None as above.
+PyObject* try_draw_seed(PyObject*, PyObject* x) {
+  HANDLE_TH_ERRORS
+  if (!THPVariable_CheckExact(x) || at::impl::torch_function_mode_enabled()) Py_RETURN_NONE;
+  at::Tensor seed;
+  {
+    const pybind11::gil_scoped_release unlocked;
+    seed = at::randint(int64_t{1} << 31, {2}, at::TensorOptions(THPVariable_Unpack(x).device()).dtype(at::kLong));
+  }
+  return THPVariable_Wrap(std::move(seed));
+  END_HANDLE_TH_ERRORS
+}
+
+PyMethodDef methods[] = {{"try_call", reinterpret_cast<PyCFunction>(try_call), METH_FASTCALL, nullptr},
+                         {"try_draw_seed", try_draw_seed, METH_O, nullptr},
+                         {}};
 PyModuleDef module = {PyModuleDef_HEAD_INIT, "lightop_torch", nullptr, -1, methods};
 
 }  // namespace
