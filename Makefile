@@ -14,7 +14,7 @@ NATIVE_SOURCES := $(filter %.h %.cpp %.cu %.cuh,$(SOURCES)) $(wildcard examples/
 WHEEL = $$(echo build/wheel/lightop-*.whl)
 TOOLS := .envs/tools/bin
 
-.PHONY: demo test lint format cuda clean $(FRAMEWORKS:%=test-%)
+.PHONY: demo test lint format cuda sanitize clean $(FRAMEWORKS:%=test-%)
 .SECONDARY:
 
 demo: .envs/torch/installed
@@ -25,7 +25,8 @@ test: $(FRAMEWORKS:%=test-%)
 # Each framework has an environment to itself. Naming it makes its absence a failure, not a skip.
 $(FRAMEWORKS:%=test-%): test-%: .envs/%/installed
 	.envs/$*/bin/lightop build $*
-	.envs/$*/bin/python -m pytest -q -n $(JOBS) --frameworks $(if $(filter torch,$*),c$(comma))$* $(PYTEST_ARGS)
+	.envs/$*/bin/python -m pytest -q -n $(JOBS) --dist worksteal \
+		--frameworks $(if $(filter torch,$*),c$(comma))$* $(PYTEST_ARGS)
 comma := ,
 
 # mypy reads the packages as they are installed, where the shared code sits under each adapter.
@@ -45,6 +46,12 @@ format: .envs/tools/installed
 cuda: .envs/tools/installed
 	PATH="$(CURDIR)/$(TOOLS):$$PATH" cmake -S common_kernels -B build/cuda -G Ninja -DLIGHTOP_CUDA_ARCHS=80,90 -DLIGHTOP_WERROR=ON
 	$(TOOLS)/cmake --build build/cuda --parallel $(JOBS)
+
+# Needs a GPU. Without PyTorch's caching allocator, each input is an allocation whose bounds can be checked.
+TOOL ?= memcheck
+sanitize: .envs/torch/installed
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --error-exitcode 1 --target-processes all \
+		.envs/torch/bin/python -m pytest -q -n $(JOBS) --dist worksteal --frameworks c --devices cuda tests/conformance $(PYTEST_ARGS)
 
 clean:
 	rm -rf build .envs

@@ -70,7 +70,7 @@ class BuildKernels(build_ext):
         print(f"lightop: building the CPU kernels, and CUDA kernels for {archs or 'no GPU'}")
         folder = Path(self.build_temp).resolve()
         # The tools of an isolated build move each time, so the last build's cache cannot be trusted.
-        configure = ["cmake", "--fresh", "-S", ROOT / "common_kernels", "-B", folder, "-G", "Ninja"]
+        configure = ["cmake", "--fresh", "-S", str(ROOT / "common_kernels"), "-B", str(folder), "-G", "Ninja"]
         configure += [f"-DPython_EXECUTABLE={sys.executable}", f"-DLIGHTOP_CUDA_ARCHS={archs}"]
         if archs:
             configure.append(f"-DCMAKE_CUDA_COMPILER={find_nvcc()}")

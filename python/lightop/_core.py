@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from ctypes import POINTER, c_char, c_char_p, c_double, c_int32, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from ._ops.declaration import DTYPES, Op
 
@@ -20,7 +20,7 @@ _EXCEPTIONS = {1: ValueError, 2: TypeError}
 
 
 class _Sized(ctypes.Structure):
-    _fields_ = (("struct_size", c_size_t),)
+    _fields_: ClassVar[Sequence[tuple[str, Any]]] = (("struct_size", c_size_t),)
 
     def __init__(self, **fields: Any) -> None:
         super().__init__(struct_size=ctypes.sizeof(self), **fields)
@@ -116,17 +116,21 @@ def make_call(op: Op, inputs: Sequence[CTensor | None], outputs: Sequence[CTenso
     )
 
 
+def _views(tensors: Sequence[TensorType | None]) -> list[CTensor | None]:
+    return [None if tensor is None else tensor.view() for tensor in tensors]
+
+
 def output_dtypes(op: Op, inputs: Sequence[TensorType | None], attrs: Mapping[str, Any]) -> list[str | None]:
     """Checks a call. An output that it does not produce gets None."""
     outputs = [CTensor() for _ in op.outputs]
-    call = make_call(op, [tensor and tensor.view() for tensor in inputs], outputs, attrs)
+    call = make_call(op, _views(inputs), outputs, attrs)
     check(library().lightop_infer(ctypes.byref(call)))
     return [DTYPES[output.dtype] if output.dtype else None for output in outputs]
 
 
 def tell(op: Op, inputs: Sequence[TensorType | None], attrs: Mapping[str, Any], device: str) -> CVerdict:
     verdict = CVerdict()
-    call = make_call(op, [tensor and tensor.view() for tensor in inputs], [], attrs)
+    call = make_call(op, _views(inputs), [], attrs)
     device_code = DEVICES.index(device) if device in DEVICES else UNKNOWN
     check(library().lightop_tell(ctypes.byref(call), device_code, ctypes.byref(verdict)))
     return verdict
