@@ -27,7 +27,7 @@ std::optional<RowPlan> plan_for_cluster(int cluster_size, int64_t rows, int64_t 
   const int max_clusters = device.resident_clusters[cluster_size];
   if (threads > share.max_threads || max_clusters < period) return {};
 
-  RowPlan plan{share, static_cast<int>(width)};
+  RowPlan plan{share, static_cast<int>(rows), static_cast<int>(width)};
   plan.cluster_size = cluster_size;
   plan.group_threads = threads < kWarpSize ? next_power_of_two(threads) : round_up(threads, kWarpSize);
   plan.row_threads = plan.group_threads * cluster_size;

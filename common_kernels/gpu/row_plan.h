@@ -29,7 +29,7 @@ struct RowShare {
 
 struct RowPlan {
   RowShare share;
-  int width;
+  int rows, width;
   int group_threads;  // in one block
   int groups;         // in one block
   int cluster_size;

@@ -48,15 +48,11 @@ class RowRing {
 
   // Whatever lies past the row's end, or past the last row, arrives as zeros.
   LIGHTOP_DEVICE void fetch(const RingInput& input, int step) const {
-    const int bytes = float_bytes(Config::dtype(input.matrix));
+    const bool has_row = group_.has_row(step);
+    if (Config::kRagged && has_row && group_.row(step) >= plan_.rows - kSize) return fetch_near_end(input, step);
     unrolled<kChunks>([&](int c) {
-      const char* source = Group::address(input.matrix, group_.position(input.cursor, step, c));
-      auto copy = [&](auto size) {
-        const int wanted = Config::kRagged ? (group_.has_row(step) ? group_.elements_to_row_end(c) * bytes : 0)
-                                           : (group_.has_row(step) && group_.reaches(c) ? size.value : 0);
-        copy_async<size.value>(place(input.slot, c), source, wanted);
-      };
-      kSize* bytes == 8 ? copy(std::integral_constant<int, 8>{}) : copy(std::integral_constant<int, 16>{});
+      const int elements = Config::kRagged ? group_.elements_to_row_end(c) : kSize;
+      copy_chunk(input, step, c, has_row && (Config::kRagged || group_.reaches(c)) ? elements : 0);
     });
   }
   LIGHTOP_DEVICE Chunk<kSize> read(const RingInput& input, int chunk) const {
@@ -74,6 +70,37 @@ class RowRing {
   LIGHTOP_DEVICE float2 read_scalars() const { return *shared_at<float2>(scalars()); }
 
  private:
+  LIGHTOP_DEVICE const char* source(const RingInput& input, int step, int chunk) const {
+    return Group::address(input.matrix, group_.position(input.cursor, step, chunk));
+  }
+
+  LIGHTOP_DEVICE void copy_chunk(const RingInput& input, int step, int chunk, int elements) const {
+    if (Config::dtype(input.matrix) == LIGHTOP_FLOAT32) {
+      copy_async<16>(place(input.slot, chunk), source(input, step, chunk), 4 * elements);
+    } else {
+      copy_async<2 * kSize>(place(input.slot, chunk), source(input, step, chunk), 2 * elements);
+    }
+  }
+
+  // An asynchronous copy may read its whole chunk, however little of it is wanted, and in the last few rows
+  // that could pass the tensor's end. There, partial chunks are copied by hand.
+  LIGHTOP_DEVICE void fetch_near_end(const RingInput& input, int step) const {
+#pragma unroll 1
+    for (int c = 0; c < kChunks; ++c) {
+      const int elements = group_.elements_to_row_end(c);
+      if (elements == kSize) {
+        copy_chunk(input, step, c, kSize);
+        continue;
+      }
+      *shared_at<uint4>(place(input.slot, c)) = {};
+      const auto* halves = reinterpret_cast<const uint16_t*>(source(input, step, c));
+#pragma unroll 1
+      for (int i = 0; 2 * i < elements * float_bytes(Config::dtype(input.matrix)); ++i) {
+        shared_at<uint16_t>(place(input.slot, c))[i] = halves[i];
+      }
+    }
+  }
+
   template <class Request>
   LIGHTOP_DEVICE void submit(int step, Request request) {
     request(step);
