@@ -32,15 +32,15 @@ class RowGroup {
 
   LIGHTOP_DEVICE explicit RowGroup(const RowPlan& plan) : plan_(plan) {
     const int first_row = blockIdx.y * blockDim.y + threadIdx.y;
-    steps_ = first_row < plan.row_step ? plan.whole_steps + (first_row < plan.extra_rows) : 0;
+    steps_ = steps_from(first_row);
     start_row_ = kOrder == Order::kDescending ? first_row + max(steps_ - 1, 0) * plan.row_step : first_row;
     thread_ = blockIdx.x * blockDim.x + threadIdx.x;
     lead_ = Config::kRagged ? static_cast<unsigned>(first_row * plan.width) % kSize : 0;
     dense_ = cursor(plan.width);
   }
 
-  // Short rows share a warp, which goes on while any of its groups has a row.
-  LIGHTOP_DEVICE int warp_steps() const { return max_over_warp(steps_); }
+  // All groups take as many steps as the block's first, idly if need be, so that every warp meets as many barriers.
+  LIGHTOP_DEVICE int block_steps() const { return steps_from(blockIdx.y * blockDim.y); }
   LIGHTOP_DEVICE bool has_row(int step) const { return step < steps_; }
   LIGHTOP_DEVICE int row(int step) const { return start_row_ + step * signed_row_step(); }
   LIGHTOP_DEVICE bool is_leader() const { return thread_ == 0; }
@@ -119,6 +119,9 @@ class RowGroup {
   }
 
  private:
+  LIGHTOP_DEVICE int steps_from(int first_row) const {
+    return first_row < plan_.row_step ? plan_.whole_steps + (first_row < plan_.extra_rows) : 0;
+  }
   LIGHTOP_DEVICE int signed_row_step() const { return kOrder == Order::kDescending ? -plan_.row_step : plan_.row_step; }
   LIGHTOP_DEVICE Cursor cursor(int64_t spacing) const {
     constexpr int kShift = kSize == 8 ? 3 : 2;

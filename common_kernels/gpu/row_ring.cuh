@@ -36,7 +36,7 @@ class RowRing {
   // Calls `work(step)` on each row as it arrives, and refills the stage behind it.
   template <class Request, class Work>
   LIGHTOP_DEVICE void drain(Request request, Work work) {
-    const int steps = group_.warp_steps();
+    const int steps = group_.block_steps();
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       await_copies<kMaxStages - 1>(plan_.stages - 1);

@@ -34,6 +34,4 @@ LIGHTOP_DEVICE void sum_over_lanes(int lanes, Floats&... values) {
   }
 }
 
-LIGHTOP_DEVICE int max_over_warp(int value) { return __reduce_max_sync(kWholeWarp, value); }
-
 }  // namespace lightop::gpu

@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 #include <c10/core/DeviceGuard.h>
 #include <dlfcn.h>
+#include <sys/mman.h>
 #include <torch/library.h>
 
 #include "adapter.h"
@@ -23,6 +24,15 @@ void run_on_torch_threads(void*, int64_t count, lightop_task task, void* closure
   at::parallel_for(0, count, 1, [=](int64_t begin, int64_t end) {
     for (int64_t index = begin; index < end; ++index) task(closure, index);
   });
+}
+
+// malloc maps a block this large afresh each time, and faulting it in 4 KB at a time takes several times as
+// long as the kernel. This is only advice, so a failure does not matter.
+void ask_for_huge_pages(void* data, size_t bytes) {
+  constexpr size_t kAlwaysMapped = 32 << 20, kHugePage = 2 << 20;
+  if (bytes < kAlwaysMapped) return;
+  const size_t skipped = -reinterpret_cast<uintptr_t>(data) % kHugePage;
+  madvise(static_cast<char*>(data) + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
 }
 
 // Returns the device of the inputs.
@@ -77,6 +87,7 @@ void run(const OpSpec& op, c10::Stack& stack) {
     outputs[i] = at::Tensor(at::detail::empty_generic(at::IntArrayRef(view.shape, view.rank), allocator, backend,
                                                       kTorchDtypes.from_core(view.dtype), std::nullopt));
     view.data = outputs[i].mutable_data_ptr();
+    if (device.is_cpu()) ask_for_huge_pages(view.data, outputs[i].nbytes());
   }
   const c10::DataPtr workspace = allocator->allocate(context.workspace_size);
   context.workspace = workspace.get();
