@@ -26,11 +26,11 @@ void run_on_torch_threads(void*, int64_t count, lightop_task task, void* closure
   });
 }
 
-// malloc maps a block this large afresh each time, and faulting it in 4 KB at a time takes several times as
-// long as the kernel. This is only advice, so a failure does not matter.
+// malloc often returns large blocks to the system, and faulting one in again 4 KB at a time takes longer than
+// the kernel does. This is only advice, so a failure does not matter.
 void ask_for_huge_pages(void* data, size_t bytes) {
-  constexpr size_t kAlwaysMapped = 32 << 20, kHugePage = 2 << 20;
-  if (bytes < kAlwaysMapped) return;
+  constexpr size_t kHugePage = 2 << 20;
+  if (bytes < 2 * kHugePage) return;
   const size_t skipped = -reinterpret_cast<uintptr_t>(data) % kHugePage;
   madvise(static_cast<char*>(data) + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
 }
