@@ -22,11 +22,22 @@ PUBLISHED_SPEED_UPS = {
     "rn_dropout": 3.97,
     "rn_add_dropout": 3.73,
     "rn_add_dropout_bias": 3.69,
+    "droppath": 1.14,
+    "add_dropout": 1.29,
+    "bias_dropout_add": 1.60,
+    "bias_gelu": 1.41,
+    "bias_swiglu": 1.79,
+    "softmax": 1.44,
+    "scale_mask_softmax_dropout": 1.31,  # its row prints the two times the wrong way round
+    "groupnorm": 2.18,
+    "celu_gn": 3.20,
+    "gn_silu": 5.33,
+    "bn_relu": 1.70,
 }
 
 
 def main() -> None:
-    problems = [(op, WORKLOADS[op].default_shape) for op in PUBLISHED_SPEED_UPS]
+    problems = [runner.Problem(op, WORKLOADS[op].default_shape) for op in PUBLISHED_SPEED_UPS]
     groups = report.measure_all(runner.make_host("torch"), problems)
     print(report.table(groups), end="\n\n")
 

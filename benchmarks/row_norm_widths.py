@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from lightop._bench import report, runner
-from lightop._bench.workloads import WORKLOADS
+from lightop._bench.workloads import ROW_NORMS, WORKLOADS
 from lightop._table import aligned
 
 BYTES_MOVED = 256 << 20
@@ -23,11 +23,11 @@ def shape_for(op: str, width: int) -> tuple[int, ...]:
 
 def main() -> None:
     widths = MODEL_WIDTHS + AWKWARD_WIDTHS
-    problems = [(op, shape_for(op, width)) for width in widths for op in WORKLOADS]
+    problems = [runner.Problem(op, shape_for(op, width)) for width in widths for op in ROW_NORMS]
     groups = report.measure_all(runner.make_host("torch"), problems, "bfloat16", peers=[])
     ratios = (f"{ours.time_us / ours.floor_us:.2f}" for (ours,) in groups)
     print(f"Time over the floor on {groups[0][0].device}")
-    print(aligned([["width", *WORKLOADS], *([str(w), *(next(ratios) for _ in WORKLOADS)] for w in widths)], 0))
+    print(aligned([["width", *ROW_NORMS], *([str(w), *(next(ratios) for _ in ROW_NORMS)] for w in widths)], 0))
     for path in sys.argv[1:]:
         with Path(path).open("w") as file:
             report.write_csv(groups, file)

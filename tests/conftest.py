@@ -1,10 +1,12 @@
 """Chooses the frameworks and devices, and runs each test that takes a driver once for each."""
 
 import importlib.util
+from pathlib import Path
 
 import hypothesis
 
 from harness import drivers
+from lightop import _core
 
 hypothesis.settings.register_profile(
     "lightop", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
@@ -29,6 +31,7 @@ def pytest_addoption(parser):
         default=",".join(installed),
         help="of c (the C ABI), torch, paddle and oneflow; one that is named and does not work is a failure",
     )
+    parser.addoption("--emulator", type=Path, help="a library built from tests/emulator, whose GPU is then the device")
     parser.addoption("--devices", help="of cpu and cuda; by default all that each framework can use")
 
 
@@ -37,7 +40,7 @@ def chosen_frameworks(config):
 
 
 def chosen_devices(config, framework):
-    chosen = config.getoption("devices")
+    chosen = "emulated" if config.getoption("emulator") else config.getoption("devices")
     return chosen.split(",") if chosen else drivers.driver_class(framework).devices()
 
 
@@ -86,5 +89,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_configure(config):
+    if library := config.getoption("emulator"):
+        _core.LIBRARY_PATH = library.absolute()
     config.addinivalue_line("markers", "cpu: applies to the CPU alone")
     config.addinivalue_line("markers", "cuda: applies to CUDA devices alone")

@@ -7,11 +7,12 @@ import oneflow as flow
 from .._adapter_build import AdapterBuild
 from .._argument_types import check_argument_types
 from .._core import dtype_name
-from .._ops import OPS
+from .._ops import MUTABLE_INPUTS, OPS
 from .._ops.declaration import DTYPES, FLOATS
 
 Tensor = Any
 Dtype = Any
+FLOAT32 = flow.float32
 
 _call = AdapterBuild("oneflow").import_module().call
 
@@ -30,11 +31,27 @@ def call(op: str, *arguments: Any) -> Any:
         if dtype is not None and not isinstance(dtype, flow.dtype):
             check_argument_types(op, arguments, flow.Tensor, flow.dtype)
         converted[position] = 0 if dtype is None else DTYPES.index(dtype_name(dtype))
+    strided = _strided_among_updated(op, arguments)
+    for position in strided:
+        converted[position] = arguments[position].contiguous()
     try:
-        return _call(_OP_INDICES[op], tuple(converted))
+        outputs = _call(_OP_INDICES[op], tuple(converted))
     except TypeError:
         check_argument_types(op, arguments, flow.Tensor, flow.dtype)
         raise
+    for position in strided:
+        arguments[position].copy_(converted[position])
+    return outputs
+
+
+def _strided_among_updated(op: str, arguments: tuple[Any, ...]) -> list[int]:
+    """OneFlow would update a copy of a strided or a split tensor, and then drop it."""
+    updated = [position for position in MUTABLE_INPUTS[op] if is_tensor(arguments[position])]
+    for position in updated:
+        if arguments[position].is_global and any(sbp != flow.sbp.broadcast for sbp in arguments[position].sbp):
+            name, given = OPS[op].inputs[position].name, arguments[position].sbp
+            raise ValueError(f"lightop.{op}: {name} is updated in place, so it must be broadcast, got {given}")
+    return [position for position in updated if not arguments[position].is_contiguous()]
 
 
 def is_tensor(value: object) -> bool:
@@ -65,17 +82,19 @@ def _call_site_generator() -> Any:
     return generator
 
 
-def _in_autocast(*tensors: Tensor) -> bool:
-    return flow.is_autocast_enabled() and all(is_tensor(t) and dtype_name(t.dtype) in FLOATS for t in tensors)
+def is_channels_last(x: Tensor) -> bool:
+    return False  # a user op's inputs arrive dense
 
 
-def autocast_norm_dtype(norm: str, x: Tensor) -> Dtype | None:
-    """The dtype of OneFlow's own norm of x under autocast, or None outside it."""
-    return x.dtype if _in_autocast(x) else None
+def wants_gradient(tensor: Tensor | None) -> bool:
+    return isinstance(tensor, flow.Tensor) and tensor.requires_grad and flow.is_grad_enabled()
 
 
-def autocast_sum_dtype(x: Tensor, *others: Tensor) -> Dtype | None:
-    """The dtype of the tensors' sum under autocast, or None outside it."""
-    if not _in_autocast(x, *others):
+def autocast_dtype(operator: str, x: Tensor, *others: Tensor | None) -> Dtype | None:
+    """Under autocast, the dtype that OneFlow's own `operator` would give the sum of the tensors. None outside it."""
+    if not flow.is_autocast_enabled():
         return None
-    return x.dtype if all(tensor.dtype == x.dtype for tensor in others) else flow.float32
+    tensors = [x, *(tensor for tensor in others if tensor is not None)]
+    if not all(is_tensor(tensor) and dtype_name(tensor.dtype) in FLOATS for tensor in tensors):
+        return None
+    return x.dtype if all(tensor.dtype == x.dtype for tensor in tensors) else flow.float32

@@ -11,4 +11,4 @@ from .functional import *  # noqa: F403
 __all__ = [*functional.__all__, "nn", "optimize"]
 
 # to_static would rewrite this package's Python, which has no control flow on tensors and gains nothing.
-paddle.jit.ignore_module([module for name, module in list(sys.modules.items()) if name.startswith(f"{__name__}.")])
+paddle.jit.ignore_module([module for name, module in list(sys.modules.items()) if name.startswith("lightop.")])

@@ -1,7 +1,7 @@
 """Paddle's side of the shared functions, in dygraph and in static programs."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
@@ -11,11 +11,12 @@ from paddle.utils.cpp_extension.extension_utils import load_op_meta_info_and_reg
 from .._adapter_build import AdapterBuild
 from .._argument_types import check_argument_types
 from .._core import TensorType, dtype_name, output_dtypes
-from .._ops import OPS
+from .._ops import MUTABLE_INPUTS, OPS
 from .._ops.declaration import DTYPES, FLOATS, FOR_BACKWARD, Op
 
 Tensor = Any  # a paddle.Tensor, or in a static program a paddle.pir.Value
 Dtype = Any
+FLOAT32 = paddle.float32
 
 load_op_meta_info_and_register_op(str(AdapterBuild("paddle").ensure()))
 
@@ -33,7 +34,7 @@ def call(op: str, *arguments: Any) -> Any:
         tensors = arguments[: len(OPS[op].inputs)]
         recording = paddle.is_grad_enabled()
         wanted = [recording and tensor is not None and not tensor.stop_gradient for tensor in tensors]
-        return paddle._C_ops._run_custom_op(f"lightop_{op}", *tensors, *_attributes(OPS[op], arguments, wanted))
+        return _run_now(OPS[op], tensors, _attributes(OPS[op], arguments, wanted))
     except (AttributeError, TypeError, ValueError):
         check_argument_types(op, arguments, paddle.Tensor, _DTYPE_TYPES)
         raise
@@ -52,14 +53,30 @@ def _add_to_program(op: Op, arguments: tuple[Any, ...]) -> Any:
     return paddle._C_ops._run_custom_op(f"lightop_{op.name}", *inputs, *_attributes(op, arguments, wanted))
 
 
+def _run_now(op: Op, inputs: Sequence[Tensor | None], attributes: list[Any]) -> Any:
+    if not MUTABLE_INPUTS[op.name]:
+        return paddle._C_ops._run_custom_op(f"lightop_{op.name}", *inputs, *attributes)
+    # Paddle would make what is updated in place a result that requires a gradient. It would also update a
+    # dense copy of a strided tensor, and then drop it.
+    given, updated = list(inputs), {i: tensor for i in MUTABLE_INPUTS[op.name] if (tensor := inputs[i]) is not None}
+    for i, tensor in updated.items():
+        given[i] = tensor.detach() if tensor.is_contiguous() else tensor.clone().contiguous()
+    outputs = paddle._C_ops._run_custom_op(f"lightop_{op.name}", *given, *attributes)
+    for i, tensor in updated.items():
+        if not tensor.is_contiguous():
+            tensor[:] = given[i]
+    return outputs
+
+
 def _attributes(op: Op, arguments: tuple[Any, ...], wanted_grads: list[bool]) -> list[Any]:
-    """The declared attributes, and the two that csrc/ops.cpp adds."""
+    """The declared attributes, and the three that csrc/ops.cpp adds."""
     tensors, values = arguments[: len(op.inputs)], arguments[len(op.inputs) :]
     return [
         *(_CONVERTERS[attr.kind](value) for attr, value in zip(op.attrs, values, strict=False)),
         *([any(wanted_grads)] if FOR_BACKWARD in op.attrs else []),
         [0 if tensor is None else _dtype_code(tensor.dtype) for tensor in tensors],
         sum(flag << index for index, flag in enumerate(wanted_grads)),
+        False,
     ]
 
 
@@ -90,27 +107,29 @@ def draw_seed(x: Tensor) -> Tensor:
     return paddle._C_ops.randint(0, (1 << 31) - 1, [2], paddle.int64, x.place)
 
 
-def _in_amp(*tensors: Tensor) -> bool:
-    if core._get_amp_attrs()._amp_level == core.AmpLevel.O0:
-        return False
-    return all(is_tensor(tensor) and dtype_name(tensor.dtype) in FLOATS for tensor in tensors)
+def is_channels_last(x: Tensor) -> bool:
+    return False  # a custom op's inputs arrive dense
 
 
-def autocast_norm_dtype(norm: str, x: Tensor) -> Dtype | None:
-    """The dtype of Paddle's own norm of x under AMP, or None outside it."""
-    if not _in_amp(x):
-        return None
-    run_in_float32 = core._get_amp_op_list()[1]
-    # Paddle has no RMS norm in its lists: users compose it, and the mean decides.
-    return paddle.float32 if {"layernorm": "layer_norm", "rmsnorm": "mean"}[norm] in run_in_float32 else x.dtype
+def wants_gradient(tensor: Tensor | None) -> bool:
+    return tensor is not None and is_tensor(tensor) and not tensor.stop_gradient and paddle.is_grad_enabled()
 
 
-def autocast_sum_dtype(x: Tensor, *others: Tensor) -> Dtype | None:
-    """The dtype of the tensors' sum under AMP, or None outside it."""
-    if not _in_amp(x, *others):
-        return None
-    if all(tensor.dtype == x.dtype for tensor in others):
-        return x.dtype
+# Paddle has no RMS norm in its AMP lists: users compose it, and the mean decides.
+_AMP_NAMES = {"rms_norm": "mean", "softrelu": "softplus", "power": "pow"}
+
+
+def autocast_dtype(operator: str, x: Tensor, *others: Tensor | None) -> Dtype | None:
+    """Under AMP, the dtype that Paddle's own `operator` would give the sum of the tensors. None outside it."""
     amp = core._get_amp_attrs()
+    if amp._amp_level == core.AmpLevel.O0:
+        return None
+    tensors = [x, *(tensor for tensor in others if tensor is not None)]
+    if not all(is_tensor(tensor) and dtype_name(tensor.dtype) in FLOATS for tensor in tensors):
+        return None
+    if _AMP_NAMES.get(operator, operator) in core._get_amp_op_list()[1]:
+        return paddle.float32
+    if all(tensor.dtype == x.dtype for tensor in tensors):
+        return x.dtype
     promotes = amp._amp_level != core.AmpLevel.O2 or amp._use_promote
     return paddle.float32 if promotes else getattr(paddle, amp._amp_dtype)

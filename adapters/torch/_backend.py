@@ -12,32 +12,53 @@ from .._argument_types import check_argument_types
 from .._ops import OPS
 from . import _fake
 
-__all__ = ["Dtype", "Tensor", "autocast_norm_dtype", "autocast_sum_dtype", "call", "cast", "draw_seed", "is_tensor"]
+__all__ = [
+    "FLOAT32",
+    "Dtype",
+    "Tensor",
+    "autocast_dtype",
+    "call",
+    "cast",
+    "draw_seed",
+    "is_channels_last",
+    "is_tensor",
+    "wants_gradient",
+]
 
 Dtype = torch.dtype
+FLOAT32 = torch.float32
 
 _native = AdapterBuild("torch").import_module()
 _fake.register()
 
 _OP_INDICES = {name: index for index, name in enumerate(OPS)}
 _OVERLOADS = {name: getattr(torch.ops.lightop, name).default for name in OPS}
+_HAVE_ONE_OUTPUT = frozenset(name for name, op in OPS.items() if len(op.outputs) == 1)
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-# Which norms autocast runs in float32 differs by device and by release, so ask the dispatcher.
-_AUTOCAST_TO_FLOAT32 = {
-    (norm, device): torch._C._dispatch_has_kernel_for_dispatch_key(native, f"Autocast{device.upper()}")
-    for norm, native in (("layernorm", "aten::layer_norm"), ("rmsnorm", "aten::rms_norm"))
-    for device in ("cpu", "cuda")
+_MAY_AUTOCAST_TO_FLOAT32 = {
+    **{name: f"aten::{name}" for name in ("layer_norm", "rms_norm", "group_norm")},
+    **{name: f"aten::{name}.int" for name in ("softmax", "log_softmax")},
+    "softrelu": "aten::softplus",
+    "power": "aten::pow.Tensor_Scalar",
 }
+# Which of them do differs by device and by release, so ask the dispatcher.
+_AUTOCAST_TO_FLOAT32 = frozenset(
+    (operator, device)
+    for operator, native in _MAY_AUTOCAST_TO_FLOAT32.items()
+    for device in ("cpu", "cuda")
+    if torch._C._dispatch_has_kernel_for_dispatch_key(native, f"Autocast{device.upper()}")
+)
 
 
 def call(op: str, *arguments: object) -> Any:
     if not is_dynamo_compiling() and (outputs := _native.try_call(_OP_INDICES[op], arguments)) is not None:
         return outputs
     try:
-        return _OVERLOADS[op](*arguments)
+        outputs = _OVERLOADS[op](*arguments)
     except RuntimeError:
         check_argument_types(op, arguments, Tensor, Dtype)
         raise
+    return (outputs,) if op in _HAVE_ONE_OUTPUT else outputs
 
 
 def is_tensor(value: object) -> bool:
@@ -53,23 +74,23 @@ def draw_seed(x: Tensor) -> Tensor:
     return seed if seed is not None else torch.randint(1 << 31, (2,), device=x.device)
 
 
-def _autocast_device(x: object) -> str | None:
-    if not _is_any_autocast_enabled() or not isinstance(x, Tensor):
+def is_channels_last(x: Tensor) -> bool:
+    """Whether a 4-D or 5-D tensor keeps axis 1 innermost, so that results should too."""
+    return isinstance(x, Tensor) and x.dim() in (4, 5) and bool(x.stride(1) == 1) and not x.is_contiguous()
+
+
+def wants_gradient(tensor: Tensor | None) -> bool:
+    return isinstance(tensor, Tensor) and tensor.requires_grad and torch.is_grad_enabled()
+
+
+def autocast_dtype(operator: str, x: Tensor, *others: Tensor | None) -> Dtype | None:
+    """Under autocast, the dtype that PyTorch's own `operator` would give the sum of the tensors. None outside it."""
+    if not _is_any_autocast_enabled():
         return None
-    device = x.device.type
-    return device if device in ("cpu", "cuda") and torch.is_autocast_enabled(device) else None
-
-
-def autocast_norm_dtype(norm: str, x: Tensor) -> Dtype | None:
-    """The dtype of PyTorch's own norm of x under autocast, or None outside it."""
-    device = _autocast_device(x)
-    if device is None or x.dtype not in _FLOATS:
+    tensors = [x, *(tensor for tensor in others if tensor is not None)]
+    if not all(isinstance(tensor, Tensor) and tensor.dtype in _FLOATS for tensor in tensors):
         return None
-    return torch.float32 if _AUTOCAST_TO_FLOAT32[norm, device] else x.dtype
-
-
-def autocast_sum_dtype(x: Tensor, *others: Tensor) -> Dtype | None:
-    """The dtype of the tensors' sum under autocast, or None outside it."""
-    if _autocast_device(x) is None or not all(is_tensor(t) and t.dtype in _FLOATS for t in (x, *others)):
+    if x.device.type not in ("cpu", "cuda") or not torch.is_autocast_enabled(x.device.type):
         return None
-    return x.dtype if all(t.dtype == x.dtype for t in others) else torch.float32
+    mixed = any(tensor.dtype != x.dtype for tensor in tensors)
+    return torch.float32 if mixed or (operator, x.device.type) in _AUTOCAST_TO_FLOAT32 else x.dtype

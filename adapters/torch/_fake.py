@@ -11,14 +11,15 @@ import torch
 
 from .. import _core
 from .._ops import OPS
-from .._ops.declaration import Axes, Op, Shape
+from .._ops.declaration import Axes, Op, Output, Shape
 
 
-def _bind(pattern: Shape, shape: tuple[int, ...], extents: dict[Axes | int, tuple[int, ...]]) -> None:
+def _bind(pattern: Shape, shape: tuple[int, ...], known: dict[str, Any]) -> None:
     start = 0
     for axes in pattern:
         count = len(shape) - len(pattern) + 1 if isinstance(axes, Axes) and axes.variadic else 1
-        extents.setdefault(axes, shape[start : start + count])
+        if isinstance(axes, Axes):
+            known.setdefault(axes.name, shape[start : start + count])
         start += count
 
 
@@ -27,7 +28,7 @@ def _tensor_type(tensor: torch.Tensor) -> _core.TensorType:
     return _core.TensorType([n if isinstance(n, int) else None for n in tensor.shape], _core.dtype_name(tensor.dtype))
 
 
-def _fake_outputs(op: Op, *arguments: Any) -> tuple[torch.Tensor | None, ...]:
+def _fake_outputs(op: Op, *arguments: Any) -> Any:
     tensors = arguments[: len(op.inputs)]
     values = [0 if isinstance(value, torch.SymInt) else value for value in arguments[len(tensors) :]]
     attrs = {attr.name: value for attr, value in zip(op.attrs, values, strict=False)}
@@ -35,19 +36,25 @@ def _fake_outputs(op: Op, *arguments: Any) -> tuple[torch.Tensor | None, ...]:
 
     present = [(spec, tensor) for spec, tensor in zip(op.inputs, tensors, strict=False) if tensor is not None]
     first = present[0][1]
-    extents: dict[Axes | int, tuple[int, ...]] = {}
+    known: dict[str, Any] = {attr.name: attr.default for attr in op.attrs} | attrs
+    known |= {spec.name: tensor.shape for spec, tensor in present}
     for spec, tensor in present:
         if tensor.device != first.device:
             raise ValueError(
                 f"lightop.{op.name}: {spec.name} must be on {first.device} like the other tensors, got {tensor.device}"
             )
-        _bind(spec.shape, tuple(tensor.shape), extents)
+        _bind(spec.shape, tuple(tensor.shape), known)
+    known |= {axes.name: (axes.derived.value(known),) for axes in op.axes if axes.derived}
 
-    def allocate(pattern: Shape, dtype: str) -> torch.Tensor:
-        shape = [n for axes in pattern for n in ((axes,) if isinstance(axes, int) else extents[axes])]
-        return first.new_empty(shape, dtype=getattr(torch, dtype))
+    def allocate(output: Output, dtype: str) -> torch.Tensor:
+        shape = [n for axes in output.shape for n in ((axes,) if isinstance(axes, int) else known[axes.name])]
+        order = list(range(len(shape)))
+        if output.channels_last and output.channels_last.value(known):
+            order.append(order.pop(1))
+        return torch.empty_permuted(shape, order, dtype=getattr(torch, dtype), device=first.device)
 
-    return tuple(allocate(t.shape, dtype) if dtype else None for t, dtype in zip(op.outputs, dtypes, strict=True))
+    outputs = tuple(allocate(t, dtype) if dtype else None for t, dtype in zip(op.outputs, dtypes, strict=True))
+    return outputs if len(outputs) > 1 else outputs[0]
 
 
 def register() -> None:

@@ -7,6 +7,8 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <algorithm>
+
 #include "gpu/warp.cuh"
 
 namespace lightop::gpu {
@@ -32,6 +34,31 @@ LIGHTOP_DEVICE void unrolled(Body body) {
   for (int i = 0; i < kCount; ++i) body(i);
 }
 
+template <int kSize>
+LIGHTOP_DEVICE Chunk<kSize> filled(float value) {
+  Chunk<kSize> chunk;
+  unrolled<kSize>([&](int i) { chunk[i] = value; });
+  return chunk;
+}
+
+template <int kSize>
+LIGHTOP_DEVICE void add(Chunk<kSize>& total, const Chunk<kSize>& addend) {
+  unrolled<kSize>([&](int i) { total[i] += addend[i]; });
+}
+
+template <int kSize>
+LIGHTOP_DEVICE void multiply(Chunk<kSize>& product, const Chunk<kSize>& factor) {
+  unrolled<kSize>([&](int i) { product[i] *= factor[i]; });
+}
+
+// Passes over NaNs.
+template <int kSize>
+LIGHTOP_DEVICE float largest(const Chunk<kSize>& chunk) {
+  float best = chunk[0];
+  unrolled<kSize - 1>([&](int i) { best = fmaxf(best, chunk[i + 1]); });
+  return best;
+}
+
 LIGHTOP_DEVICE float2 unpack_pair(uint32_t word, Dtype dtype) {
   if (dtype == LIGHTOP_BFLOAT16) return {__uint_as_float(word << 16), __uint_as_float(word & 0xFFFF0000)};
   return __half22float2(reinterpret_cast<const __half2&>(word));
@@ -50,6 +77,7 @@ template <int kSize>
 LIGHTOP_DEVICE Chunk<kSize> unpack(const RawChunk<kSize>& raw, Dtype dtype) {
   Chunk<kSize> chunk;
   auto unpack_as = [&](Dtype narrow) {
+    if (kSize == 1) chunk[0] = unpack_pair(raw.words[0], narrow).x;
     unrolled<kSize / 2>([&](int i) {
       const float2 pair = unpack_pair(raw.words[i], narrow);
       chunk[2 * i] = pair.x, chunk[2 * i + 1] = pair.y;
@@ -70,6 +98,7 @@ LIGHTOP_DEVICE RawChunk<kSize> pack(const Chunk<kSize>& chunk, Dtype dtype) {
   RawChunk<kSize> raw;
   unrolled<kSize>([&](int i) { raw.words[i] = __float_as_uint(chunk[i]); });
   auto pack_as = [&](Dtype narrow) {
+    if (kSize == 1) raw.words[0] = pack_pair(chunk[0], 0, narrow);
     unrolled<kSize / 2>([&](int i) { raw.words[i] = pack_pair(chunk[2 * i], chunk[2 * i + 1], narrow); });
   };
   if (dtype == LIGHTOP_BFLOAT16) {
@@ -82,7 +111,7 @@ LIGHTOP_DEVICE RawChunk<kSize> pack(const Chunk<kSize>& chunk, Dtype dtype) {
 
 // The alignment that load_whole and store_whole need.
 LIGHTOP_HOST_DEVICE constexpr int chunk_alignment(int size, Dtype dtype) {
-  return size * float_bytes(dtype) < 16 ? 8 : 16;
+  return std::min(size * float_bytes(dtype), 16);
 }
 
 LIGHTOP_HOST_DEVICE bool is_aligned(const void* address, int bytes) {
@@ -118,7 +147,10 @@ LIGHTOP_DEVICE void store_words(char* address, const uint32_t* words) {
 template <int kSize>
 LIGHTOP_DEVICE RawChunk<kSize> load_whole(const char* address, Dtype dtype) {
   RawChunk<kSize> raw{};
-  if (dtype == LIGHTOP_FLOAT32) {
+  if constexpr (kSize == 1) {
+    raw.words[0] = dtype == LIGHTOP_FLOAT32 ? *reinterpret_cast<const uint32_t*>(address)
+                                            : *reinterpret_cast<const uint16_t*>(address);
+  } else if (dtype == LIGHTOP_FLOAT32) {
     load_words<kSize>(address, raw.words);
   } else {
     load_words<kSize / 2>(address, raw.words);
@@ -130,6 +162,8 @@ template <int kSize>
 LIGHTOP_DEVICE void store_whole(char* address, Dtype dtype, const RawChunk<kSize>& raw) {
   if (dtype == LIGHTOP_FLOAT32) {
     store_words<kSize>(address, raw.words);
+  } else if constexpr (kSize == 1) {
+    *reinterpret_cast<uint16_t*>(address) = raw.words[0];
   } else {
     store_words<kSize / 2>(address, raw.words);
   }
@@ -149,8 +183,8 @@ LIGHTOP_DEVICE ElementSet elements_within(Int first, Int width) {
 }
 
 template <int kSize>
-LIGHTOP_DEVICE void keep_only(ElementSet elements, Chunk<kSize>& chunk) {
-  unrolled<kSize>([&](int i) { chunk[i] = elements >> i & 1 ? chunk[i] : 0.f; });
+LIGHTOP_DEVICE void keep_only(ElementSet elements, Chunk<kSize>& chunk, float filler = 0) {
+  unrolled<kSize>([&](int i) { chunk[i] = elements >> i & 1 ? chunk[i] : filler; });
 }
 
 template <int kSize>

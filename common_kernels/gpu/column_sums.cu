@@ -13,7 +13,7 @@ struct Sums {
 };
 
 __global__ void __launch_bounds__(kQuads* kSlices)
-    add_partial_rows(const __grid_constant__ Sums sums, int rows, int64_t width) {
+    add_partial_rows(const __grid_constant__ Sums sums, int64_t rows, int64_t width) {
   __shared__ __align__(16) float slice_totals[kSlices][kColumns];
   const ColumnSum& sum = sums.items[blockIdx.y];
   const int quad = threadIdx.x % kQuads, slice = threadIdx.x / kQuads;
@@ -22,10 +22,10 @@ __global__ void __launch_bounds__(kQuads* kSlices)
     const int64_t column = strip + 4 * quad;
     float4 total{};
 #pragma unroll 1
-    for (int first = slice; first < rows && column < width; first += kSlices * kLoadsInFlight) {
+    for (int64_t first = slice; first < rows && column < width; first += kSlices * kLoadsInFlight) {
       float4 parts[kLoadsInFlight] = {};
       unrolled<kLoadsInFlight>([&](int i) {
-        const int row = first + i * kSlices;
+        const int64_t row = first + i * kSlices;
         if (row < rows) parts[i] = *reinterpret_cast<const float4*>(sum.partials + row * pitch + column);
       });
       unrolled<kLoadsInFlight>([&](int i) {
@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kQuads* kSlices)
 
 }  // namespace
 
-void finish_column_sums(std::initializer_list<ColumnSum> sums, int rows, int64_t width, const Launch& launch) {
+void finish_column_sums(std::initializer_list<ColumnSum> sums, int64_t rows, int64_t width, const Launch& launch) {
   Sums present{};
   Grid grid = striding_grid(ceil_div(width, kColumns) * kQuads * kSlices, kQuads * kSlices, launch);
   grid.blocks.y = 0;

@@ -23,6 +23,10 @@ struct ColumnSum {
     return (width + 3) & ~3;
   }
 
+  LIGHTOP_DEVICE float& partial(int64_t row, int64_t column, int64_t width) const {
+    return partials[row * pitch(width) + column];
+  }
+
   float* partials = nullptr;
   Matrix output;
 };
@@ -30,6 +34,6 @@ struct ColumnSum {
 constexpr int kMaxColumnSums = 3;
 
 // Writes each present sum's output from its first `rows` partial rows.
-void finish_column_sums(std::initializer_list<ColumnSum> sums, int rows, int64_t width, const Launch& launch);
+void finish_column_sums(std::initializer_list<ColumnSum> sums, int64_t rows, int64_t width, const Launch& launch);
 
 }  // namespace lightop::gpu

@@ -36,6 +36,16 @@ LIGHTOP_DEVICE MaskChunk<kSize> aligned_mask(uint64_t position, uint64_t seed) {
   }
 }
 
+// `first` is the global index of the chunk's first element, and a multiple of its size.
+template <int kSize>
+LIGHTOP_DEVICE void apply_dropout(const Dropout& dropout, uint64_t first, uint64_t seed, Chunk<kSize>& chunk) {
+  if constexpr (kSize == 1) {
+    chunk[0] *= dropout.multiplier(first, seed);
+  } else {
+    aligned_mask<kSize>(first / kSize, seed).apply(dropout, chunk);
+  }
+}
+
 LIGHTOP_DEVICE MaskChunk<philox::kFields> unaligned_mask(uint64_t first, uint64_t seed) {
   const int skipped = first % philox::kFields;
   auto mask = aligned_mask<philox::kFields>(first / philox::kFields, seed);

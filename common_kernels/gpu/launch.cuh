@@ -5,12 +5,21 @@
 #include <atomic>
 
 #include "gpu/device.h"
+#include "gpu/warp.cuh"
 #include "runtime/launch.h"
+#include "runtime/tensor.h"
 
 namespace lightop::gpu {
 
 // What a kernel may declare statically, beside the largest dynamic allocation.
 constexpr int kStaticSharedBytes = 5 * 1024;
+
+// A second sweep goes last to first, to find the end of the first still in L2.
+enum class Order { kAscending, kDescending };
+
+// A kernel that reduces and then uses the result does both at once where a block has all that it reduces.
+// Otherwise it is launched twice, and the first launch leaves records for the second.
+enum class Phases { kMeasure, kApply, kBoth };
 
 struct Grid {
   dim3 blocks, threads;
@@ -24,6 +33,22 @@ inline cudaStream_t stream_of(const Launch& launch) { return static_cast<cudaStr
 
 inline void fill_zero(void* data, size_t bytes, const Launch& launch) {
   if (bytes > 0) check(cudaMemsetAsync(data, 0, bytes, stream_of(launch)), "clearing memory");
+}
+
+inline void fill_zero(const Tensor& output, const Launch& launch) {
+  if (output) fill_zero(output.data(), output.elements() * dtype_bytes(output.dtype()), launch);
+}
+
+// A block for each task, or for every so many of them if one each would overflow the grid.
+inline Grid task_grid(int64_t tasks, int block_threads) {
+  constexpr int64_t kMaxBlocks = 1 << 20;
+  return {dim3(std::min(tasks, kMaxBlocks)), dim3(block_threads)};
+}
+
+template <class Body>
+LIGHTOP_DEVICE void for_each_block_task(int64_t tasks, Body body) {
+#pragma unroll 1
+  for (int64_t task = blockIdx.x; task < tasks; task += gridDim.x) body(task);
 }
 
 // A grid for a kernel that strides over its work, so that no size can overflow a grid dimension.
@@ -51,6 +76,13 @@ void enqueue(const Grid& grid, const Launch& launch, const Args&... args) {
   const cudaLaunchConfig_t config{grid.blocks,       grid.threads, static_cast<size_t>(grid.shared_bytes),
                                   stream_of(launch), &cluster,     grid.cluster_size > 1 ? 1u : 0u};
   check(cudaLaunchKernelEx(&config, kKernel, args...), "launching a kernel");
+}
+
+// For a kernel whose last argument is its Phases, and which cuts what it reduces into `parts`.
+template <auto kKernel, class... Args>
+void enqueue_phases(int parts, const Grid& grid, const Launch& launch, const Args&... args) {
+  if (parts > 1) enqueue<kKernel>(grid, launch, args..., Phases::kMeasure);
+  enqueue<kKernel>(grid, launch, args..., parts > 1 ? Phases::kApply : Phases::kBoth);
 }
 
 }  // namespace lightop::gpu

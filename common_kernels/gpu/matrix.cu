@@ -27,17 +27,19 @@ __global__ void __launch_bounds__(kThreads) copy_rows(const __grid_constant__ St
 
 }  // namespace
 
-AsMatrix::AsMatrix(const Tensor& tensor, Launch& launch) : tensor_(tensor), matrix_(dense_matrix(tensor)) {
-  if (!tensor) return;
+AsMatrix::AsMatrix(const Tensor& tensor, Launch& launch, Spacing wanted)
+    : source_(tensor), matrix_(dense_matrix(tensor)) {
+  if (!tensor || tensor.is_dense()) return;
   const StridedRows source(tensor);
-  const int64_t rows = tensor.rows(), width = tensor.size(-1);
+  const int64_t rows = tensor.rows(), width = tensor.width();
   const int64_t spacing = rows > 1 ? source.row_offset.spacing() : width;
-  if (source.row_offset.evenly_spaced() && source.column_stride == 1) {
+  const bool stays_spaced = wanted == kEven && source.row_offset.evenly_spaced();
+  if (stays_spaced && source.column_stride == 1) {
     matrix_.row_bytes = spacing * float_bytes(source.dtype);
     return;
   }
   // The gradient of a sum is one value, broadcast: one copied row serves for all.
-  const bool rows_repeat = source.row_offset.evenly_spaced() && spacing == 0;
+  const bool rows_repeat = stays_spaced && spacing == 0;
   copied_rows_ = rows_repeat ? 1 : rows;
   matrix_.data = launch.take<char>(copied_rows_ * matrix_.row_bytes);
   if (rows_repeat) matrix_.row_bytes = 0;
@@ -45,8 +47,8 @@ AsMatrix::AsMatrix(const Tensor& tensor, Launch& launch) : tensor_(tensor), matr
 
 void AsMatrix::prepare(const Launch& launch) const {
   if (copied_rows_ == 0) return;
-  const StridedRows source(tensor_);
-  const int64_t width = tensor_.size(-1);
+  const StridedRows source(source_.tensor());
+  const int64_t width = source_.tensor().width();
   const bool down_columns = source.column_stride > 1 && source.row_offset.spacing() == 1;
   const Grid grid = striding_grid(copied_rows_ * ceil_div(width, kChunkSize), kThreads, launch);
   enqueue<copy_rows>(grid, launch, source, matrix_, copied_rows_, width, down_columns);

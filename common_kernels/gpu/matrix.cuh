@@ -4,6 +4,7 @@
 #include "gpu/chunk.cuh"
 #include "runtime/launch.h"
 #include "runtime/rows.h"
+#include "runtime/view.h"
 
 namespace lightop::gpu {
 
@@ -37,10 +38,10 @@ struct Vector {
   template <int kSize, bool kUsuallyWhole = false>
   LIGHTOP_DEVICE RawChunk<kSize> load(int64_t first, ElementSet elements) const {
     if (!*this || !elements) return {};
-    const char* address = data + first * stride * float_bytes(dtype);
-    if (!kUsuallyWhole) return load_some<kSize>(address, dtype, elements, stride);
-    if (moves_whole<kSize>(address, dtype, elements, stride)) return load_whole<kSize>(address, dtype);
-    return load_each_out_of_line<kSize>(address, dtype, elements, stride);
+    const char* source = address(first);
+    if (!kUsuallyWhole) return load_some<kSize>(source, dtype, elements, stride);
+    if (moves_whole<kSize>(source, dtype, elements, stride)) return load_whole<kSize>(source, dtype);
+    return load_each_out_of_line<kSize>(source, dtype, elements, stride);
   }
   template <int kSize>
   LIGHTOP_DEVICE Chunk<kSize> unpack_or(float neutral, const RawChunk<kSize>& raw) const {
@@ -49,7 +50,16 @@ struct Vector {
     return chunk;
   }
 
-  const char* data;
+  LIGHTOP_DEVICE float at(int64_t index, float neutral = 0) const {
+    return *this ? unpack(load_whole<1>(address(index), dtype), dtype)[0] : neutral;
+  }
+  // Does nothing for an absent vector.
+  LIGHTOP_DEVICE void set(int64_t index, float value) const {
+    if (*this) store_whole(address(index), dtype, pack(Chunk<1>{value}, dtype));
+  }
+  LIGHTOP_DEVICE char* address(int64_t index) const { return data + index * stride * float_bytes(dtype); }
+
+  char* data;
   int64_t stride;
   Dtype dtype;
 };
@@ -57,14 +67,19 @@ struct Vector {
 // Sees a tensor as a Matrix: in place where its strides allow, else through a copy in the workspace.
 class AsMatrix {
  public:
-  AsMatrix(const Tensor& tensor, Launch& launch);
+  // With kDense, nothing lies between the rows, so that they can be cut up differently.
+  enum Spacing { kEven, kDense };
+
+  AsMatrix(const Tensor& tensor, Launch& launch, Spacing spacing = kEven);
 
   const Matrix& matrix() const { return matrix_; }
+  // Only if the spacing is dense.
+  Matrix with_width(int64_t width) const { return {matrix_.data, width * float_bytes(matrix_.dtype), matrix_.dtype}; }
   // Enqueues the copy, if there is one.
   void prepare(const Launch& launch) const;
 
  private:
-  Tensor tensor_;
+  View source_;
   Matrix matrix_;
   int64_t copied_rows_ = 0;
 };
@@ -72,7 +87,7 @@ class AsMatrix {
 // For outputs, which are always dense.
 inline Matrix dense_matrix(const Tensor& tensor) {
   if (!tensor) return {};
-  return {tensor.data(), tensor.size(-1) * float_bytes(tensor.dtype()), tensor.dtype()};
+  return {tensor.data(), tensor.width() * float_bytes(tensor.dtype()), tensor.dtype()};
 }
 
 }  // namespace lightop::gpu

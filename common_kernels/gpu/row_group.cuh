@@ -11,11 +11,10 @@
 #include <algorithm>
 
 #include "gpu/column_sums.cuh"
+#include "gpu/launch.cuh"
 #include "gpu/row_plan.h"
 
 namespace lightop::gpu {
-
-enum class Order { kAscending, kDescending };
 
 // Where a thread's first chunk lies in a matrix, at each step.
 struct Cursor {

@@ -13,12 +13,6 @@ constexpr int64_t kMaxRows = int64_t{1} << 30;
 // Bandwidth times latency for one multiprocessor. More only lengthens the queues.
 constexpr int kBytesInFlight = 40 * 1024;
 
-int next_power_of_two(int value) {
-  int power = 1;
-  while (power < value) power *= 2;
-  return power;
-}
-
 std::optional<RowPlan> plan_for_cluster(int cluster_size, int64_t rows, int64_t width, RowShare share,
                                         RowTraffic traffic, const DeviceInfo& device) {
   // A ragged row starts part-way into a chunk. The pattern of starts repeats after `period` rows.

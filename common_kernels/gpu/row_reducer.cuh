@@ -1,4 +1,4 @@
-// Sums over the threads that share a row, in a fixed order, and gives each of them the result.
+// Reduces over the threads that share a row, in a fixed order, and gives each of them the result.
 //
 // Lanes combine by shuffles. Warps then post their totals to a mailbox and meet once: at a barrier of
 // their own group, or across a cluster at an mbarrier that counts the posted bytes. A cluster barrier would
@@ -6,6 +6,7 @@
 // for the last reader.
 #pragma once
 
+#include "gpu/math.cuh"
 #include "gpu/row_plan.h"
 #include "gpu/shared_memory.cuh"
 
@@ -22,11 +23,10 @@ class RowReducer {
   // The whole cluster must construct it.
   LIGHTOP_DEVICE RowReducer(const RowPlan& plan, Shared& shared)
       : plan_(plan), first_mailbox_(pinned_address(&shared.mailboxes[0][0] + threadIdx.y * (plan.row_warps + 1))) {
-#if __CUDA_ARCH__ >= 900
+#if LIGHTOP_HAS_CLUSTERS
     if (plan.cluster_size == 1) return;
-    if (threadIdx.x < 2) asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(mailbox(threadIdx.x)));
-    asm volatile("fence.mbarrier_init.release.cluster;\nbarrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::
-                     : "memory");
+    if (threadIdx.x < 2) ptx::init_byte_counter(mailbox(threadIdx.x));
+    ptx::publish_byte_counters();
 #endif
   }
 
@@ -66,6 +66,20 @@ class RowReducer {
     return total;
   }
 
+  // `sum` is this thread's sum of exp(value - maximum), for a maximum that its lanes() agree on. Returns the
+  // row's maximum, and its sum about that.
+  LIGHTOP_DEVICE float2 merge_exponentials(int step, float maximum, float sum) const {
+    sum_over_lanes(lanes(), sum);
+    if (plan_.row_warps <= 1) return {maximum, sum};
+    const float4* letters = exchange(step, {maximum, sum});
+    float total = 0;
+    for_each_letter(letters, [&](float4 letter) { maximum = fmaxf(maximum, letter.x); });
+    maximum = max_over_lanes(plan_.merging_lanes, maximum);
+    for_each_letter(letters, [&](float4 letter) { total += letter.y * Math::exp(letter.x - maximum); });
+    sum_over_lanes(plan_.merging_lanes, total);
+    return {maximum, total};
+  }
+
  private:
   LIGHTOP_DEVICE uint32_t mailbox(int step) const { return first_mailbox_ + (step & 1) * kMailboxSlots * kSlotBytes; }
 
@@ -83,46 +97,22 @@ class RowReducer {
   LIGHTOP_DEVICE const float4* exchange(int step, float4 letter) const {
     const uint32_t letters = mailbox(step) + kSlotBytes;
     const uint32_t own = letters + (blockIdx.x * blockDim.x + threadIdx.x) / kWarpSize * kSlotBytes;
-#if __CUDA_ARCH__ >= 900
+#if LIGHTOP_HAS_CLUSTERS
     if (plan_.cluster_size > 1) {
       exchange_in_cluster(own, mailbox(step), step >> 1 & 1, letter);
       return shared_at<float4>(letters);
     }
 #endif
     if (lane_id() == 0) *shared_at<float4>(own) = letter;
-    asm volatile("bar.sync %0, %1;" ::"r"(threadIdx.y + 1), "r"(plan_.group_threads) : "memory");
+    ptx::sync_at_barrier(threadIdx.y + 1, plan_.group_threads);
     return shared_at<float4>(letters);
   }
 
-#if __CUDA_ARCH__ >= 900
+#if LIGHTOP_HAS_CLUSTERS
   LIGHTOP_DEVICE void exchange_in_cluster(uint32_t slot, uint32_t arrived, int phase, float4 letter) const {
-    if (threadIdx.x == 0) {
-      asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(arrived), "r"(plan_.row_warps * kSlotBytes)
-                   : "memory");
-    }
-    // Lane i posts to block i.
-    if (lane_id() < plan_.cluster_size) {
-      asm volatile(
-          "{\n"
-          ".reg .b32 slot, arrived;\n"
-          "mapa.shared::cluster.u32 slot, %0, %2;\n"
-          "mapa.shared::cluster.u32 arrived, %1, %2;\n"
-          "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [slot], {%3, %4, %5, %6}, [arrived];\n"
-          "}" ::"r"(slot),
-          "r"(arrived), "r"(lane_id()), "f"(letter.x), "f"(letter.y), "f"(letter.z), "f"(letter.w)
-          : "memory");
-    }
-    for (uint32_t done = 0; !done;) {
-      asm volatile(
-          "{\n"
-          ".reg .pred done;\n"
-          "mbarrier.try_wait.parity.shared.b64 done, [%1], %2;\n"
-          "selp.u32 %0, 1, 0, done;\n"
-          "}"
-          : "=r"(done)
-          : "r"(arrived), "r"(phase)
-          : "memory");
-    }
+    if (threadIdx.x == 0) ptx::expect_bytes(arrived, plan_.row_warps * kSlotBytes);
+    if (lane_id() < plan_.cluster_size) ptx::post_to_block(lane_id(), slot, arrived, letter);
+    ptx::await_bytes(arrived, phase);
     __syncwarp();
   }
 #endif

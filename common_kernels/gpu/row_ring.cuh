@@ -65,7 +65,7 @@ class RowRing {
 
   // Two float32 for each row.
   LIGHTOP_DEVICE void fetch_scalars(const Matrix& matrix, int step) const {
-    copy_async<8>(scalars(), matrix.data + wide_product(group_.row(step), 8), group_.has_row(step) ? 8 : 0);
+    ptx::copy_async<8>(scalars(), matrix.data + wide_product(group_.row(step), 8), group_.has_row(step) ? 8 : 0);
   }
   LIGHTOP_DEVICE float2 read_scalars() const { return *shared_at<float2>(scalars()); }
 
@@ -76,9 +76,9 @@ class RowRing {
 
   LIGHTOP_DEVICE void copy_chunk(const RingInput& input, int step, int chunk, int elements) const {
     if (Config::dtype(input.matrix) == LIGHTOP_FLOAT32) {
-      copy_async<16>(place(input.slot, chunk), source(input, step, chunk), 4 * elements);
+      ptx::copy_async<16>(place(input.slot, chunk), source(input, step, chunk), 4 * elements);
     } else {
-      copy_async<2 * kSize>(place(input.slot, chunk), source(input, step, chunk), 2 * elements);
+      ptx::copy_async<2 * kSize>(place(input.slot, chunk), source(input, step, chunk), 2 * elements);
     }
   }
 
@@ -104,7 +104,7 @@ class RowRing {
   template <class Request>
   LIGHTOP_DEVICE void submit(int step, Request request) {
     request(step);
-    end_copy_batch();
+    ptx::end_copy_batch();
     stage_offset_ += plan_.stage_bytes;
     if (stage_offset_ == plan_.ring_bytes) stage_offset_ = 0;
   }

@@ -34,4 +34,13 @@ LIGHTOP_DEVICE void sum_over_lanes(int lanes, Floats&... values) {
   }
 }
 
+LIGHTOP_DEVICE float max_over_lanes(int lanes, float value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    if (distance >= lanes) break;
+    value = fmaxf(value, __shfl_xor_sync(kWholeWarp, value, distance));
+  }
+  return value;
+}
+
 }  // namespace lightop::gpu

@@ -47,12 +47,32 @@ enum {
   LIGHTOP_OTHER_DTYPE = 13
 };
 
+/* Values of an `act` attribute. The comments say what `act_param` means to those that read it. */
+enum {
+  LIGHTOP_ACT_IDENTITY = 0,
+  LIGHTOP_ACT_RELU = 1,
+  LIGHTOP_ACT_RELU6 = 2,
+  LIGHTOP_ACT_CLIPPED_RELU = 3, /* the ceiling */
+  LIGHTOP_ACT_LEAKY_RELU = 4,   /* the slope below zero */
+  LIGHTOP_ACT_SOFTRELU = 5,
+  LIGHTOP_ACT_ABS = 6,
+  LIGHTOP_ACT_POWER = 7, /* the exponent */
+  LIGHTOP_ACT_SIGMOID = 8,
+  LIGHTOP_ACT_TANH = 9,
+  LIGHTOP_ACT_SILU = 10,
+  LIGHTOP_ACT_GELU = 11,
+  LIGHTOP_ACT_GELU_TANH = 12,
+  LIGHTOP_ACT_HARDSWISH = 13,
+  LIGHTOP_ACT_HARDSIGMOID = 14 /* the slope */
+};
+
 enum { LIGHTOP_CPU = 0, LIGHTOP_CUDA = 1 };
 
 enum { LIGHTOP_ISA_AUTO = 0, LIGHTOP_ISA_BASELINE = 1, LIGHTOP_ISA_AVX2 = 2, LIGHTOP_ISA_AVX512 = 3 };
 
 /* A view of memory on the call's device. A NULL view, or one of dtype LIGHTOP_NONE, is an absent tensor.
- * Inputs may have any strides. Outputs are dense and row-major, and overlap nothing. */
+ * Inputs may have any strides, and only running statistics are written to. Outputs overlap nothing, and have
+ * the strides that lightop_infer gives them: dense, and row-major unless `channels_last` is set. */
 typedef struct lightop_tensor {
   size_t struct_size;
   void* data; /* aligned to one element */

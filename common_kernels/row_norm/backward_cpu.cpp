@@ -102,16 +102,13 @@ class Backward {
 
   // Takes the gradient of z back through the sum, the dropout and the input bias.
   void scatter(int64_t band, Tile tile, float* grad, Buffers& buffers) const {
-    auto add = [&](float* total, const float* addend) {
-      for_each_step(tile.count, [=](auto s) { s.store(total, s.load(total) + s.load(addend)); });
-    };
-    if (grad_sum_) add(grad, read(grad_sum_, tile, buffers.grad_y.values));
+    if (grad_sum_) add_to(grad, read(grad_sum_, tile, buffers.grad_y.values), tile.count);
     write(grad_residual_, tile, grad);
     if (masks_.drops_elements) {
       const float* mask = buffers.mask.values;
       for_each_step(tile.count, [=](auto s) { s.store(grad, s.load(grad) * s.load(mask)); });
     }
-    if (float* grad_input_bias = grad_input_bias_.partial(band, tile)) add(grad_input_bias, grad);
+    if (float* grad_input_bias = grad_input_bias_.partial(band, tile)) add_to(grad_input_bias, grad, tile.count);
     write(grad_x_, tile, grad);
   }
 

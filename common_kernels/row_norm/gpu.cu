@@ -1,55 +1,26 @@
 // Row norms on the GPU: lays out the workspace and chooses between the resident and streaming kernels.
 #include "generated/row_norm_args.h"
 #include "generated/row_norm_backward_args.h"
-#include "gpu/launch.cuh"
+#include "gpu/resident_rows.cuh"
 #include "gpu/row_ring.cuh"
 #include "row_norm/problem.cuh"
 
 namespace lightop::gpu {
 namespace {
 
-using Activations = std::initializer_list<Matrix>;
-
-// The 16-bit dtype that all the activations have, if there is one.
-Dtype resident_dtype(Activations activations) {
-  const Dtype first = activations.begin()->dtype;
-  const bool uniform = std::all_of(activations.begin(), activations.end(),
-                                   [&](const Matrix& matrix) { return !matrix || matrix.dtype == first; });
-  return uniform && first != LIGHTOP_FLOAT32 ? first : kMixedDtypes;
-}
-
 std::optional<RowPlan> best_plan(int64_t rows, int64_t width, Dtype dtype, RowTraffic traffic, const Launch& launch) {
   if (dtype == kMixedDtypes) return plan_rows(rows, width, &kMixedShare, 1, traffic, device_of(launch));
   return plan_rows(rows, width, kUniformShares, uniform_share_count(traffic.tensors == 1), traffic, device_of(launch));
 }
 
-// Returns false, having done nothing, where chunks would straddle a 16-byte line or a Philox block.
+// Returns false if it has done nothing.
 template <class Problem>
-bool try_resident(const Problem& problem, const std::optional<RowPlan>& plan, Activations activations,
+bool try_resident(const Problem& problem, const std::optional<RowPlan>& plan, Matrices activations,
                   const Launch& launch) {
-  if (!plan) return false;
-  const int chunk_size = plan->share.chunk_size;
-  for (const Matrix& matrix : activations) {
-    if (!fits_row_groups(matrix, problem.rows, problem.width, chunk_size)) return false;
-  }
-  if (problem.masks.drops_elements && !problem.masks.global.first_element.congruent(problem.width, chunk_size)) {
+  if (!can_stay_resident(plan, activations, problem.masks.drops_elements ? &problem.masks.global : nullptr))
     return false;
-  }
-  switch (resident_dtype(activations)) {
-    case LIGHTOP_FLOAT16:
-      enqueue_resident<LIGHTOP_FLOAT16>(problem, *plan, launch);
-      break;
-    case LIGHTOP_BFLOAT16:
-      enqueue_resident<LIGHTOP_BFLOAT16>(problem, *plan, launch);
-      break;
-    default:
-      enqueue_resident<kMixedDtypes>(problem, *plan, launch);
-  }
+  with_resident_dtype(activations, [&](auto dtype) { enqueue_resident<dtype()>(problem, *plan, launch); });
   return true;
-}
-
-void fill_zero(const Tensor& tensor, const Launch& launch) {
-  if (tensor) gpu::fill_zero(tensor.data(), tensor.elements() * dtype_bytes(tensor.dtype()), launch);
 }
 
 }  // namespace
@@ -75,8 +46,8 @@ void row_norm(const RowNormArgs& args, Launch& launch) {
                                Vector(args.bias),
                                args.stats.data<float>(),
                                RowNormMasks(args, args.x, launch.context())};
-  const Activations activations = {problem.x, problem.residual, problem.y, problem.sum};
-  const auto plan = best_plan(rows, width, resident_dtype(activations), {args.residual ? 2 : 1, false}, launch);
+  const Matrices activations = {problem.x, problem.residual, problem.y, problem.sum};
+  const auto plan = best_plan(rows, width, uniform_dtype(activations), {args.residual ? 2 : 1, false}, launch);
   // Only run time knows the addresses, so the workspace must serve either kind of kernel.
   float* scratch = launch.take<float>(streaming_scratch_floats(rows, width));
   if (launch.sizing()) return;
@@ -115,9 +86,8 @@ void row_norm_backward(const RowNormBackwardArgs& args, Launch& launch) {
                           {},
                           {},
                           RowNormMasks(args, saved_tensor, launch.context())};
-  const Activations activations = {problem.saved, problem.grad_y, problem.grad_sum, problem.grad_x,
-                                   problem.grad_residual};
-  const auto plan = best_plan(rows, width, resident_dtype(activations), {args.grad_sum ? 3 : 2, true}, launch);
+  const Matrices activations = {problem.saved, problem.grad_y, problem.grad_sum, problem.grad_x, problem.grad_residual};
+  const auto plan = best_plan(rows, width, uniform_dtype(activations), {args.grad_sum ? 3 : 2, true}, launch);
   const int bands = streaming_partial_rows(rows, width, device_of(launch));
   const int max_partial_rows = std::max(bands, plan ? plan->partial_rows : 0);
   problem.grad_input_bias = ColumnSum(args.grad_input_bias, max_partial_rows, launch);
@@ -127,7 +97,7 @@ void row_norm_backward(const RowNormBackwardArgs& args, Launch& launch) {
   if (launch.sizing()) return;
 
   for (const AsMatrix* input : {&saved, &stats, &grad_y, &grad_sum}) input->prepare(launch);
-  gpu::fill_zero(zeros.data, zero_bytes, launch);
+  fill_zero(zeros.data, zero_bytes, launch);
   const bool resident = fits_ring_scalars(problem.stats) && try_resident(problem, plan, activations, launch);
   if (!resident) enqueue_streaming(problem, scratch, launch);
   finish_column_sums({problem.grad_input_bias, problem.grad_weight, problem.grad_bias},

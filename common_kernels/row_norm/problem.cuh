@@ -30,9 +30,6 @@ struct RowNormBackward {
 
 // Resident kernels keep a row in registers, and so move every byte once.
 
-// The dtype of the build that reads each tensor's dtype at run time.
-constexpr Dtype kMixedDtypes = LIGHTOP_NONE;
-
 // Four float32 or eight 16-bit elements make a 16-byte access.
 constexpr RowShare kMixedShare{16, 4, 512};
 // The last fits in registers only beside two parameters and no sums: in the forward kernel, without a residual.

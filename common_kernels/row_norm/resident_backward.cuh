@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(Config::kShare.max_threads, 1)
     row_norm_backward_resident(const __grid_constant__ RowNormBackward p, const __grid_constant__ RowPlan plan) {
   constexpr int kSize = Config::kShare.chunk_size, kChunks = Config::kShare.chunks();
   constexpr bool kAdds = Config::kAdds, kCentered = Config::kCentered;
-  extern __shared__ __align__(16) char ring_memory[];
+  char* ring_memory = ptx::dynamic_shared_memory();
   __shared__ RowReducer::Shared reducer_memory;
 
   const RowGroup<Config, Order::kDescending> group(plan);
@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(Config::kShare.max_threads, 1)
     // With a residual the sum was saved, and the masks can wait until registers are free.
     const bool drops_elements = Config::drops_elements(p.masks);
     MaskChunk<kSize> masks[kChunks];
-    if (drops_elements && !kAdds) make_masks(group, step, p.masks, plan.width, seed, masks);
+    if (drops_elements && !kAdds) make_masks(group, step, p.masks.global, plan.width, seed, masks);
 
     auto read_n = [&](int c) {
       Chunk<kSize> n = ring.read(saved, c);
@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(Config::kShare.max_threads, 1)
     }
     if (kAdds && p.grad_residual) unrolled<kChunks>([&](int c) { group.store(p.grad_residual, step, c, g[c]); });
     if (drops_elements) {
-      if (kAdds) make_masks(group, step, p.masks, plan.width, seed, masks);
+      if (kAdds) make_masks(group, step, p.masks.global, plan.width, seed, masks);
       unrolled<kChunks>([&](int c) { masks[c].apply(p.masks.dropout, g[c]); });
     }
     if (kAdds && p.grad_input_bias) {

@@ -2,10 +2,7 @@
 // options are uniform branches.
 #pragma once
 
-#include <type_traits>
-
-#include "gpu/dropout.cuh"
-#include "gpu/launch.cuh"
+#include "gpu/resident_rows.cuh"
 #include "row_norm/problem.cuh"
 
 namespace lightop::gpu {
@@ -32,29 +29,10 @@ struct ResidentConfig {
   }
 };
 
-// The dropout masks of a thread's chunks of one row.
-template <class Group, int kSize, int kChunks>
-LIGHTOP_DEVICE void make_masks(const Group& group, int step, const RowNormMasks& masks, int width, uint64_t seed,
-                               MaskChunk<kSize> (&result)[kChunks]) {
-  uint64_t shard_offset = 0;
-  if (masks.global.is_shard) {
-    shard_offset = (masks.global.first_element(group.row(step)) - int64_t{group.row(step)} * width) / kSize;
-  }
-  unrolled<kChunks>(
-      [&](int c) { result[c] = aligned_mask<kSize>(shard_offset + group.dense_position(step, c), seed); });
-}
-
-// Calls body(std::integral_constant) with whichever of the options equals `value`.
-template <auto... kOptions, class Value, class Body>
-void with_constant(Value value, Body body) {
-  ((value == kOptions ? body(std::integral_constant<Value, kOptions>{}) : void()), ...);
-}
-
 // Calls body(Config{}, grid) with the build that suits the plan.
 template <Dtype kDtype, bool kIsForward, class Body>
 void with_resident_config(const RowPlan& plan, Form form, bool centered, Body body) {
-  const Grid grid{dim3(plan.cluster_size, plan.clusters), dim3(plan.group_threads, plan.groups), plan.ring_bytes,
-                  plan.cluster_size};
+  const Grid grid = grid_for(plan);
   int share_index = 0;
   while (kUniformShares[share_index].elements != plan.share.elements) ++share_index;
   with_constant<0, 1, 2>(share_index, [&](auto share) {

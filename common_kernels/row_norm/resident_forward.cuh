@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(Config::kShare.max_threads, 1)
     row_norm_resident(const __grid_constant__ RowNormForward p, const __grid_constant__ RowPlan plan) {
   constexpr int kSize = Config::kShare.chunk_size, kChunks = Config::kShare.chunks();
   constexpr bool kAdds = Config::kAdds, kCentered = Config::kCentered;
-  extern __shared__ __align__(16) char ring_memory[];
+  char* ring_memory = ptx::dynamic_shared_memory();
   __shared__ RowReducer::Shared reducer_memory;
 
   const RowGroup<Config, Order::kAscending> group(plan);
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(Config::kShare.max_threads, 1)
     }
     if (Config::drops_elements(p.masks)) {
       MaskChunk<kSize> masks[kChunks];
-      make_masks(group, step, p.masks, plan.width, seed, masks);
+      make_masks(group, step, p.masks.global, plan.width, seed, masks);
       unrolled<kChunks>([&](int c) { masks[c].apply(p.masks.dropout, z[c]); });
     }
     if (kAdds) {

@@ -55,10 +55,6 @@ struct Place {
   }
 };
 
-LIGHTOP_DEVICE void add(Values& total, const Values& addend) {
-  unrolled<kSize>([&](int i) { total[i] += addend[i]; });
-}
-
 template <class Body>
 LIGHTOP_DEVICE void for_each_warp_task(int64_t tasks, Body body) {
   const int64_t first = int64_t{blockIdx.x} * kBlockWarps + threadIdx.x / kWarpSize;

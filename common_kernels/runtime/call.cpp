@@ -109,8 +109,7 @@ void Call::resolve_attrs() {
 void Call::require_known_inputs() const {
   for (size_t i = 0; i < op_.inputs.size(); ++i) {
     const Tensor tensor = input(i);
-    if (tensor && (tensor.dtype() == LIGHTOP_UNKNOWN || tensor.rank() == LIGHTOP_UNKNOWN ||
-                   std::count(tensor.shape(), tensor.shape() + tensor.rank(), LIGHTOP_UNKNOWN) > 0)) {
+    if (tensor && (tensor.dtype() == LIGHTOP_UNKNOWN || !tensor.has_known_shape())) {
       fail(LIGHTOP_INVALID_VALUE, "the shape and dtype of ", input_name(i), " must be known to run");
     }
   }

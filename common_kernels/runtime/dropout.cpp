@@ -27,7 +27,7 @@ GlobalRows::GlobalRows(const Tensor& local, const lightop_context& context) {
   first_element = RowIndexer(local.shape(), strides, local.rank() - 1, base);
   is_shard = sharded;
   first_sample = sharded ? context.shard_offset[0] : 0;
-  rows_per_sample = std::max<int64_t>(local.rows() / std::max<int64_t>(local.size(0), 1), 1);
+  rows_per_sample = local.rank() < 2 ? 1 : std::max<int64_t>(local.rows() / std::max<int64_t>(local.size(0), 1), 1);
 }
 
 }  // namespace lightop

@@ -55,7 +55,7 @@ void bind(const Tensor& tensor, Pattern pattern, int unbound_count) {
   }
 }
 
-void describe(lightop_tensor& view, Dtype dtype, Pattern pattern) {
+void describe(lightop_tensor& view, Dtype dtype, Pattern pattern, bool channels_last = false) {
   view.dtype = dtype;
   view.rank = 0;
   if (dtype == LIGHTOP_NONE) return;
@@ -71,9 +71,14 @@ void describe(lightop_tensor& view, Dtype dtype, Pattern pattern) {
     view.rank += axes->count;
   }
   int64_t stride = 1;
-  for (int axis = view.rank - 1; axis >= 0; --axis) {
+  auto lay_out = [&](int axis) {
     view.strides[axis] = stride;
     stride *= std::max<int64_t>(view.shape[axis], 1);
+  };
+  channels_last &= view.rank > 1;
+  if (channels_last) lay_out(1);
+  for (int axis = view.rank - 1; axis >= 0; --axis) {
+    if (axis != 1 || !channels_last) lay_out(axis);
   }
 }
 
@@ -83,19 +88,28 @@ void verify(const Tensor& given, const lightop_tensor& wanted, const char* name)
          dtype_name(given.dtype()));
   }
   if (!given) return;
+  if (wanted.rank == LIGHTOP_UNKNOWN) fail(LIGHTOP_INVALID_VALUE, "the output ", name, " belongs to an absent input");
   if (given.rank() != wanted.rank || !std::equal(wanted.shape, wanted.shape + wanted.rank, given.shape())) {
     fail(LIGHTOP_INVALID_VALUE, "the output ", name, " must have shape ", shape_text(wanted.shape, wanted.rank),
          ", got ", shape_text(given.shape(), std::min(given.rank(), LIGHTOP_MAX_RANK)));
   }
   for (int axis = 0; axis < wanted.rank; ++axis) {
     if (given.stride(axis) != wanted.strides[axis] && given.size(axis) > 1 && given.elements() > 0) {
-      fail(LIGHTOP_INVALID_VALUE, "the output ", name, " must be dense, got strides ",
-           shape_text(given.strides(), given.rank()));
+      fail(LIGHTOP_INVALID_VALUE, "the output ", name, " must be dense, with strides ",
+           shape_text(wanted.strides, wanted.rank), ", got ", shape_text(given.strides(), given.rank()));
     }
   }
 }
 
 }  // namespace
+
+int64_t extent_if_known(const Tensor& tensor, int axis) {
+  return tensor.rank() == LIGHTOP_UNKNOWN ? LIGHTOP_UNKNOWN : tensor.size(axis);
+}
+
+int64_t elements_if_known(const Tensor& tensor) {
+  return tensor.has_known_shape() ? tensor.elements() : LIGHTOP_UNKNOWN;
+}
 
 void Inference::match(size_t input, DtypeSet dtypes, Pattern pattern) const {
   const Tensor tensor = call_.input(input);
@@ -117,17 +131,42 @@ void Inference::match(size_t input, DtypeSet dtypes, Pattern pattern) const {
   bind(tensor, pattern, spare_axes);
 }
 
+void Inference::broadcast(size_t input, Pattern target) const {
+  const Tensor tensor = call_.input(input);
+  lightop_tensor whole;
+  describe(whole, LIGHTOP_FLOAT32, target);
+  if (!tensor || tensor.rank() == LIGHTOP_UNKNOWN || whole.rank == LIGHTOP_UNKNOWN) return;
+  bool broadcasts = tensor.rank() <= whole.rank;
+  for (int back = 1; broadcasts && back <= tensor.rank(); ++back) {
+    const int64_t given = tensor.size(-back), wanted = whole.shape[whole.rank - back];
+    broadcasts = given == 1 || given == wanted || given == LIGHTOP_UNKNOWN || wanted == LIGHTOP_UNKNOWN;
+  }
+  if (!broadcasts) {
+    fail(LIGHTOP_INVALID_VALUE, call_.input_name(input), " must broadcast to ", pattern_text(target), ", got ",
+         shape_text(tensor.shape(), tensor.rank()));
+  }
+}
+
+void Inference::update(size_t input) const {
+  const Tensor tensor = call_.input(input);
+  if (!tensor || mode_ != kVerifyOutputs) return;
+  for (int axis = 0; axis < tensor.rank(); ++axis) {
+    require(tensor.size(axis) <= 1 || tensor.stride(axis) != 0, call_.input_name(input),
+            " is updated in place, so its elements must not share memory, got stride 0");
+  }
+}
+
 Dtype Inference::dtype_attr(const char* name, int64_t value, DtypeSet dtypes) const {
   if (value != LIGHTOP_NONE) check_dtype(name, value, dtypes);
   return static_cast<Dtype>(value);
 }
 
-void Inference::output(size_t index, Dtype dtype, Pattern pattern) const {
+void Inference::output(size_t index, Dtype dtype, Pattern pattern, bool channels_last) const {
   if (mode_ == kDescribeOutputs && call_.output_view(index)) {
-    describe(*call_.output_view(index), dtype, pattern);
+    describe(*call_.output_view(index), dtype, pattern, channels_last);
   } else if (mode_ == kVerifyOutputs) {
     lightop_tensor wanted;
-    describe(wanted, dtype, pattern);
+    describe(wanted, dtype, pattern, channels_last);
     verify(call_.output(index), wanted, call_.output_name(index));
   }
 }

@@ -25,6 +25,9 @@ struct Axes {
 using Pattern = std::initializer_list<Axes*>;
 using DtypeSet = std::initializer_list<Dtype>;
 
+int64_t extent_if_known(const Tensor& tensor, int axis);
+int64_t elements_if_known(const Tensor& tensor);
+
 class Inference {
  public:
   enum Mode {
@@ -36,14 +39,17 @@ class Inference {
   Inference(const Call& call, Mode mode) : call_(call), mode_(mode) {}
 
   void match(size_t input, DtypeSet dtypes, Pattern pattern) const;
+  void broadcast(size_t input, Pattern target) const;
+  // For an input that the op writes to.
+  void update(size_t input) const;
   // Returns `value` if it is one of `dtypes` or LIGHTOP_NONE.
   Dtype dtype_attr(const char* name, int64_t value, DtypeSet dtypes) const;
   // An output of dtype LIGHTOP_NONE is not produced.
-  void output(size_t index, Dtype dtype, Pattern pattern) const;
+  void output(size_t index, Dtype dtype, Pattern pattern, bool channels_last) const;
 
-  template <class Value>
-  void require(bool holds, const char* name, const char* expectation, Value value) const {
-    if (!holds) fail(LIGHTOP_INVALID_VALUE, name, " must ", expectation, ", got ", value);
+  template <class... Parts>
+  void require(bool holds, Parts... message) const {
+    if (!holds) fail(LIGHTOP_INVALID_VALUE, message...);
   }
 
  private:

@@ -24,6 +24,8 @@ struct Moments {
     count += aligned.count;
   }
 
+  LIGHTOP_HOST_DEVICE Real mean(Real inverse_count) const { return pivot + sum * inverse_count; }
+
   // Rounding can leave the difference just below zero. A NaN stays a NaN.
   LIGHTOP_HOST_DEVICE Real variance(Real inverse_count) const {
     const Real offset = sum * inverse_count, difference = squares * inverse_count - offset * offset;

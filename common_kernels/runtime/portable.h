@@ -2,13 +2,17 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "lightop.h"
 
+// Kernel code runs on whichever device it is compiled for.
 #ifdef __CUDACC__
 #define LIGHTOP_HOST_DEVICE __host__ __device__ __forceinline__
+#define LIGHTOP_KERNEL_CODE __device__ __forceinline__
 #else
 #define LIGHTOP_HOST_DEVICE inline
+#define LIGHTOP_KERNEL_CODE [[gnu::always_inline]] inline
 #endif
 
 namespace lightop {
@@ -36,7 +40,20 @@ LIGHTOP_HOST_DEVICE uint64_t wide_product(uint32_t a, uint32_t b) {
 #endif
 }
 
+template <class Int>
+constexpr Int next_power_of_two(Int value) {
+  Int power = 1;
+  while (power < value) power *= 2;
+  return power;
+}
+
 // The size of a float32, float16 or bfloat16.
 LIGHTOP_HOST_DEVICE constexpr int float_bytes(Dtype dtype) { return dtype == LIGHTOP_FLOAT32 ? 4 : 2; }
+
+// Calls body(std::integral_constant) with whichever of the options equals `value`.
+template <auto... kOptions, class Value, class Body>
+void with_constant(Value value, Body body) {
+  ((value == kOptions ? body(std::integral_constant<Value, kOptions>{}) : void()), ...);
+}
 
 }  // namespace lightop

@@ -10,7 +10,7 @@ class RowIndexer {
  public:
   RowIndexer() = default;
   // Axes that follow one another in memory merge, so that a dense tensor needs no division.
-  RowIndexer(const int64_t* shape, const int64_t* strides, int axes, int64_t base = 0) : base_(base) {
+  RowIndexer(const int64_t* shape, const int64_t* strides, int axes, int64_t base = 0) : base_(base), last_(-1) {
     for (int axis = axes - 1; axis >= 0; --axis) {
       if (shape[axis] <= 1) continue;
       if (last_ >= 0 && strides[axis] == sizes_[last_] * strides_[last_]) {
@@ -23,19 +23,23 @@ class RowIndexer {
     if (last_ < 0) last_ = 0;
   }
 
-  LIGHTOP_HOST_DEVICE int64_t operator()(int64_t row) const {
+  LIGHTOP_HOST_DEVICE int64_t operator()(int64_t row) const { return offset_of(row); }
+
+  // A GPU divides much faster in 32 bits, which is enough if the number of rows fits.
+  template <class Int>
+  LIGHTOP_HOST_DEVICE int64_t offset_of(Int row) const {
     int64_t offset = base_;
 #ifdef __CUDA_ARCH__
 #pragma unroll 1
 #endif
     for (int axis = 0; axis < last_; ++axis) {
-      offset += row % sizes_[axis] * strides_[axis];
-      row /= sizes_[axis];
+      offset += row % static_cast<Int>(sizes_[axis]) * strides_[axis];
+      row /= static_cast<Int>(sizes_[axis]);
     }
     return offset + row * strides_[last_];
   }
 
-  bool evenly_spaced() const { return last_ <= 0; }
+  bool evenly_spaced() const { return last_ == 0; }
   int64_t spacing() const { return strides_[0]; }
 
   // Whether every row's offset equals row * width, modulo `modulus`.
@@ -49,20 +53,23 @@ class RowIndexer {
 
  private:
   int64_t base_ = 0;
-  int last_ = -1;  // the outermost axis; they are stored innermost first
+  int last_ = 0;  // the outermost axis; they are stored innermost first
   int64_t sizes_[LIGHTOP_MAX_RANK] = {};
   int64_t strides_[LIGHTOP_MAX_RANK] = {};
 };
 
-// A floating-point tensor with any strides. An absent one has dtype LIGHTOP_NONE.
+// A tensor with any strides. An absent one has dtype LIGHTOP_NONE.
 struct StridedRows {
   explicit StridedRows(const Tensor& tensor) : data(tensor.data()), dtype(tensor.dtype()) {
     if (!tensor) return;
     row_offset = RowIndexer(tensor.shape(), tensor.strides(), tensor.rank() - 1);
-    column_stride = tensor.size(-1) > 1 ? tensor.stride(-1) : 1;
+    column_stride = tensor.width() > 1 ? tensor.stride(-1) : 1;
   }
+  // One long dense row.
+  StridedRows(char* data, Dtype dtype) : data(data), dtype(dtype) {}
 
-  explicit operator bool() const { return dtype != LIGHTOP_NONE; }
+  LIGHTOP_HOST_DEVICE explicit operator bool() const { return dtype != LIGHTOP_NONE; }
+  // For floating-point tensors.
   LIGHTOP_HOST_DEVICE char* address(int64_t row, int64_t column) const {
     return data + (row_offset(row) + column * column_stride) * float_bytes(dtype);
   }

@@ -25,6 +25,14 @@ const DtypeInfo& info(Dtype dtype) {
 
 }  // namespace
 
+bool Tensor::is_dense() const {
+  int64_t dense_stride = 1;
+  for (int axis = rank() - 1; axis >= 0; dense_stride *= size(axis--)) {
+    if (size(axis) > 1 && stride(axis) != dense_stride) return elements() == 0;
+  }
+  return true;
+}
+
 const char* dtype_name(Dtype dtype) { return info(dtype).name; }
 
 int dtype_bytes(Dtype dtype) { return info(dtype).bytes; }

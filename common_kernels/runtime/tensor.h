@@ -1,6 +1,7 @@
 // A kernel's read-only handle on one of a call's tensors.
 #pragma once
 
+#include <algorithm>
 #include <string>
 
 #include "runtime/portable.h"
@@ -25,7 +26,14 @@ class Tensor {
   const int64_t* strides() const { return view_->strides; }
   int64_t size(int axis) const { return view_->shape[axis < 0 ? axis + rank() : axis]; }
   int64_t stride(int axis) const { return view_->strides[axis < 0 ? axis + rank() : axis]; }
-  int64_t elements() const { return rank() == 0 ? 1 : rows() * size(-1); }
+  bool has_known_shape() const {
+    return rank() != LIGHTOP_UNKNOWN && std::count(shape(), shape() + rank(), LIGHTOP_UNKNOWN) == 0;
+  }
+  // Whether the elements follow one another in row-major order.
+  bool is_dense() const;
+  int64_t elements() const { return rows() * width(); }
+  // The last extent. A scalar is one row of one element.
+  int64_t width() const { return rank() == 0 ? 1 : size(-1); }
   // The product of all extents but the last.
   int64_t rows() const {
     int64_t product = 1;

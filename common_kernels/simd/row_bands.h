@@ -12,9 +12,12 @@ namespace lightop::LIGHTOP_ISA {
 
 class RowBands {
  public:
-  RowBands(int64_t rows, int64_t width) : rows_(rows) {
-    const int64_t limit =
-        std::min({rows, kMaxBands, rows * width / kMinElements, std::max(rows / kRowsPerPartial, kFewBands)});
+  static constexpr int64_t kMaxBands = 256;
+  static constexpr int64_t kMinElements = 1 << 15;  // less work does not repay waking a thread
+
+  RowBands(int64_t rows, int64_t width, bool keeps_partial_sums = true) : rows_(rows) {
+    const int64_t affordable = keeps_partial_sums ? std::max(rows / kRowsPerPartial, kFewBands) : rows;
+    const int64_t limit = std::min({rows, kMaxBands, rows * width / kMinElements, affordable});
     // A power of two divides evenly among the usual thread counts.
     while (2 * count_ <= limit) count_ *= 2;
   }
@@ -24,13 +27,20 @@ class RowBands {
   int64_t end(int64_t band) const { return begin(band + 1); }
 
  private:
-  static constexpr int64_t kMaxBands = 256;
-  static constexpr int64_t kMinElements = 1 << 15;  // less work does not repay waking a thread
-  // Each band has a row of partial sums. Past a few bands, those must stay small beside the tensor.
+  // Each band may have a row of partial sums. Past a few bands, those must stay small beside the tensor.
   static constexpr int64_t kFewBands = 8, kRowsPerPartial = 32;
 
   int64_t rows_, count_ = 1;
 };
+
+// Calls body(item) for each of `count` independent items, which have about `elements` elements each.
+template <class Body>
+void for_each_in_parallel(int64_t count, int64_t elements, const Launch& launch, Body body) {
+  const RowBands bands(count, elements, false);
+  launch.parallel_for(bands.count(), [&](int64_t band) {
+    for (int64_t item = bands.begin(band); item < bands.end(band); ++item) body(item);
+  });
+}
 
 template <class Body>
 void for_each_tile(int64_t row, int64_t width, Body body) {
@@ -57,8 +67,7 @@ class ColumnSum {
     for_each_tile(0, width_, [&](Tile tile) {
       float* total = partial(0, tile);
       for (int64_t band = 1; band < bands_; ++band) {
-        const float* addend = partial(band, tile);
-        for_each_step(tile.count, [=](auto s) { s.store(total, s.load(total) + s.load(addend)); });
+        add_to(total, partial(band, tile), tile.count);
       }
       write(output_, tile, total);
     });

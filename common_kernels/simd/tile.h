@@ -13,6 +13,13 @@ struct alignas(64) TileBuffer {
   float values[kTileWidth];
 };
 
+// For kernels that make several passes over several buffers, which should all stay in the first-level cache.
+constexpr int64_t kShortTileWidth = 1024;
+
+struct alignas(64) ShortTileBuffer {
+  float values[kShortTileWidth];
+};
+
 struct Tile {
   int64_t row, column, count;
 };
@@ -67,6 +74,10 @@ inline void write(const StridedRows& output, Tile tile, const float* values) {
   } else if (target != values) {
     std::memcpy(target, values, tile.count * sizeof(float));
   }
+}
+
+inline void add_to(float* totals, const float* addends, int64_t count) {
+  for_each_step(count, [=](auto s) { s.store(totals, s.load(totals) + s.load(addends)); });
 }
 
 // Leaves the values that a tensor of `dtype` would hold.

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -28,15 +29,30 @@ using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 LIGHTOP_INLINE Vec splat(float value) { return value - Vec{}; }
 
-LIGHTOP_INLINE float sum_of_lanes(Vec v) {
+// Passes over a NaN in `candidate`.
+template <class V>
+LIGHTOP_INLINE V larger(V best, V candidate) {
+  return candidate > best ? candidate : best;
+}
+
+template <class Combine>
+LIGHTOP_INLINE float fold_lanes(Vec v, Combine combine) {
   using Quad = float __attribute__((vector_size(16)));
   Quad quads[kLanes / 4];
   std::memcpy(quads, &v, sizeof v);
   for (int half = kLanes / 8; half > 0; half /= 2) {
-    for (int i = 0; i < half; ++i) quads[i] += quads[i + half];
+    for (int i = 0; i < half; ++i) quads[i] = combine(quads[i], quads[i + half]);
   }
-  const Quad pairs = quads[0] + Quad{quads[0][2], quads[0][3], quads[0][2], quads[0][3]};
-  return pairs[0] + pairs[1];
+  const Quad pairs = combine(quads[0], Quad{quads[0][2], quads[0][3], quads[0][2], quads[0][3]});
+  return combine(pairs[0], pairs[1]);
+}
+
+LIGHTOP_INLINE float sum_of_lanes(Vec v) {
+  return fold_lanes(v, [](auto a, auto b) { return a + b; });
+}
+
+LIGHTOP_INLINE float largest_of_lanes(Vec v) {
+  return fold_lanes(v, [](auto a, auto b) { return larger(a, b); });
 }
 
 // One vector's worth of an array, at some position. Loop bodies take either kind as `auto`.
@@ -53,7 +69,7 @@ struct WholeStep {
   LIGHTOP_INLINE void store(T* array, V v) const {
     std::memcpy(array + at, &v, sizeof v);
   }
-  LIGHTOP_INLINE Vec without_padding(Vec v) const { return v; }
+  LIGHTOP_INLINE Vec without_padding(Vec v, float = 0) const { return v; }
 };
 
 // The array's last few elements. It loads zeros beyond them and touches no other memory.
@@ -63,18 +79,36 @@ struct TailStep {
 
   template <class V = Vec, class T>
   LIGHTOP_INLINE V load(const T* array) const {
+#if defined(__AVX512F__)
+    if constexpr (std::is_same_v<T, float>) return _mm512_maskz_loadu_ps((1 << count) - 1, array + at);
+#elif defined(__AVX2__)
+    if constexpr (std::is_same_v<T, float>) return _mm256_maskload_ps(array + at, (__m256i)own_lanes());
+#endif
     V v{};
     std::memcpy(&v, array + at, count * sizeof(T));
     return v;
   }
   template <class T, class V>
   LIGHTOP_INLINE void store(T* array, V v) const {
-    std::memcpy(array + at, &v, count * sizeof(T));
+#if defined(__AVX512F__)
+    if constexpr (std::is_same_v<T, float>) return _mm512_mask_storeu_ps(array + at, (1 << count) - 1, v);
+#endif
+    // In pieces of fixed sizes, which spares a call. AVX2's masked store is slow on AMD's processors.
+    char* target = reinterpret_cast<char*>(array + at);
+    const char* source = reinterpret_cast<const char*>(&v);
+#pragma GCC unroll 4
+    for (int piece = kLanes / 2; piece > 0; piece /= 2) {
+      if (!(count & piece)) continue;
+      std::memcpy(target, source, piece * sizeof(T));
+      target += piece * sizeof(T), source += piece * sizeof(T);
+    }
   }
-  LIGHTOP_INLINE Vec without_padding(Vec v) const {
+  LIGHTOP_INLINE Vec without_padding(Vec v, float filler = 0) const { return own_lanes() ? v : splat(filler); }
+
+  LIGHTOP_INLINE Ints own_lanes() const {
     Ints lane_number;
     for (int lane = 0; lane < kLanes; ++lane) lane_number[lane] = lane;
-    return lane_number < count ? v : Vec{};
+    return lane_number < count;
   }
 };
 

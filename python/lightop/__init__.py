@@ -16,6 +16,10 @@ _TORCH_LAYERS = frozenset(
     {
         *("LayerNorm", "LnDropout", "LnAddDropout", "LnAddDropoutBias", "LnDropPath"),
         *("RMSNorm", "RMSNormDropout", "RMSNormAddDropout", "RMSNormAddDropoutBias"),
+        *("DropPath", "AddDropout", "FuseBiasDropoutAdd", "FuseBiasGelu", "FuseBiasSwiGLU", "SwiGLU", "GeGLU"),
+        *("FuseSoftmax", "FuseLogSoftmax", "FusedScaleMaskSoftmax", "FusedScaleMaskSoftmaxDropout"),
+        *("GroupNorm", "GNSilu", "CeluGN"),
+        *("FuseBatchNormRelu1d", "FuseBatchNormRelu2d", "FuseBatchNormRelu3d", "FuseBatchNormAct2d"),
     }
 )
 

@@ -44,6 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--dtype", choices=("float32", "float16", "bfloat16"), help="default: bfloat16 on a GPU, else float32"
     )
+    bench.add_argument("--channels-last", action="store_true", help="store 4-D and 5-D tensors so; PyTorch only")
     bench.add_argument("--framework", choices=FRAMEWORKS, help="default: the first that is installed")
     bench.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda if there is one")
     bench.add_argument("--peers", help="of eager, composed, compile and liger, with commas; or none")
@@ -93,7 +94,11 @@ def _bench(arguments: argparse.Namespace) -> int:
     if arguments.csv and not arguments.csv.absolute().parent.is_dir():
         raise ValueError(f"cannot write {arguments.csv}: its folder does not exist")
     shapes = parse_shapes(arguments.shape) if arguments.shape else None
-    problems = [(op, shape) for op in arguments.ops or WORKLOADS for shape in shapes or [WORKLOADS[op].default_shape]]
+    problems = [
+        runner.Problem(op, shape, arguments.channels_last)
+        for op in arguments.ops or WORKLOADS
+        for shape in shapes or [WORKLOADS[op].default_shape]
+    ]
     peers = None if arguments.peers is None else [name for name in arguments.peers.split(",") if name != "none"]
 
     host = runner.make_host(arguments.framework or _installed_frameworks()[0], arguments.device, arguments.threads)

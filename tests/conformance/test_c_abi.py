@@ -1,6 +1,7 @@
 """What only a caller of lightop.h can do. The driver checks the guard bytes of every call."""
 
 import ctypes
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -24,9 +25,10 @@ def shard_of(global_shape, offset):
 
 @each_op
 def test_misaligned_outputs(c_abi, spec):
-    for shape, dtype in [((5, 64), "float16"), ((3, 1100), "float32")]:
-        case = spec.case(shape, dtype)
-        assert_matches(c_abi.run(case, misalign_outputs=True), expected(case))
+    for shape, dtype in [((5, 64), "float16"), ((3, 1100), "float32"), ((2, 8, 16), "bfloat16")]:
+        for form in spec.forms[:2]:
+            case = spec.case(shape, dtype, **form)
+            assert_matches(c_abi.run(case, misalign_outputs=True), expected(case))
 
 
 @each_op
@@ -39,8 +41,9 @@ def test_negative_strides(c_abi, spec):
 @pytest.mark.cpu
 @each_op
 def test_bits_do_not_depend_on_the_threads(c_abi, spec):
-    case = spec.case((1100, 300))
-    assert_same_bits(c_abi.run(case, parallel_for=backwards_on_three_threads), c_abi.run(case))
+    for shape, form in zip([(1100, 300), (3, 10, 6000)], spec.forms[:2] * 2, strict=False):
+        case = spec.case(shape, **form)
+        assert_same_bits(c_abi.run(case, parallel_for=backwards_on_three_threads), c_abi.run(case))
 
 
 @pytest.mark.parametrize("spec", RANDOM_SPECS.values(), ids=str)
@@ -60,9 +63,10 @@ def test_a_shard_draws_its_part_of_the_whole_mask(c_abi, spec, width, offset):
 
 
 @pytest.mark.parametrize("width", [64, 67])
-def test_mask_indices_past_32_bits(c_abi, width):
+@pytest.mark.parametrize("name", ["rn_dropout", "bias_dropout_add", "scale_mask_softmax_dropout"])
+def test_mask_indices_past_32_bits(c_abi, name, width):
     first_row = 2**36 // width // 8 * 8
-    case = SPECS["rn_dropout"].case((40, width), "float16")
+    case = SPECS[name].case((40, width), "float16")
     result = c_abi.run(case, **shard_of((2**40, width), (first_row, 0)))
     assert_matches(result, expected(case, lambda shape: philox.kept(shape, 0.2, 7, first=first_row * width)))
 
@@ -88,3 +92,44 @@ def test_backward_reads_statistics_of_any_layout(c_abi):
         result = c_abi.run(case)
         result.grads["x"] = c_abi.call(OPS["layernorm_backward"], inputs, {"grad_x_dtype": "float32"})["grad_x"]
         assert_matches(result, expected(case))
+
+
+@pytest.mark.parametrize("name", ["add_dropout", "bias_dropout_add"])
+@pytest.mark.parametrize(("width", "offset"), [(16, 16), (16, 3), (9, 20)])
+def test_a_shard_of_columns_draws_its_part_of_the_whole_mask(c_abi, name, width, offset):
+    case = SPECS[name].case((5, width), "float16")
+    result = c_abi.run(case, **shard_of((5, 40), (0, offset)))
+    assert_matches(result, expected(case, lambda shape: philox.kept((5, 40), 0.2, 7)[:, offset : offset + width]))
+
+
+@pytest.mark.parametrize("p", [0.0, 0.2])
+def test_a_shard_of_queries_keeps_its_place_in_the_causal_mask(c_abi, p):
+    spec = SPECS["scale_mask_softmax_dropout"]
+    whole = spec.case((2, 9, 16), without=spec.optional, causal=True, p=p)
+    rows = np.s_[:, 3:7]
+    part = replace(
+        whole, tensors={"x": Array(whole.tensors["x"].values[rows])}, grads=(Array(whole.grads[0].values[rows]),)
+    )
+    answers = {
+        name: (want.rearranged(lambda array: array[rows]), dtype) for name, (want, dtype) in expected(whole).items()
+    }
+    assert_matches(c_abi.run(part, **shard_of((2, 9, 16), (0, 3, 0))), answers)
+
+
+@pytest.mark.parametrize(
+    ("attrs", "message"),
+    [
+        ({"act": 15}, "act must be one of the LIGHTOP_ACT constants, got 15"),
+        ({"channel_axis": 2}, "channel_axis must be 1 or -1, got 2"),
+        ({"channel_axis": -1, "channels_last": True}, "channel_axis must be 1 for channels_last, got -1"),
+    ],
+)
+def test_attributes_that_only_c_can_get_wrong(c_abi, attrs, message):
+    with pytest.raises(ValueError, match=message):
+        c_abi.call(OPS["bn_act"], {"x": Array(np.ones((2, 3, 3)))}, {"act": 0, "act_param": 0.0} | attrs)
+
+
+def test_running_statistics_must_not_share_memory(c_abi):
+    tensors = {"x": Array(np.ones((2, 3))), "running_mean": Array(np.ones(3), layout="broadcast")}
+    with pytest.raises(ValueError, match="running_mean is updated in place, so its elements must not share memory"):
+        c_abi.call(OPS["bn_relu"], tensors, {})

@@ -1,7 +1,9 @@
-"""The layers, against the oracle of the op that each one wraps."""
+"""Each op's layer against its oracle. The row norms' have a file of their own."""
 
 import copy
+import enum
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,89 +12,65 @@ import lightop
 from harness.arrays import Array
 from harness.cases import assert_matches, expected
 from harness.specs import SPECS
+from harness.specs.layers import LAYERS, ROW_NORM_LAYERS
 
-LAYER_OPS = {
-    "LayerNorm": "layernorm",
-    "LnDropout": "ln_dropout",
-    "LnAddDropout": "ln_add_dropout",
-    "LnAddDropoutBias": "ln_add_dropout_bias",
-    "LnDropPath": "ln_droppath",
-    "RMSNorm": "rmsnorm",
-    "RMSNormDropout": "rn_dropout",
-    "RMSNormAddDropout": "rn_add_dropout",
-    "RMSNormAddDropoutBias": "rn_add_dropout_bias",
-}
-each_layer = pytest.mark.parametrize("name", LAYER_OPS)
-
-
-def make_layer(driver, name, shape, rate=0.5, **options):
-    rates = (rate,) if "Drop" in name else ()
-    return driver.place(getattr(driver.api.nn, name)(shape, *rates, **options))
-
-
-def run_layer(driver, layer, arrays, grads=(), wanted=(), **options):
-    return driver.prepare(lambda layer, **t: layer(*t.values(), **options), arrays, grads, wanted, layer)()
+each_layer = pytest.mark.parametrize("layer_spec", LAYERS.values(), ids=str)
 
 
 def test_every_op_has_a_function_and_a_layer(eager_framework):
-    assert set(eager_framework.api.functional.__all__) == set(SPECS) == set(LAYER_OPS.values())
-    assert set(eager_framework.api.nn.__all__) == set(LAYER_OPS) == lightop._TORCH_LAYERS
+    wrapped = {*ROW_NORM_LAYERS.values(), *(layer.op for layer in LAYERS.values())}
+    assert set(eager_framework.api.functional.__all__) == set(SPECS) == wrapped
+    assert set(eager_framework.api.nn.__all__) == {*ROW_NORM_LAYERS, *LAYERS} == lightop._TORCH_LAYERS
 
 
 @each_layer
-@pytest.mark.parametrize("normalized_shape", [(12,), (3, 4)])
-def test_evaluation(framework, name, normalized_shape):
-    spec = SPECS[LAYER_OPS[name]]
-    case = spec.case((5, 12), eps=0.25, **({"training": False} if spec.mask_probe else {}))
-    layer = make_layer(framework, name, normalized_shape, eps=0.25)
+def test_evaluation(framework, layer_spec):
+    case, layer = layer_spec.case_and_layer(framework)
     layer.eval()
-    for parameter in spec.optional:
-        framework.assign(getattr(layer, parameter), case.tensors[parameter])
-
-    def unflattened(array):
-        return Array(array.values.reshape(*array.shape[:-1], *normalized_shape))
-
-    arrays = {name: unflattened(array) for name, array in case.tensors.items() if name not in spec.optional}
-    options = {"return_sum": True} if "residual" in arrays else {}
-    result = run_layer(framework, layer, arrays, list(map(unflattened, case.grads)), tuple(arrays), **options)
-
-    def flattened(array):
-        assert array.shape[-len(normalized_shape) :] == normalized_shape
-        return Array(array.values.reshape(*array.shape[: -len(normalized_shape)], 12))
-
-    result.outputs = list(map(flattened, result.outputs))
-    result.grads = {name: flattened(grad) for name, grad in result.grads.items()}
-    assert_matches(result, {key: value for key, value in expected(case).items() if key in result.named()})
+    arrays = {name: case.tensors[name] for name in layer_spec.inputs}
+    wanted = tuple(name for name in case.wanted if name in arrays)
+    result = framework.prepare(lambda layer, **t: layer(*t.values()), arrays, case.grads, wanted, layer)()
+    assert_matches(result, expected(replace(case, wanted=wanted)))
 
 
-@pytest.mark.parametrize("name", [name for name in LAYER_OPS if "Drop" in name])
-def test_training_drops_at_the_given_rate(framework, name):
+@pytest.mark.parametrize("layer_spec", [layer for layer in LAYERS.values() if "Drop" in layer.name], ids=str)
+def test_training_drops_at_the_given_rate(framework, layer_spec):
     framework.seed(0)
-    tensors, read_mask = SPECS[LAYER_OPS[name]].mask_probe()
-    kept = read_mask(run_layer(framework, make_layer(framework, name, tensors["x"].shape[-1], 0.25), tensors).outputs)
-    assert kept.mean() == pytest.approx(0.75, abs=0.015)
+    tensors, read_mask = SPECS[layer_spec.op].mask_probe()
+    result = framework.prepare(lambda layer, **t: layer(*t.values()), tensors, layer=layer_spec.make(framework))()
+    assert read_mask(result.outputs).mean() == pytest.approx(0.75, abs=0.015)
 
 
 @each_layer
-def test_copies_and_state(eager_framework, name):
-    layer = make_layer(eager_framework, name, 8)
-    assert list(layer.state_dict()) == list(SPECS[LAYER_OPS[name]].optional)
-    assert not make_layer(eager_framework, name, 8, elementwise_affine=False).state_dict()
+def test_copies(eager_framework, layer_spec):
+    layer = layer_spec.make(eager_framework)
     assert repr(copy.deepcopy(layer)) == repr(layer)
-    assert repr(layer).startswith(name)
-    assert f"lightop.{eager_framework.framework}.nn\n{name}\n".encode() in pickle.dumps(type(layer), protocol=0)
+    assert repr(layer).startswith(layer_spec.name)
+    assert f"lightop.{eager_framework.framework}.nn\n{layer_spec}\n".encode() in pickle.dumps(type(layer), protocol=0)
+
+
+def test_megatrons_enum_names_the_mask(eager_framework):
+    mask_type = enum.Enum("AttnMaskType", ["padding", "causal"])
+    x = eager_framework.tensor(Array(np.zeros((1, 1, 2, 2)), "float16"))
+    for member, first_row in [(mask_type.padding, [0.5, 0.5]), (mask_type.causal, [1, 0])]:
+        y = eager_framework.array(
+            eager_framework.api.nn.FusedScaleMaskSoftmax(True, False, member, True, None, True, None)(x, None)
+        )
+        assert (y.dtype, y.values[0, 0, 0].tolist()) == ("float16", first_row)
 
 
 @pytest.mark.parametrize(
-    ("normalized_shape", "x_shape", "affine"), [(8, (2, 9), True), (8, (2, 9), False), ((3, 4), (2, 4, 3), True)]
+    ("name", "arguments", "options", "message"),
+    [
+        ("DropPath", (1.5,), {}, "drop_prob must be between 0 and 1, got 1.5"),
+        ("AddDropout", (-1,), {}, "rate must be between 0 and 1, got -1"),
+        ("FuseBiasDropoutAdd", (2,), {}, "droprate must be between 0 and 1, got 2"),
+        ("FuseBiasGelu", ("erf",), {}, "approximate must be one of none, tanh, got 'erf'"),
+        ("FusedScaleMaskSoftmax", (True, False, "upper", True, None, True, None), {}, "attn_mask_type must be one of"),
+        ("FusedScaleMaskSoftmax", (True, True, "causal", True, None, True, None), {}, "at most one of input_in_fp16"),
+        ("FuseBatchNormAct2d", (4,), {"act": "swish"}, "act must be one of identity, relu"),
+    ],
 )
-def test_a_wrong_shape_is_refused(eager_framework, normalized_shape, x_shape, affine):
-    layer = make_layer(eager_framework, "LayerNorm", normalized_shape, elementwise_affine=affine)
-    with pytest.raises(ValueError, match=r"lightop\.\w+: .*shape.* got"):
-        layer(eager_framework.tensor(Array(np.ones(x_shape))))
-
-
-@pytest.mark.parametrize("name", ["LnDropout", "LnDropPath"])
-def test_a_wrong_rate_is_refused(eager_framework, name):
-    with pytest.raises(ValueError, match=rf"lightop\.{name}: drop\w+ must be between 0 and 1, got 1.5"):
-        make_layer(eager_framework, name, 8, 1.5)
+def test_a_wrong_option_is_refused_at_once(eager_framework, name, arguments, options, message):
+    with pytest.raises(ValueError, match=rf"lightop\.{name}: {message}"):
+        getattr(eager_framework.api.nn, name)(*arguments, **options)

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from harness.arrays import FLOATS, Array, random_array
-from harness.autodiff import Variable, gradients
-from harness.cases import assert_matches, check
+from harness.cases import check
 from harness.specs import SPECS
 
 # One for each way that a row is split: lanes, warps, blocks, segments.
@@ -67,15 +66,3 @@ def test_droppath_needs_an_axis_of_samples(eager):
     case = replace(SPECS["ln_droppath"].case(without=("weight", "bias")), wanted=(), grads=())
     with pytest.raises(ValueError, match=r"lightop\.ln_droppath: x must have at least 2 axes.*got 1"):
         eager.run(case.with_tensors(x=Array(np.ones(5))))
-
-
-@pytest.mark.parametrize("op", ["layernorm", "rmsnorm"])
-def test_backward_leaves_a_shared_gradient_alone(framework, op):
-    case = SPECS[op].case(without=("weight", "bias"))
-    norm = getattr(framework.api, op)
-    result = framework.prepare(lambda x: x + norm(norm(x)), case.tensors, case.grads, ("x",))()
-
-    x = Variable(case.tensors["x"].values)
-    y = x + SPECS[op].reference(None, SPECS[op].reference(None, x)[0][0])[0][0]
-    (grad,) = gradients([y], [case.grads[0].values], [x])
-    assert_matches(result, {"output 0": (y.data, "float32"), "grad x": (grad, "float32")})

@@ -1,5 +1,6 @@
 """Every op against the oracle, forward and backward. Tracing is slow, so graph modes take fewer cases."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -17,25 +18,28 @@ each_op = pytest.mark.parametrize("spec", SPECS.values(), ids=str)
 
 
 def test_every_declared_op_has_a_spec():
-    assert {op.name for op in FORWARD_OPS} == set(SPECS)
+    assert {op.name.removesuffix("_eval") for op in FORWARD_OPS} == set(SPECS)
 
 
 @each_op
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_shapes(driver, spec, dtype):
-    for shape in [spec.shapes[FLOATS.index(dtype)]] if driver.traced else spec.shapes:
-        check(driver, spec.case(shape, dtype))
+    index = FLOATS.index(dtype)
+    for shape in [spec.shapes[index]] if driver.traced else spec.shapes:
+        for form in [spec.forms[index % len(spec.forms)]] if driver.traced else spec.forms:
+            check(driver, spec.case(shape, dtype, **form))
 
 
 @each_op
 def test_empty_tensors(driver, spec):
     for shape in spec.empty_shapes[: 1 if driver.traced else None]:
-        check(driver, spec.case(shape))
+        for form in spec.forms[: 1 if driver.traced else None]:
+            check(driver, spec.case(shape, **form))
 
 
 @each_op
 def test_mixed_dtypes(driver, spec):
-    names = list(spec.case().tensors)
+    names = [name for name, array in spec.case().tensors.items() if array.dtype in FLOATS]
     check(driver, spec.case(dtype="float32", dtypes={names[0]: "bfloat16"}))
     for shape in [] if driver.traced else [spec.shapes[0], spec.shapes[-3]]:
         for name in names:
@@ -60,7 +64,7 @@ def test_optional_tensors(driver, spec):
 @each_op
 def test_only_some_gradients(driver, spec):
     case = spec.case()
-    subsets = [(), *((name,) for name in case.tensors)]
+    subsets = [(), *((name,) for name in case.wanted)]
     for wanted in [subsets[0], subsets[-1]] if driver.traced else subsets:
         check(driver, replace(case, wanted=wanted))
 
@@ -81,8 +85,8 @@ def laid_out(case, layout):
 def test_strides_and_alignment(driver, spec):
     for layout in ["transposed"] if driver.traced else LAYOUTS:
         check(driver, laid_out(spec.case(), layout))
-        for shape in [] if driver.traced else [(4, 256), (2, 35, 21)]:
-            check(driver, laid_out(spec.case(shape, "float16"), layout))
+        for shape, form in [] if driver.traced else itertools.product([(4, 256), (2, 35, 21)], spec.forms[:2]):
+            check(driver, laid_out(spec.case(shape, "float16", **form), layout))
 
 
 @each_op
@@ -93,21 +97,21 @@ def test_the_gradient_of_a_sum_has_stride_zero(eager, spec):
 
 
 @each_op
-@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
 def test_a_value_that_is_not_finite_spreads_as_in_the_formula(eager, spec, poison):
     for dtype, shape in [("float32", (6, 21)), ("float16", (6, 21)), ("bfloat16", (6, 64))]:
-        case = spec.case(shape, dtype)
-        name, array = next(iter(case.tensors.items()))
-        values = array.values.copy()
-        values[2, -1] = values[4, 0] = poison
-        check(eager, case.with_tensors(**{name: Array(values, dtype)}))
+        for form in spec.forms:
+            case = spec.case(shape, dtype, **form)
+            values = case.tensors[case.main].values.copy()
+            values[2, -1] = values[4, 0] = poison
+            check(eager, case.with_tensors(**{case.main: Array(values, dtype)}))
 
 
 @each_op
 def test_equal_inputs_give_equal_bits(driver, spec):
     case = spec.case((700, 200))
     step = driver.prepare_case(case) if driver.traced else lambda: driver.run(case)
-    assert_same_bits(step(), step())
+    assert_same_bits(*(replace(step(), updated={}) for _ in range(2)))
 
 
 @each_op
@@ -115,7 +119,7 @@ def test_bits_equal_the_c_abis(framework, spec):
     """And so each other framework's, which need not share a process with this one."""
     c_abi = drivers.make(drivers.Key("c", "auto", framework.device))
     for dtype in FLOATS[: 1 if framework.traced else None]:
-        case = spec.case((700, 200), dtype, eps=1e-3)
+        case = spec.case((700, 200), dtype, **({"eps": 1e-3} if "eps" in spec.option_names else {}))
         assert_same_bits(framework.run(case), c_abi.run(case))
 
 
@@ -124,10 +128,11 @@ def test_bits_equal_the_c_abis(framework, spec):
 @given(data=st.data())
 def test_random_calls(eager, spec, data):
     shape = data.draw(spec.shape_strategy, "shape")
-    names = list(spec.tensor_shapes(shape))
+    names = list(spec.tensor_shapes(shape, spec.options))
     dtypes = data.draw(st.dictionaries(st.sampled_from(names), st.sampled_from(FLOATS), max_size=2), "dtypes")
-    without = data.draw(st.sets(st.sampled_from(spec.optional)), "without")
+    without = data.draw(st.sets(st.sampled_from(spec.optional)) if spec.optional else st.just(()), "without")
     variant = data.draw(st.sampled_from([{}, *spec.variants]), "options")
+    variant = data.draw(st.sampled_from(spec.forms), "form") | variant
     case = spec.case(shape, data.draw(st.sampled_from(FLOATS), "dtype"), dtypes, without, **variant)
     layouts = st.just("dense") | st.sampled_from(LAYOUTS)
     tensors = {name: array.laid_out(data.draw(layouts, name)) for name, array in case.tensors.items()}
@@ -138,7 +143,9 @@ def test_random_calls(eager, spec, data):
 @each_op
 @pytest.mark.parametrize("third", range(3))
 def test_large_shapes(device_kernels, spec, third):
-    """Across the ops, each shape meets each dtype."""
+    """Across a family's ops, each shape meets each dtype and form."""
     first_dtype = list(SPECS).index(spec.name) + third
-    for index, shape in enumerate(spec.large_shapes[device_kernels.device][third::3]):
-        check(device_kernels, spec.case(shape, FLOATS[(first_dtype + index) % 3]))
+    shapes = spec.large_shapes["cuda" if device_kernels.device == "cuda" else "cpu"]
+    for index, shape in enumerate(shapes[third::3]):
+        for form in spec.forms[-2:] if first_dtype % 2 else spec.forms[:2]:
+            check(device_kernels, spec.case(shape, FLOATS[(first_dtype + index) % 3], **form))

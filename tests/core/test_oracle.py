@@ -9,17 +9,25 @@ from harness.cases import Result, assert_matches, expected
 from harness.specs import SPECS
 
 
-@pytest.mark.parametrize("spec", SPECS.values(), ids=str)
-def test_gradients_match_finite_differences(spec):
-    case = spec.case((4, 5), "float64")
+@pytest.mark.parametrize(
+    ("spec", "options"),
+    [
+        (spec, options)
+        for spec in SPECS.values()
+        for options in (*spec.forms, *(v for v in spec.variants if "act" in v))
+    ],
+    ids=str,
+)
+def test_gradients_match_finite_differences(spec, options):
+    case = spec.case((4, 6, 5), "float64", **options)
     answers = expected(case)
 
     def loss(name, step):
         moved = expected(case.with_tensors(**{name: Array(case.tensors[name].values + step, "float64")}))
         return sum((moved[f"output {i}"][0].value * grad.values).sum() for i, grad in enumerate(case.grads))
 
-    for name, array in case.tensors.items():
-        step = 1e-6 * np.random.default_rng(0).standard_normal(array.shape)
+    for name in case.wanted:
+        step = 1e-6 * np.random.default_rng(0).standard_normal(case.tensors[name].shape)
         predicted = (answers[f"grad {name}"][0].value * step).sum()
         assert (loss(name, step) - loss(name, -step)) / 2 == pytest.approx(predicted, rel=1e-6)
 
@@ -50,8 +58,9 @@ def test_a_small_error_in_any_result_is_noticed(spec, dtype, error):
     answers = expected(case)
 
     def result(spoilt):
-        arrays = [Array.of(a.value * (1 + error * (name == spoilt)), dtype) for name, (a, _) in answers.items()]
-        return Result(arrays[: len(case.grads)], dict(zip(case.wanted, arrays[len(case.grads) :], strict=True)))
+        arrays = {name: Array.of(a.value * (1 + error * (name == spoilt)), dtype) for name, (a, _) in answers.items()}
+        outputs = [arrays.pop(f"output {index}") for index in range(len(case.grads))]
+        return Result(outputs, {name: arrays.pop(f"grad {name}") for name in case.wanted}, arrays)
 
     assert_matches(result(None), answers)
     for name in answers:

@@ -1,10 +1,12 @@
 """Runs on each rank, started by test_oneflow_global.py. Global results must equal one process's."""
 
+import itertools
 import sys
 from pathlib import Path
 
 import numpy as np
 import oneflow as flow
+import pytest
 
 import lightop.oneflow as ops
 
@@ -22,19 +24,48 @@ def distributed(values, sbp=BROADCAST):
     return flow.tensor(np.float32(values)).to_global(PLACEMENT, BROADCAST).to_global(PLACEMENT, sbp)
 
 
-def check_op(spec, sbp):
-    case = spec.case(SHAPE)
+def axes_kept_split(spec, options):
+    if spec.name.startswith("bn_"):
+        return ()
+    if "num_groups" in options:
+        return (0,)
+    if spec.name.startswith(("ln_", "rn_")) or spec.name.endswith(
+        ("norm", "softmax", "softmax_dropout", "bias_swiglu")
+    ):
+        return [axis for axis in range(3) if axis != options.get("dim", -1) % 3]
+    return (0, 1, 2)
+
+
+def check_op(spec, axis, form):
+    case = spec.case(SHAPE, **form)
+    sbp, whole = BROADCAST if axis is None else SPLIT(axis), case.tensors[case.main].shape
+
+    def own_sbp(name, shape):
+        """A mask or a bias is split along with x, where it has that axis."""
+        own_axis = -1 if axis is None or name in case.updated else axis - 3 + len(shape)
+        return SPLIT(own_axis) if own_axis >= 0 and shape[own_axis] == whole[axis] else BROADCAST
+
     tensors = {
-        name: distributed(array.values, sbp if array.shape == SHAPE else BROADCAST).requires_grad_()
+        name: distributed(array.values, own_sbp(name, array.shape)).to(getattr(flow, array.dtype))
         for name, array in case.tensors.items()
     }
+    for name in case.wanted:
+        tensors[name].requires_grad_()
     outputs = getattr(ops, spec.name)(**tensors, **case.options)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-    if sbp != SPLIT(2):
-        assert all(output.sbp == (sbp,) for output in outputs), "a split along rows must be kept"
+    if axis is None or axis in axes_kept_split(spec, case.options):
+        assert all(output.sbp == (sbp,) for output in outputs), f"{spec} must keep {sbp}"
     sum((o * distributed(g.values, sbp)).sum() for o, g in zip(outputs, case.grads, strict=True)).backward()
-    result = Result([Array(o.numpy()) for o in outputs], {name: Array(t.grad.numpy()) for name, t in tensors.items()})
+    grads = {name: Array(tensors[name].grad.numpy()) for name in case.wanted}
+    result = Result(
+        [Array(o.numpy()) for o in outputs], grads, {name: Array(tensors[name].numpy()) for name in case.updated}
+    )
     assert_matches(result, expected(case), f"{spec} under {sbp}")
+
+
+def check_split_running_statistics_are_refused():
+    with pytest.raises(ValueError, match="running_mean is updated in place, so it must be broadcast"):
+        ops.bn_relu(distributed(np.ones((4, 2))), distributed(np.ones(2), SPLIT(0)), None, training=True)
 
 
 class Dropped(flow.nn.Graph):
@@ -79,9 +110,10 @@ def check_graph_training():
 
 
 for each_spec in SPECS.values():
-    for each_sbp in (SPLIT(0), SPLIT(1), SPLIT(2), BROADCAST):
-        check_op(each_spec, each_sbp)
+    for each_axis, each_form in itertools.product((0, 1, 2, None), each_spec.forms):
+        check_op(each_spec, each_axis, each_form)
 flow.manual_seed(flow.env.get_rank())  # ranks must agree on a mask even when their generators do not
 check_drawn_masks()
+check_split_running_statistics_are_refused()
 check_graph_training()
 print("all checks passed")

@@ -7,6 +7,8 @@ import paddle
 import pytest
 
 import lightop.paddle as ops
+from harness import drivers
+from harness.specs.layers import LAYERS, ROW_NORM_LAYERS
 
 STORED_MODEL = Path(__file__).parents[1] / "stored" / "paddle_block"
 
@@ -18,11 +20,14 @@ class Block(paddle.nn.Layer):
         super().__init__()
         self.head, self.tail = paddle.nn.Conv2D(3, 16, 3), paddle.nn.Conv2D(16, 2, 1)
         self.add_norm = ops.nn.LnAddDropout(5, 0.5)
+        self.norms = paddle.nn.Sequential(
+            ops.nn.FuseBatchNormRelu2d(16), ops.nn.GNSilu(4, 16), ops.nn.FuseSoftmax(dim=1)
+        )
 
     def forward(self, x):
         features = self.head(x)
         y, total = self.add_norm(features, ops.rmsnorm(features), return_sum=True)
-        return self.tail(y) + self.tail(total)
+        return self.tail(ops.geglu(y, features)) + self.tail(total + self.norms(features))
 
 
 @pytest.fixture
@@ -78,8 +83,8 @@ def test_a_program_saved_by_the_first_release_still_runs():
     np.testing.assert_allclose(y, [[-1.069044, -0.534522, 0, 1.603566]], atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ops.nn.__all__)
-def test_each_layer_converts_on_its_own(name):
+@pytest.mark.parametrize("name", ROW_NORM_LAYERS)
+def test_each_row_norm_layer_converts_on_its_own(name):
     layer = getattr(ops.nn, name)([2, 4])
     layer.eval()
     inputs = [paddle.randn([3, 2, 4]), paddle.randn([3, 2, 4]), paddle.randn([8])][
@@ -88,6 +93,33 @@ def test_each_layer_converts_on_its_own(name):
     want = layer(*inputs).numpy()
     specs = [paddle.static.InputSpec([None, 2, 4] if tensor.ndim == 3 else [8]) for tensor in inputs]
     np.testing.assert_array_equal(paddle.jit.to_static(layer, specs, full_graph=True)(*inputs).numpy(), want)
+
+
+@pytest.mark.parametrize("layer_spec", LAYERS.values(), ids=str)
+def test_each_other_layer_converts_with_unknown_extents(layer_spec):
+    driver = drivers.make(drivers.Key("paddle", "eager", "cpu"))
+    case, layer = layer_spec.case_and_layer(driver)
+    layer.eval()
+    inputs = [driver.tensor(case.tensors[name]) for name in layer_spec.inputs]
+    want = layer(*inputs).numpy()
+    specs = [paddle.static.InputSpec([None] * tensor.ndim, tensor.dtype) for tensor in inputs]
+    np.testing.assert_array_equal(paddle.jit.to_static(layer, specs, full_graph=True)(*inputs).numpy(), want)
+
+
+def test_saving_switches_a_training_program_to_evaluation(tmp_path):
+    """As it does for Paddle's own dropout and batch norm."""
+    model, x, prefix = Block(), paddle.randn([2, 3, 6, 7]), str(tmp_path / "block")
+    x.stop_gradient = False
+    paddle.jit.to_static(model, [paddle.static.InputSpec([None, 3, 6, 7])], full_graph=True)(x)
+    paddle.jit.save(model, prefix)
+    eager = Block()
+    eager.set_state_dict(model.state_dict())
+    eager.eval()
+    want, loaded = eager(x), paddle.jit.load(prefix)
+    np.testing.assert_allclose(predict(prefix, x.numpy(), onednn=False), want.numpy(), rtol=1e-4, atol=1e-4)
+    loaded.train()
+    grads = [paddle.grad((y * y).sum(), x)[0].numpy() for y in (loaded(x), want)]
+    np.testing.assert_allclose(*grads, rtol=1e-4, atol=1e-4)
 
 
 def test_bytecode_translation():
@@ -115,4 +147,9 @@ def test_amp_gives_the_unfused_formulas_dtype(level, residual_dtype):
             y, total = ops.ln_add_dropout(x, residual, p=0.0, return_sum=True)
             assert total.dtype == (x + residual).dtype
             assert y.dtype == paddle.nn.functional.layer_norm(x + residual, [8]).dtype
+            assert ops.add_dropout(x, residual, p=0.0).dtype == total.dtype
+            assert ops.softmax(x).dtype == paddle.nn.functional.softmax(x).dtype
+            assert ops.log_softmax(x).dtype == paddle.nn.functional.log_softmax(x).dtype
+            if level == "O1":  # under O2, Paddle's own refuses bfloat16 on the CPU
+                assert ops.groupnorm(x, 2).dtype == paddle.nn.functional.group_norm(x, 2).dtype
             assert ops.layernorm(x).dtype == paddle.nn.functional.layer_norm(x, [8]).dtype

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import lightop.torch as ops
+from harness import drivers
 from harness.specs import SPECS
 
 
@@ -17,23 +18,34 @@ def no_recompiling():
 
 
 def test_every_op_under_inductor_with_dynamic_shapes(device):
-    def every_op(tensors):
+    driver = drivers.make(drivers.Key("torch", "eager", device))
+
+    def every_op(arguments):
         results = []
         for spec in SPECS.values():
-            arguments = {name: tensors[name] for name in spec.tensor_shapes((1,))}
-            result = getattr(ops, spec.name)(**arguments, **spec.options)
+            result = getattr(ops, spec.name)(**arguments[spec.name], **spec.options)
             results += result if isinstance(result, tuple) else [result]
         return results
 
+    def outcome(function, cases):
+        arguments = {c.spec.name: {n: driver.tensor(a, n in c.wanted) for n, a in c.tensors.items()} for c in cases}
+        results = function(arguments)
+        leaves = [arguments[case.spec.name][name] for case in cases for name in case.wanted]
+        return results, torch.autograd.grad(results, leaves, [result.detach() for result in results]), arguments
+
     compiled = torch.compile(every_op, fullgraph=True, dynamic=True)
-    for shape in [(2, 7, 64), (3, 11, 64), (5, 4, 33)]:
-        shapes = SPECS["ln_add_dropout_bias"].tensor_shapes(shape)
-        tensors = {name: torch.randn(s, device=device, requires_grad=True) for name, s in shapes.items()}
-        got, want = compiled(tensors), every_op(tensors)
-        torch.testing.assert_close(got, want, rtol=0, atol=0)
-        incoming = [torch.randn_like(result) for result in want]
-        grads = [torch.autograd.grad(results, list(tensors.values()), incoming) for results in (got, want)]
-        torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-4)
+    for shape in [(3, 6, 64), (7, 10, 64), (5, 4, 33)]:
+        cases = [spec.case(shape) for spec in SPECS.values()]
+        torch.testing.assert_close(outcome(compiled, cases), outcome(every_op, cases), rtol=0, atol=0)
+
+
+def test_inductor_keeps_batch_norms_state(device):
+    stock, fused = torch.nn.BatchNorm2d(4).to(device), ops.nn.FuseBatchNormRelu2d(4).to(device)
+    compiled = torch.compile(fused, fullgraph=True, dynamic=True)
+    for shape in [(2, 4, 3, 5), (6, 4, 7, 3)]:
+        x = torch.randn(shape, device=device)
+        torch.testing.assert_close(compiled(x), stock(x).relu())
+        torch.testing.assert_close(fused.state_dict(), stock.state_dict())
 
 
 def test_inductor_draws_fresh_masks_and_backward_agrees(device):
@@ -74,17 +86,18 @@ class Block(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.first, self.second = ops.nn.LnAddDropout(16, 0.3), ops.nn.RMSNorm(16)
+        self.third = torch.nn.Sequential(ops.nn.FuseBatchNormRelu1d(16), ops.nn.GNSilu(2, 16), ops.nn.FuseSoftmax())
 
     def forward(self, x):
         y, total = self.first(x.sin(), x, return_sum=True)
-        return self.second(y) * total
+        return ops.swiglu(self.second(y), total) + self.third(x)
 
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_saves_loads_and_trains(device, strict):
     model = Block().to(device)
     with torch.no_grad():
-        example, shapes = (torch.randn(3, 16, device=device),), [{0: torch.export.Dim("batch")}]
+        example, shapes = (torch.randn(3, 16, device=device),), [{0: torch.export.Dim("batch", min=2)}]
         program = torch.export.export(model, example, dynamic_shapes=shapes, strict=strict)
     assert torch.ops.lightop.ln_add_dropout.default in [node.target for node in program.graph.nodes]
     file = io.BytesIO()
@@ -101,6 +114,6 @@ def test_an_exported_program_saves_loads_and_trains(device, strict):
 
 
 def test_an_optimised_model_can_still_be_traced():
-    model = ops.optimize(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.LayerNorm(8)))
+    model = ops.optimize(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.LayerNorm(8), ops.nn.GNSilu(2, 8)))
     x = torch.randn(3, 8)
     assert torch.equal(torch.fx.symbolic_trace(model)(x), model(x))

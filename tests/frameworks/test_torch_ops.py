@@ -14,23 +14,24 @@ from harness.specs import SPECS
 from lightop._bench.host import Composed
 from lightop._bench.torch_host import TorchHost
 from lightop._bench.workloads import WORKLOADS
-from lightop._ops import OPS
+from lightop._ops import FORWARD_OPS
 
 each_op = pytest.mark.parametrize("spec", SPECS.values(), ids=str)
 
 
 def tensors_for(case, device):
     driver = drivers.make(drivers.Key("torch", "eager", device))
-    return {name: driver.tensor(array, True) for name, array in case.tensors.items()}
+    return {name: driver.tensor(array, name in case.wanted) for name, array in case.tensors.items()}
 
 
-@each_op
+@pytest.mark.parametrize("op", FORWARD_OPS, ids=lambda op: op.name)
 @pytest.mark.parametrize("with_optional", [True, False])
-def test_opcheck(device, spec, with_optional):
-    op = OPS[spec.name]
-    known = tensors_for(spec.case(without=() if with_optional else spec.optional), device)
-    known |= {"seed": torch.tensor([1, 2], device=device) if with_optional else None}
-    values = {"p": 0.2, "return_sum": with_optional, "out_dtype": None if with_optional else torch.float16}
+def test_opcheck(device, op, with_optional):
+    spec = SPECS[op.name.removesuffix("_eval")]
+    case = spec.case(without=() if with_optional else [t.name for t in op.inputs if t.optional])
+    known = tensors_for(case, device) | {"seed": torch.tensor([1, 2], device=device) if with_optional else None}
+    values = spec.lower(case)[1] | {"return_sum": with_optional, "channels_last": with_optional}
+    values["out_dtype"] = None if with_optional else torch.float16
 
     def arguments(op):
         return (*(known.get(t.name) for t in op.inputs), *(values.get(a.name, a.default) for a in op.attrs))
@@ -38,21 +39,51 @@ def test_opcheck(device, spec, with_optional):
     forward = getattr(torch.ops.lightop, op.name).default
     torch.library.opcheck(forward, arguments(op))
 
-    values |= {"for_backward": True} | {f"grad_{name}_dtype": t.dtype for name, t in known.items() if t is not None}
-    known |= {output.name: t for output, t in zip(op.outputs, forward(*arguments(op)), strict=True)}
+    values |= {"for_backward": True} | {f"grad_{name}_dtype": known[name].dtype for name in case.wanted}
+    outputs = forward(*arguments(op))
+    known |= {
+        output.name: t for output, t in zip(op.outputs, outputs if len(op.outputs) > 1 else [outputs], strict=True)
+    }
     known = {name: t if t is None else t.detach() for name, t in known.items()}
     known |= {f"grad_{output.name}": torch.ones_like(known[output.name]) for output in op.outputs}
     torch.library.opcheck(getattr(torch.ops.lightop, op.gradient.name).default, arguments(op.gradient))
 
 
+ACTIVATIONS_KEPT = {
+    "droppath": 0,
+    "add_dropout": 0,
+    "bias_dropout_add": 0,
+    "swiglu": 2,
+    "geglu": 2,
+    "bn_act": 2,
+    "bn_relu": 2,
+}
+
+
 @each_op
-def test_backward_keeps_one_activation_and_no_mask(device, spec):
-    tensors = tensors_for(spec.case((50, 64), "bfloat16"), device)
-    saved = []
+def test_backward_keeps_no_more_than_it_must(device, spec):
+    """One activation unless it is listed above, and no dropout mask. The batch norms' second is the residual."""
+    case = spec.case((40, 64, 256), "bfloat16")
+    tensors, saved = tensors_for(case, device), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes) or t, lambda t: t):
-        getattr(ops, spec.name)(**tensors, **spec.options | ({"seed": None} if spec.mask_probe else {}))
-    activation, statistics, weight, seed = 50 * 64 * 2, 50 * 8, 64 * 2, 16
-    assert sum(saved) == activation + statistics + weight + (seed if spec.mask_probe else 0)
+        getattr(ops, spec.name)(**tensors, **case.options | ({"seed": None} if spec.mask_probe else {}))
+    assert 0 <= sum(saved) / tensors[case.main].nbytes - ACTIVATIONS_KEPT.get(spec.name, 1) < 0.05
+
+
+def test_the_residuals_gradient_is_the_incoming_tensor(device):
+    x, residual, incoming = (torch.randn(4, 8, device=device, requires_grad=True) for _ in range(3))
+    (grad,) = torch.autograd.grad(ops.add_dropout(x, residual, p=0.5), residual, incoming.detach())
+    assert grad.data_ptr() == incoming.data_ptr()
+
+
+def test_an_undefined_gradient_counts_as_zero(device):
+    class Stop(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: None)
+
+    x = torch.ones(2, 4, device=device, requires_grad=True)
+    (Stop.apply(ops.softmax(x)) + x).sum().backward()
+    assert x.grad.eq(1).all()
 
 
 def test_inference_makes_nothing_for_backward(device):
@@ -64,31 +95,42 @@ def test_inference_makes_nothing_for_backward(device):
 
 
 @each_op
-@pytest.mark.parametrize(
-    "dtypes", [{}, {"x": "bfloat16"}, {"x": "bfloat16", "residual": "bfloat16"}, {"residual": "bfloat16"}]
-)
-def test_autocast_gives_the_unfused_formulas_dtype(device, spec, dtypes):
-    tensors = tensors_for(spec.case(dtypes=dtypes), device)
+@pytest.mark.parametrize("narrow", [(), ("x", "gate"), ("x", "gate", "up", "residual"), ("residual", "up")])
+def test_autocast_gives_the_unfused_formulas_dtype(device, spec, narrow):
+    workload, shape = WORKLOADS[spec.name], (3, 8, 4, 6)
+    case = spec.case(shape, dtypes=dict.fromkeys(narrow, "bfloat16"))
+    tensors = {name: t for name, t in tensors_for(case, device).items() if name in workload.tensor_shapes(shape)}
+    options = workload.options(shape) | ({"p": 0.0} if workload.random else {})
     native = TorchHost("cpu", None)  # used for its formulas alone
     with torch.autocast(device, torch.bfloat16):
-        want = WORKLOADS[spec.name].formula(native, tensors, 0.0)
-        got = getattr(ops, spec.name)(**tensors, **spec.options | ({"p": 0.0} if spec.mask_probe else {}))
-    if "residual" in tensors:
+        want = workload.formula(native, tensors, 0.0)
+        got = getattr(ops, spec.name)(**tensors, **options, **({"return_sum": True} if len(case.grads) > 1 else {}))
+    if len(case.grads) > 1:
         got, total = got
         addends = [tensors[name].dtype for name in ("x", "residual", "input_bias") if name in tensors]
         assert total.dtype == functools.reduce(torch.promote_types, addends)
     assert got.dtype == want.dtype
-    exact = WORKLOADS[spec.name].formula(Composed(native), {name: t.double() for name, t in tensors.items()}, 0.0)
+    exact = workload.formula(
+        Composed(native), {n: t.double() if t.is_floating_point() else t for n, t in tensors.items()}, 0.0
+    )
     torch.testing.assert_close(got.double(), exact, rtol=2e-2, atol=3e-2)
-    grads = torch.autograd.grad(got.sum(), list(tensors.values()))
-    assert [g.dtype for g in grads] == [t.dtype for t in tensors.values()]
+    leaves = [tensor for tensor in tensors.values() if tensor.requires_grad]
+    assert [grad.dtype for grad in torch.autograd.grad(got.sum(), leaves)] == [leaf.dtype for leaf in leaves]
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
-def test_recomputation_draws_the_same_mask(device, reentrant):
-    def dropped(x):
-        return ops.rn_add_dropout(x, torch.zeros_like(x), p=0.5, return_sum=True)[1]
-
+@pytest.mark.parametrize(
+    "dropped",
+    [
+        lambda x: ops.rn_add_dropout(x, torch.zeros_like(x), p=0.5, return_sum=True)[1],
+        lambda x: ops.add_dropout(x, torch.zeros_like(x), p=0.5),
+        lambda x: ops.droppath(x, p=0.5),
+        lambda x: x * ops.scale_mask_softmax_dropout(torch.zeros_like(x)[..., None], p=0.5)[..., 0],
+    ],
+    ids=["rn_add_dropout", "add_dropout", "droppath", "softmax"],
+)
+def test_recomputation_draws_the_same_mask(device, reentrant, dropped):
+    torch.manual_seed(0)
     x = torch.ones(30, 50, device=device, requires_grad=True)
     y = torch.utils.checkpoint.checkpoint(dropped, x, use_reentrant=reentrant)
     y.sum().backward()
@@ -102,6 +144,14 @@ def test_changing_a_saved_tensor_is_noticed(device):
     total.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+def test_updating_running_statistics_is_noticed(device):
+    mean, scale = torch.zeros(3, device=device), torch.ones(3, device=device, requires_grad=True)
+    loss = (mean * scale).sum()
+    ops.bn_relu(torch.randn(4, 3, device=device), mean, None, training=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_the_result_may_be_changed_in_place(device):
@@ -142,6 +192,7 @@ def test_subclasses_and_modes_see_the_op():
     assert isinstance(ops.layernorm(x.as_subclass(Recorded)), Recorded)
     with Recording():
         ops.layernorm(x)
+        assert ops.softmax(x).shape == x.shape
     assert seen.count(torch.ops.lightop.layernorm.default) == 2
 
 

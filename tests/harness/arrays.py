@@ -8,7 +8,10 @@ FLOATS = ("float32", "float16", "bfloat16")
 MANTISSA_BITS = {"float32": 23, "float16": 10, "bfloat16": 7}
 SMALLEST_EXPONENT = {"float32": -126, "float16": -14, "bfloat16": -126}
 LARGEST = {dtype: (2 - 2.0 ** -MANTISSA_BITS[dtype]) * 2.0 ** (1 - SMALLEST_EXPONENT[dtype]) for dtype in FLOATS}
-LAYOUTS = ("dense", "transposed", "leading_swapped", "every_other", "packed_slice", "padded_rows", "misaligned")
+LAYOUTS = (
+    *("dense", "transposed", "leading_swapped", "channels_last"),
+    *("every_other", "packed_slice", "padded_rows", "misaligned"),
+)
 
 
 def last_place(values, dtype):
@@ -46,7 +49,7 @@ class Array:
     def storage(self):
         """A dense array, and the view steps that turn it into this one. Gaps hold NaN, to expose stray reads."""
         values, rank = self.values, self.values.ndim
-        if self.layout == "dense" or values.size == 0:
+        if self.layout == "dense" or values.size == 0 or rank == 0:
             return values, []
         if self.layout == "broadcast":
             assert (values == values.flat[0]).all()
@@ -59,6 +62,9 @@ class Array:
             axes = list(range(rank))
             axes = axes[::-1] if self.layout == "transposed" else axes[:2][::-1] + axes[2:]
             return values.transpose(axes), [("permute", axes)]
+        if self.layout == "channels_last":
+            axes = [0, *range(2, rank), 1][:rank]
+            return values.transpose(axes), [("permute", np.argsort(axes).tolist())]
         width = self.shape[-1]
         stored_width, columns = {
             "every_other": (2 * width, slice(0, 2 * width, 2)),

@@ -8,10 +8,7 @@ import numpy as np
 
 from . import philox
 from .arrays import Array, last_place, random_array
-from .autodiff import Variable, gradients
-
-# Twice float32's unit roundoff, times the oracle's running bound. It is the same for every op and device.
-ARITHMETIC_ERROR = 2.0**-23
+from .autodiff import ARITHMETIC_ERROR, Variable, gradients
 
 
 @dataclass(frozen=True)
@@ -21,7 +18,7 @@ class Spec:
     name: str
     # (mask, **tensors as Variables, **options) -> [(Variable, dtype), ...]. mask(shape) says what is kept.
     reference: Callable
-    # (shape) -> {argument: its shape}
+    # (shape, options) -> {argument: its shape}
     tensor_shapes: Callable
     optional: tuple[str, ...]
     options: dict
@@ -32,23 +29,43 @@ class Spec:
     shape_strategy: object
     # For random ops: () -> (tensors, a function from the outputs for those tensors to the mask)
     mask_probe: Callable | None = None
+    # Options that lead to different kernels. Each is tried at every shape.
+    forms: tuple[dict, ...] = ({},)
+    # (shape, options) -> the options that must suit the shape
+    fit_options: Callable = lambda shape, options: {}
+    # Tensors that get no gradient, each with a function from normal values to its own.
+    constants: dict[str, Callable] = field(default_factory=dict)
+    broadcasting: tuple[str, ...] = ()
+    # Tensors that training changes, and (**tensors as Variables, **options) -> their new values by name
+    updated: tuple[str, ...] = ()
+    updates: Callable | None = None
+    # (case) -> the declared op and its attributes, as a C program would work them out
+    lower: Callable = lambda case: (case.spec.name, case.options)
 
     def __str__(self):
         return self.name
+
+    @property
+    def option_names(self):
+        return {name for options in (self.options, *self.variants) for name in options}
 
     def case(self, shape=None, dtype="float32", dtypes=None, without=(), **options):
         """A random call. `dtypes` overrides `dtype` for some of the tensors."""
         shape = self.shapes[0] if shape is None else shape
         rng = np.random.default_rng(zlib.crc32(repr((self.name, shape)).encode()))
+        options |= self.fit_options(shape, self.options | options)
         tensors = {
             name: random_array(rng, tensor_shape, (dtypes or {}).get(name, dtype), mean=0.5)
-            for name, tensor_shape in self.tensor_shapes(shape).items()
+            for name, tensor_shape in self.tensor_shapes(shape, self.options | options).items()
             if name not in without
         }
+        tensors |= {name: make(tensors[name]) for name, make in self.constants.items() if name in tensors}
         return self.case_with(tensors, **options)
 
     def case_with(self, tensors, **options):
-        case = Case(self, tensors, self.options | options, (), tuple(tensors))
+        case = Case(
+            self, tensors, self.options | options, (), tuple(name for name in tensors if name not in self.constants)
+        )
         rng = np.random.default_rng(1)
         outputs = case.evaluate(lambda shape: np.ones(shape, bool))[1]
         return replace(case, grads=tuple(random_array(rng, output.shape, dtype) for output, dtype in outputs))
@@ -68,6 +85,20 @@ class Case:
     def with_options(self, **options):
         return replace(self, options=self.options | options)
 
+    @property
+    def main(self):
+        """The name of the first tensor, which the others must fit."""
+        return next(iter(self.tensors))
+
+    @property
+    def updated(self):
+        return tuple(name for name in self.spec.updated if name in self.tensors and self.options["training"])
+
+    @property
+    def absent(self):
+        """The optional tensors that were left out, for functions that give them no default."""
+        return dict.fromkeys(name for name in (*self.spec.optional, *self.spec.updated) if name not in self.tensors)
+
     def evaluate(self, mask):
         variables = {name: Variable(array.values, dtype=array.dtype) for name, array in self.tensors.items()}
         options = {name: value for name, value in self.options.items() if name != "seed"}
@@ -79,9 +110,11 @@ class Case:
 class Result:
     outputs: list[Array]
     grads: dict[str, Array]
+    updated: dict[str, Array] = field(default_factory=dict)
 
     def named(self):
-        return {f"output {i}": a for i, a in enumerate(self.outputs)} | {f"grad {n}": a for n, a in self.grads.items()}
+        outputs = {f"output {index}": array for index, array in enumerate(self.outputs)}
+        return outputs | {f"grad {name}": array for name, array in self.grads.items()} | self.updated
 
 
 def expected(case, mask=None):
@@ -92,8 +125,10 @@ def expected(case, mask=None):
     wanted = [variables[name] for name in case.wanted]
     with np.errstate(all="ignore"):
         grads = gradients([output for output, _ in outputs], [g and g.values for g in case.grads], wanted)
+        updates = case.spec.updates(**variables, **case.options) if case.updated else {}
     answers = {f"output {index}": (output.data, dtype) for index, (output, dtype) in enumerate(outputs)}
-    return answers | {f"grad {name}": (g, variables[name].dtype) for name, g in zip(case.wanted, grads, strict=True)}
+    answers |= {f"grad {name}": (g, variables[name].dtype) for name, g in zip(case.wanted, grads, strict=True)}
+    return answers | {name: (updates[name].data, variables[name].dtype) for name in case.updated}
 
 
 def assert_matches(result, answers, context=""):
@@ -107,7 +142,7 @@ def assert_matches(result, answers, context=""):
             close = (np.abs(got.values - want.value) <= tolerance) | (got.values == want.value)
         wrong = ~np.where(np.isfinite(want.value), close, ~np.isfinite(got.values))
         if wrong.any():
-            at = tuple(np.argwhere(wrong)[0].tolist())
+            at = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
             raise AssertionError(
                 f"{name} of {context}: {wrong.sum()} of {wrong.size} values are wrong. At {at} it is "
                 f"{got.values[at]!r}, not {want.value[at]!r} within {tolerance[at]:.2e}"

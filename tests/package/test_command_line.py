@@ -42,7 +42,15 @@ def test_build(eager_framework):
 
 def test_bench(eager_framework, tmp_path):
     where = ["--framework", eager_framework.framework, "--device", eager_framework.device, "--dtype", "float32"]
-    ops = ["ln_add_dropout_bias", "ln_droppath", "rmsnorm"]
+    ops = [
+        "ln_add_dropout_bias",
+        "ln_droppath",
+        "rmsnorm",
+        "bias_swiglu",
+        "scale_mask_softmax_dropout",
+        "celu_gn",
+        "bn_act",
+    ]
     result = run("bench", *ops, "--shape", "4x6x32", *where, "--peers", "eager", "--csv", tmp_path / "rows.csv")
     assert result.returncode == 0, result.stderr
     assert "max error" in result.stdout
@@ -52,7 +60,7 @@ def test_bench(eager_framework, tmp_path):
 
 
 def test_every_op_has_a_benchmark():
-    assert set(WORKLOADS) == {op.name for op in FORWARD_OPS}
+    assert set(WORKLOADS) == {op.name.removesuffix("_eval") for op in FORWARD_OPS}
 
 
 def test_shapes():
@@ -66,6 +74,7 @@ def test_shapes():
         ("bench layer_norm", "there is no op 'layer_norm'; choose from layernorm"),
         ("bench --shape 4x0", "a shape must be positive extents"),
         ("bench --shape 4xx8", "a shape must be positive extents"),
+        ("bench groupnorm --shape 64", "groupnorm needs a shape of at least 2 axes, got 64"),
         ("bench --threads 0", "--threads must be at least 1"),
         ("bench --csv /no/such/folder/rows.csv", "its folder does not exist"),
         ("build jax", "there is no framework 'jax'"),

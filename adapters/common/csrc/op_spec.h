@@ -15,6 +15,7 @@ struct InputSpec {
   const char* name;
   bool optional;
   bool differentiable;
+  bool is_mutable;
 };
 
 struct OutputSpec {
@@ -29,6 +30,7 @@ enum class AttrKind { kBool, kInt, kFloat, kDtype };
 struct AttrSpec {
   const char* name;
   AttrKind kind;
+  bool training_only;  // zero in a program that has been switched to evaluation
 };
 
 // Where in the forward call an input of the gradient op comes from.
@@ -43,14 +45,22 @@ struct GradientSpec {
   std::vector<Source> sources;
   std::vector<int> attrs;
   std::vector<int> targets;  // the forward input that each output is the gradient of
+  int addend;                // the forward input whose gradient equals the gradient op's first input, or kNone
 };
 
-// A run of axes that may be split across devices. For each tensor it gives the run's first axis, or kNone
-// for an input that is then replicated and an output that is then a partial sum.
+// Where a tensor has some axes.
+struct Place {
+  // A tensor that broadcasts lines up with the reference at the last axis, and may lack any of them.
+  enum Kind { kNowhere, kAt, kBroadcasts } kind;
+  int first_axis;  // from the end, if negative
+};
+
+// An axis, or a run of axes, that may be split across devices. An input that lacks the split axis is
+// replicated, and such an output is a partial sum.
 struct ShardSpec {
-  int reference;   // a required input that has the run
-  int other_axes;  // how many of that input's axes are outside it
-  std::vector<int> inputs, outputs;
+  int reference;   // a required input that has them
+  int other_axes;  // how many of that input's axes are outside the run, or kNone for a single axis
+  std::vector<Place> inputs, outputs;
 };
 
 struct OpSpec {
@@ -63,6 +73,8 @@ struct OpSpec {
   bool is_gradient;
   GradientSpec gradient;
   std::vector<ShardSpec> shards;
+  int whole_axis;  // an attribute that names an axis of the reference which must not be split, or kNone
+  int evaluation;  // the row that runs instead in a program that has been switched to evaluation, or kNone
 
   std::string qualified_name() const { return std::string("lightop.") + name; }
 };

@@ -3,6 +3,8 @@
 This package is installed under each adapter, where `.._backend` is that framework's side of it.
 """
 
+from ._channel_norm import bn_act, bn_relu, celu_gn, gn_silu, groupnorm
+from ._elementwise import add_dropout, bias_dropout_add, bias_gelu, bias_swiglu, droppath, geglu, swiglu
 from ._row_norm import (
     layernorm,
     ln_add_dropout,
@@ -14,15 +16,31 @@ from ._row_norm import (
     rn_add_dropout_bias,
     rn_dropout,
 )
+from ._softmax import log_softmax, scale_mask_softmax_dropout, softmax
 
 __all__ = [
+    "add_dropout",
+    "bias_dropout_add",
+    "bias_gelu",
+    "bias_swiglu",
+    "bn_act",
+    "bn_relu",
+    "celu_gn",
+    "droppath",
+    "geglu",
+    "gn_silu",
+    "groupnorm",
     "layernorm",
     "ln_add_dropout",
     "ln_add_dropout_bias",
     "ln_dropout",
     "ln_droppath",
+    "log_softmax",
     "rmsnorm",
     "rn_add_dropout",
     "rn_add_dropout_bias",
     "rn_dropout",
+    "scale_mask_softmax_dropout",
+    "softmax",
+    "swiglu",
 ]

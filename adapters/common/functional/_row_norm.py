@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .._backend import Dtype, Tensor, autocast_norm_dtype, autocast_sum_dtype, call, cast
+from .._backend import Dtype, Tensor, autocast_dtype, call, cast
 from ._dropout import mask_arguments
 
 
@@ -18,7 +18,7 @@ def layernorm(
 
     The result has `out_dtype`, else the dtype that autocast gives the framework's own norm, else x's.
     """
-    out_dtype = autocast_norm_dtype("layernorm", x) if out_dtype is None else out_dtype
+    out_dtype = autocast_dtype("layer_norm", x) if out_dtype is None else out_dtype
     return call("layernorm", x, weight, bias, eps, out_dtype)[0]
 
 
@@ -38,7 +38,7 @@ def ln_dropout(
     `p` is the drop probability. An integer `seed` gives one mask on every framework and device; without
     it the mask follows the framework's generator.
     """
-    out_dtype = autocast_norm_dtype("layernorm", x) if out_dtype is None else out_dtype
+    out_dtype = autocast_dtype("layer_norm", x) if out_dtype is None else out_dtype
     mask = mask_arguments("ln_dropout", x, p, training, seed)
     return call("ln_dropout", x, weight, bias, *mask, eps, out_dtype)[0]
 
@@ -61,7 +61,7 @@ def ln_add_dropout(
     With `return_sum` the result is `(normalised, sum)`. The sum has the residual's dtype.
     """
     mask = mask_arguments("ln_add_dropout", x, p, training, seed)
-    return _add_norm("ln_add_dropout", "layernorm", (x, residual), (weight, bias, *mask, eps), out_dtype, return_sum)
+    return _add_norm("ln_add_dropout", "layer_norm", (x, residual), (weight, bias, *mask, eps), out_dtype, return_sum)
 
 
 def ln_add_dropout_bias(
@@ -81,7 +81,12 @@ def ln_add_dropout_bias(
     """`layernorm(dropout(x + input_bias) + residual)`. See `ln_add_dropout`."""
     mask = mask_arguments("ln_add_dropout_bias", x, p, training, seed)
     return _add_norm(
-        "ln_add_dropout_bias", "layernorm", (x, residual, input_bias), (weight, bias, *mask, eps), out_dtype, return_sum
+        "ln_add_dropout_bias",
+        "layer_norm",
+        (x, residual, input_bias),
+        (weight, bias, *mask, eps),
+        out_dtype,
+        return_sum,
     )
 
 
@@ -98,7 +103,7 @@ def ln_droppath(
     out_dtype: Dtype | None = None,
 ) -> Tensor:
     """`droppath(layernorm(x))`, which zeroes whole samples along axis 0 with probability `p`."""
-    out_dtype = autocast_norm_dtype("layernorm", x) if out_dtype is None else out_dtype
+    out_dtype = autocast_dtype("layer_norm", x) if out_dtype is None else out_dtype
     mask = mask_arguments("ln_droppath", x, p, training, seed)
     return call("ln_droppath", x, weight, bias, *mask, scale_by_keep, eps, out_dtype)[0]
 
@@ -111,7 +116,7 @@ def rmsnorm(
     out_dtype: Dtype | None = None,
 ) -> Tensor:
     """`x / sqrt(mean(x ** 2) + eps) * weight`, over the last axis. Dtypes are as for `layernorm`."""
-    out_dtype = autocast_norm_dtype("rmsnorm", x) if out_dtype is None else out_dtype
+    out_dtype = autocast_dtype("rms_norm", x) if out_dtype is None else out_dtype
     return call("rmsnorm", x, weight, eps, out_dtype)[0]
 
 
@@ -126,7 +131,7 @@ def rn_dropout(
     out_dtype: Dtype | None = None,
 ) -> Tensor:
     """`rmsnorm(dropout(x))`. See `ln_dropout`."""
-    out_dtype = autocast_norm_dtype("rmsnorm", x) if out_dtype is None else out_dtype
+    out_dtype = autocast_dtype("rms_norm", x) if out_dtype is None else out_dtype
     mask = mask_arguments("rn_dropout", x, p, training, seed)
     return call("rn_dropout", x, weight, *mask, eps, out_dtype)[0]
 
@@ -145,7 +150,7 @@ def rn_add_dropout(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`rmsnorm(dropout(x) + residual)`. See `ln_add_dropout`."""
     mask = mask_arguments("rn_add_dropout", x, p, training, seed)
-    return _add_norm("rn_add_dropout", "rmsnorm", (x, residual), (weight, *mask, eps), out_dtype, return_sum)
+    return _add_norm("rn_add_dropout", "rms_norm", (x, residual), (weight, *mask, eps), out_dtype, return_sum)
 
 
 def rn_add_dropout_bias(
@@ -164,7 +169,7 @@ def rn_add_dropout_bias(
     """`rmsnorm(dropout(x + input_bias) + residual)`. See `ln_add_dropout`."""
     mask = mask_arguments("rn_add_dropout_bias", x, p, training, seed)
     return _add_norm(
-        "rn_add_dropout_bias", "rmsnorm", (x, residual, input_bias), (weight, *mask, eps), out_dtype, return_sum
+        "rn_add_dropout_bias", "rms_norm", (x, residual, input_bias), (weight, *mask, eps), out_dtype, return_sum
     )
 
 
@@ -176,10 +181,10 @@ def _add_norm(
     out_dtype: Dtype | None,
     return_sum: bool,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    sum_dtype = autocast_sum_dtype(*addends)
+    sum_dtype = autocast_dtype("add", *addends)
     if sum_dtype is not None:
         x, residual, *input_bias = addends
         addends = (x, cast(residual, sum_dtype), *input_bias)
-        out_dtype = autocast_norm_dtype(norm, addends[1]) if out_dtype is None else out_dtype
+        out_dtype = autocast_dtype(norm, addends[1]) if out_dtype is None else out_dtype
     y, total, _ = call(op, *addends, *other_arguments, out_dtype, return_sum)
     return (y, total) if return_sum else y

@@ -1,8 +1,18 @@
 """A layer for each op, written once.
 
-This package is installed under each adapter, where `.._norm_bases` gives that framework's base classes.
+This package is installed under each adapter, where `.._layer_bases` gives that framework's base classes.
 """
 
+from ._channel_norm import (
+    CeluGN,
+    FuseBatchNormAct2d,
+    FuseBatchNormRelu1d,
+    FuseBatchNormRelu2d,
+    FuseBatchNormRelu3d,
+    GNSilu,
+    GroupNorm,
+)
+from ._elementwise import AddDropout, DropPath, FuseBiasDropoutAdd, FuseBiasGelu, FuseBiasSwiGLU, GeGLU, SwiGLU
 from ._row_norm import (
     LayerNorm,
     LnAddDropout,
@@ -14,8 +24,26 @@ from ._row_norm import (
     RMSNormAddDropoutBias,
     RMSNormDropout,
 )
+from ._softmax import FusedScaleMaskSoftmax, FusedScaleMaskSoftmaxDropout, FuseLogSoftmax, FuseSoftmax
 
 __all__ = [
+    "AddDropout",
+    "CeluGN",
+    "DropPath",
+    "FuseBatchNormAct2d",
+    "FuseBatchNormRelu1d",
+    "FuseBatchNormRelu2d",
+    "FuseBatchNormRelu3d",
+    "FuseBiasDropoutAdd",
+    "FuseBiasGelu",
+    "FuseBiasSwiGLU",
+    "FuseLogSoftmax",
+    "FuseSoftmax",
+    "FusedScaleMaskSoftmax",
+    "FusedScaleMaskSoftmaxDropout",
+    "GNSilu",
+    "GeGLU",
+    "GroupNorm",
     "LayerNorm",
     "LnAddDropout",
     "LnAddDropoutBias",
@@ -25,6 +53,7 @@ __all__ = [
     "RMSNormAddDropout",
     "RMSNormAddDropoutBias",
     "RMSNormDropout",
+    "SwiGLU",
 ]
 
 # Pickled models name their classes, and must not name the private file that a class happens to be in.

@@ -7,7 +7,8 @@ from typing import Any
 
 from .. import functional
 from .._backend import Tensor, is_tensor
-from .._norm_bases import LayerNormBase, RMSNormBase, merge_last_axes, split_last_axis
+from .._layer_bases import LayerNormBase, RMSNormBase, merge_last_axes, split_last_axis
+from ._options import probability
 
 
 def _normalise(
@@ -42,12 +43,6 @@ def _check_trailing_shape(layer: Any, name: str, tensor: Tensor) -> None:
         )
 
 
-def _probability(layer: object, name: str, value: float) -> float:
-    if not 0 <= value <= 1:
-        raise ValueError(f"lightop.{type(layer).__name__}: {name} must be between 0 and 1, got {value}")
-    return value
-
-
 class _WithDropout:
     training: bool
 
@@ -55,7 +50,7 @@ class _WithDropout:
         self, normalized_shape: int | Sequence[int], droprate: float = 0.5, eps: float = 1e-5, **options: Any
     ) -> None:
         super().__init__(normalized_shape, eps, **options)  # type: ignore[call-arg]  # the norm that follows
-        self.droprate = _probability(self, "droprate", droprate)
+        self.droprate = probability(self, "droprate", droprate)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, droprate={self.droprate}"  # type: ignore[misc]  # as above
@@ -102,7 +97,7 @@ class LnDropPath(LayerNormBase):
         self, cols: int, drop_prob: float = 0.0, eps: float = 1e-5, scale_by_keep: bool = True, **options: Any
     ) -> None:
         super().__init__(cols, eps, **options)
-        self.drop_prob = _probability(self, "drop_prob", drop_prob)
+        self.drop_prob = probability(self, "drop_prob", drop_prob)
         self.scale_by_keep = scale_by_keep
 
     def forward(self, x: Tensor) -> Tensor:

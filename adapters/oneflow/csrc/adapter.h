@@ -8,6 +8,7 @@
 namespace lightop {
 
 namespace of = oneflow;
+namespace user_op = of::user_op;
 
 constexpr DtypeTable<of::DataType> kOneFlowDtypes{{of::kInvalidDataType, of::kFloat, of::kFloat16, of::kBFloat16,
                                                    of::kDouble, of::kInt8, of::kUInt8, of::kInt16, of::kInt32,
@@ -35,6 +36,21 @@ void read_attr(const AttrSpec& spec, Get get, lightop_attr& attr) {
     attr.integer = get(spec.name, int64_t{});
   }
 }
+
+template <class Context>
+void read_attrs(Context* context, Frame& frame) {
+  auto get = [&](const char* name, auto type) { return context->template Attr<decltype(type)>(name); };
+  for (size_t i = 0; i < frame.op().attrs.size(); ++i) read_attr(frame.op().attrs[i], get, frame.attr(i));
+}
+
+// Where this rank's part lies in a global tensor.
+struct Shard final : user_op::OpKernelCache {
+  std::vector<int64_t> global_shape, offset;
+};
+
+// Null for a tensor that is not distributed.
+std::shared_ptr<Shard> find_shard(const OpSpec& op, user_op::KernelCacheContext* context);
+of::Maybe<void> list_signatures(const OpSpec& op, user_op::SbpContext* context);
 
 void register_ops();
 void register_gradients();

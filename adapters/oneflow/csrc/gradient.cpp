@@ -77,13 +77,21 @@ class GradientFunction final : public of::one::OpExprGradFunctionIf {
       frame.attr(next_attr).integer = state.attrs[attr].integer;
       frame.attr(next_attr++).real = state.attrs[attr].real;
     }
+    input_grads->resize(state.wanted_dtypes.size());
+    bool needs_kernel = false;
     for (const int input : op_.gradient.targets) {
-      frame.attr(next_attr++).integer =
-          input_places_[input] == kNone ? LIGHTOP_NONE : state.wanted_dtypes[input_places_[input]];
+      const int place = input_places_[input];
+      int32_t dtype = place == kNone ? LIGHTOP_NONE : state.wanted_dtypes[place];
+      if (dtype != LIGHTOP_NONE && input == op_.gradient.addend) {
+        (*input_grads)[place] = inputs[0];
+        dtype = LIGHTOP_NONE;
+      }
+      frame.attr(next_attr++).integer = dtype;
+      needs_kernel |= dtype != LIGHTOP_NONE;
     }
+    if (!needs_kernel) return of::Maybe<void>::Ok();
 
     const auto grads = JUST(dispatch(frame, inputs));
-    input_grads->resize(state.wanted_dtypes.size());
     for (size_t i = 0; i < grads->size(); ++i) {
       if ((*grads)[i]) (*input_grads)[input_places_[op_.gradient.targets[i]]] = (*grads)[i];
     }

@@ -1,18 +1,9 @@
-// Registers each declared op as the user op lightop_<name>: its shape, dtype and SBP rules, and its kernel.
+// Registers each declared op as the user op lightop_<name>: its shape and dtype rules, and its kernel.
 #include "adapter.h"
-#include "oneflow/core/common/balanced_splitter.h"
 #include "oneflow/core/ep/include/device.h"
 
 namespace lightop {
 namespace {
-
-namespace user_op = of::user_op;
-
-template <class Context>
-void read_attrs(Context* context, Frame& frame) {
-  auto get = [&](const char* name, auto type) { return context->template Attr<decltype(type)>(name); };
-  for (size_t i = 0; i < frame.op().attrs.size(); ++i) read_attr(frame.op().attrs[i], get, frame.attr(i));
-}
 
 // OneFlow asks for dtypes before it knows shapes.
 enum class Known { kDtypes, kShapesToo };
@@ -50,60 +41,6 @@ of::Maybe<void> describe_outputs(const OpSpec& op, user_op::InferContext* contex
     }
   }
   return of::Maybe<void>::Ok();
-}
-
-template <class Specs>
-int index_of(const Specs& specs, const std::string& name) {
-  return std::find_if(specs.begin(), specs.end(), [&](const auto& spec) { return name == spec.name; }) - specs.begin();
-}
-
-// OneFlow adds the signature in which everything is broadcast.
-of::Maybe<void> list_signatures(const OpSpec& op, user_op::SbpContext* context) {
-  for (const ShardSpec& shard : op.shards) {
-    const auto& reference = context->LogicalTensorDesc4InputArgNameAndIndex(op.inputs[shard.reference].name, 0);
-    for (int axis = 0; axis < reference.shape().NumAxes() - shard.other_axes; ++axis) {
-      auto signature = context->NewBuilder();
-      for (const auto& input : context->inputs()) {
-        const user_op::OpArg argument(std::string(input.first), 0);
-        const int first = shard.inputs[index_of(op.inputs, input.first)];
-        first == kNone ? signature.Broadcast(argument) : signature.Split(argument, first + axis);
-      }
-      for (const auto& output : context->outputs()) {
-        const user_op::OpArg argument(std::string(output.first), 0);
-        const int first = shard.outputs[index_of(op.outputs, output.first)];
-        first == kNone ? signature.PartialSum(argument) : signature.Split(argument, first + axis);
-      }
-      signature.Build();
-    }
-  }
-  return of::Maybe<void>::Ok();
-}
-
-// Where this rank's part lies in a global tensor.
-struct Shard final : user_op::OpKernelCache {
-  std::vector<int64_t> global_shape, offset;
-};
-
-std::shared_ptr<Shard> find_shard(const OpSpec& op, user_op::KernelCacheContext* context) {
-  if (op.shards.empty() || context->parallel_ctx().parallel_num() == 1) return nullptr;
-  const char* name = op.inputs[op.shards[0].reference].name;
-  const of::Shape& shape = context->LogicalTensorDesc4ArgNameAndIndex(name, 0)->shape();
-  const of::NdSbp& nd_sbp = context->NdSbp4ArgNameAndIndex(name, 0);
-  const of::Shape& mesh = *context->parallel_desc().hierarchy();
-
-  auto shard = std::make_shared<Shard>();
-  shard->global_shape.assign(shape.begin(), shape.end());
-  shard->offset.resize(shape.NumAxes());
-  std::vector<int64_t> extents = shard->global_shape;
-  for (int level = 0; level < nd_sbp.sbp_parallel_size(); ++level) {
-    if (!nd_sbp.sbp_parallel(level).has_split_parallel()) continue;
-    const int64_t axis = nd_sbp.sbp_parallel(level).split_parallel().axis();
-    const int64_t coordinate = context->parallel_ctx().parallel_id() / mesh.Count(level + 1) % mesh.At(level);
-    const of::Range part = of::BalancedSplitter(extents[axis], mesh.At(level)).At(coordinate);
-    shard->offset[axis] += part.begin();
-    extents[axis] = part.size();
-  }
-  return shard;
 }
 
 void run_on_oneflow_threads(void*, int64_t count, lightop_task task, void* closure) {
@@ -171,7 +108,13 @@ void register_op(const OpSpec& op) {
   }
   registry.SetDataTypeInferFn([&op](user_op::InferContext* c) { return describe_outputs(op, c, Known::kDtypes); })
       .SetTensorDescInferFn([&op](user_op::InferContext* c) { return describe_outputs(op, c, Known::kShapesToo); })
-      .SetGetSbpFn([&op](user_op::SbpContext* c) { return list_signatures(op, c); });
+      .SetGetSbpFn([&op](user_op::SbpContext* c) { return list_signatures(op, c); })
+      .SetInputArgModifyFn([&op](const user_op::GetInputArgModifier& modifier, const user_op::UserOpConfWrapper& conf) {
+        for (const InputSpec& input : op.inputs) {
+          if (input.is_mutable && conf.has_input(input.name, 0)) modifier(input.name, 0)->set_is_mutable(true);
+        }
+        return of::Maybe<void>::Ok();
+      });
   user_op::UserOpRegisterTrigger<user_op::OpRegistry>{registry};
 }
 

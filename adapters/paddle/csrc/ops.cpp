@@ -1,8 +1,7 @@
 // Registers each declared op as the Paddle custom op lightop_<name>, with its gradient op.
 //
-// Paddle has no absent tensors in static programs, so an absent input or output is an empty tensor. Every op
-// therefore has two more attributes: `input_dtypes`, which is zero for an absent input and also spares
-// backward from keeping a tensor just for its dtype, and `wanted_grads`, a bit for each input.
+// Paddle has no absent tensors in static programs, so an absent input or output is an empty tensor. An input that
+// is updated in place is also an output, after the declared ones.
 #include <utility>
 
 #include "tensors.h"
@@ -25,24 +24,46 @@ void with_paddle_errors(Body body) {
   }
 }
 
+// Every op has these three attributes after its declared ones.
+struct ExtraAttrs {
+  explicit ExtraAttrs(const Attrs& attrs)
+      : input_dtypes(paddle::any_cast<const std::vector<int>&>(attrs.at(attrs.size() - 3))),
+        wanted_grads(paddle::any_cast<int>(attrs.at(attrs.size() - 2))),
+        is_test(paddle::any_cast<bool>(attrs.back())) {}
+
+  // Zero for an absent input. It also spares backward from keeping a tensor just for its dtype.
+  const std::vector<int>& input_dtypes;
+  int wanted_grads;  // a bit for each input
+  // Paddle sets every attribute of this name when it saves a program for inference.
+  bool is_test;
+};
+
+const OpSpec& op_in_force(const OpSpec& op, const ExtraAttrs& extra) {
+  if (!extra.is_test || op.evaluation == kNone) return op;
+  const OpSpec& evaluation = op_specs()[op.evaluation];
+  for (size_t i = 0; i < evaluation.inputs.size(); ++i) {
+    if (!evaluation.inputs[i].optional && extra.input_dtypes.at(i) == LIGHTOP_NONE) return op;
+  }
+  return evaluation;
+}
+
 // One call of a forward op or of its gradient op. Both get the forward op's attributes.
 class PaddleCall {
  public:
-  PaddleCall(const OpSpec& forward, bool is_gradient, const Attrs& attrs)
-      : forward_(forward),
+  PaddleCall(const OpSpec& registered, bool is_gradient, const Attrs& attrs)
+      : extra_(attrs),
+        forward_(op_in_force(registered, extra_)),
         is_gradient_(is_gradient),
         attrs_(attrs),
-        input_dtypes_(paddle::any_cast<const std::vector<int>&>(attrs.at(forward.attrs.size()))),
-        frame_(is_gradient ? op_specs()[forward.gradient.op] : forward) {
+        frame_(is_gradient ? op_specs()[forward_.gradient.op] : forward_) {
     if (!is_gradient) {
-      for (size_t i = 0; i < forward.attrs.size(); ++i) copy_attr(i, i);
+      for (size_t i = 0; i < forward_.attrs.size(); ++i) copy_attr(i, i);
       return;
     }
     size_t next = 0;
-    for (const int attr : forward.gradient.attrs) copy_attr(attr, next++);
-    const int wanted_grads = paddle::any_cast<int>(attrs.at(forward.attrs.size() + 1));
-    for (const int input : forward.gradient.targets) {
-      frame_.attr(next++).integer = wanted_grads >> input & 1 ? input_dtypes_.at(input) : LIGHTOP_NONE;
+    for (const int attr : forward_.gradient.attrs) copy_attr(attr, next++);
+    for (const int input : forward_.gradient.targets) {
+      frame_.attr(next++).integer = extra_.wanted_grads >> input & 1 ? extra_.input_dtypes.at(input) : LIGHTOP_NONE;
     }
   }
 
@@ -109,6 +130,7 @@ class PaddleCall {
   }
 
   void copy_attr(size_t from, size_t to) {
+    if (extra_.is_test && forward_.attrs[from].training_only) return;
     const paddle::any& value = attrs_[from];
     switch (forward_.attrs[from].kind) {
       case AttrKind::kBool:
@@ -131,7 +153,7 @@ class PaddleCall {
 
   int32_t noted_dtype(size_t input) const {
     const Source source = source_of(input);
-    return source.kind == Source::kInput ? input_dtypes_.at(source.index) : LIGHTOP_UNKNOWN;
+    return source.kind == Source::kInput ? extra_.input_dtypes.at(source.index) : LIGHTOP_UNKNOWN;
   }
 
   bool has_input(size_t input) const {
@@ -150,10 +172,10 @@ class PaddleCall {
     return frame_.produces(index) ? kPaddleDtypes.from_core(frame_.output(index).dtype) : DataType::FLOAT32;
   }
 
+  ExtraAttrs extra_;
   const OpSpec& forward_;
   bool is_gradient_;
   const Attrs& attrs_;
-  const std::vector<int>& input_dtypes_;
   Frame frame_;
 };
 
@@ -191,17 +213,19 @@ std::vector<std::string> attr_declarations(const OpSpec& op) {
   for (const AttrSpec& attr : op.attrs) {
     declarations.push_back(std::string(attr.name) + ": " + kTypes[static_cast<int>(attr.kind)]);
   }
-  declarations.insert(declarations.end(), {"input_dtypes: std::vector<int>", "wanted_grads: int"});
+  declarations.insert(declarations.end(), {"input_dtypes: std::vector<int>", "wanted_grads: int", "is_test: bool"});
   return declarations;
 }
 
 void register_op(const OpSpec& op, EntryPoints forward, EntryPoints backward, paddle::KernelFunc double_backward) {
   if (op.is_gradient) return;
   using Names = std::vector<std::string>;
-  auto define = [&](size_t order, Names inputs, Names outputs, EntryPoints entry) {
+  using InPlace = std::unordered_map<std::string, std::string>;
+  auto define = [&](size_t order, Names inputs, Names outputs, EntryPoints entry, InPlace in_place = {}) {
     paddle::OpMetaInfoBuilder(std::string("lightop_") + op.name, order)
         .Inputs(std::move(inputs))
         .Outputs(std::move(outputs))
+        .SetInplaceMap(std::move(in_place))
         .Attrs(attr_declarations(op))
         .SetKernelFn(entry.run)
         .SetInferShapeFn(entry.infer_shapes)
@@ -210,7 +234,11 @@ void register_op(const OpSpec& op, EntryPoints forward, EntryPoints backward, pa
   Names inputs, outputs;
   for (const InputSpec& input : op.inputs) inputs.push_back(input_name(input));
   for (const OutputSpec& output : op.outputs) outputs.push_back(output.name);
-  define(0, inputs, outputs, forward);
+  InPlace in_place;
+  for (const InputSpec& input : op.inputs) {
+    if (input.is_mutable) in_place[input_name(input)] = outputs.emplace_back("new_" + input_name(input));
+  }
+  define(0, inputs, outputs, forward, in_place);
   if (op.gradient.op == kNone) return;
 
   Names sources, targets;

@@ -32,6 +32,9 @@ struct GradientNode final : torch::autograd::Node {
 
   variable_list apply(variable_list&& grad_outputs) override {
     TORCH_CHECK(op.gradient.op != kNone, no_gradient_message(op));
+    variable_list grads(op.inputs.size());
+    if (std::none_of(grad_outputs.begin(), grad_outputs.end(), std::mem_fn(&at::Tensor::defined))) return grads;
+
     const std::lock_guard lock(mutex_);
     c10::Stack stack;
     stack.reserve(argument_count(op_specs()[op.gradient.op]));
@@ -46,11 +49,12 @@ struct GradientNode final : torch::autograd::Node {
     }
     stack.insert(stack.end(), attrs.begin(), attrs.end());
     for (const int input : op.gradient.targets) {
-      stack.push_back(task_should_compute_output(input) ? c10::IValue(input_dtypes[input]) : c10::IValue());
+      const bool wanted = task_should_compute_output(input), is_addend = input == op.gradient.addend;
+      if (wanted && is_addend) grads[input] = stack[0].toTensor();
+      stack.push_back(wanted && !is_addend ? c10::IValue(input_dtypes[input]) : c10::IValue());
     }
     operator_handle(op.gradient.op).callBoxed(&stack);
 
-    variable_list grads(op.inputs.size());
     for (size_t i = 0; i < stack.size(); ++i) {
       if (is_given(stack[i])) grads[op.gradient.targets[i]] = std::move(stack[i]).toTensor();
     }

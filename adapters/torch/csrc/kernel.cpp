@@ -44,8 +44,10 @@ c10::Device read_arguments(const c10::IValue* arguments, Frame& frame) {
     const at::Tensor& tensor = arguments[i].toTensor();
     if (!device) device = tensor.device();
     if (tensor.device() != device) throw wrong_device(op, i, device->str(), tensor.device().str());
-    frame.set_input(i, tensor.const_data_ptr(), kTorchDtypes.to_core(tensor.scalar_type()), tensor.dim(),
-                    tensor.sizes().data(), tensor.strides().data());
+    if (op.inputs[i].is_mutable) tensor.unsafeGetTensorImpl()->bump_version();
+    const void* data = op.inputs[i].is_mutable ? tensor.mutable_data_ptr() : tensor.const_data_ptr();
+    frame.set_input(i, data, kTorchDtypes.to_core(tensor.scalar_type()), tensor.dim(), tensor.sizes().data(),
+                    tensor.strides().data());
   }
   for (size_t i = 0; i < op.attrs.size(); ++i) {
     const c10::IValue& value = arguments[op.inputs.size() + i];
@@ -84,8 +86,9 @@ void run(const OpSpec& op, c10::Stack& stack) {
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (!frame.produces(i)) continue;
     lightop_tensor& view = frame.output(i);
-    outputs[i] = at::Tensor(at::detail::empty_generic(at::IntArrayRef(view.shape, view.rank), allocator, backend,
-                                                      kTorchDtypes.from_core(view.dtype), std::nullopt));
+    outputs[i] = at::Tensor(at::detail::empty_strided_generic(at::IntArrayRef(view.shape, view.rank),
+                                                              at::IntArrayRef(view.strides, view.rank), allocator,
+                                                              backend, kTorchDtypes.from_core(view.dtype)));
     view.data = outputs[i].mutable_data_ptr();
     if (device.is_cpu()) ask_for_huge_pages(view.data, outputs[i].nbytes());
   }

@@ -21,13 +21,25 @@ class Composed:
     """The norms written out in elementary operators. In float64 this is the reference."""
 
     def __init__(self, host: "Host") -> None:
-        self.dropout, self.droppath = host.dropout, host.droppath
+        self.functional, self.dropout, self.droppath = host.functional, host.dropout, host.droppath
 
     def layer_norm(self, x: Any, weight: Any, bias: Any) -> Any:
         return self.rms_norm(x - x.mean(-1, keepdim=True), weight) + bias
 
     def rms_norm(self, x: Any, weight: Any) -> Any:
         return x * ((x * x).mean(-1, keepdim=True) + EPS).rsqrt() * weight
+
+    def group_norm(self, x: Any, groups: int, weight: Any, bias: Any) -> Any:
+        return self._affine(self.layer_norm(x.reshape([x.shape[0], groups, -1]), 1, 0).reshape(x.shape), weight, bias)
+
+    def batch_norm(self, x: Any, running_mean: Any, running_var: Any, weight: Any, bias: Any) -> Any:
+        axes = [0, *range(2, x.ndim)]
+        deviation = x - x.mean(axes, keepdim=True)
+        return self._affine(deviation * ((deviation * deviation).mean(axes, keepdim=True) + EPS).rsqrt(), weight, bias)
+
+    def _affine(self, x: Any, weight: Any, bias: Any) -> Any:
+        shape = [-1] + [1] * (x.ndim - 2)
+        return x * weight.reshape(shape) + bias.reshape(shape)
 
 
 class Host:
@@ -39,6 +51,7 @@ class Host:
 
     def __init__(self, device: str | None, threads: int | None) -> None:
         self.library: Any = importlib.import_module(self.framework)
+        self.functional: Any = self.library.nn.functional
         self.api: Any = importlib.import_module(f"lightop.{self.framework}")
         on_gpu = teller.layernorm([None], dtype="float32", device="cuda")
         self.device = device or ("cuda" if on_gpu.supported and self.has_gpu() else "cpu")
@@ -66,6 +79,9 @@ class Host:
     def random(self, shape: Shape, dtype: str) -> Any:
         raise NotImplementedError
 
+    def channels_last(self, tensor: Any) -> Any:
+        raise ValueError(f"{self.framework} has no channels_last memory format")
+
     def leaf(self, tensor: Any, dtype: str) -> Any:
         """A tensor of that dtype which requires a gradient."""
         raise NotImplementedError
@@ -80,13 +96,19 @@ class Host:
         return None
 
     def layer_norm(self, x: Any, weight: Any, bias: Any) -> Any:
-        return self.library.nn.functional.layer_norm(x, tuple(weight.shape), weight, bias, EPS)
+        return self.functional.layer_norm(x, tuple(weight.shape), weight, bias, EPS)
 
     def rms_norm(self, x: Any, weight: Any) -> Any:
         return Composed(self).rms_norm(x, weight)
 
+    def group_norm(self, x: Any, groups: int, weight: Any, bias: Any) -> Any:
+        return self.functional.group_norm(x, groups, weight=weight, bias=bias)
+
+    def batch_norm(self, x: Any, running_mean: Any, running_var: Any, weight: Any, bias: Any) -> Any:
+        return self.functional.batch_norm(x, running_mean, running_var, weight, bias, training=True)
+
     def dropout(self, x: Any, p: float) -> Any:
-        return self.library.nn.functional.dropout(x, p)
+        return self.functional.dropout(x, p)
 
     def droppath(self, x: Any, p: float) -> Any:
         return x * self.dropout(self.library.ones_like(x[(slice(None), *[slice(1)] * (x.ndim - 1))].detach()), p)
@@ -94,19 +116,16 @@ class Host:
     def default_peers(self) -> list[str]:
         return ["eager"]
 
-    def contender(self, name: str, workload: Workload) -> Contender | None:
+    def contender(self, name: str, workload: Workload, shape: Shape) -> Contender | None:
         """None where that peer does not offer the op."""
         if name == "lightop":
-            op = getattr(self.api, workload.op)
+            op = functools.partial(getattr(self.api, workload.op), **workload.options(shape))
             return (lambda tensors, p: op(**tensors, p=p)) if workload.random else lambda tensors, p: op(**tensors)
         if name == "eager":
             return functools.partial(workload.formula, self)
         if name == "composed":
-            return (
-                functools.partial(workload.formula, Composed(self))
-                if "bias" not in workload.tensor_shapes((1,))
-                else None
-            )
+            is_rms_norm = workload.op.startswith(("rmsnorm", "rn_"))
+            return functools.partial(workload.formula, Composed(self)) if is_rms_norm else None
         raise ValueError(f"there is no peer {name!r} on {self.framework}")
 
     def wall_seconds(self, steps: Sequence[Step]) -> list[float]:

@@ -1,4 +1,4 @@
-"""OneFlow. It has no RMS norm on the CPU, so its eager peer composes one there."""
+"""OneFlow. It has no RMS norm or group norm on the CPU, so its eager peer composes them there."""
 
 import os
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 import oneflow as flow
 
-from .host import Host
+from .host import Composed, Host
 from .workloads import EPS, Shape
 
 
@@ -41,6 +41,14 @@ class OneFlowHost(Host):
         if self.device == "cpu":
             return super().rms_norm(x, weight)
         return flow._C.rms_norm(x, weight, tuple(weight.shape), EPS)
+
+    def group_norm(self, x: Any, groups: int, weight: Any, bias: Any) -> Any:
+        if self.device == "cpu":
+            return Composed(self).group_norm(x, groups, weight, bias)
+        return flow._C.group_norm(x, weight, bias, True, groups, EPS)
+
+    def batch_norm(self, x: Any, running_mean: Any, running_var: Any, weight: Any, bias: Any) -> Any:
+        return flow._C.normalization(x, running_mean, running_var, weight, bias, 1, EPS, 0.1, True)
 
 
 HOST = OneFlowHost

@@ -9,12 +9,11 @@ from tqdm import tqdm
 
 from .._table import aligned
 from .host import Host
-from .runner import Row, measure
-from .workloads import WORKLOADS, Shape
+from .runner import Problem, Row, measure
 
 
 def measure_all(
-    host: Host, problems: Sequence[tuple[str, Shape]], dtype: str | None = None, peers: Sequence[str] | None = None
+    host: Host, problems: Sequence[Problem], dtype: str | None = None, peers: Sequence[str] | None = None
 ) -> list[list[Row]]:
     dtype = dtype or ("bfloat16" if host.device == "cuda" else "float32")
     peers = host.default_peers() if peers is None else peers
@@ -22,9 +21,9 @@ def measure_all(
         raise ValueError(f"{host.framework}'s own CPU operators do not take {dtype}; pass --peers none")
     groups = []
     with tqdm(problems, unit="op", leave=False, disable=None) as progress:
-        for op, shape in progress:
-            progress.set_description(f"{op} {'x'.join(map(str, shape))}")
-            groups.append(measure(host, WORKLOADS[op], shape, dtype, peers))
+        for problem in progress:
+            progress.set_description(f"{problem.op} {problem.shape_text}")
+            groups.append(measure(host, problem, dtype, peers))
     return groups
 
 

@@ -3,13 +3,13 @@
 import functools
 import importlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._version import __version__
 from .host import Composed, Contender, Host
-from .workloads import DROP_PROBABILITY, Shape, Tensors, Workload
+from .workloads import DROP_PROBABILITY, WORKLOADS, Shape, Tensors, Workload
 
 DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
@@ -38,27 +38,56 @@ def make_host(framework: str, device: str | None = None, threads: int | None = N
     return host
 
 
-def measure(host: Host, workload: Workload, shape: Shape, dtype: str, peers: Sequence[str]) -> list[Row]:
+class Problem(NamedTuple):
+    op: str
+    shape: Shape
+    channels_last: bool = False
+
+    @property
+    def shape_text(self) -> str:
+        return "x".join(map(str, self.shape)) + " NHWC" * self.channels_last
+
+
+def measure(host: Host, problem: Problem, dtype: str, peers: Sequence[str]) -> list[Row]:
     """One row for lightop, then one for each peer that offers the op."""
-    tensors = {name: host.leaf(host.random(s, dtype), dtype) for name, s in workload.tensor_shapes(shape).items()}
-    incoming = host.random(shape, dtype)
-    offered = {name: host.contender(name, workload) for name in ("lightop", *peers)}
+    workload, shape = WORKLOADS[problem.op], problem.shape
+    if len(shape) < workload.min_rank:
+        raise ValueError(f"{problem.op} needs a shape of at least {workload.min_rank} axes, got {problem.shape_text}")
+
+    def random(shape: Shape, dtype: str) -> Any:
+        return host.channels_last(host.random(shape, dtype)) if problem.channels_last else host.random(shape, dtype)
+
+    dtypes = {name: "float32" if name in workload.float32_tensors else dtype for name in workload.tensor_shapes(shape)}
+    values = {name: random(own_shape, dtypes[name]) for name, own_shape in workload.tensor_shapes(shape).items()}
+
+    def inputs(dtype: str | None = None) -> Tensors:
+        """Each contender gets its own, since some write to them."""
+        return {
+            name: workload.constants[name](value.clone())
+            if name in workload.constants
+            else host.leaf(value.clone(), dtype or dtypes[name])
+            for name, value in values.items()
+        }
+
+    offered = {name: host.contender(name, workload, shape) for name in ("lightop", *peers)}
     contenders = {name: contender for name, contender in offered.items() if contender}
-    errors = _errors(host, workload, contenders, tensors, incoming)
+    incoming = random(tuple(contenders["lightop"](inputs(), 0.0).shape), dtype)
+    errors = _errors(host, workload, contenders, inputs, incoming)
 
-    inputs, p = list(tensors.values()), DROP_PROBABILITY if workload.random else 0.0
+    def step(contender: Contender, tensors: Tensors, leaves: list[Any]) -> object:
+        return host.gradients(contender(tensors, DROP_PROBABILITY if workload.random else 0.0), leaves, incoming)
 
-    def step(contender: Contender) -> object:
-        return host.gradients(contender(tensors, p), inputs, incoming)
-
-    steps = [functools.partial(step, contender) for contender in contenders.values()]
+    steps = []
+    for contender in contenders.values():
+        tensors = inputs()
+        steps.append(functools.partial(step, contender, tensors, _leaves(workload, tensors)))
     walls = host.wall_seconds(steps)
     gpus = [host.gpu_seconds(step) for step in steps]
     floor = workload.floor_tensors * math.prod(shape) * DTYPE_BYTES[dtype] / host.bytes_per_second
     return [
         Row(
             op=workload.op,
-            shape="x".join(map(str, shape)),
+            shape=problem.shape_text,
             dtype=dtype,
             contender=name,
             gpu_us=gpu and round(gpu * 1e6, 1),
@@ -72,14 +101,18 @@ def measure(host: Host, workload: Workload, shape: Shape, dtype: str, peers: Seq
     ]
 
 
+def _leaves(workload: Workload, tensors: Tensors) -> list[Any]:
+    return [tensor for name, tensor in tensors.items() if name not in workload.constants]
+
+
 def _errors(
-    host: Host, workload: Workload, contenders: dict[str, Contender], tensors: Tensors, incoming: Any
+    host: Host, workload: Workload, contenders: dict[str, Contender], inputs: Callable[..., Tensors], incoming: Any
 ) -> dict[str, float]:
     """With nothing dropped, since no two contenders draw the same mask."""
 
     def results(contender: Contender, tensors: Tensors, incoming: Any) -> list[Any]:
         output = contender(tensors, 0.0)
-        return [output.detach(), *host.gradients(output, list(tensors.values()), incoming)]
+        return [output.detach(), *host.gradients(output, _leaves(workload, tensors), incoming)]
 
     def exact(tensor: Any) -> Any:
         return host.leaf(tensor, "float64").detach()
@@ -87,10 +120,9 @@ def _errors(
     def error(got: Any, want: Any) -> float:
         return float((exact(got) - want).abs().max().item() / (want.abs().max().item() or 1))
 
-    exact_tensors = {name: host.leaf(tensor, "float64") for name, tensor in tensors.items()}
-    reference = results(functools.partial(workload.formula, Composed(host)), exact_tensors, exact(incoming))
+    reference = results(functools.partial(workload.formula, Composed(host)), inputs("float64"), exact(incoming))
     # max() would pass over a NaN that is not first.
     return {
-        name: max(map(error, results(contender, tensors, incoming), reference), key=lambda e: (math.isnan(e), e))
+        name: max(map(error, results(contender, inputs(), incoming), reference), key=lambda e: (math.isnan(e), e))
         for name, contender in contenders.items()
     }

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from .host import Contender, Host, Step
-from .workloads import EPS, Shape, Workload
+from .workloads import EPS, Shape, Workload, groups_for
 
 _REPLAYS = 25
+_LIGER_MAX_KEYS = 65536
 _FLUSH_BYTES = 512 << 20
 
 
@@ -39,6 +40,9 @@ class TorchHost(Host):
     def random(self, shape: Shape, dtype: str) -> torch.Tensor:
         return torch.randn(shape, dtype=getattr(torch, dtype), device=self.device)
 
+    def channels_last(self, tensor: Any) -> Any:
+        return tensor.movedim(1, -1).contiguous().movedim(-1, 1) if tensor.dim() > 3 else tensor
+
     def leaf(self, tensor: Any, dtype: str) -> Any:
         return tensor.detach().to(getattr(torch, dtype)).requires_grad_()
 
@@ -57,13 +61,13 @@ class TorchHost(Host):
             return ["eager"]
         return ["eager", "composed", "compile", *(["liger"] if importlib.util.find_spec("liger_kernel") else [])]
 
-    def contender(self, name: str, workload: Workload) -> Contender | None:
+    def contender(self, name: str, workload: Workload, shape: Shape) -> Contender | None:
         if name == "compile":
             torch.compiler.reset()
             return torch.compile(functools.partial(workload.formula, self), dynamic=False, fullgraph=True)
         if name == "liger":
-            return _liger(workload.op)
-        return super().contender(name, workload)
+            return _liger(workload.op, shape)
+        return super().contender(name, workload, shape)
 
     def gpu_seconds(self, step: Step) -> float | None:
         if self.device != "cuda":
@@ -84,14 +88,20 @@ class TorchHost(Host):
         return statistics.median(milliseconds) / 1e3
 
 
-def _liger(op: str) -> Contender | None:
-    from liger_kernel.ops import LigerLayerNormFunction, LigerRMSNormFunction
+def _liger(op: str, shape: Shape) -> Contender | None:
+    from liger_kernel import ops
 
-    if op == "layernorm":
-        return lambda t, p: LigerLayerNormFunction.apply(t["x"], t["weight"], t["bias"], EPS)
-    if op == "rmsnorm":
-        return lambda t, p: LigerRMSNormFunction.apply(t["x"], t["weight"], EPS, 0.0, "llama", False)
-    return None
+    def group_norm(x: Any, weight: Any, bias: Any) -> Any:
+        return ops.LigerGroupNormFunction.apply(x, weight, bias, x.shape[1], groups_for(x.shape), EPS)
+
+    contenders: dict[str, Contender] = {
+        "layernorm": lambda t, p: ops.LigerLayerNormFunction.apply(t["x"], t["weight"], t["bias"], EPS),
+        "rmsnorm": lambda t, p: ops.LigerRMSNormFunction.apply(t["x"], t["weight"], EPS, 0.0, "llama", False),
+        "swiglu": lambda t, p: ops.LigerSiLUMulFunction.apply(t["gate"], t["up"]),
+        "softmax": lambda t, p: ops.LigerSoftmaxFunction.apply(t["x"]),
+        "groupnorm": lambda t, p: group_norm(**t),
+    }
+    return None if op == "softmax" and shape[-1] > _LIGER_MAX_KEYS else contenders.get(op)
 
 
 HOST = TorchHost

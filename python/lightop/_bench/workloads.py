@@ -1,7 +1,8 @@
 """What is timed for each op, in terms that every framework can supply."""
 
+import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 Shape = tuple[int, ...]
@@ -9,13 +10,20 @@ Tensors = Mapping[str, Any]
 
 DROP_PROBABILITY = 0.1
 EPS = 1e-5
+SOFTMAX_SCALE = 0.125
+TRANSFORMER_SHAPE = (1, 2048, 3072)
+SWIN_SHAPE = (128, 3136, 96)
 
 
 class Primitives(Protocol):
     """The pieces that a peer composes an op from."""
 
+    @property
+    def functional(self) -> Any: ...  # the framework's nn.functional, for what all three spell alike
     def layer_norm(self, x: Any, weight: Any, bias: Any) -> Any: ...
     def rms_norm(self, x: Any, weight: Any) -> Any: ...
+    def group_norm(self, x: Any, groups: int, weight: Any, bias: Any) -> Any: ...
+    def batch_norm(self, x: Any, running_mean: Any, running_var: Any, weight: Any, bias: Any) -> Any: ...
     def dropout(self, x: Any, p: float) -> Any: ...
     def droppath(self, x: Any, p: float) -> Any: ...
 
@@ -25,35 +33,136 @@ class Workload:
     op: str
     tensor_shapes: Callable[[Shape], dict[str, Shape]]
     formula: Callable[[Primitives, Tensors, float], Any]
-    random: bool
-    # Activation-sized tensors that forward and backward must move between them.
+    # Tensors of the first one's size that forward and backward must move between them.
     floor_tensors: int
     default_shape: Shape
+    # The keyword arguments of lightop's function, apart from tensors and `p`.
+    options: Callable[[Shape], dict[str, Any]] = lambda shape: {}
+    # Tensors that get no gradient, each with a function from normal values to its own.
+    constants: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
+    float32_tensors: tuple[str, ...] = ()
+    min_rank: int = 1
+
+    @property
+    def random(self) -> bool:
+        return "drop" in self.op
 
 
-def _row_norm(op: str, shape: Shape = (1, 2048, 3072)) -> Workload:
+def groups_for(shape: Shape) -> int:
+    return math.gcd(32, shape[1])
+
+
+def _shapes(activations: str, parameters: str = "", axis: int = -1) -> Callable[[Shape], dict[str, Shape]]:
+    return lambda shape: dict.fromkeys(activations.split(), shape) | dict.fromkeys(parameters.split(), (shape[axis],))
+
+
+def _dropout(use: Primitives, x: Any, p: float) -> Any:
+    return use.dropout(x, p) if p else x
+
+
+def _row_norm(op: str, shape: Shape = TRANSFORMER_SHAPE) -> Workload:
     centered = op.startswith("l")
-    activations = ["x", *(["residual"] if "add" in op else [])]
-    parameters = [*(["input_bias"] if op.endswith("bias") else []), "weight", *(["bias"] if centered else [])]
-
-    def tensor_shapes(shape: Shape) -> dict[str, Shape]:
-        return dict.fromkeys(activations, shape) | dict.fromkeys(parameters, shape[-1:])
+    parameters = f"{'input_bias' if op.endswith('bias') else ''} weight {'bias' if centered else ''}"
 
     def formula(use: Primitives, t: Tensors, p: float) -> Any:
         z = t["x"] + t["input_bias"] if "input_bias" in t else t["x"]
-        z = use.dropout(z, p) if "dropout" in op and p else z
+        z = _dropout(use, z, p) if "dropout" in op else z
         z = z + t["residual"] if "residual" in t else z
         y = use.layer_norm(z, t["weight"], t["bias"]) if centered else use.rms_norm(z, t["weight"])
         return use.droppath(y, p) if "droppath" in op and p else y
 
-    return Workload(op, tensor_shapes, formula, "drop" in op, 8 if "add" in op else 5, shape)
-
-
-WORKLOADS = {
-    workload.op: workload
-    for workload in (
-        *map(_row_norm, ("layernorm", "ln_dropout", "ln_add_dropout", "ln_add_dropout_bias")),
-        _row_norm("ln_droppath", (128, 3136, 96)),
-        *map(_row_norm, ("rmsnorm", "rn_dropout", "rn_add_dropout", "rn_add_dropout_bias")),
+    return Workload(
+        op, _shapes("x residual" if "add" in op else "x", parameters), formula, 8 if "add" in op else 5, shape
     )
-}
+
+
+def _dropout_add(use: Primitives, t: Tensors, p: float) -> Any:
+    return _dropout(use, t["x"] + t["bias"] if "bias" in t else t["x"], p) + t["residual"]
+
+
+def _bias_swiglu(use: Primitives, t: Tensors, p: float) -> Any:
+    gate, up = (t["x"] + t["bias"]).chunk(2, -1)
+    return use.functional.silu(gate) * up
+
+
+def _attention_shapes(shape: Shape) -> dict[str, Shape]:
+    return {"x": shape, "masked_out": (shape[0], 1, *shape[2:]) if len(shape) > 2 else shape}
+
+
+def _attention(use: Primitives, t: Tensors, p: float) -> Any:
+    return _dropout(use, use.functional.softmax((t["x"] * SOFTMAX_SCALE).masked_fill(t["masked_out"], -1e4), -1), p)
+
+
+def _group_norm(op: str) -> Workload:
+    def formula(use: Primitives, t: Tensors, p: float) -> Any:
+        x = use.functional.celu(t["x"]) if op == "celu_gn" else t["x"]
+        y = use.group_norm(x, groups_for(x.shape), t["weight"], t["bias"])
+        return use.functional.silu(y) if op == "gn_silu" else y
+
+    shapes = _shapes("x", "weight bias", 1)
+    return Workload(op, shapes, formula, 5, (2, 640, 8, 8), lambda shape: {"num_groups": groups_for(shape)}, min_rank=2)
+
+
+def _batch_norm(op: str, act: str) -> Workload:
+    vectors = ("running_mean", "running_var", "weight", "bias")
+
+    def formula(use: Primitives, t: Tensors, p: float) -> Any:
+        return getattr(use.functional, act)(use.batch_norm(t["x"], *(t[name] for name in vectors)))
+
+    return Workload(
+        op,
+        _shapes("x", " ".join(vectors), 1),
+        formula,
+        5,
+        (4, 10, 128, 128),
+        options=lambda shape: {"training": True} | ({"act": act} if op == "bn_act" else {}),
+        constants={"running_mean": lambda normal: normal, "running_var": lambda normal: normal * normal},
+        float32_tensors=vectors,
+        min_rank=2,
+    )
+
+
+_ROW_NORMS = (
+    *map(_row_norm, ("layernorm", "ln_dropout", "ln_add_dropout", "ln_add_dropout_bias")),
+    _row_norm("ln_droppath", SWIN_SHAPE),
+    *map(_row_norm, ("rmsnorm", "rn_dropout", "rn_add_dropout", "rn_add_dropout_bias")),
+)
+_ELEMENTWISE = (
+    Workload("droppath", _shapes("x"), lambda use, t, p: use.droppath(t["x"], p) if p else t["x"] * 1, 4, SWIN_SHAPE),
+    Workload("add_dropout", _shapes("x residual"), _dropout_add, 5, TRANSFORMER_SHAPE),
+    Workload("bias_dropout_add", _shapes("x residual", "bias"), _dropout_add, 5, TRANSFORMER_SHAPE),
+    Workload(
+        "bias_gelu",
+        _shapes("x", "bias"),
+        lambda use, t, p: use.functional.gelu(t["x"] + t["bias"]),
+        5,
+        TRANSFORMER_SHAPE,
+    ),
+    Workload("bias_swiglu", _shapes("x", "bias"), _bias_swiglu, 4, (2, 2048, 512)),
+    Workload(
+        "swiglu", _shapes("gate up"), lambda use, t, p: use.functional.silu(t["gate"]) * t["up"], 8, TRANSFORMER_SHAPE
+    ),
+    Workload(
+        "geglu", _shapes("gate up"), lambda use, t, p: use.functional.gelu(t["gate"]) * t["up"], 8, TRANSFORMER_SHAPE
+    ),
+)
+_SOFTMAXES = (
+    Workload("softmax", _shapes("x"), lambda use, t, p: use.functional.softmax(t["x"], -1), 5, (512, 4096)),
+    Workload("log_softmax", _shapes("x"), lambda use, t, p: use.functional.log_softmax(t["x"], -1), 5, (512, 4096)),
+    Workload(
+        "scale_mask_softmax_dropout",
+        _attention_shapes,
+        _attention,
+        5,
+        (2, 16, 128, 128),
+        options=lambda shape: {"scale": SOFTMAX_SCALE},
+        constants={"masked_out": lambda normal: normal > 0.84},  # a fifth of the keys
+    ),
+)
+_CHANNEL_NORMS = (
+    *map(_group_norm, ("groupnorm", "gn_silu", "celu_gn")),
+    *(_batch_norm("bn_act", "silu"), _batch_norm("bn_relu", "relu")),
+)
+
+ROW_NORMS = tuple(workload.op for workload in _ROW_NORMS)
+WORKLOADS = {workload.op: workload for workload in (*_ROW_NORMS, *_ELEMENTWISE, *_SOFTMAXES, *_CHANNEL_NORMS)}

@@ -1,11 +1,12 @@
 """Writes the table of adapters/common/csrc/op_spec.h."""
 
+import string
+
 from .._ops import FORWARD_OPS, OPS
-from .._ops.declaration import FOR_BACKWARD, Attr, Axes, Op, Output, Shape
+from .._ops.declaration import FOR_BACKWARD, Attr, Axes, Input, Op, Output, Shape
 from . import BANNER, braces, quoted
 
-# Integers are SymInt so that a changing seed does not make torch.compile start again.
-_TORCH_TYPES = {"bool": "bool", "int": "SymInt", "float": "float", "dtype": "ScalarType?"}
+_TORCH_TYPES = {"bool": "bool", "int": "int", "float": "float", "dtype": "ScalarType?"}
 _NONE = "kNone"
 
 
@@ -15,9 +16,14 @@ def _is_conditional(output: Output) -> bool:
 
 def torch_schema(op: Op) -> str:
     def argument(attr: Attr) -> str:
-        return f"{_TORCH_TYPES[attr.kind]} {attr.name}" + ("" if attr.required else f"={attr.default}")
+        kind = "SymInt" if attr.varies else _TORCH_TYPES[attr.kind]
+        return f"{kind} {attr.name}" + ("" if attr.required else f"={attr.default}")
 
-    inputs = [f"Tensor{'?' if t.optional else ''} {t.name}" for t in op.inputs]
+    def tensor(index: int, t: Input) -> str:
+        alias = f"({string.ascii_lowercase[index]}!)" if t.mutable else ""
+        return f"Tensor{alias}{'?' if t.optional else ''} {t.name}"
+
+    inputs = [tensor(index, t) for index, t in enumerate(op.inputs)]
     outputs = [f"Tensor{'?' if _is_conditional(t) else ''} {t.name}" for t in op.outputs]
     return f"{op.name}({', '.join([*inputs, *map(argument, op.attrs)])}) -> ({', '.join(outputs)})"
 
@@ -28,7 +34,7 @@ def _attr_index(op: Op, wanted: object) -> int | str:
 
 def _gradient(op: Op) -> str:
     if op.gradient is None or op.backward is None:
-        return braces([_NONE, "{}", "{}", "{}"])
+        return braces([_NONE, "{}", "{}", "{}", _NONE])
     sources = {t.name: braces(["Source::kInput", i]) for i, t in enumerate(op.inputs)}
     sources |= {t.name: braces(["Source::kOutput", i]) for i, t in enumerate(op.outputs)}
     sources |= {f"grad_{t.name}": braces(["Source::kOutputGrad", i]) for i, t in enumerate(op.outputs)}
@@ -38,21 +44,25 @@ def _gradient(op: Op) -> str:
             braces(sources[t.name] for t in op.gradient.inputs),
             braces(_attr_index(op, attr) for attr in op.backward.attrs),
             braces(index for index, t in enumerate(op.inputs) if t.differentiable),
+            op.inputs.index(op.backward.addend) if op.backward.addend else _NONE,
         ]
     )
 
 
 def _shard(op: Op, axes: Axes) -> str:
-    def position(shape: Shape) -> int | str:
+    broadcasting = {t.shape for t in op.inputs if axes in (t.broadcasts_to or ())}
+
+    def place(shape: Shape) -> str:
         if axes not in shape:
-            return _NONE
-        if any(isinstance(before, Axes) and before.variadic for before in shape[: shape.index(axes)]):
-            raise ValueError(f"{op.name}: the shardable axis {axes.name} must not follow a run of axes")
-        return shape.index(axes)
+            return braces(["Place::kBroadcasts" if shape in broadcasting else "Place::kNowhere", 0])
+        index = shape.index(axes)
+        follows_a_run = any(isinstance(before, Axes) and before.variadic for before in shape[:index])
+        return braces(["Place::kAt", index - len(shape) if follows_a_run else index])
 
     reference = next(i for i, t in enumerate(op.inputs) if axes in t.shape and not t.optional)
-    positions = [braces(position(t.shape) for t in tensors) for tensors in (op.inputs, op.outputs)]
-    return braces([reference, len(op.inputs[reference].shape) - 1, *positions])
+    other_axes = len(op.inputs[reference].shape) - 1 if axes.variadic else _NONE
+    places = [braces(place(t.shape) for t in tensors) for tensors in (op.inputs, op.outputs)]
+    return braces([reference, other_axes, *places])
 
 
 def _row(op: Op) -> str:
@@ -63,13 +73,15 @@ def _row(op: Op) -> str:
         [
             quoted(op.name),
             quoted(torch_schema(op)),
-            braces(braces([quoted(t.name), t.optional, t.differentiable]) for t in op.inputs),
+            braces(braces([quoted(t.name), t.optional, t.differentiable, t.mutable]) for t in op.inputs),
             braces(map(output, op.outputs)),
-            braces(braces([quoted(a.name), f"AttrKind::k{a.kind.title()}"]) for a in op.attrs),
+            braces(braces([quoted(a.name), f"AttrKind::k{a.kind.title()}", a.training_only]) for a in op.attrs),
             _attr_index(op, FOR_BACKWARD),
             op not in FORWARD_OPS,
             _gradient(op),
             braces(_shard(op, axes) for axes in op.shardable),
+            _attr_index(op, op.whole_axis),
+            list(OPS).index(op.evaluation.name) if op.evaluation else _NONE,
         ]
     )
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .._ops import OPS
-from .._ops.declaration import Attr, Axes, Input, Op, Output, Shape
-from .._ops.expr import literal
+from .._ops.declaration import Attr, Axes, Check, Input, Op, Output, Shape
+from .._ops.expr import Expr, literal
 from . import BANNER, braces, quoted, write_if_changed
 
 _CPP_TYPES = {"bool": "bool", "int": "int64_t", "float": "float", "dtype": "Dtype"}
@@ -25,7 +25,7 @@ def _args_header(kernel: str) -> str:
     for op in (op for op in OPS.values() if op.kernel == kernel):
         fields |= {name: f"Tensor {name};" for name in [t.name for t in op.inputs] + [t.name for t in op.outputs]}
         fields |= {a.name: f"{_CPP_TYPES[a.kind]} {a.name} = {literal(a.default or 0)};" for a in op.attrs}
-        fields |= {name: f"bool {name} = false;" for name in op.switches}
+        fields |= {name: f"{_CPP_TYPES[type(value).__name__]} {name} = 0;" for name, value in op.switches.items()}
     body = "".join(f"  {line}\n" for line in sorted(fields.values()))
     return (
         f'{BANNER}#pragma once\n\n#include "runtime/tensor.h"\n\nnamespace lightop {{\n\n'
@@ -67,24 +67,48 @@ def _output_dtype(output: Output) -> str:
     return f"{output.produced_if.cpp()} ? {choice} : LIGHTOP_NONE" if output.produced_if else choice
 
 
+def _waits(expression: Expr) -> list[str]:
+    return [f"{term} == LIGHTOP_UNKNOWN" for term in dict.fromkeys(expression.unknowns())]
+
+
+def _require(check: Check) -> str:
+    expectation = (check.expectation,) if isinstance(check.expectation, str) else check.expectation
+    parts = (f"{check.subject} must ", *expectation, ", got ", check.value)
+    message = ", ".join(part.cpp() if isinstance(part, Expr) else quoted(str(part)) for part in parts)
+    return f"rule.require({' || '.join([*_waits(check.condition), check.condition.cpp()])}, {message});"
+
+
+def _match(op: Op, tensor: Input) -> Iterator[str]:
+    index = op.inputs.index(tensor)
+    yield f"rule.match({index}, {braces(map(_dtype_constant, tensor.dtypes))}, {_pattern(tensor.shape)});"
+    if tensor.broadcasts_to:
+        yield f"rule.broadcast({index}, {_pattern(tensor.broadcasts_to)});"
+    if tensor.mutable:
+        yield f"rule.update({index});"
+
+
 def _rule_body(op: Op) -> Iterator[str]:
+    """Derived axes wait for the checks that make them safe to work out, and what uses them waits in turn."""
+    derived = {axes.name: axes.derived for axes in op.axes if axes.derived}
+    later = [t for t in op.inputs if any(isinstance(axes, Axes) and axes.derived for axes in t.shape)]
     shapes = [t.shape for t in op.inputs] + [t.shape for t in op.outputs]
     for axes in dict.fromkeys(axes for shape in shapes for axes in shape):
         yield f"Axes {_axes_variable(axes)} = {_axes_definition(axes)};"
-    for index, tensor in enumerate(op.inputs):
-        yield f"[[maybe_unused]] const Tensor {tensor.name} = call.input({index});"
-        yield f"rule.match({index}, {braces(map(_dtype_constant, tensor.dtypes))}, {_pattern(tensor.shape)});"
+    yield from (f"[[maybe_unused]] const Tensor {t.name} = call.input({i});" for i, t in enumerate(op.inputs))
+    yield from (line for tensor in op.inputs if tensor not in later for line in _match(op, tensor))
     for index, attr in enumerate(op.attrs):
         value = _attr_value(attr, index)
         if attr.kind == "dtype":
             value = f'rule.dtype_attr("{attr.name}", {value}, {_FLOAT_SET})'
         yield f"[[maybe_unused]] const {_CPP_TYPES[attr.kind]} {attr.name} = {value};"
-    for check in op.checks:
-        waits = [f"{term} == LIGHTOP_UNKNOWN" for term in check.condition.unknowns()]
-        holds = " || ".join([*waits, check.condition.cpp()])
-        yield f'rule.require({holds}, "{check.subject}", "{check.expectation}", {check.value.cpp()});'
+    yield from (_require(check) for check in op.checks if check.condition.names().isdisjoint(derived))
+    for name, extent in derived.items():
+        yield f"if (!({' || '.join(_waits(extent)) or 'false'})) {name}.extents[0] = {extent.cpp()};"
+    yield from (_require(check) for check in op.checks if not check.condition.names().isdisjoint(derived))
+    yield from (line for tensor in later for line in _match(op, tensor))
     for index, output in enumerate(op.outputs):
-        yield f"rule.output({index}, {_output_dtype(output)}, {_pattern(output.shape)});"
+        channels_last = output.channels_last.cpp() if output.channels_last else "false"
+        yield f"rule.output({index}, {_output_dtype(output)}, {_pattern(output.shape)}, {channels_last});"
 
 
 def _launch_body(op: Op) -> Iterator[str]:

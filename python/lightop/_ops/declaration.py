@@ -6,12 +6,13 @@ these declarations. Names and their order are part of the C ABI and of saved mod
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
-from .expr import Expr, Term
+from .expr import Expr, Known, Term
 
 # In the order of lightop.h, so that a name's index is its value there.
 DTYPES = (
@@ -21,12 +22,22 @@ DTYPES = (
 FLOATS = ("float32", "float16", "bfloat16")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Axes:
     """A name for one axis or, if variadic, for a run of any number. Tensors that share it must agree."""
 
     name: str
     variadic: bool = False
+    # An extent that follows from other axes or from attributes, instead of from the first tensor that has it.
+    derived: Expr | None = None
+
+    @property
+    def extent(self) -> Expr:
+        return Term(f"{self.name}.extents[0]", (self.name,), lambda known: known[self.name][0])
+
+    @property
+    def count(self) -> Expr:
+        return Term(f"{self.name}.count", (self.name,), lambda known: len(known[self.name]))
 
 
 Shape = tuple[Axes | int, ...]
@@ -39,6 +50,10 @@ class Attr(Expr):
     name: str
     kind: Literal["bool", "int", "float", "dtype"]
     default: float | None = None
+    # It may change from call to call without making a compiled graph stale.
+    varies: bool = False
+    # It is zero in a program that has been switched to evaluation.
+    training_only: bool = False
 
     @property
     def required(self) -> bool:
@@ -46,6 +61,12 @@ class Attr(Expr):
 
     def cpp(self) -> str:
         return self.name
+
+    def value(self, known: Known) -> Any:
+        return known[self.name]
+
+    def names(self) -> frozenset[str]:
+        return frozenset({self.name})
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,10 +76,27 @@ class Input:
     dtypes: tuple[str, ...] = FLOATS
     optional: bool = False
     differentiable: bool = False
+    # The op updates it in place.
+    mutable: bool = False
+    # A shape that it must broadcast to. Its own is then a run of axes that no other input has.
+    broadcasts_to: Shape | None = None
+
+    @property
+    def is_absent(self) -> Expr:
+        return Term(f"!{self.name}", (self.name,), lambda known: self.name not in known, may_be_unknown=False)
 
     @property
     def rank(self) -> Expr:
-        return Term(f"{self.name}.rank()", may_be_unknown=True)
+        return Term(f"{self.name}.rank()", (self.name,), lambda known: len(known[self.name]))
+
+    @property
+    def elements(self) -> Expr:
+        return Term(f"elements_if_known({self.name})", (self.name,), lambda known: math.prod(known[self.name]))
+
+    def extent(self, axis: Attr) -> Expr:
+        """An earlier check must keep `axis` in range."""
+        text = f"extent_if_known({self.name}, {axis.name})"
+        return Term(text, (self.name, axis.name), lambda known: known[self.name][known[axis.name]])
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +108,8 @@ class Output:
     produced_if: Expr | None = None
     # An attribute here switches the output's gradient on.
     differentiable: bool | Attr = False
+    # With this attribute set, axis 1 is stored innermost.
+    channels_last: Attr | None = None
 
 
 @dataclass(frozen=True)
@@ -78,8 +118,8 @@ class Check:
 
     condition: Expr
     subject: str
-    expectation: str
-    value: Expr
+    expectation: str | tuple[str | Expr, ...]
+    value: Expr | int
 
 
 @dataclass(frozen=True)
@@ -88,6 +128,9 @@ class Backward:
 
     saves: tuple[Input | Output, ...]
     attrs: tuple[Attr, ...] = ()
+    # An input that is just added to the op's one differentiable output. Its gradient is the incoming one,
+    # which an adapter may hand on without a copy.
+    addend: Input | None = None
 
 
 # Autograd sets this when it records a call, so outputs that only backward reads cost inference nothing.
@@ -105,38 +148,56 @@ class Op:
     attrs: tuple[Attr, ...] = ()
     checks: tuple[Check, ...] = ()
     # Kernel arguments that this op fixes.
-    switches: Mapping[str, bool] = field(default_factory=dict)
+    switches: Mapping[str, bool | int] = field(default_factory=dict)
     # Axes that may be split across devices. Inputs without them are then replicated, and outputs
     # without them are partial sums.
     shardable: tuple[Axes, ...] = ()
+    # An attribute that names one of those axes, which must stay whole.
+    whole_axis: Attr | None = None
     backward: Backward | None = None
+    # What runs instead in a program that has been switched to evaluation, if the inputs that it needs are there.
+    # It has the same tensors, and the first few of these attributes.
+    evaluation: Op | None = None
 
     @cached_property
     def gradient(self) -> Op | None:
         """The op `<name>_backward`.
 
-        It takes `grad_<output>` for each differentiable output, absent meaning zero, and the saved tensors.
+        It takes `grad_<output>` for each differentiable output, and the saved tensors. Where there are
+        several incoming gradients, an absent one means zero.
         It gives `grad_<input>` in the dtype `grad_<input>_dtype`, and skips it where that is none.
         """
         if self.backward is None:
             return None
-        incoming = [Input(f"grad_{o.name}", o.shape, optional=True) for o in self.outputs if o.differentiable]
+        results = [output for output in self.outputs if output.differentiable]
+        incoming = [Input(f"grad_{o.name}", o.shape, optional=len(results) > 1) for o in results]
         saved = [_saved_input(tensor) for tensor in self.backward.saves]
         wanted = {i: Attr(f"grad_{i.name}_dtype", "dtype") for i in self.inputs if i.differentiable}
-        return Op(
+        layouts = {output.shape: output.channels_last for output in results}
+        gradient = Op(
             name=f"{self.name}_backward",
             kernel=f"{self.kernel}_backward",
             inputs=(*incoming, *saved),
-            outputs=tuple(Output(f"grad_{i.name}", i.shape, (dtype,)) for i, dtype in wanted.items()),
+            outputs=tuple(
+                Output(f"grad_{i.name}", i.shape, (dtype,), channels_last=layouts.get(i.shape))
+                for i, dtype in wanted.items()
+            ),
             attrs=(*self.backward.attrs, *wanted.values()),
-            checks=tuple(c for c in self.checks if c.subject in {a.name for a in self.backward.attrs}),
             switches=self.switches,
             shardable=self.shardable,
+            whole_axis=self.whole_axis,
         )
+        names = {item.name for group in (gradient.inputs, gradient.attrs, gradient.axes) for item in group}
+        return replace(gradient, checks=tuple(check for check in self.checks if check.condition.names() <= names))
+
+    @cached_property
+    def axes(self) -> tuple[Axes, ...]:
+        shapes = [tensor.shape for tensor in self.inputs] + [tensor.shape for tensor in self.outputs]
+        return tuple(dict.fromkeys(axes for shape in shapes for axes in shape if isinstance(axes, Axes)))
 
 
 def _saved_input(tensor: Input | Output) -> Input:
     if isinstance(tensor, Input):
-        return replace(tensor, differentiable=False)
+        return replace(tensor, differentiable=False, mutable=False)
     fixed_dtypes = tuple(source for source in tensor.dtype if isinstance(source, str))
     return Input(tensor.name, tensor.shape, fixed_dtypes if fixed_dtypes == tensor.dtype else FLOATS)

@@ -1,25 +1,50 @@
-"""Conditions over an op's attributes and dimensions. They are compiled to C++, never called back."""
+"""Expressions over an op's attributes and dimensions. The core gets them as C++, and never calls back."""
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
+
+# By name: an attribute's value, a tensor's shape, or the extents of some axes. Extents may be symbolic.
+Known = Mapping[str, Any]
 
 
 class Expr:
-    """A C++ expression, built with Python's operators."""
+    """An expression, built with Python's operators."""
 
     def cpp(self) -> str:
+        raise NotImplementedError
+
+    def value(self, known: Known) -> Any:
+        raise NotImplementedError
+
+    def names(self) -> frozenset[str]:
+        """The attributes, tensors and axes that it reads."""
         raise NotImplementedError
 
     def unknowns(self) -> tuple[str, ...]:
         """C++ terms that may be LIGHTOP_UNKNOWN, in which case the expression must wait."""
         return ()
 
+    def equals(self, other: Operand) -> Expr:
+        return Binary(self, "==", other)
+
+    def differs_from(self, other: Operand) -> Expr:
+        return Binary(self, "!=", other)
+
+    def is_finite(self) -> Expr:
+        return (self > float("-inf")) & (self < float("inf"))
+
     def __ge__(self, other: Operand) -> Expr:
         return Binary(self, ">=", other)
 
     def __le__(self, other: Operand) -> Expr:
         return Binary(self, "<=", other)
+
+    def __gt__(self, other: Operand) -> Expr:
+        return Binary(self, ">", other)
 
     def __lt__(self, other: Operand) -> Expr:
         return Binary(self, "<", other)
@@ -30,17 +55,42 @@ class Expr:
     def __or__(self, other: Expr) -> Expr:
         return Binary(self, "||", other)
 
+    def __mul__(self, other: Operand) -> Expr:
+        return Binary(self, "*", other)
+
+    def __floordiv__(self, other: Operand) -> Expr:
+        """For operands that are not negative, where C++ and Python agree. So is `%`."""
+        return Binary(self, "/", other)
+
+    def __mod__(self, other: Operand) -> Expr:
+        return Binary(self, "%", other)
+
 
 Operand = Expr | int | float
+
+_OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
+    **{"==": operator.eq, "!=": operator.ne, ">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt},
+    **{"&&": operator.and_, "||": operator.or_, "*": operator.mul, "/": operator.floordiv, "%": operator.mod},
+}
 
 
 @dataclass(frozen=True, eq=False)
 class Term(Expr):
+    """A fact about a tensor or some axes."""
+
     text: str
-    may_be_unknown: bool = False
+    reads: tuple[str, ...]
+    python: Callable[[Known], Any]
+    may_be_unknown: bool = True
 
     def cpp(self) -> str:
         return self.text
+
+    def value(self, known: Known) -> Any:
+        return self.python(known)
+
+    def names(self) -> frozenset[str]:
+        return frozenset(self.reads)
 
     def unknowns(self) -> tuple[str, ...]:
         return (self.text,) if self.may_be_unknown else ()
@@ -56,9 +106,16 @@ class Binary(Expr):
         right = self.right.cpp() if isinstance(self.right, Expr) else literal(self.right)
         return f"({self.left.cpp()} {self.symbol} {right})"
 
+    def value(self, known: Known) -> Any:
+        right = self.right.value(known) if isinstance(self.right, Expr) else self.right
+        return _OPERATIONS[self.symbol](self.left.value(known), right)
+
+    def names(self) -> frozenset[str]:
+        return self.left.names() | (self.right.names() if isinstance(self.right, Expr) else frozenset())
+
     def unknowns(self) -> tuple[str, ...]:
         return self.left.unknowns() + (self.right.unknowns() if isinstance(self.right, Expr) else ())
 
 
 def literal(value: float) -> str:
-    return "INFINITY" if value == float("inf") else repr(value).lower()
+    return repr(value).lower().replace("inf", "INFINITY")

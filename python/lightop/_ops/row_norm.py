@@ -1,10 +1,8 @@
 """Layer norm and RMS norm over the last axis, with their fused forms: nine ops on one kernel."""
 
-from .declaration import FOR_BACKWARD, Attr, Axes, Backward, Check, Input, Op, Output
-from .dropout import FIXED_SEED, P_IS_A_PROBABILITY, SEED, P
-
-ROWS = Axes("rows", variadic=True)
-WIDTH = Axes("width")
+from .common import EPS, EPS_IS_USABLE, OUT_DTYPE, ROWS, WIDTH
+from .declaration import FOR_BACKWARD, Attr, Backward, Check, Input, Op, Output
+from .dropout import FIXED_SEED, P_IS_A_PROBABILITY, SCALE_BY_KEEP, SEED, P
 
 X = Input("x", (ROWS, WIDTH), differentiable=True)
 RESIDUAL = Input("residual", (ROWS, WIDTH), differentiable=True)
@@ -12,17 +10,13 @@ INPUT_BIAS = Input("input_bias", (WIDTH,), differentiable=True)
 WEIGHT = Input("weight", (WIDTH,), optional=True, differentiable=True)
 BIAS = Input("bias", (WIDTH,), optional=True, differentiable=True)
 
-EPS = Attr("eps", "float", 1e-5)
-OUT_DTYPE = Attr("out_dtype", "dtype")
 RETURN_SUM = Attr("return_sum", "bool", False)
-SCALE_BY_KEEP = Attr("scale_by_keep", "bool", True)
 
 Y = Output("y", (ROWS, WIDTH), (OUT_DTYPE, X), differentiable=True)
 SUM = Output("sum", (ROWS, WIDTH), (RESIDUAL,), produced_if=RETURN_SUM | FOR_BACKWARD, differentiable=RETURN_SUM)
 # Each row's mean, zero for RMS norms, and the reciprocal of its deviation.
 STATS = Output("stats", (ROWS, 2), ("float32",), produced_if=FOR_BACKWARD)
 
-EPS_IS_USABLE = Check((EPS >= 0) & (float("inf") > EPS), "eps", "be finite and not negative", EPS)
 X_HAS_SAMPLES = Check(X.rank >= 2, "x", "have at least 2 axes, the first for samples", X.rank)
 
 

@@ -9,7 +9,7 @@ FRAMEWORKS = ("c", "torch", "paddle", "oneflow")
 
 class Key(NamedTuple):
     framework: str
-    mode: str  # "eager" or "graph"; for the C ABI, an instruction set
+    mode: str  # "eager" or "graph"; for the C ABI, an instruction set or an emulated card
     device: str
 
 

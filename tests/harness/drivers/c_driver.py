@@ -9,7 +9,7 @@ import numpy as np
 
 from lightop import _core
 from lightop._ops import OPS
-from lightop._ops.declaration import DTYPES
+from lightop._ops.declaration import DTYPES, FOR_BACKWARD
 
 from ..arrays import Array
 from ..cases import Result
@@ -17,6 +17,7 @@ from . import Driver
 
 GUARD_BYTES = 256
 POISON = 0xFF  # NaN in every float format
+EMULATED_CARDS = ("h100", "small_hopper", "tiny_ampere")  # by device index; see tests/emulator/runtime.cpp
 
 TASK = ctypes.CFUNCTYPE(None, c_void_p, c_int64)
 PARALLEL_FOR = ctypes.CFUNCTYPE(None, c_void_p, c_int64, TASK, c_void_p)
@@ -46,7 +47,9 @@ def backwards_on_three_threads(_pool, count, task, closure):
 
 def encode(values, dtype):
     if dtype == "bfloat16":
-        return (np.array(values, np.float32, order="C").view(np.uint32) >> 16).astype(np.uint16)
+        return np.array(np.array(values, np.float32).view(np.uint32) >> 16, np.uint16, order="C")
+    if dtype == "bool":
+        return np.array(values != 0, order="C")
     return np.array(values, dtype, order="C")
 
 
@@ -54,6 +57,23 @@ def decode(raw, dtype):
     if dtype == "bfloat16":
         return (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32).astype(np.float64)
     return raw.view(dtype).astype(np.float64)
+
+
+def viewed(stored, steps):
+    functions = {"index": np.ndarray.__getitem__, "permute": np.transpose, "expand": np.broadcast_to}
+    for step, argument in steps:
+        stored = functions.get(step, np.reshape)(stored, argument)
+    return stored
+
+
+def read_update(array, buffer):
+    """The new values of an input. The gaps between its elements must still hold their NaN."""
+    stored, steps = array.storage()
+    now = decode(buffer.read(), array.dtype).reshape(stored.shape)
+    values = viewed(now, steps).copy()
+    viewed(now, steps)[...] = np.nan
+    assert np.isnan(now).all(), "memory between an input's elements was written"
+    return Array(values, array.dtype)
 
 
 class Buffer:
@@ -90,17 +110,19 @@ class CDriver(Driver):
 
     @classmethod
     def modes(cls, device):
-        return _core.CPU_ISAS[1 : _core.library().lightop_cpu_isa() + 1] if device == "cpu" else ("auto",)
+        if device == "cpu":
+            return _core.CPU_ISAS[1 : _core.library().lightop_cpu_isa() + 1]
+        return EMULATED_CARDS if device == "emulated" else ("auto",)
 
     def context(self, **fields):
+        if self.device == "emulated":
+            return CContext(device=_core.DEVICES.index("cuda"), device_index=EMULATED_CARDS.index(self.mode), **fields)
         return CContext(device=_core.DEVICES.index(self.device), cpu_isa=_core.CPU_ISAS.index(self.mode), **fields)
 
     def upload(self, array):
         stored, steps = array.storage()
-        view = encoded = encode(stored, array.dtype)
-        for step, argument in steps:
-            function = {"index": np.ndarray.__getitem__, "permute": np.transpose, "expand": np.broadcast_to}
-            view = function.get(step, np.reshape)(view, argument)
+        encoded = encode(stored, array.dtype)
+        view = viewed(encoded, steps)
         buffer = Buffer(self.device, encoded)
         tensor = _core.TensorType(array.shape, array.dtype).view()
         tensor.data = buffer.address + view.ctypes.data - encoded.ctypes.data
@@ -108,7 +130,7 @@ class CDriver(Driver):
         return tensor, buffer
 
     def call(self, op, arrays, attrs, misalign_outputs=False, **context_fields):
-        """Runs one declared op. Returns its produced outputs by name."""
+        """Runs one declared op. Returns, by name, the outputs that it produces and the inputs that it updates."""
         core = _core.library()
         uploaded = {name: self.upload(array) for name, array in arrays.items() if array is not None}
         outputs = {output.name: _core.CTensor() for output in op.outputs}
@@ -129,27 +151,32 @@ class CDriver(Driver):
         _core.check(core.lightop_run(byref(call), byref(context)))
 
         workspace.read()
-        for _, buffer in uploaded.values():
-            buffer.assert_untouched()
-        results = {}
+        mutable = {tensor.name for tensor in op.inputs if tensor.mutable}
+        results = {name: read_update(arrays[name], uploaded[name][1]) for name in mutable & uploaded.keys()}
+        for name in uploaded.keys() - mutable:
+            uploaded[name][1].assert_untouched()
         for name, buffer in buffers.items():
             dtype, shape = DTYPES[outputs[name].dtype], outputs[name].shape[: outputs[name].rank]
-            results[name] = Array(decode(buffer.read(), dtype).reshape(shape), dtype)
+            strides = [8 * stride for stride in outputs[name].strides[: len(shape)]]
+            results[name] = Array(np.lib.stride_tricks.as_strided(decode(buffer.read(), dtype), shape, strides), dtype)
         return results
 
     def run(self, case, **settings):
-        op, attrs = OPS[case.spec.name], dict(case.options)
+        name, options = case.spec.lower(case)
+        op, attrs = OPS[name], dict(options)
         if not attrs.pop("training", True) and 0 <= attrs["p"] <= 1:
             attrs["p"] = 0.0
         if "seed" in attrs:
             attrs["fixed_seed"] = attrs.pop("seed")
-        produced = self.call(op, case.tensors, attrs | {"for_backward": bool(case.wanted)}, **settings)
+        if FOR_BACKWARD in op.attrs:
+            attrs["for_backward"] = bool(case.wanted)
+        produced = self.call(op, case.tensors, attrs, **settings)
         visible = [
             output.name
             for output in op.outputs
             if output.differentiable is True or (output.differentiable and attrs.get(output.differentiable.name))
         ]
-        result = Result([produced[name] for name in visible], {})
+        result = Result([produced[name] for name in visible], {}, {name: produced[name] for name in case.updated})
         if case.wanted:
             known = case.tensors | produced | {f"grad_{n}": g for n, g in zip(visible, case.grads, strict=True)}
             backward_attrs = {a.name: attrs[a.name] for a in op.gradient.attrs if a.name in attrs}

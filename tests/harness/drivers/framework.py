@@ -30,9 +30,14 @@ class FrameworkDriver(Driver):
             name: getattr(self.library, value) if name.endswith("dtype") and isinstance(value, str) else value
             for name, value in case.options.items()
         }
-        return self.prepare(lambda **tensors: function(**tensors, **options), case.tensors, case.grads, case.wanted)
+        options |= case.absent
 
-    def prepare(self, function, arrays, grads=(), wanted=(), layer=None):
+        def call(**tensors):
+            return function(**tensors, **options)
+
+        return self.prepare(call, case.tensors, case.grads, case.wanted, updated=case.updated)
+
+    def prepare(self, function, arrays, grads=(), wanted=(), layer=None, updated=()):
         """Returns a step that runs function([layer,] **tensors) and its backward. A traced one traces only once."""
         tensors = {name: self.tensor(array, name in wanted) for name, array in arrays.items()}
         incoming = [grad and self.tensor(grad) for grad in grads]
@@ -41,18 +46,21 @@ class FrameworkDriver(Driver):
             result = function(*([] if layer is None else [layer]), **dict(zip(arrays, values, strict=True)))
             return result if isinstance(result, tuple) else (result,)
 
-        differentiate = self.differentiator(as_tuple, tensors, incoming, wanted, layer)
+        differentiate = self.differentiator(as_tuple, tensors, incoming, wanted, layer, updated)
 
         def step():
             outputs, gradients = differentiate()
-            for array, tensor in zip([*arrays.values(), *grads], [*tensors.values(), *incoming], strict=True):
+            inputs = [(array, tensors[name]) for name, array in arrays.items() if name not in updated]
+            for array, tensor in [*inputs, *zip(grads, incoming, strict=True)]:
                 if array is not None:
                     np.testing.assert_array_equal(self.array(tensor).values, array.values, "an input was written to")
             named = {
                 name: Array(np.zeros(arrays[name].shape), arrays[name].dtype) if grad is None else self.array(grad)
                 for name, grad in zip(wanted, gradients, strict=True)
             }
-            return Result([self.array(output) for output in outputs], named)
+            return Result(
+                [self.array(output) for output in outputs], named, {n: self.array(tensors[n]) for n in updated}
+            )
 
         return step
 
@@ -99,7 +107,7 @@ class FrameworkDriver(Driver):
         """Turns function(*tensors) into a graph."""
         raise NotImplementedError
 
-    def differentiator(self, function, tensors, incoming, wanted, layer):
+    def differentiator(self, function, tensors, incoming, wanted, layer, updated):
         """Returns () -> (outputs, gradients of `wanted`) for function(layer, *tensors)."""
 
         def forward(*values):

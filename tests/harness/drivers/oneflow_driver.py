@@ -6,13 +6,17 @@ import lightop.oneflow
 from .framework import FrameworkDriver
 
 
+def has_rows(tensor):
+    return tensor.ndim == 0 or tensor.shape[0] > 0
+
+
 def feedable(tensor):
     """OneFlow ends the process if a graph's input has no rows, so those get one, which the graph slices off."""
-    return tensor if tensor.shape[0] else flow.zeros(1, *tensor.shape[1:], dtype=tensor.dtype, device=tensor.device)
+    return tensor if has_rows(tensor) else flow.zeros(1, *tensor.shape[1:], dtype=tensor.dtype, device=tensor.device)
 
 
-def with_rows(tensor, count):
-    return tensor if count else tensor[:0]
+def with_rows(tensor, any_rows):
+    return tensor if any_rows else tensor[:0]
 
 
 class Inference(flow.nn.Graph):
@@ -26,17 +30,23 @@ class Inference(flow.nn.Graph):
 
 class GradientProbe(flow.nn.Module):
     """A graph gives no gradients, only updated parameters. So a parameter of zeros is added to each wanted
-    input, and one step of SGD at rate 1 leaves minus that input's gradient in it."""
+    input, and one step of SGD at rate 1 leaves minus that input's gradient in it. A graph copies its inputs, so
+    tensors to be updated are buffers instead."""
 
-    def __init__(self, function, tensors, wanted, layer):
+    def __init__(self, function, tensors, wanted, layer, updated):
         super().__init__()
         self.function, self.names, self.layer = function, list(tensors), layer
         for name in wanted:
             self.register_parameter(f"zero_{name}", flow.nn.Parameter(flow.zeros_like(feedable(tensors[name]).float())))
-        self.wanted, self.rows = wanted, {name: tensor.shape[0] for name, tensor in tensors.items()}
+        for name in updated:
+            self.register_buffer(f"state_{name}", tensors[name])
+        self.updated = updated
+        self.wanted, self.rows = wanted, {name: has_rows(tensor) for name, tensor in tensors.items()}
 
     def forward(self, *inputs):
         def probed(name, tensor):
+            if name in self.updated:
+                return getattr(self, f"state_{name}")
             if name in self.wanted:
                 tensor = (tensor.float() + getattr(self, f"zero_{name}")).to(tensor.dtype)
             return with_rows(tensor, self.rows[name])
@@ -84,10 +94,10 @@ class OneFlowDriver(FrameworkDriver):
         roots = [output.clone() for output in outputs] if len(outputs) > 1 else outputs
         return flow.autograd.grad(roots, inputs, incoming, **options)
 
-    def differentiator(self, function, tensors, incoming, wanted, layer):
+    def differentiator(self, function, tensors, incoming, wanted, layer, updated):
         if not self.traced:
-            return super().differentiator(function, tensors, incoming, wanted, layer)
-        probe = GradientProbe(function, tensors, wanted, layer)
+            return super().differentiator(function, tensors, incoming, wanted, layer, updated)
+        probe = GradientProbe(function, tensors, wanted, layer, updated)
         zeros = {name: getattr(probe, f"zero_{name}") for name in probe.wanted}
         graph = (
             Training(probe, [g if g is None else feedable(g).float() for g in incoming]) if zeros else Inference(probe)

@@ -3,10 +3,12 @@
 import functools
 
 import numpy as np
-from hypothesis import strategies as st
 
 from ..arrays import Array, round_to
+from ..autodiff import Bounded
 from ..cases import Spec
+from . import formulas
+from .common import DROPOUT_OPTIONS, DROPOUT_VARIANTS, row_shapes
 
 
 def reference(
@@ -26,23 +28,17 @@ def reference(
     return_sum=False,
     out_dtype=None,
 ):
-    def dropped(values, mask_shape):
-        if not training or p == 0:
-            return values
-        return values * (mask(mask_shape) / (1 - p if scale_by_keep and p < 1 else 1))
-
     z = x if input_bias is None else x + input_bias
     if not droppath:
-        z = dropped(z, z.shape)
+        z = formulas.dropout(z, mask, p, training)
     if residual is not None:
         z = z + residual
-        z = z.with_value(round_to(z.data.value, residual.dtype))
-    deviation = z - z.mean(-1) if centered else z
-    y = deviation * ((deviation * deviation).mean(-1) + eps) ** -0.5
+        z = z.with_data(Bounded(round_to(z.data.value, residual.dtype), z.data.size))
+    y = formulas.normalised(z, (-1,), eps) if centered else z * ((z * z).mean(-1) + eps) ** -0.5
     y = y if weight is None else y * weight
     y = y if bias is None else y + bias
     if droppath:
-        y = dropped(y, (x.shape[0], *[1] * (len(x.shape) - 1)))
+        y = formulas.droppath(y, mask, p, training, scale_by_keep)
     return [(y, out_dtype or x.dtype), *([(z, residual.dtype)] if return_sum else [])]
 
 
@@ -72,16 +68,10 @@ LARGE_SHAPES = {
 }
 
 
-def _shape_strategy(min_rank):
-    leading = st.lists(st.integers(0, 6), min_size=min_rank - 1, max_size=3)
-    width = st.integers(1, 70) | st.builds(lambda n, d: 64 * n + d, st.integers(1, 40), st.integers(-1, 1))
-    return st.builds(lambda rows, width: (*rows, width), leading, width)
-
-
 def _spec(name, *, centered, dropout=False, droppath=False, adds=()):
     parameters = ("weight", "bias") if centered else ("weight",)
 
-    def tensor_shapes(shape):
+    def tensor_shapes(shape, options=None):
         return {name: shape if name in ("x", "residual") else shape[-1:] for name in ("x", *adds, *parameters)}
 
     def mask_probe():
@@ -95,7 +85,7 @@ def _spec(name, *, centered, dropout=False, droppath=False, adds=()):
     random = dropout or droppath
     variants = [{"eps": 0.5}, {"out_dtype": "float16"}]
     if random:
-        variants += [{"p": 0.0}, {"p": 1.0}, {"p": 0.75}, {"training": False}, {"seed": 2**64 - 1}, {"seed": -(2**40)}]
+        variants += DROPOUT_VARIANTS
     if droppath:
         variants.append({"scale_by_keep": False})
     if adds:
@@ -105,13 +95,12 @@ def _spec(name, *, centered, dropout=False, droppath=False, adds=()):
         reference=functools.partial(reference, centered=centered, droppath=droppath),
         tensor_shapes=tensor_shapes,
         optional=parameters,
-        # 1 / (1 - p) is exact at this p; see random_array.
-        options=({"p": 0.2, "seed": 7} if random else {}) | ({"return_sum": True} if adds else {}),
+        options=(DROPOUT_OPTIONS if random else {}) | ({"return_sum": True} if adds else {}),
         variants=tuple(variants),
         shapes=SHAPES if droppath else (*SHAPES, (19,)),
         empty_shapes=((0, 8), (3, 0), (2, 0, 5)),
         large_shapes=LARGE_SHAPES,
-        shape_strategy=_shape_strategy(2 if droppath else 1),
+        shape_strategy=row_shapes(2 if droppath else 1),
         mask_probe=mask_probe if random else None,
     )
 

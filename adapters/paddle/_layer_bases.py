@@ -1,4 +1,4 @@
-"""Paddle's side of the shared norm layers.
+"""Paddle's side of the shared layers.
 
 LayerNormBase keeps no state beyond the stock layer's, so that `optimize` can turn a stock layer into one.
 """
@@ -10,6 +10,8 @@ from typing import Any
 import paddle
 
 from ._backend import Tensor
+
+Layer = paddle.nn.Layer
 
 
 class LayerNormBase(paddle.nn.LayerNorm):
@@ -52,6 +54,39 @@ class RMSNormBase(paddle.nn.Layer):
 
     def extra_repr(self) -> str:
         return f"normalized_shape={self.normalized_shape}, eps={self.eps}"
+
+
+class GroupNormBase(paddle.nn.GroupNorm):
+    def norm_arguments(self) -> dict[str, Any]:
+        return {"num_groups": self._num_groups, "eps": self._epsilon, "data_format": self._data_format}
+
+
+class _BatchNormBase(paddle.nn.Layer):
+    def begin_step(self, x: Tensor) -> dict[str, Any]:
+        """The arguments that give Paddle's habits: momentum weighs the old value, and the variance is biased."""
+        self._check_data_format(self._data_format)
+        self._check_input_dim(x)
+        return {
+            "running_mean": self._mean,
+            "running_var": self._variance,
+            "training": self.training if self._use_global_stats is None else not self._use_global_stats,
+            "momentum": 1 - self._momentum,
+            "eps": self._epsilon,
+            "unbiased_running_var": False,
+            "data_format": self._data_format,
+        }
+
+
+class BatchNorm1dBase(_BatchNormBase, paddle.nn.BatchNorm1D):
+    pass
+
+
+class BatchNorm2dBase(_BatchNormBase, paddle.nn.BatchNorm2D):
+    pass
+
+
+class BatchNorm3dBase(_BatchNormBase, paddle.nn.BatchNorm3D):
+    pass
 
 
 def merge_last_axes(tensor: Tensor, count: int) -> Tensor:

@@ -1,0 +1,64 @@
+"""OneFlow's side of the shared layers.
+
+The bases keep no state beyond the stock layers', so that `optimize` can turn a stock layer into one.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import oneflow as flow
+
+from ._backend import Tensor
+
+Layer = flow.nn.Module
+
+
+class LayerNormBase(flow.nn.LayerNorm):
+    def eps_for(self, x: Tensor) -> float:
+        return float(self.eps)
+
+
+class RMSNormBase(flow.nn.RMSNorm):
+    def eps_for(self, x: Tensor) -> float:
+        return float(self.eps)
+
+
+class GroupNormBase(flow.nn.GroupNorm):
+    def norm_arguments(self) -> dict[str, Any]:
+        return {"num_groups": self.num_groups, "eps": self.eps}
+
+
+class _BatchNormBase(flow.nn.Module):
+    def begin_step(self, x: Tensor) -> dict[str, Any]:
+        """Counts the batch as the stock layer does, and returns the arguments that go with it."""
+        self._check_input_dim(x)
+        if self.training and self.track_running_stats and self.num_batches_tracked is not None:
+            self.num_batches_tracked.add_(1)
+        return {
+            "running_mean": self.running_mean,
+            "running_var": self.running_var,
+            "training": self.training or (self.running_mean is None and self.running_var is None),
+            "momentum": self.momentum,
+            "eps": self.eps,
+            "data_format": "NCHW" if self.channel_axis == 1 else "NHWC",
+        }
+
+
+class BatchNorm1dBase(_BatchNormBase, flow.nn.BatchNorm1d):
+    pass
+
+
+class BatchNorm2dBase(_BatchNormBase, flow.nn.BatchNorm2d):
+    pass
+
+
+class BatchNorm3dBase(_BatchNormBase, flow.nn.BatchNorm3d):
+    pass
+
+
+def merge_last_axes(tensor: Tensor, count: int) -> Tensor:
+    return tensor.flatten(tensor.ndim - count)
+
+
+def split_last_axis(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    return tensor.reshape(*tensor.shape[:-1], *shape)

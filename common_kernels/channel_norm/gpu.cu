@@ -1,0 +1,67 @@
+// Group norm and batch norm on the GPU: makes the tensors dense, and chooses the kernels for their order.
+#include "channel_norm/problem.cuh"
+#include "generated/channel_norm_args.h"
+#include "generated/channel_norm_backward_args.h"
+#include "gpu/launch.cuh"
+
+namespace lightop::gpu {
+namespace {
+
+// Enqueues the copy that a tensor needs, if any. Workspace that is taken later may yet prove too small, but by
+// then no output has been written.
+Matrix dense_activation(const ChannelShape& shape, const Tensor& tensor, Launch& launch) {
+  const View view = shape.in_order(tensor);
+  const AsMatrix dense(view.tensor(), launch, AsMatrix::kDense);
+  if (!launch.sizing()) dense.prepare(launch);
+  return dense.with_width(shape.interleaved ? shape.channels : shape.plane_size);
+}
+
+template <class Args>
+ChannelNorm common_part(const Args& args, const ChannelShape& shape, float* stats, Launch& launch) {
+  return {shape,
+          static_cast<float>(1.0 / shape.set_size()),
+          args.frozen,
+          args.celu,
+          static_cast<int>(args.act),
+          args.act_param,
+          args.alpha,
+          dense_activation(shape, args.x, launch),
+          dense_activation(shape, args.residual, launch),
+          Vector(args.weight),
+          Vector(args.bias),
+          stats};
+}
+
+}  // namespace
+
+void channel_norm(const ChannelNormArgs& args, Launch& launch) {
+  const ChannelShape shape(args);
+  if (shape.is_empty()) return launch.sizing() ? void() : fill_zero(args.stats, launch);
+  float* stats = args.stats ? args.stats.data<float>() : launch.take<float>(2 * shape.sets());
+  const ChannelNormForward p{common_part(args, shape, stats, launch),
+                             args.eps,
+                             dense_activation(shape, args.y, launch),
+                             Vector(args.running_mean),
+                             Vector(args.running_var),
+                             RunningUpdate(args, shape)};
+  shape.interleaved ? run_interleaved(p, launch) : run_planar(p, launch);
+}
+
+void channel_norm_backward(const ChannelNormBackwardArgs& args, Launch& launch) {
+  const ChannelShape shape(args);
+  if (shape.is_empty()) {
+    if (!launch.sizing()) fill_zero(args.grad_weight, launch), fill_zero(args.grad_bias, launch);
+    return;
+  }
+  const AsMatrix stats(args.stats, launch, AsMatrix::kDense);
+  if (!launch.sizing()) stats.prepare(launch);
+  const ChannelNormBackward p{common_part(args, shape, reinterpret_cast<float*>(stats.matrix().data), launch),
+                              dense_activation(shape, args.grad_y, launch),
+                              dense_activation(shape, args.grad_x, launch),
+                              dense_activation(shape, args.grad_residual, launch),
+                              Vector(args.grad_weight),
+                              Vector(args.grad_bias)};
+  shape.interleaved ? run_interleaved(p, launch) : run_planar(p, launch);
+}
+
+}  // namespace lightop::gpu

@@ -1,0 +1,96 @@
+// The instructions that CUDA C++ has no words for. All inline assembly in the kernels is here.
+#pragma once
+
+#include "gpu/warp.cuh"
+
+#define LIGHTOP_HAS_CLUSTERS (__CUDA_ARCH__ >= 900)
+
+namespace lightop::gpu::ptx {
+
+LIGHTOP_DEVICE char* dynamic_shared_memory() {
+  extern __shared__ __align__(16) char memory[];
+  return memory;
+}
+
+// Within two units in the last place. Subnormals count as zero.
+LIGHTOP_DEVICE float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Within one unit in the last place. Subnormals count as zero.
+LIGHTOP_DEVICE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Copies `source_bytes` from global memory, and fills the rest of the kBytes with zeros.
+template <int kBytes>
+LIGHTOP_DEVICE void copy_async(uint32_t shared, const char* global, int source_bytes) {
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global), "r"(source_bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared), "l"(global), "n"(kBytes),
+                 "r"(source_bytes)
+                 : "memory");
+  }
+}
+
+LIGHTOP_DEVICE void end_copy_batch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kStillInFlight>
+LIGHTOP_DEVICE void await_copy_batches() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kStillInFlight) : "memory");
+}
+
+// A barrier for some whole warps of a block. Number 0 is that of __syncthreads.
+LIGHTOP_DEVICE void sync_at_barrier(int number, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+#if LIGHTOP_HAS_CLUSTERS
+// A byte counter is an mbarrier. Its phase ends when it has been told how many bytes to expect, and they have come.
+LIGHTOP_DEVICE void init_byte_counter(uint32_t counter) {
+  asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(counter));
+}
+
+// The whole cluster must call it, before any block posts to another.
+LIGHTOP_DEVICE void publish_byte_counters() {
+  asm volatile("fence.mbarrier_init.release.cluster;\nbarrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::
+                   : "memory");
+}
+
+LIGHTOP_DEVICE void expect_bytes(uint32_t counter, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(counter), "r"(bytes) : "memory");
+}
+
+// Stores into the shared memory of a block of the cluster, and tells that block's counter.
+LIGHTOP_DEVICE void post_to_block(int block, uint32_t slot, uint32_t counter, float4 value) {
+  asm volatile(
+      "{\n"
+      ".reg .b32 slot, arrived;\n"
+      "mapa.shared::cluster.u32 slot, %0, %2;\n"
+      "mapa.shared::cluster.u32 arrived, %1, %2;\n"
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [slot], {%3, %4, %5, %6}, [arrived];\n"
+      "}" ::"r"(slot),
+      "r"(counter), "r"(block), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
+      : "memory");
+}
+
+LIGHTOP_DEVICE void await_bytes(uint32_t counter, int phase) {
+  for (uint32_t done = 0; !done;) {
+    asm volatile(
+        "{\n"
+        ".reg .pred done;\n"
+        "mbarrier.try_wait.parity.shared.b64 done, [%1], %2;\n"
+        "selp.u32 %0, 1, 0, done;\n"
+        "}"
+        : "=r"(done)
+        : "r"(counter), "r"(phase)
+        : "memory");
+  }
+}
+#endif
+
+}  // namespace lightop::gpu::ptx

@@ -1,0 +1,45 @@
+// For kernels that step through a tensor by offsets of their own.
+#pragma once
+
+#include "simd/row_bands.h"
+
+namespace lightop::LIGHTOP_ISA {
+
+// A tensor's elements in row-major order: in place if they lie so, else as a float32 copy in the workspace.
+class Dense {
+ public:
+  // Makes the copy at once, unless the launch is only sizing.
+  Dense(const Tensor& tensor, Launch& launch) : elements_(tensor.data(), tensor.dtype()) {
+    if (!tensor || tensor.is_dense()) return;
+    float* copy = launch.take<float>(tensor.elements());
+    elements_ = {reinterpret_cast<char*>(copy), LIGHTOP_FLOAT32};
+    if (launch.sizing()) return;
+    const StridedRows source(tensor);
+    const int64_t width = tensor.width();
+    for_each_in_parallel(tensor.rows(), width, launch, [&](int64_t row) {
+      write(row * width, width, LIGHTOP_ISA::read(source, Tile{row, 0, width}, copy + row * width));
+    });
+  }
+
+  explicit operator bool() const { return static_cast<bool>(elements_); }
+
+  // As in tile.h.
+  const float* read(int64_t first, int64_t count, float* buffer) const {
+    return elements_.dtype == LIGHTOP_FLOAT32 ? floats() + first
+                                              : LIGHTOP_ISA::read(elements_, {0, first, count}, buffer);
+  }
+  float* destination(int64_t first, float* buffer) const {
+    return elements_.dtype == LIGHTOP_FLOAT32 ? floats() + first : buffer;
+  }
+  void write(int64_t first, int64_t count, const float* values) const {
+    if (elements_.dtype == LIGHTOP_FLOAT32 && values == floats() + first) return;
+    LIGHTOP_ISA::write(elements_, {0, first, count}, values);
+  }
+
+ private:
+  float* floats() const { return reinterpret_cast<float*>(elements_.data); }
+
+  StridedRows elements_;
+};
+
+}  // namespace lightop::LIGHTOP_ISA

@@ -1,0 +1,86 @@
+// Builds one row's logits, a chunk at a time and to the same bits in both directions.
+#pragma once
+
+#include "softmax/problem.cuh"
+
+namespace lightop::gpu {
+
+// A byte for each element, which is not zero where the key is hidden.
+template <int kSize>
+struct HiddenKeys {
+  uint32_t words[kSize / 4];
+};
+
+template <int kSize>
+__device__ __noinline__ HiddenKeys<kSize> load_each_flag(const char* address, ElementSet elements, int64_t stride) {
+  HiddenKeys<kSize> flags{};
+  unrolled<kSize>([&](int i) {
+    if (elements >> i & 1) flags.words[i / 4] |= uint32_t{address[i * stride] != 0} << 8 * (i % 4);
+  });
+  return flags;
+}
+
+// The mask and the bias usually broadcast and so stay in L2. They are read directly, not prefetched. `Int` must
+// hold the number of rows and the width.
+template <int kSize, class Int>
+class RowLogits {
+ public:
+  LIGHTOP_DEVICE RowLogits(const Attention& attention, Int row, Int width) : attention_(attention), visible_(width) {
+    const std::make_unsigned_t<Int> number = row;
+    if (attention.masked_out) mask_row_ = attention.masked_out.data + attention.masked_out.row_offset.offset_of(number);
+    if (attention.bias)
+      bias_row_ = attention.bias.data + attention.bias.row_offset.offset_of(number) * float_bytes(attention.bias.dtype);
+    if (const Causality& causality = attention.causality; causality.active) {
+      const int64_t seen = causality.keys_of_first + number % static_cast<decltype(number)>(causality.queries);
+      visible_ = min(max(seen, int64_t{0}), int64_t{width});
+    }
+  }
+
+  // Loading the flags is apart so that several chunks' can be in flight at once.
+  LIGHTOP_DEVICE HiddenKeys<kSize> load_flags(Int column, ElementSet elements) const {
+    HiddenKeys<kSize> flags{};
+    if (!attention_.masked_out || !elements) return flags;
+    const int64_t stride = attention_.masked_out.column_stride;
+    const char* address = mask_row_ + column * stride;
+    if (elements != kAllElements<kSize> || stride != 1 || !is_aligned(address, kSize)) {
+      return load_each_flag<kSize>(address, elements, stride);
+    }
+    if constexpr (kSize == 4) {
+      flags.words[0] = *reinterpret_cast<const uint32_t*>(address);
+    } else {
+      load_words<kSize / 4>(address, flags.words);
+    }
+    return flags;
+  }
+
+  // Elements outside the set become minus infinity too.
+  LIGHTOP_DEVICE void build(Int column, ElementSet elements, const HiddenKeys<kSize>& flags, Chunk<kSize>& z) const {
+    if (attention_.bias) {
+      const Chunk<kSize> bias = unpack(load_bias(column, elements), attention_.bias.dtype);
+      unrolled<kSize>([&](int i) { z[i] = fmaf(z[i], attention_.scale, bias[i]); });
+    } else {
+      unrolled<kSize>([&](int i) { z[i] = __fmul_rn(z[i], attention_.scale); });
+    }
+    if (attention_.masked_out) {
+      unrolled<kSize>([&](int i) { z[i] = flags.words[i / 4] & 0xFFu << 8 * (i % 4) ? -INFINITY : z[i]; });
+    }
+    if (elements != kAllElements<kSize> || column + kSize > visible_) {
+      keep_only(elements & elements_within<kSize>(column, visible_), z, -INFINITY);
+    }
+  }
+
+ private:
+  LIGHTOP_DEVICE RawChunk<kSize> load_bias(Int column, ElementSet elements) const {
+    const Dtype dtype = attention_.bias.dtype;
+    const int64_t stride = attention_.bias.column_stride;
+    const char* address = bias_row_ + column * stride * float_bytes(dtype);
+    if (moves_whole<kSize>(address, dtype, elements, stride)) return load_whole<kSize>(address, dtype);
+    return elements ? load_each_out_of_line<kSize>(address, dtype, elements, stride) : RawChunk<kSize>{};
+  }
+
+  const Attention& attention_;
+  const char *mask_row_ = nullptr, *bias_row_ = nullptr;
+  Int visible_;
+};
+
+}  // namespace lightop::gpu

@@ -1,0 +1,201 @@
+// Softmax on the GPU for rows that are too wide for registers, or misaligned. softmax/problem.h has the formulas.
+//
+// A block sweeps a segment of a row twice: to measure it, and then to write it. Few rows are cut into several
+// segments so as to fill the GPU, and then the sweeps are two launches. Chunks are aligned in the tensor, not in
+// the row, so that odd widths keep whole loads and stores.
+#include "gpu/block_reducer.cuh"
+#include "gpu/dropout.cuh"
+#include "gpu/launch.cuh"
+#include "softmax/gradient.cuh"
+#include "softmax/logits.cuh"
+
+namespace lightop::gpu {
+namespace {
+
+constexpr int kSize = philox::kFields;
+using Values = Chunk<kSize>;
+
+struct Segments {
+  Segments(int64_t rows, int64_t width, const DeviceInfo& device) : rows(rows), width(width) {
+    constexpr int64_t kBlocksPerMultiprocessor = 16, kFewestSteps = 4;
+    const int64_t row_chunks = ceil_div(width, kSize) + 1;
+    threads = std::min<int64_t>(round_up(ceil_div(row_chunks, kFewestSteps), kWarpSize), kMaxReducedThreads);
+    const int64_t wanted = ceil_div(kBlocksPerMultiprocessor * device.multiprocessors, rows);
+    count = std::clamp<int64_t>(row_chunks / (threads * kFewestSteps), 1, wanted);
+    steps = ceil_div(row_chunks, count * threads);
+  }
+
+  int64_t rows, width;
+  int threads, count;
+  int64_t steps;  // that each thread takes in its segment
+};
+
+struct Place {
+  int64_t row, column;
+  ElementSet elements;
+
+  LIGHTOP_DEVICE Values load(const Matrix& matrix) const {
+    return unpack(load_some<kSize>(matrix.address(row, column), matrix.dtype, elements), matrix.dtype);
+  }
+  LIGHTOP_DEVICE void store(const Matrix& matrix, const Values& values) const {
+    if (matrix) store_some(matrix.address(row, column), matrix.dtype, elements, pack(values, matrix.dtype));
+  }
+};
+
+class Segment {
+ public:
+  LIGHTOP_DEVICE Segment(const Segments& segments, int64_t task, const Attention& attention)
+      : row(task / segments.count),
+        index(task - row * segments.count),
+        segments_(segments),
+        attention_(attention),
+        logits_(attention, row, segments.width) {}
+
+  template <class Body>
+  LIGHTOP_DEVICE void for_each_place(Order order, Body body) const {
+    const int64_t first = (index * segments_.steps * blockDim.x + threadIdx.x) * kSize - row * segments_.width % kSize;
+    for (int64_t i = 0; i < segments_.steps; ++i) {
+      const int64_t column = first + (order == Order::kAscending ? i : segments_.steps - 1 - i) * blockDim.x * kSize;
+      if (column < segments_.width) body(Place{row, column, elements_within<kSize>(column, segments_.width)});
+    }
+  }
+
+  // Calls body(record) for this thread's share of the row's records.
+  template <class Body>
+  LIGHTOP_DEVICE void for_each_record(const float2* records, Body body) const {
+    for (int i = threadIdx.x; i < segments_.count; i += blockDim.x) body(records[row * segments_.count + i]);
+  }
+
+  LIGHTOP_DEVICE Values logits(const Matrix& x, const Place& place) const {
+    const HiddenKeys<kSize> flags = logits_.load_flags(place.column, place.elements);
+    Values z = place.load(x);
+    logits_.build(place.column, place.elements, flags, z);
+    return z;
+  }
+
+  LIGHTOP_DEVICE void drop(const Place& place, Values& values) const {
+    const Dropout& dropout = attention_.dropout;
+    if (dropout.active)
+      unaligned_mask(attention_.global.first_element(row) + place.column, dropout.seed()).apply(dropout, values);
+  }
+
+  int64_t row, index;
+
+ private:
+  const Segments& segments_;
+  const Attention& attention_;
+  RowLogits<kSize, int64_t> logits_;
+};
+
+// A record holds the segment's maximum, and its sum of exponentials about that.
+__global__ void __launch_bounds__(kMaxReducedThreads)
+    softmax_streaming(const __grid_constant__ SoftmaxForward p, const __grid_constant__ Segments segments,
+                      float2* records, Phases phases) {
+  for_each_block_task(segments.rows * segments.count, [&](int64_t task) {
+    const Segment segment(segments, task, p.attention);
+    float maximum = kLowestMaximum, sum = 0;
+    auto raise_maximum = [&](float candidate) {
+      const float higher = fmaxf(maximum, candidate);
+      sum *= Math::exp(maximum - higher);
+      maximum = higher;
+    };
+    if (phases == Phases::kApply) {
+      segment.for_each_record(records, [&](float2 record) {
+        raise_maximum(record.x);
+        sum += record.y * Math::exp(record.x - maximum);
+      });
+    } else {
+      segment.for_each_place(Order::kAscending, [&](const Place& place) {
+        const Values z = segment.logits(p.x, place);
+        raise_maximum(largest(z));
+        float chunk_sum = 0;
+        unrolled<kSize>([&](int i) { chunk_sum += Math::exp(z[i] - maximum); });
+        sum += chunk_sum;
+      });
+    }
+    raise_maximum(max_over_block(maximum));
+    sum_over_block(sum);
+    if (phases == Phases::kMeasure) {
+      if (threadIdx.x == 0) records[task] = {maximum, sum};
+      return;
+    }
+
+    const float inverse = p.inverse_of(sum), log_sum = logf(sum);
+    if (p.stats && segment.index == 0 && threadIdx.x == 0)
+      p.stats[2 * segment.row] = maximum, p.stats[2 * segment.row + 1] = inverse;
+    segment.for_each_place(Order::kDescending, [&](const Place& place) {
+      Values y = segment.logits(p.x, place);
+      unrolled<kSize>(
+          [&](int i) { y[i] = p.logarithm ? y[i] - maximum - log_sum : Math::exp(y[i] - maximum) * inverse; });
+      segment.drop(place, y);
+      place.store(p.y, y);
+    });
+  });
+}
+
+// A record holds the segment's projection.
+__global__ void __launch_bounds__(kMaxReducedThreads)
+    softmax_streaming_backward(const __grid_constant__ SoftmaxBackward p, const __grid_constant__ Segments segments,
+                               float2* records, Phases phases) {
+  for_each_block_task(segments.rows * segments.count, [&](int64_t task) {
+    const Segment segment(segments, task, p.attention);
+    auto probabilities = [&](const Place& place) {
+      if (!p.stats) return place.load(p.saved);
+      const float* stats = reinterpret_cast<const float*>(p.stats.address(segment.row, 0));
+      Values z = segment.logits(p.saved, place);
+      unrolled<kSize>([&](int i) { z[i] = Math::exp(z[i] - stats[0]) * stats[1]; });
+      return z;
+    };
+    auto incoming = [&](const Place& place) {
+      Values g = place.load(p.grad_y);
+      segment.drop(place, g);
+      return g;
+    };
+
+    float sum = 0;
+    if (phases == Phases::kApply) {
+      segment.for_each_record(records, [&](float2 record) { sum += record.x; });
+    } else {
+      segment.for_each_place(Order::kAscending, [&](const Place& place) {
+        const Values g = incoming(place);
+        sum += projection(p.logarithm, p.logarithm ? Values{} : probabilities(place), g);
+      });
+    }
+    sum_over_block(sum);
+    if (phases == Phases::kMeasure) {
+      if (threadIdx.x == 0) records[task] = {sum, 0};
+      return;
+    }
+
+    segment.for_each_place(Order::kDescending, [&](const Place& place) {
+      Values grad = logit_gradient(p.logarithm, probabilities(place), incoming(place), filled<kSize>(sum));
+      place.store(p.grad_logits, grad);
+      multiply(grad, filled<kSize>(p.attention.scale));
+      place.store(p.grad_x, grad);
+    });
+  });
+}
+
+template <auto kKernel, class Problem>
+void enqueue_sweeps(const Problem& p, float2* records, const Launch& launch) {
+  const Segments segments(p.rows, p.width, device_of(launch));
+  enqueue_phases<kKernel>(segments.count, task_grid(p.rows * segments.count, segments.threads), launch, p, segments,
+                          records);
+}
+
+}  // namespace
+
+int64_t softmax_record_count(int64_t rows, int64_t width, const DeviceInfo& device) {
+  const int count = Segments(rows, width, device).count;
+  return count > 1 ? rows * count : 0;
+}
+
+void enqueue_streaming(const SoftmaxForward& p, float2* records, const Launch& launch) {
+  enqueue_sweeps<softmax_streaming>(p, records, launch);
+}
+
+void enqueue_streaming(const SoftmaxBackward& p, float2* records, const Launch& launch) {
+  enqueue_sweeps<softmax_streaming_backward>(p, records, launch);
+}
+
+}  // namespace lightop::gpu
