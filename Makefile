@@ -10,11 +10,12 @@ endif
 
 SOURCES := setup.py pyproject.toml $(shell find common_kernels adapters python -type f \
 	-not -name '*.pyc' -not -path 'python/lightop/lib/*' -not -path '*.egg-info/*')
-NATIVE_SOURCES := $(filter %.h %.cpp %.cu %.cuh,$(SOURCES)) $(wildcard examples/*.c)
+NATIVE_SOURCES := $(filter %.h %.cpp %.cu %.cuh,$(SOURCES)) $(wildcard examples/*.c) \
+	$(shell find tests/emulator -type f -not -name CMakeLists.txt)
 WHEEL = $$(echo build/wheel/lightop-*.whl)
 TOOLS := .envs/tools/bin
 
-.PHONY: demo test lint format cuda sanitize clean $(FRAMEWORKS:%=test-%)
+.PHONY: demo test lint format cuda emulate sanitize clean $(FRAMEWORKS:%=test-%)
 .SECONDARY:
 
 demo: .envs/torch/installed
@@ -46,6 +47,14 @@ format: .envs/tools/installed
 cuda: .envs/tools/installed
 	PATH="$(CURDIR)/$(TOOLS):$$PATH" cmake -S common_kernels -B build/cuda -G Ninja -DLIGHTOP_CUDA_ARCHS=80,90 -DLIGHTOP_WERROR=ON
 	$(TOOLS)/cmake --build build/cuda --parallel $(JOBS)
+
+# Runs the CUDA kernels on the CPU, under the address sanitizer. Needs neither nvcc nor a GPU.
+emulate: .envs/tools/installed .envs/torch/installed
+	PATH="$(CURDIR)/$(TOOLS):$$PATH" cmake -S tests/emulator -B build/emulator -G Ninja
+	$(TOOLS)/cmake --build build/emulator --parallel $(JOBS)
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=1 .envs/torch/bin/python -m pytest -q -n $(JOBS) --dist worksteal \
+		--frameworks c --emulator build/emulator/liblightop.so tests/conformance $(PYTEST_ARGS)
 
 # Needs a GPU. Without PyTorch's caching allocator, each input is an allocation whose bounds can be checked.
 TOOL ?= memcheck

@@ -1,0 +1,25 @@
+# liblightop.so with its CUDA kernels compiled as C++ and run on the CPU, so that a machine without a GPU can test them.
+cmake_minimum_required(VERSION 3.24)
+project(lightop_emulator LANGUAGES CXX)
+
+set(CMAKE_BUILD_TYPE Emulated)
+set(CMAKE_CXX_FLAGS_EMULATED -O1)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+set(kernels ${PROJECT_SOURCE_DIR}/../../common_kernels)
+add_subdirectory(${kernels} kernels)
+
+file(GLOB cuda_sources CONFIGURE_DEPENDS ${kernels}/*/*.cu)
+add_library(emulated OBJECT ${cuda_sources} scheduler.cpp runtime.cpp)
+set_target_properties(emulated PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden CXX_STANDARD 17)
+set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "-include;cuda_language.h")
+# The first folder hides gpu/ptx.cuh.
+target_include_directories(emulated PRIVATE include ${kernels} ${kernels}/include ${PROJECT_BINARY_DIR}/kernels)
+target_compile_definitions(emulated PRIVATE LIGHTOP_CUDA_ARCHS="emulated")
+# A stray or misaligned access ends the process. The sanitizer cannot follow the threads' stacks, so it leaves them out.
+target_compile_options(emulated PRIVATE -fno-strict-aliasing -U_FORTIFY_SOURCE -fsanitize=address,alignment
+                                        -fno-sanitize-recover=all --param=asan-stack=0 -fno-sanitize-address-use-after-scope)
+
+target_include_directories(lightop PRIVATE include)
+target_compile_definitions(lightop PRIVATE LIGHTOP_WITH_CUDA)
+target_link_libraries(lightop PRIVATE emulated)
+target_link_options(lightop PRIVATE -fsanitize=address,alignment)

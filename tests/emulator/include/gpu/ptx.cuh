@@ -1,0 +1,68 @@
+// Stands in for common_kernels/gpu/ptx.cuh.
+#pragma once
+
+#include "gpu/warp.cuh"
+
+#define LIGHTOP_HAS_CLUSTERS 1
+
+namespace lightop::gpu::ptx {
+
+using emulator::dynamic_shared_memory;
+using emulator::end_copy_batch;
+
+// Errs by up to `places` units in the last place, as the hardware may. Powers of two stay exact.
+inline float approximately(double exact, int places) {
+  const uint32_t bits = __float_as_uint(exact);
+  if (std::fpclassify(__uint_as_float(bits)) == FP_SUBNORMAL) return 0;
+  if (!std::isfinite(exact) || (bits & 0x7FFFFF) == 0) return exact;
+  const bool rounded_down = std::abs(__uint_as_float(bits)) <= std::abs(exact);
+  const uint32_t below = bits - !rounded_down, choice = (bits * 0x9E3779B9u >> 16) % (2 * places);
+  return __uint_as_float(below + 1 - places + choice);
+}
+
+inline float exp2(float x) { return approximately(std::exp2(double{x}), 2); }
+inline float reciprocal(float x) { return approximately(1.0 / x, 1); }
+
+template <int kBytes>
+void copy_async(uint32_t shared, const char* global, int source_bytes) {
+  emulator::copy_later(emulator::shared_pointer(shared), global, source_bytes, kBytes);
+}
+
+template <int kStillInFlight>
+void await_copy_batches() {
+  emulator::finish_copies(kStillInFlight);
+}
+
+inline void sync_at_barrier(int number, int threads) { emulator::sync_block(number, threads); }
+
+struct ByteCounter {
+  static constexpr int32_t kNotToldYet = 1 << 20;
+
+  static ByteCounter& at(char* pointer) { return *reinterpret_cast<ByteCounter*>(pointer); }
+
+  void add(int bytes) {
+    if ((awaited += bytes) == 0) awaited = kNotToldYet, ++phases;
+  }
+
+  int32_t awaited = kNotToldYet;
+  uint32_t phases = 0;
+};
+
+inline void init_byte_counter(uint32_t counter) { ByteCounter::at(emulator::shared_pointer(counter)) = {}; }
+inline void publish_byte_counters() { emulator::sync_cluster(); }
+
+inline void expect_bytes(uint32_t counter, int bytes) {
+  ByteCounter::at(emulator::shared_pointer(counter)).add(bytes - ByteCounter::kNotToldYet);
+}
+
+inline void post_to_block(int block, uint32_t slot, uint32_t counter, float4 value) {
+  *reinterpret_cast<float4*>(emulator::shared_pointer_in_block(slot, block)) = value;
+  ByteCounter::at(emulator::shared_pointer_in_block(counter, block)).add(-int{sizeof value});
+}
+
+inline void await_bytes(uint32_t counter, int phase) {
+  const uint32_t& phases = ByteCounter::at(emulator::shared_pointer(counter)).phases;
+  while (phases % 2 == static_cast<uint32_t>(phase)) emulator::wait_for_change(phases);
+}
+
+}  // namespace lightop::gpu::ptx

@@ -1,0 +1,59 @@
+#include <cstring>
+#include <iterator>
+
+#include "scheduler.h"
+
+namespace {
+
+struct Card {
+  int arch, multiprocessors, shared_bytes;
+};
+
+// By device index, as tests/harness/drivers/c_driver.py names them. On the small ones, small tensors already take
+// several turns of each loop.
+constexpr Card kCards[] = {{90, 132, 227 << 10}, {90, 8, 227 << 10}, {86, 1, 99 << 10}};
+int current = 0;
+
+}  // namespace
+
+cudaError_t cudaGetDevice(int* device) { return *device = current, cudaSuccess; }
+
+cudaError_t cudaSetDevice(int device) {
+  if (device < 0 || device >= static_cast<int>(std::size(kCards))) return cudaErrorInvalidDevice;
+  return current = device, cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr name, int device) {
+  const Card& card = kCards[device];
+  const int values[] = {card.arch / 10, card.arch % 10, card.multiprocessors, card.shared_bytes};
+  return *value = values[name], cudaSuccess;
+}
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*)()) {
+  return attributes->ptxVersion = kCards[current].arch, cudaSuccess;
+}
+
+cudaError_t cudaOccupancyMaxActiveClusters(int* count, void (*)(), const cudaLaunchConfig_t* config) {
+  return *count = kCards[current].multiprocessors / config->gridDim.x, cudaSuccess;
+}
+
+cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t) {
+  return std::memset(data, value, bytes), cudaSuccess;
+}
+
+const char* cudaGetErrorString(cudaError_t error) {
+  return error == cudaErrorInvalidDevice ? "invalid device" : "invalid launch configuration";
+}
+
+cudaError_t launch_emulated(const cudaLaunchConfig_t& config, const std::function<void()>& kernel) {
+  const dim3 blocks = config.gridDim;
+  const unsigned threads = config.blockDim.x * config.blockDim.y;
+  const unsigned cluster_size = config.numAttrs > 0 ? config.attrs->val.clusterDim.x : 1;
+  const Card& card = kCards[current];
+  const bool valid = blocks.x >= 1 && blocks.x < 1u << 31 && blocks.y >= 1 && blocks.y <= 65535 && threads >= 1 &&
+                     threads <= 1024 && threads % emulator::kLanes == 0 && blocks.x % cluster_size == 0 &&
+                     cluster_size <= (card.arch >= 90 ? 8 : 1) && config.dynamicSmemBytes <= size_t(card.shared_bytes);
+  if (!valid) return cudaErrorInvalidConfiguration;
+  emulator::run_grid(blocks, config.blockDim, cluster_size, config.dynamicSmemBytes, kernel);
+  return cudaSuccess;
+}
