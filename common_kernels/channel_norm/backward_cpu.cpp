@@ -1,9 +1,8 @@
 // Group norm and batch norm on the CPU, backward. channel_norm/problem.h has the formulas, and
-// channel_norm/strips.h the way that the work is split. Both sweeps work z out again from x.
-#include "channel_norm/strips.h"
+// channel_norm/strips.h the way that the work is split. It works z out again from x.
+#include "channel_norm/affine.h"
 #include "generated/channel_norm_backward_args.h"
 #include "simd/activation.h"
-#include "simd/dense.h"
 #include "simd/math.h"
 
 namespace lightop::LIGHTOP_ISA {
@@ -15,12 +14,12 @@ class Backward {
       : args_(args),
         shape_(args),
         schedule_(shape_),
-        x_(dense(args.x, launch)),
-        residual_(dense(args.residual, launch)),
-        grad_y_(dense(args.grad_y, launch)),
-        grad_x_(dense(args.grad_x, launch)),
-        grad_residual_(dense(args.grad_residual, launch)),
-        dense_stats_(args.stats, launch),
+        x_(dense_activation(shape_, args.x, launch)),
+        residual_(dense_activation(shape_, args.residual, launch)),
+        grad_y_(dense_activation(shape_, args.grad_y, launch)),
+        grad_x_(dense_activation(shape_, args.grad_x, launch)),
+        grad_residual_(dense_activation(shape_, args.grad_residual, launch)),
+        stats_(Dense(args.stats, launch).read(0, 2 * shape_.sets(), nullptr)),
         weight_(args.weight, shape_.channels, 1, launch),
         bias_(args.bias, shape_.channels, 0, launch),
         needs_sums_(!args.frozen || args.grad_weight || args.grad_bias),
@@ -41,44 +40,41 @@ class Backward {
     float plain, times_n;
   };
   struct Buffers {
-    ShortTileBuffer mean, gain, bias, u, celu_slope, z, residual, d;
+    AffineBuffers affine;
+    ShortTileBuffer u, celu_slope, residual, d, result;
   };
   struct Run {
-    const float *u, *d;
-  };
+    const float *u, *residual;
+    const float* incoming;  // d, unless a ReLU is still to be applied
+    bool rectifies;
 
-  Dense dense(const Tensor& tensor, Launch& launch) const {
-    const View view = shape_.in_order(tensor);
-    return {view.tensor(), launch};
-  }
+    template <class Step, class Strip>
+    LIGHTOP_INLINE Vec d(Step s, const Affine<Strip>& affine) const {
+      if (!rectifies) return s.load(incoming);
+      return s.load(incoming) * activated<LIGHTOP_ACT_RELU>(affine.z(s, u, residual)).slope;
+    }
+  };
 
   Sums* records(int64_t sample, int64_t part) const {
     return records_ + (sample * schedule_.parts() + part) * shape_.channels;
   }
-  int64_t set_of(const Piece& piece, int64_t channel) const {
-    return piece.sample * shape_.groups + channel / shape_.group_channels;
-  }
-  const float* stats(const Piece& piece, int64_t channel) const {
-    return dense_stats_.read(2 * set_of(piece, channel), 2, nullptr);
-  }
+  float rstd(Line line) const { return stats_[2 * line.set + 1]; }
 
-  // Calls body(mean, gain, read_run), where read_run(offset, count) gives a Run.
-  template <class Strip, class Body>
-  void with_operands(const Piece& piece, const Strip& strip, Buffers& buffers, Body body) const {
-    const auto mean = strip.spread(buffers.mean, [&](int64_t c) { return stats(piece, c)[0]; });
-    const auto gain = strip.spread(buffers.gain, [&](int64_t c) { return stats(piece, c)[1] * weight_.at({})[c]; });
-    const auto bias = strip.spread(buffers.bias, [&](int64_t c) { return bias_.at({})[c]; });
-    body(mean, gain, [&](int64_t offset, int64_t count) -> Run {
-      const float *u = read_u(offset, count, buffers), *grad_y = grad_y_.read(offset, count, buffers.d.values);
-      if (args_.act == LIGHTOP_ACT_IDENTITY) return {u, grad_y};
-      const float* residual = residual_ ? residual_.read(offset, count, buffers.residual.values) : nullptr;
-      for_each_step(count, [=, target = buffers.z.values](auto s) {
-        const Vec z = (s.load(u) - mean(s)) * gain(s) + bias(s);
-        s.store(target, residual ? z + s.load(residual) : z);
-      });
-      multiply_by_slope(args_.act, args_.act_param, buffers.z.values, grad_y, buffers.d.values, count);
-      return {u, buffers.d.values};
-    });
+  // A float32 grad_x holds a costly d from one sweep to the next.
+  template <class Strip>
+  Run read_run(const Strip& strip, const Affine<Strip>& affine, int64_t offset, int64_t count, bool second_sweep,
+               Buffers& buffers) const {
+    const float* u = read_u(offset, count, buffers);
+    float* d = grad_x_.destination(offset, buffers.d.values);
+    if (needs_own_pass(args_.act) && second_sweep && grad_x_.is_float32()) return {u, nullptr, d, false};
+
+    const float* residual = residual_.read(offset, count, buffers.residual.values);
+    const float* grad_y = grad_y_.read(offset, count, buffers.d.values);
+    if (!needs_own_pass(args_.act)) return {u, residual, grad_y, args_.act == LIGHTOP_ACT_RELU};
+    float* z = buffers.result.values;
+    strip.sweep(count, [=](auto s) { s.store(z, affine.z(s, u, residual)); });
+    multiply_by_slope(args_.act, args_.act_param, z, grad_y, d, count);
+    return {u, nullptr, d, false};
   }
 
   const float* read_u(int64_t offset, int64_t count, Buffers& buffers) const {
@@ -96,16 +92,16 @@ class Backward {
     if (!needs_sums_) return;
     for_each_strip(shape_, piece, [&](const auto& strip) {
       Buffers buffers;
-      with_operands(piece, strip, buffers, [&](auto mean, auto, auto read_run) {
-        auto terms = [&](int64_t offset, int64_t count) {
-          return [=, run = read_run(offset, count)](auto s) {
-            return TermPair{s.load(run.d), s.load(run.d) * (s.load(run.u) - mean(s))};
-          };
+      const Affine affine(strip, stats_, weight_.at({}), bias_.at({}), buffers.affine);
+      auto terms = [&](int64_t offset, int64_t count) {
+        return [=, run = read_run(strip, affine, offset, count, false, buffers)](auto s) {
+          const Vec d = run.d(s, affine);
+          return TermPair{d, d * (s.load(run.u) - affine.mean(s))};
         };
-        strip.sum(piece.range, terms, [&](int64_t c, double plain, double times_deviation) {
-          records(piece.sample, piece.part)[c] = {static_cast<float>(plain),
-                                                  static_cast<float>(times_deviation * stats(piece, c)[1])};
-        });
+      };
+      strip.sum(piece.range, terms, [&](Line line, double plain, double times_deviation) {
+        records(piece.sample, piece.part)[line.channel] = {static_cast<float>(plain),
+                                                           static_cast<float>(times_deviation * rstd(line))};
       });
     });
   }
@@ -115,8 +111,8 @@ class Backward {
     for (int64_t part = 0; part < schedule_.parts() && !args_.frozen; ++part) {
       for (int64_t c = group * shape_.group_channels; c < (group + 1) * shape_.group_channels; ++c) {
         const double weight = weight_.at({})[c];
-        totals.first += weight * records(sample, part)[c].plain,
-            totals.second += weight * records(sample, part)[c].times_n;
+        totals.first += weight * records(sample, part)[c].plain;
+        totals.second += weight * records(sample, part)[c].times_n;
       }
     }
     means_[sample * shape_.groups + group] = {static_cast<float>(totals.first / shape_.set_size()),
@@ -128,24 +124,25 @@ class Backward {
     for_each_strip(shape_, piece, [&](const auto& strip) {
       Buffers buffers;
       ShortTileBuffer shifts, tilts;
-      auto rstd = [&](int64_t c) { return stats(piece, c)[1]; };
-      const auto shift = strip.spread(shifts, [&](int64_t c) { return means_[set_of(piece, c)].plain * rstd(c); });
+      const Affine affine(strip, stats_, weight_.at({}), bias_.at({}), buffers.affine);
+      const auto shift = strip.spread(shifts, [&](Line line) { return means_[line.set].plain * rstd(line); });
       const auto tilt =
-          strip.spread(tilts, [&](int64_t c) { return means_[set_of(piece, c)].times_n * rstd(c) * rstd(c); });
+          strip.spread(tilts, [&](Line line) { return means_[line.set].times_n * rstd(line) * rstd(line); });
       const float* slope = args_.celu ? buffers.celu_slope.values : nullptr;
       const bool frozen = args_.frozen;
-      with_operands(piece, strip, buffers, [&](auto mean, auto gain, auto read_run) {
-        strip.for_each_run(piece.range, [&](int64_t offset, int64_t count) {
-          const Run run = read_run(offset, count);
-          grad_residual_.write(offset, count, run.d);
-          float* grad_x = grad_x_.destination(offset, buffers.z.values);
-          for_each_step(count, [=](auto s) {
-            Vec grad = s.load(run.d) * gain(s);
-            if (!frozen) grad = grad - shift(s) - (s.load(run.u) - mean(s)) * tilt(s);
-            s.store(grad_x, slope ? grad * s.load(slope) : grad);
-          });
-          grad_x_.write(offset, count, grad_x);
+      strip.for_each_run(piece.range, [&](int64_t offset, int64_t count) {
+        const Run run = read_run(strip, affine, offset, count, needs_sums_, buffers);
+        float* grad_x = grad_x_.destination(offset, buffers.result.values);
+        float* grad_residual = grad_residual_ ? grad_residual_.destination(offset, buffers.d.values) : nullptr;
+        strip.sweep(count, [=](auto s) {
+          const Vec d = run.d(s, affine);
+          Vec grad = d * affine.gain(s);
+          if (!frozen) grad = grad - shift(s) - (s.load(run.u) - affine.mean(s)) * tilt(s);
+          s.store(grad_x, slope ? grad * s.load(slope) : grad);
+          if (grad_residual) s.store(grad_residual, d);
         });
+        grad_x_.write(offset, count, grad_x);
+        if (grad_residual) grad_residual_.write(offset, count, grad_residual);
       });
     });
   }
@@ -168,7 +165,8 @@ class Backward {
   const ChannelNormBackwardArgs& args_;
   ChannelShape shape_;
   Schedule schedule_;
-  Dense x_, residual_, grad_y_, grad_x_, grad_residual_, dense_stats_;
+  Dense x_, residual_, grad_y_, grad_x_, grad_residual_;
+  const float* stats_;
   FloatParameter weight_, bias_;
   bool needs_sums_;
   Sums* records_;  // [samples, parts, channels]

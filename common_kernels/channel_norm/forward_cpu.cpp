@@ -1,10 +1,9 @@
 // Group norm and batch norm on the CPU, forward. channel_norm/problem.h has the formulas, and
 // channel_norm/strips.h the way that the work is split.
-#include "channel_norm/strips.h"
+#include "channel_norm/affine.h"
 #include "generated/channel_norm_args.h"
 #include "runtime/moments.h"
 #include "simd/activation.h"
-#include "simd/dense.h"
 #include "simd/math.h"
 
 namespace lightop::LIGHTOP_ISA {
@@ -25,9 +24,9 @@ class Forward {
         shape_(args),
         measured_(measured_shape(shape_)),
         schedule_(shape_),
-        x_(dense(args.x, launch)),
-        residual_(dense(args.residual, launch)),
-        y_(dense(args.y, launch)),
+        x_(dense_activation(shape_, args.x, launch)),
+        residual_(dense_activation(shape_, args.residual, launch)),
+        y_(dense_activation(shape_, args.y, launch)),
         weight_(args.weight, shape_.channels, 1, launch),
         bias_(args.bias, shape_.channels, 0, launch),
         running_mean_(args.running_mean),
@@ -48,21 +47,17 @@ class Forward {
   // Each stretch of a line is this much longer than those before, whose mean is its pivot.
   static constexpr int64_t kGrowth = 16;
 
-  Dense dense(const Tensor& tensor, Launch& launch) const {
-    const View view = shape_.in_order(tensor);
-    return {view.tensor(), launch};
-  }
-
   Moments<double>* records(int64_t sample, int64_t part) const {
     return records_ + (sample * schedule_.parts() + part) * measured_.channels;
   }
 
+  // A float32 y holds celu(x) from one sweep to the next.
   const float* read_u(int64_t offset, int64_t count, float* buffer) const {
     const float *x = x_.read(offset, count, buffer), alpha = args_.alpha, inverse_alpha = 1 / alpha;
     if (!args_.celu) return x;
-    for_each_step(count,
-                  [=](auto s) { s.store(buffer, Activations<Math>::celu(s.load(x), alpha, inverse_alpha).value); });
-    return buffer;
+    float* u = y_.destination(offset, buffer);
+    for_each_step(count, [=](auto s) { s.store(u, Activations<Math>::celu(s.load(x), alpha, inverse_alpha).value); });
+    return u;
   }
 
   void measure(Piece piece) const {
@@ -70,7 +65,7 @@ class Forward {
     const int64_t merged = measured_.line_size / shape_.line_size;
     piece.range = {piece.range.begin * merged, piece.range.end * merged};
     Moments<double>* moments = records(piece.sample, piece.part);
-    for_each_strip(measured_, piece, [&](const auto& strip) {
+    for_each_strip<false>(measured_, piece, [&](const auto& strip) {
       ShortTileBuffer buffers[2];
       auto sum_about = [&](Range range, auto pivot_of, auto finish) {
         const auto pivot = strip.spread(buffers[0], pivot_of);
@@ -84,16 +79,16 @@ class Forward {
       };
       const int64_t begin = piece.range.begin, size = piece.range.size(), sample = std::min(strip.kPivotSample, size);
       sum_about(
-          {begin, begin + sample}, [](int64_t) { return 0.f; },
-          [&](int64_t c, double sum, double) { moments[c] = {static_cast<float>(sum / sample), 0, 0, 0}; });
+          {begin, begin + sample}, [](Line) { return 0.f; },
+          [&](Line line, double sum, double) { moments[line.channel] = {static_cast<float>(sum / sample), 0, 0, 0}; });
       for (int64_t done = 0, end = sample * kGrowth; done < size; done = end, end *= kGrowth) {
         const Range range{begin + done, begin + std::min(end, size)};
         sum_about(
-            range, [&](int64_t c) { return static_cast<float>(moments[c].pivot); },
-            [&](int64_t c, double sum, double squares) {
-              Moments<double>& line = moments[c];
-              line.add({line.pivot, sum, squares, static_cast<double>(range.size())});
-              line = line.about(static_cast<float>(line.mean(1 / line.count)));
+            range, [&](Line line) { return static_cast<float>(moments[line.channel].pivot); },
+            [&](Line line, double sum, double squares) {
+              Moments<double>& own = moments[line.channel];
+              own.add({own.pivot, sum, squares, static_cast<double>(range.size())});
+              own = own.about(static_cast<float>(own.mean(1 / own.count)));
             });
       }
     });
@@ -123,22 +118,20 @@ class Forward {
   }
 
   void apply(const Piece& piece) const {
-    auto stats = [&](int64_t c) { return stats_ + 2 * (piece.sample * shape_.groups + c / shape_.group_channels); };
-    const float *weights = weight_.at({}), *biases = bias_.at({});
+    const bool has_u = args_.celu && y_.is_float32(), rectifies = args_.act == LIGHTOP_ACT_RELU;
     for_each_strip(shape_, piece, [&](const auto& strip) {
-      ShortTileBuffer buffers[5];
-      const auto mean = strip.spread(buffers[0], [&](int64_t c) { return stats(c)[0]; });
-      const auto gain = strip.spread(buffers[1], [&](int64_t c) { return stats(c)[1] * weights[c]; });
-      const auto bias = strip.spread(buffers[2], [&](int64_t c) { return biases[c]; });
+      AffineBuffers affine_buffers;
+      ShortTileBuffer buffers[2];
+      const Affine affine(strip, stats_, weight_.at({}), bias_.at({}), affine_buffers);
       strip.for_each_run(piece.range, [&](int64_t offset, int64_t count) {
-        const float* u = read_u(offset, count, buffers[3].values);
-        const float* residual = residual_ ? residual_.read(offset, count, buffers[4].values) : nullptr;
-        float* y = y_.destination(offset, buffers[3].values);
-        for_each_step(count, [=](auto s) {
-          const Vec z = (s.load(u) - mean(s)) * gain(s) + bias(s);
-          s.store(y, residual ? z + s.load(residual) : z);
+        float* y = y_.destination(offset, buffers[0].values);
+        const float *u = has_u ? y : read_u(offset, count, buffers[0].values),
+                    *residual = residual_.read(offset, count, buffers[1].values);
+        strip.sweep(count, [=](auto s) {
+          const Vec z = affine.z(s, u, residual);
+          s.store(y, rectifies ? activated<LIGHTOP_ACT_RELU>(z).value : z);
         });
-        if (args_.act != LIGHTOP_ACT_IDENTITY) activate(args_.act, args_.act_param, y, y, count);
+        if (needs_own_pass(args_.act)) activate(args_.act, args_.act_param, y, y, count);
         y_.write(offset, count, y);
       });
     });

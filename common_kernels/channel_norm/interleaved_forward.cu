@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(kColumnThreads, kInterleavedBlocks)
   for_each_walk(plan, [&](const ColumnWalk& walk) {
     if (phases != Phases::kApply) {
       ColumnMoments<kSize> moments{};
-      walk.for_each_row<E::kIsUnusual ? 4 : 8>([&](int64_t row) { return E::load_x(p, {row, walk.column}); },
+      walk.for_each_row<E::kIsUnusual ? 4 : 6>([&](int64_t row) { return E::load_x(p, {row, walk.column}); },
                                                [&](int64_t, const auto& raw) { moments.add(E::u(p, raw).value); });
       moments = walk.reduce_down(moments);
       if (walk.is_leader())
@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kColumnThreads, kInterleavedBlocks)
       return p.frozen ? finish_set(p, set, Moments<float>{}, walk.part == 0 && walk.is_leader())
                       : saved_statistics(p, set);
     });
-    walk.for_each_row<E::kIsUnusual ? 2 : 6, Order::kDescending>(
+    walk.for_each_row<E::kIsUnusual ? 2 : 4, Order::kDescending>(
         [&](int64_t row) { return E::load(p, {row, walk.column}); },
         [&](int64_t row, const auto& inputs) { E::write_y(p, {row, walk.column}, inputs, affine); });
   });

@@ -12,10 +12,10 @@ LIGHTOP_HOST_DEVICE bool leaves_partial_rows(const ChannelNormBackward& p) {
 }
 
 template <class E>
-__global__ void __launch_bounds__(kMaxReducedThreads, kPlanarBlocks - 1)
+__global__ void __launch_bounds__(kMaxReducedThreads, kPlanarBlocks)
     planar_backward(const __grid_constant__ ChannelNormBackward p, const __grid_constant__ PlanarPlan plan,
                     const __grid_constant__ ChannelSums channel_sums, SetSums* records, Phases phases) {
-  constexpr int kSize = E::kSize, kInFlight = 2;
+  constexpr int kSize = E::kSize, kInFlight = E::kIsUnusual ? 2 : 4;
   auto load = [&](Spot spot) { return E::load_with_gradient(p, spot); };
   for_each_block_task(p.shape.sets() * plan.parts, [&](int64_t task) {
     // The second launch starts where the first ended.

@@ -8,7 +8,7 @@ namespace lightop::gpu {
 namespace {
 
 template <class E>
-__global__ void __launch_bounds__(kMaxReducedThreads, kPlanarBlocks)
+__global__ void __launch_bounds__(kMaxReducedThreads, E::kIsUnusual ? kPlanarBlocks : kPlanarBlocks + 1)
     planar_forward(const __grid_constant__ ChannelNormForward p, const __grid_constant__ PlanarPlan plan,
                    Moments<float>* records, Phases phases) {
   constexpr int kSize = E::kSize;

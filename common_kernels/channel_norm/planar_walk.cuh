@@ -12,14 +12,14 @@
 
 namespace lightop::gpu {
 
-constexpr int kPlanarBlocks = 4;  // on a multiprocessor, at 64 registers
+constexpr int kPlanarBlocks = 2;  // on a multiprocessor, at 128 registers
 
 struct PlanarPlan {
   PlanarPlan(const ChannelShape& shape, int chunk_size, const DeviceInfo& device)
       : chunk_size(chunk_size), plane_chunks(shape.plane_size / chunk_size), line_chunks(shape.planes * plane_chunks) {
     // A short set takes less time than a second launch would. A longer one is still in L2 for its second sweep.
     constexpr int64_t kFewestSteps = 4, kShortSet = 8 * kMaxReducedThreads, kCachedSet = 64 * kMaxReducedThreads,
-                      kWaves = 4;
+                      kWaves = 6;
     const int64_t set_chunks = shape.group_channels * line_chunks;
     const bool stays_whole = set_chunks <= (shape.sets() < 2 * device.multiprocessors ? kShortSet : kCachedSet);
     const int64_t wanted = ceil_div(int64_t{kWaves} * kPlanarBlocks * device.multiprocessors, shape.sets());

@@ -1,41 +1,56 @@
 // How the CPU kernels of the channel norms walk their tensors, in either order of channel_norm/problem.h.
 //
-// A strip is the channels that are handled together: one if the order is planar, and a short tile of them if it
-// is interleaved. Both kinds offer the same three things, so the arithmetic is written once:
-//   spread(buffer, value)       value(channel) for each element of a run
+// A strip is the channels that are handled together: one long line, a few short ones, or a short tile of
+// interleaved channels. All kinds offer the same things, so the arithmetic is written once:
+//   spread(buffer, value)       value(line) for each element of a run
 //   for_each_run(range, body)   body(offset, count) over that range of each of the strip's lines
-//   sum(range, terms, finish)   adds up terms(offset, count)(step), and calls finish(channel, first, second)
+//   sweep(count, body)          body(step) over a run, with steps that a Spread can be called with
+//   sum(range, terms, finish)   adds up terms(offset, count)(step), and calls finish(line, first, second)
 #pragma once
 
-#include "channel_norm/problem.h"
+#include "channel_norm/schedule.h"
 #include "simd/column_totals.h"
-#include "simd/row_bands.h"
 
 namespace lightop::LIGHTOP_ISA {
 
-struct Range {
-  int64_t begin, end;
-
-  int64_t size() const { return end - begin; }
+struct Line {
+  int64_t channel, set;
 };
 
 struct TermPair {
   Vec first, second;
 };
 
+template <class TermsAt>
+LIGHTOP_INLINE SumPair sum_terms(int64_t count, TermsAt terms_at) {
+  return sum_over_steps(count, [=](auto s, Vec& first, Vec& second) {
+    const TermPair pair = terms_at(s);
+    first += s.without_padding(pair.first), second += s.without_padding(pair.second);
+  });
+}
+
 class PlanarStrip {
  public:
-  PlanarStrip(const ChannelShape& shape, int64_t sample, Range channels, Range)
+  PlanarStrip(const ChannelShape& shape, const Piece& piece, Range channels)
       : shape_(shape),
-        channel_(channels.begin),
-        first_((sample * shape.planes * shape.channels + channel_) * shape.plane_size) {}
+        line_{channels.begin, piece.sample * shape.groups + piece.groups.begin},
+        first_((piece.sample * shape.planes * shape.channels + channels.begin) * shape.plane_size) {}
 
-  static constexpr int64_t kMaxChannels = 1;
-  static constexpr int64_t kPivotSample = 256;
+  static int64_t max_channels(const ChannelShape&) { return 1; }
+  static constexpr int64_t kPivotSample = 128;
+
+  struct Spread {
+    float all;
+
+    template <class Step>
+    LIGHTOP_INLINE Vec operator()(Step) const {
+      return splat(all);
+    }
+  };
 
   template <class Value>
-  auto spread(ShortTileBuffer&, Value value) const {
-    return [all = splat(value(channel_))](auto) { return all; };
+  Spread spread(ShortTileBuffer&, Value value) const {
+    return {value(line_)};
   }
 
   template <class Body>
@@ -49,49 +64,133 @@ class PlanarStrip {
     }
   }
 
+  template <class Body>
+  LIGHTOP_INLINE void sweep(int64_t count, Body body) const {
+    for_each_step(count, body);
+  }
+
   template <class Terms, class Finish>
   void sum(Range range, Terms terms, Finish finish) const {
     SumPair totals;
     for_each_run(range, [&](int64_t offset, int64_t count) {
-      const SumPair run = sum_over_steps(count, [terms_at = terms(offset, count)](auto s, Vec& first, Vec& second) {
-        const TermPair pair = terms_at(s);
-        first += s.without_padding(pair.first), second += s.without_padding(pair.second);
-      });
+      const SumPair run = sum_terms(count, terms(offset, count));
       totals.first += run.first, totals.second += run.second;
     });
-    finish(channel_, totals.first, totals.second);
+    finish(line_, totals.first, totals.second);
   }
 
  private:
   const ChannelShape& shape_;
-  int64_t channel_, first_;
+  Line line_;
+  int64_t first_;
+};
+
+// Whole lines of one group that follow one another in one run, which spares each the cost of setting up.
+class ShortLinesStrip {
+ public:
+  ShortLinesStrip(const ChannelShape& shape, const Piece& piece, Range channels)
+      : channels_(channels),
+        set_(piece.sample * shape.groups + piece.groups.begin),
+        line_size_(shape.line_size),
+        first_((piece.sample * shape.channels + channels.begin) * shape.line_size) {}
+
+  static bool suits(const ChannelShape& shape, const Piece& piece) {
+    return shape.group_channels > 1 && shape.line_size <= kShortTileWidth / 4 && piece.range.size() == shape.line_size;
+  }
+  static int64_t max_channels(const ChannelShape& shape) { return kShortTileWidth / shape.line_size; }
+
+  template <class Step>
+  struct LineStep : Step {
+    int64_t line;
+  };
+  struct Spread {
+    const float* values;
+
+    template <class Step>
+    LIGHTOP_INLINE Vec operator()(Step s) const {
+      return splat(values[s.line]);
+    }
+  };
+
+  template <class Value>
+  Spread spread(ShortTileBuffer& buffer, Value value) const {
+    for (int64_t i = 0; i < channels_.size(); ++i) buffer.values[i] = value(Line{channels_.begin + i, set_});
+    return {buffer.values};
+  }
+
+  template <class Body>
+  void for_each_run(Range, Body body) const {
+    body(first_, channels_.size() * line_size_);
+  }
+
+  template <class Body>
+  LIGHTOP_INLINE void sweep(int64_t, Body body) const {
+    for (int64_t i = 0, lines = channels_.size(), size = line_size_; i < lines; ++i)
+      for_each_step(size, in_line(i, size, body));
+  }
+
+  template <class Terms, class Finish>
+  void sum(Range, Terms terms, Finish finish) const {
+    const auto terms_at = terms(first_, channels_.size() * line_size_);
+    for (int64_t i = 0; i < channels_.size(); ++i) {
+      const SumPair totals = sum_terms(line_size_, in_line(i, line_size_, terms_at));
+      finish(Line{channels_.begin + i, set_}, totals.first, totals.second);
+    }
+  }
+
+ private:
+  template <class Body>
+  LIGHTOP_INLINE static auto in_line(int64_t line, int64_t size, Body body) {
+    return [=](auto s) {
+      s.at += line * size;
+      return body(LineStep<decltype(s)>{s, line});
+    };
+  }
+
+  Range channels_;
+  int64_t set_, line_size_, first_;
 };
 
 class InterleavedStrip {
  public:
   // With few channels a run covers several positions, so that it fills its vectors.
-  InterleavedStrip(const ChannelShape& shape, int64_t sample, Range channels, Range range)
-      : channels_(channels),
-        spacing_(shape.channels),
-        first_(sample * shape.line_size * shape.channels + channels.begin),
-        run_positions_(std::min(ceil_div(kLongRun, shape.channels), range.size())) {}
+  InterleavedStrip(const ChannelShape& shape, const Piece& piece, Range channels)
+      : shape_(shape),
+        channels_(channels),
+        first_set_(piece.sample * shape.groups + channels.begin / shape.group_channels),
+        first_(piece.sample * shape.line_size * shape.channels + channels.begin),
+        run_positions_(std::min(ceil_div(kLongRun, shape.channels), piece.range.size())) {}
 
-  static constexpr int64_t kMaxChannels = kShortTileWidth;
-  static constexpr int64_t kPivotSample = 32;
+  static int64_t max_channels(const ChannelShape&) { return kShortTileWidth; }
+  static constexpr int64_t kPivotSample = 16;
+
+  struct Spread {
+    const float* values;
+
+    template <class Step>
+    LIGHTOP_INLINE Vec operator()(Step s) const {
+      return s.load(values);
+    }
+  };
 
   template <class Value>
-  auto spread(ShortTileBuffer& buffer, Value value) const {
+  Spread spread(ShortTileBuffer& buffer, Value value) const {
     const int64_t width = channels_.size();
-    for (int64_t i = 0; i < width; ++i) buffer.values[i] = value(channels_.begin + i);
-    for (int64_t i = width; i < run_positions_ * width; ++i) buffer.values[i] = buffer.values[i - width];
-    return [values = buffer.values](auto s) { return s.load(values); };
+    for_each_line([&](int64_t i, Line line) { buffer.values[i] = value(line); });
+    for (int64_t i = 1; i < run_positions_; ++i) std::copy_n(buffer.values, width, buffer.values + i * width);
+    return {buffer.values};
   }
 
   template <class Body>
   void for_each_run(Range range, Body body) const {
     for (int64_t at = range.begin; at < range.end; at += run_positions_) {
-      body(first_ + at * spacing_, std::min(run_positions_, range.end - at) * channels_.size());
+      body(first_ + at * shape_.channels, std::min(run_positions_, range.end - at) * channels_.size());
     }
+  }
+
+  template <class Body>
+  LIGHTOP_INLINE void sweep(int64_t count, Body body) const {
+    for_each_step(count, body);
   }
 
   template <class Terms, class Finish>
@@ -105,81 +204,46 @@ class InterleavedStrip {
         s.store(first, s.load(first) + pair.first), s.store(second, s.load(second) + pair.second);
       });
     });
-    for (int64_t i = 0; i < width; ++i) {
+    for_each_line([&](int64_t i, Line line) {
       SumPair totals;
       for (int64_t at = i; at < run; at += width) totals.first += first_totals[at], totals.second += second_totals[at];
-      finish(channels_.begin + i, totals.first, totals.second);
-    }
+      finish(line, totals.first, totals.second);
+    });
   }
 
  private:
   static constexpr int64_t kLongRun = kShortTileWidth / 2;
 
-  Range channels_;
-  int64_t spacing_, first_, run_positions_;
-};
-
-// Some whole groups of one sample, over one part of their lines.
-struct Piece {
-  int64_t sample;
-  Range groups;
-  int64_t part;
-  Range range;
-};
-
-// Runs a kernel's three phases: measure(piece), then merge(sample, group), then apply(piece).
-//
-// While there are enough pieces for the threads, each is a whole set or sample, and goes through all three
-// while it is in cache. Otherwise lines are cut into parts, and the phases take turns.
-class Schedule {
- public:
-  explicit Schedule(const ChannelShape& shape)
-      : shape_(shape),
-        piece_groups_(shape.interleaved ? shape.groups : 1),
-        units_(shape.is_empty() ? 0 : shape.sets() / piece_groups_),
-        parts_(shape.line_size, units_ < kEnoughUnits ? piece_groups_ * shape.group_channels : 0) {}
-
-  int64_t parts() const { return parts_.count(); }
-
-  template <class Measure, class Merge, class Apply>
-  void run(const Launch& launch, Measure measure, Merge merge, Apply apply) const {
-    auto merge_unit = [&](const Piece& piece) {
-      for (int64_t group = piece.groups.begin; group < piece.groups.end; ++group) merge(piece.sample, group);
-    };
-    auto for_each_piece = [&](auto body) {
-      const int64_t elements = piece_groups_ * shape_.group_channels * parts_.end(0);
-      for_each_in_parallel(units_ * parts(), elements, launch, [&](int64_t index) { body(piece(index)); });
-    };
-    if (parts() == 1)
-      return for_each_piece([&](const Piece& piece) { measure(piece), merge_unit(piece), apply(piece); });
-    for_each_piece(measure);
-    for (int64_t unit = 0; unit < units_; ++unit) merge_unit(piece(unit * parts()));
-    for_each_piece(apply);
-  }
-
- private:
-  static constexpr int64_t kEnoughUnits = 32;
-
-  Piece piece(int64_t index) const {
-    const int64_t set = index / parts() * piece_groups_, group = set % shape_.groups, part = index % parts();
-    return {set / shape_.groups, {group, group + piece_groups_}, part, {parts_.begin(part), parts_.end(part)}};
+  template <class Body>
+  void for_each_line(Body body) const {
+    int64_t set = first_set_, member = channels_.begin % shape_.group_channels;
+    for (int64_t i = 0; i < channels_.size(); ++i) {
+      body(i, Line{channels_.begin + i, set});
+      if (++member == shape_.group_channels) member = 0, ++set;
+    }
   }
 
   const ChannelShape& shape_;
-  int64_t piece_groups_, units_;
-  RowBands parts_;
+  Range channels_;
+  int64_t first_set_, first_, run_positions_;
 };
 
-template <class Body>
+template <class Strip, class Body>
+void for_each_strip_of(const ChannelShape& shape, const Piece& piece, Body body) {
+  const int64_t end = piece.groups.end * shape.group_channels, width = Strip::max_channels(shape);
+  for (int64_t first = piece.groups.begin * shape.group_channels; first < end; first += width) {
+    body(Strip(shape, piece, {first, std::min(first + width, end)}));
+  }
+}
+
+// With kWholeRanges, `body` promises to ask for no range but the piece's.
+template <bool kWholeRanges = true, class Body>
 void for_each_strip(const ChannelShape& shape, const Piece& piece, Body body) {
-  auto walk = [&](auto* kind) {
-    using Strip = std::remove_pointer_t<decltype(kind)>;
-    const int64_t end = piece.groups.end * shape.group_channels;
-    for (int64_t first = piece.groups.begin * shape.group_channels; first < end; first += Strip::kMaxChannels) {
-      body(Strip(shape, piece.sample, {first, std::min(first + Strip::kMaxChannels, end)}, piece.range));
-    }
-  };
-  shape.interleaved ? walk(static_cast<InterleavedStrip*>(nullptr)) : walk(static_cast<PlanarStrip*>(nullptr));
+  if (shape.interleaved) return for_each_strip_of<InterleavedStrip>(shape, piece, body);
+  if constexpr (kWholeRanges) {
+    if (ShortLinesStrip::suits(shape, piece)) return for_each_strip_of<ShortLinesStrip>(shape, piece, body);
+  }
+  for_each_strip_of<PlanarStrip>(shape, piece, body);
 }
 
 }  // namespace lightop::LIGHTOP_ISA

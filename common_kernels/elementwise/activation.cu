@@ -23,9 +23,9 @@ struct Problem {
   ColumnSum gate_sum, up_sum;
 };
 
-// Two biases and their two sums take half of 64 registers.
+// On a multiprocessor. Four leave a thread 64 registers, of which two biases and their sums would take half.
 template <bool kGated, bool kIsBackward>
-constexpr int kBlocks = kGated && kIsBackward ? kElementwiseBlocks / 2 : kElementwiseBlocks;
+constexpr int kBlocks = kGated && kIsBackward ? 2 : 4;
 
 template <class Build, bool kGated, bool kIsBackward>
 __global__ void __launch_bounds__(kColumnThreads, (kBlocks<kGated, kIsBackward>))

@@ -12,6 +12,8 @@
 namespace lightop::gpu {
 namespace {
 
+constexpr int kBlocks = 3;  // on a multiprocessor, at 80 registers
+
 struct Problem {
   Matrix x, y;
   Matrix residual;  // in backward, where to copy x
@@ -21,10 +23,10 @@ struct Problem {
 };
 
 template <class Build, bool kIsBackward>
-__global__ void __launch_bounds__(kColumnThreads, kElementwiseBlocks)
+__global__ void __launch_bounds__(kColumnThreads, kBlocks)
     drop_and_add(const __grid_constant__ Problem p, const __grid_constant__ Piece piece,
                  const __grid_constant__ ColumnPlan plan) {
-  constexpr int kSize = Build::kSize, kInFlight = kIsBackward ? 4 : 2;
+  constexpr int kSize = Build::kSize, kInFlight = kIsBackward ? 4 : 3;
   struct Loaded {
     typename Build::Raw x, residual;
   };
@@ -71,7 +73,7 @@ __global__ void __launch_bounds__(kColumnThreads, kElementwiseBlocks)
 }
 
 Pieces pieces_for(const Problem& p, const Tensor& x, bool has_bias, const Launch& launch) {
-  const int blocks = kElementwiseBlocks * device_of(launch).multiprocessors;
+  const int blocks = kBlocks * device_of(launch).multiprocessors;
   const bool dense = have_no_gaps({p.x, p.y, p.residual}, x.width());
   if (dense && p.masks.drops_samples) return Pieces::recut(x.size(0), x.elements() / x.size(0), blocks);
   if (dense && !p.masks.global.is_shard) return Pieces::folded(x.elements(), has_bias ? x.width() : 1, blocks);

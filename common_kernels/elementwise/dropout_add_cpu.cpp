@@ -22,7 +22,7 @@ const float* multipliers(const ElementMasks& masks, const Span& span, ShortTileB
     }
     return buffer.values;
   }
-  auto draw = [&](Tile tile, int64_t at) {
+  auto draw = [&](const Tile& tile, int64_t at) {
     dropout_multipliers(masks.dropout, masks.global.first_element(tile.row) + tile.column, tile.count,
                         buffer.values + at);
   };

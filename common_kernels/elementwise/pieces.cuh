@@ -13,9 +13,6 @@
 
 namespace lightop::gpu {
 
-// Four blocks fit on a multiprocessor if a thread has 64 registers.
-constexpr int kElementwiseBlocks = 4;
-
 struct Piece {
   int64_t rows, width;
   int64_t bias_width;     // which divides `width`

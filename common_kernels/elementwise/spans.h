@@ -72,7 +72,7 @@ class SpanTensor {
   const float* read(const Span& span, ShortTileBuffer& buffer) const {
     if (!rows_) return nullptr;
     if (is_one_run(span)) return LIGHTOP_ISA::read(rows_, run(span), buffer.values);
-    span.for_each_row([&](Tile tile, int64_t at) {
+    span.for_each_row([&](const Tile& tile, int64_t at) {
       const float* values = LIGHTOP_ISA::read(rows_, tile, buffer.values + at);
       if (values != buffer.values + at) std::copy_n(values, tile.count, buffer.values + at);
     });
@@ -85,7 +85,7 @@ class SpanTensor {
 
   void write(const Span& span, const float* values) const {
     if (!rows_ || is_one_run(span)) return LIGHTOP_ISA::write(rows_, run(span), values);
-    span.for_each_row([&](Tile tile, int64_t at) { LIGHTOP_ISA::write(rows_, tile, values + at); });
+    span.for_each_row([&](const Tile& tile, int64_t at) { LIGHTOP_ISA::write(rows_, tile, values + at); });
   }
 
  private:
@@ -130,7 +130,8 @@ class SpanSum {
   }
   void add(const Span& span, const float* values) const {
     if (!present_) return;
-    span.for_each_row([&](Tile tile, int64_t at) { add_to(sum_.partial(span.band, tile), values + at, tile.count); });
+    span.for_each_row(
+        [&](const Tile& tile, int64_t at) { add_to(sum_.partial(span.band, tile), values + at, tile.count); });
   }
   void finish() const { sum_.finish(); }
 

@@ -17,6 +17,16 @@ struct Math {
   LIGHTOP_DEVICE static float abs(float x) { return fabsf(x); }
   LIGHTOP_DEVICE static float reciprocal(float x) { return ptx::reciprocal(x); }
   LIGHTOP_DEVICE static float exp(float x) { return ptx::exp2(x * 1.442695041f); }
+  LIGHTOP_DEVICE static float exp_of_negative(float x) { return exp(x); }
+  LIGHTOP_DEVICE static float at_most(float x, float limit) { return fminf(x, limit); }
+
+  // Near zero, where exp(x) - 1 would cancel, it is the Taylor series.
+  LIGHTOP_DEVICE static float expm1(float x) {
+    float series = 1;
+    unrolled<7>([&](int i) { series = series * (x * (1.f / (8 - i))) + 1; });
+    return fabsf(x) < 0.5f ? x * series : exp(x) - 1;
+  }
+
   LIGHTOP_DEVICE static float pow(float x, float exponent) {
     return exponent == 1 ? x : exponent == 2 ? x * x : pow_out_of_line(x, exponent);
   }

@@ -54,7 +54,7 @@ class Backward {
 
     Operands operands{};
     double total_g = 0, total_gn = 0;
-    for_each_tile(row, width_, [&](Tile tile) {
+    for_each_tile(row, width_, [&](const Tile& tile) {
       operands = gather(tile, buffers);
       const float *z = operands.z, *grad_y = operands.grad_y, *weight = weight_.at(tile);
       float *grad_weight = grad_weight_.partial(band, tile), *grad_bias = grad_bias_.partial(band, tile);
@@ -69,7 +69,7 @@ class Backward {
       total_gn += totals.second;
     });
 
-    for_each_tile(row, width_, [&](Tile tile) {
+    for_each_tile(row, width_, [&](const Tile& tile) {
       if (width_ > kTileWidth) operands = gather(tile, buffers);
       const double inverse_width = 1.0 / width_;
       const float mean_g = args_.centered ? total_g * inverse_width : 0, mean_gn = total_gn * inverse_width;
@@ -84,7 +84,7 @@ class Backward {
   }
 
   // Also leaves the tile's dropout mask in its buffer.
-  Operands gather(Tile tile, Buffers& buffers) const {
+  Operands gather(const Tile& tile, Buffers& buffers) const {
     float *z = buffers.z.values, *grad_y = buffers.grad_y.values, *mask = buffers.mask.values;
     if (!grad_y_) std::fill_n(grad_y, tile.count, 0.f);
     const Operands stored{read(saved_, tile, z), grad_y_ ? read(grad_y_, tile, grad_y) : grad_y};
@@ -101,7 +101,7 @@ class Backward {
   }
 
   // Takes the gradient of z back through the sum, the dropout and the input bias.
-  void scatter(int64_t band, Tile tile, float* grad, Buffers& buffers) const {
+  void scatter(int64_t band, const Tile& tile, float* grad, Buffers& buffers) const {
     if (grad_sum_) add_to(grad, read(grad_sum_, tile, buffers.grad_y.values), tile.count);
     write(grad_residual_, tile, grad);
     if (masks_.drops_elements) {

@@ -72,7 +72,7 @@ class Forward {
   Measured measure_row(int64_t row, float* buffer, float* scratch) const {
     const float* z = nullptr;
     Moments<double> moments{};
-    for_each_tile(row, width_, [&](Tile tile) {
+    for_each_tile(row, width_, [&](const Tile& tile) {
       z = build(tile, buffer, scratch);
       write(sum_, tile, z);
       const Moments<double> part = measure(z, tile.count, args_.centered);
@@ -90,7 +90,7 @@ class Forward {
   void write_row(int64_t row, const Measured& measured, float* buffer, float* scratch) const {
     const float mean = measured.mean, rstd = measured.rstd, correction = measured.mean_rounding * rstd;
     if (float* stats = args_.stats.data<float>()) stats[2 * row] = mean, stats[2 * row + 1] = rstd;
-    for_each_tile(row, width_, [&](Tile tile) {
+    for_each_tile(row, width_, [&](const Tile& tile) {
       const float* z = width_ > kTileWidth ? build(tile, buffer, scratch) : measured.last_tile;
       const float *weight = weight_.at(tile), *bias = bias_.at(tile);
       const float path = masks_.drops_samples ? masks_.sample_multiplier(row, masks_.dropout.seed()) : 1;
@@ -104,7 +104,7 @@ class Forward {
   }
 
   // The tile of z, rounded as the sum is stored, since that is what backward will see.
-  const float* build(Tile tile, float* z, float* scratch) const {
+  const float* build(const Tile& tile, float* z, float* scratch) const {
     const float* values = read(x_, tile, z);
     auto combine = [&](const float* operand, auto operation) {
       for_each_step(tile.count, [=](auto s) { s.store(z, operation(s.load(values), s.load(operand))); });

@@ -1,7 +1,7 @@
 // The activations and their derivatives, written once for a GPU's floats and a CPU's vectors.
 //
-// `Math` gives the type `Real`, and its splat, abs, exp, reciprocal and pow. There are no branches on
-// values, only selections. A NaN stays a NaN, and at a kink the derivative is PyTorch's.
+// `Math` gives the type `Real`, and its elementary functions. There are no branches on values,
+// only selections. A NaN stays a NaN, and at a kink the derivative is PyTorch's.
 #pragma once
 
 #include <utility>
@@ -35,7 +35,7 @@ struct Activations {
     } else if constexpr (kAct == LIGHTOP_ACT_LEAKY_RELU) {
       return {x > 0.f ? x : x * parameter, x > 0.f ? one : Math::splat(parameter)};
     } else if constexpr (kAct == LIGHTOP_ACT_SOFTRELU) {
-      return {(x < 0.f ? zero : x) + log1p(Math::exp(-Math::abs(x))), sigmoid(x).value};
+      return {(x < 0.f ? zero : x) + log1p(Math::exp_of_negative(-Math::abs(x))), sigmoid(x).value};
     } else if constexpr (kAct == LIGHTOP_ACT_ABS) {
       return {Math::abs(x), x > 0.f ? one : x < 0.f ? -one : zero};
     } else if constexpr (kAct == LIGHTOP_ACT_POWER) {
@@ -43,7 +43,7 @@ struct Activations {
     } else if constexpr (kAct == LIGHTOP_ACT_SIGMOID) {
       return sigmoid(x);
     } else if constexpr (kAct == LIGHTOP_ACT_TANH) {
-      const Real e = expm1(Math::abs(x) * -2.f), magnitude = -e * Math::reciprocal(e + 2.f);
+      const Real e = Math::expm1(Math::abs(x) * -2.f), magnitude = -e * Math::reciprocal(e + 2.f);
       return {x < 0.f ? -magnitude : magnitude, 1.f - magnitude * magnitude};
     } else if constexpr (kAct == LIGHTOP_ACT_SILU) {
       return gated(x, sigmoid(x));
@@ -67,7 +67,7 @@ struct Activations {
 
   LIGHTOP_KERNEL_CODE static Result celu(Real x, float alpha, float inverse_alpha) {
     const Real scaled = x * inverse_alpha;
-    return {x > 0.f ? x : expm1(scaled) * alpha, x > 0.f ? Math::splat(1) : Math::exp(scaled)};
+    return {x > 0.f ? x : Math::expm1(scaled) * alpha, x > 0.f ? Math::splat(1) : Math::exp(scaled)};
   }
 
  private:
@@ -89,7 +89,7 @@ struct Activations {
 
   // From both the sigmoid and its complement, so that neither tail cancels or overflows.
   LIGHTOP_KERNEL_CODE static Result sigmoid(Real x) {
-    const Real odds = Math::exp(-Math::abs(x)), high = Math::reciprocal(odds + 1.f), low = odds * high;
+    const Real odds = Math::exp_of_negative(-Math::abs(x)), high = Math::reciprocal(odds + 1.f), low = odds * high;
     return {x < 0.f ? low : high, low * high};
   }
 
@@ -97,17 +97,10 @@ struct Activations {
   // variable is small where the tail is large, so that an approximate reciprocal does no harm.
   LIGHTOP_KERNEL_CODE static Result normal_distribution(Real x) {
     constexpr float kPeakDensity = 0.3989422804f;
-    const Real bell = Math::exp(x * x * -0.5f), size = Math::abs(x) < 16.f ? Math::abs(x) : Math::splat(16);
+    const Real bell = Math::exp_of_negative(x * x * -0.5f), size = Math::at_most(Math::abs(x), 16);
     const Real tail = bell * polynomial(size * Math::reciprocal(size + 4.f), 0.5f, -1.59576853f, 2.40419546f,
                                         -2.10583222f, 0.865372266f, 0.137128859f, -0.293277653f, 0.0878744728f);
     return {x < 0.f ? tail : 1.f - tail, bell * kPeakDensity};
-  }
-
-  // Near zero, where exp(x) - 1 would cancel, it is the Taylor series.
-  LIGHTOP_KERNEL_CODE static Real expm1(Real x) {
-    const Real series =
-        x * polynomial(x, 1.f, 1.f / 2, 1.f / 6, 1.f / 24, 1.f / 120, 1.f / 720, 1.f / 5040, 1.f / 40320);
-    return Math::abs(x) < 0.5f ? series : Math::exp(x) - 1.f;
   }
 
   // For x in [0, 1], as 2 atanh(x / (2 + x)).

@@ -21,23 +21,31 @@ class Dense {
     });
   }
 
+  explicit Dense(float* values) : elements_(reinterpret_cast<char*>(values), LIGHTOP_FLOAT32) {}
+
   explicit operator bool() const { return static_cast<bool>(elements_); }
 
-  // As in tile.h.
+  bool is_float32() const { return elements_.dtype == LIGHTOP_FLOAT32; }
+
+  // As in tile.h. Reading an absent tensor gives null.
   const float* read(int64_t first, int64_t count, float* buffer) const {
-    return elements_.dtype == LIGHTOP_FLOAT32 ? floats() + first
-                                              : LIGHTOP_ISA::read(elements_, {0, first, count}, buffer);
+    return is_float32() ? floats() + first : elements_ ? widen(first, count, buffer) : nullptr;
   }
-  float* destination(int64_t first, float* buffer) const {
-    return elements_.dtype == LIGHTOP_FLOAT32 ? floats() + first : buffer;
-  }
+  float* destination(int64_t first, float* buffer) const { return is_float32() ? floats() + first : buffer; }
   void write(int64_t first, int64_t count, const float* values) const {
-    if (elements_.dtype == LIGHTOP_FLOAT32 && values == floats() + first) return;
-    LIGHTOP_ISA::write(elements_, {0, first, count}, values);
+    if (is_float32() ? values != floats() + first : static_cast<bool>(elements_)) convert(first, count, values);
   }
 
  private:
   float* floats() const { return reinterpret_cast<float*>(elements_.data); }
+
+  // Out of line, so that short runs of float32 cost next to nothing.
+  [[gnu::noinline]] const float* widen(int64_t first, int64_t count, float* buffer) const {
+    return LIGHTOP_ISA::read(elements_, {0, first, count}, buffer);
+  }
+  [[gnu::noinline]] void convert(int64_t first, int64_t count, const float* values) const {
+    LIGHTOP_ISA::write(elements_, {0, first, count}, values);
+  }
 
   StridedRows elements_;
 };

@@ -61,10 +61,12 @@ class ColumnSum {
 
   void clear(int64_t band) const { std::fill_n(partials_ + band * pitch_, width_, 0.f); }
   // Null for an absent output.
-  float* partial(int64_t band, Tile tile) const { return output_ ? partials_ + band * pitch_ + tile.column : nullptr; }
+  float* partial(int64_t band, const Tile& tile) const {
+    return output_ ? partials_ + band * pitch_ + tile.column : nullptr;
+  }
 
   void finish() const {
-    for_each_tile(0, width_, [&](Tile tile) {
+    for_each_tile(0, width_, [&](const Tile& tile) {
       float* total = partial(0, tile);
       for (int64_t band = 1; band < bands_; ++band) {
         add_to(total, partial(band, tile), tile.count);
@@ -92,7 +94,7 @@ class FloatParameter {
     values_ = source ? read(source, Tile{0, 0, width}, copy) : copy;
   }
 
-  const float* at(Tile tile) const { return values_ + tile.column; }
+  const float* at(const Tile& tile) const { return values_ + tile.column; }
 
  private:
   const float* values_ = nullptr;

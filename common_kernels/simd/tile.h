@@ -42,7 +42,7 @@ inline bool is_dense_float32(const StridedRows& tensor) {
 }
 
 // The tile's values: the tensor's own memory if that is dense float32, else a copy in `buffer`.
-inline const float* read(const StridedRows& tensor, Tile tile, float* buffer) {
+inline const float* read(const StridedRows& tensor, const Tile& tile, float* buffer) {
   const char* source = tensor.address(tile.row, tile.column);
   const auto* floats = reinterpret_cast<const float*>(source);
   const auto* shorts = reinterpret_cast<const uint16_t*>(source);
@@ -58,12 +58,12 @@ inline const float* read(const StridedRows& tensor, Tile tile, float* buffer) {
 }
 
 // Where to compute a tile of an output so that write() has the least to do.
-inline float* destination(const StridedRows& output, Tile tile, float* buffer) {
+inline float* destination(const StridedRows& output, const Tile& tile, float* buffer) {
   return is_dense_float32(output) ? reinterpret_cast<float*>(output.address(tile.row, tile.column)) : buffer;
 }
 
 // Does nothing for an absent output.
-inline void write(const StridedRows& output, Tile tile, const float* values) {
+inline void write(const StridedRows& output, const Tile& tile, const float* values) {
   if (!output) return;
   void* target = output.address(tile.row, tile.column);
   auto* shorts = static_cast<uint16_t*>(target);

@@ -29,10 +29,29 @@ using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 LIGHTOP_INLINE Vec splat(float value) { return value - Vec{}; }
 
-// Passes over a NaN in `candidate`.
-template <class V>
-LIGHTOP_INLINE V larger(V best, V candidate) {
-  return candidate > best ? candidate : best;
+// Each gives `kept` if either is a NaN. GCC does not find the instructions for itself.
+LIGHTOP_INLINE Vec larger(Vec kept, Vec other) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_max_ps(0xFFFF, other, kept);
+#elif defined(__AVX2__)
+  return _mm256_max_ps(other, kept);
+#elif defined(__x86_64__)
+  return _mm_max_ps(other, kept);
+#else
+  return other > kept ? other : kept;
+#endif
+}
+
+LIGHTOP_INLINE Vec smaller(Vec kept, Vec other) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_min_ps(0xFFFF, other, kept);
+#elif defined(__AVX2__)
+  return _mm256_min_ps(other, kept);
+#elif defined(__x86_64__)
+  return _mm_min_ps(other, kept);
+#else
+  return other < kept ? other : kept;
+#endif
 }
 
 template <class Combine>
@@ -52,7 +71,7 @@ LIGHTOP_INLINE float sum_of_lanes(Vec v) {
 }
 
 LIGHTOP_INLINE float largest_of_lanes(Vec v) {
-  return fold_lanes(v, [](auto a, auto b) { return larger(a, b); });
+  return fold_lanes(v, [](auto a, auto b) { return b > a ? b : a; });
 }
 
 // One vector's worth of an array, at some position. Loop bodies take either kind as `auto`.
@@ -70,6 +89,7 @@ struct WholeStep {
     std::memcpy(array + at, &v, sizeof v);
   }
   LIGHTOP_INLINE Vec without_padding(Vec v, float = 0) const { return v; }
+  LIGHTOP_INLINE WholeStep whole() const { return *this; }
 };
 
 // The array's last few elements. It loads zeros beyond them and touches no other memory.
@@ -104,6 +124,8 @@ struct TailStep {
     }
   }
   LIGHTOP_INLINE Vec without_padding(Vec v, float filler = 0) const { return own_lanes() ? v : splat(filler); }
+  // For a buffer with room to spare. A load has to wait for a partial store, but is forwarded a whole one.
+  LIGHTOP_INLINE WholeStep whole() const { return {at}; }
 
   LIGHTOP_INLINE Ints own_lanes() const {
     Ints lane_number;
@@ -128,16 +150,20 @@ struct SumPair {
 // are added in float32 and the runs in double, so that the error does not grow with the length.
 template <class Body>
 [[gnu::flatten]] LIGHTOP_INLINE SumPair sum_over_steps(int64_t count, Body body) {
-  constexpr int64_t kRun = 32 * kLanes;
+  constexpr int64_t kRun = 64 * kLanes;
   SumPair totals;
-  for (int64_t start = 0; start < count; start += kRun) {
-    Vec first{}, second{};
-    for_each_step(count - start < kRun ? count - start : kRun, [&](auto step) {
-      step.at += start;
-      body(step, first, second);
-    });
-    totals.first += sum_of_lanes(first);
-    totals.second += sum_of_lanes(second);
+  for (int64_t at = 0; at < count;) {
+    // Two chains of each, since one would wait on its own latency.
+    Vec first{}, second{}, other_first{}, other_second{};
+    const int64_t end = count - at < kRun ? count : at + kRun;
+    for (; at + 2 * kLanes <= end; at += 2 * kLanes) {
+      body(WholeStep{at}, first, second);
+      body(WholeStep{at + kLanes}, other_first, other_second);
+    }
+    if (at + kLanes <= end) body(WholeStep{at}, first, second), at += kLanes;
+    if (at < end) body(TailStep{at, static_cast<int>(end - at)}, other_first, other_second), at = end;
+    totals.first += sum_of_lanes(first + other_first);
+    totals.second += sum_of_lanes(second + other_second);
   }
   return totals;
 }

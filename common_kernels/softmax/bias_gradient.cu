@@ -5,7 +5,7 @@
 namespace lightop::gpu {
 namespace {
 
-constexpr int kBlocks = 4;  // on a multiprocessor
+constexpr int kBlocks = 3;  // on a multiprocessor
 
 // A batch is a row of the bias, and its rows are those of the logits that share it.
 template <int kSize>

@@ -42,7 +42,7 @@ void softmax(const SoftmaxArgs& args, Launch& launch) {
   if (launch.sizing()) return;
 
   x.prepare(launch);
-  const SoftmaxForward p{shape.batches, shape.keys, args.logarithm,           args.zeroes_hidden_rows,
+  const SoftmaxForward p{shape.batches, shape.keys, args.logarithm,           args.attention,
                          x.matrix(),    y.matrix(), args.stats.data<float>(), attention};
   if (!try_resident(p, {p.x, p.y}, {1, false}, launch)) enqueue_streaming(p, records, launch);
 }

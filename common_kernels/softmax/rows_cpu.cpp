@@ -24,11 +24,12 @@ class Scores {
         global_(whole, context),
         causality_(args.causal, whole, context) {}
 
-  [[gnu::noinline]] const float* logits(Tile tile, float* z, float* scratch) const {
+  [[gnu::noinline]] const float* logits(const Tile& tile, float* z, float* scratch) const {
     const float* x = read(x_, tile, z);
     if (scale_ == 1 && !bias_ && !masked_out_ && !causality_.active) return x;
     const float *bias = bias_ ? read(bias_, tile, scratch) : nullptr, scale = scale_;
-    for_each_step(tile.count, [=](auto s) { s.store(z, bias ? s.load(x) * scale + s.load(bias) : s.load(x) * scale); });
+    for_each_step(tile.count,
+                  [=](auto s) { s.whole().store(z, bias ? s.load(x) * scale + s.load(bias) : s.load(x) * scale); });
     if (masked_out_) hide(tile, z);
     if (causality_.active) {
       const int64_t visible = causality_.keys_of_first + tile.row % causality_.queries - tile.column;
@@ -38,14 +39,14 @@ class Scores {
   }
 
   // Null if nothing is dropped.
-  const float* multipliers(Tile tile, float* buffer) const {
+  const float* multipliers(const Tile& tile, float* buffer) const {
     if (!dropout_.active) return nullptr;
     dropout_multipliers(dropout_, global_.first_element(tile.row) + tile.column, tile.count, buffer);
     return buffer;
   }
 
  private:
-  void hide(Tile tile, float* __restrict z) const {
+  void hide(const Tile& tile, float* __restrict z) const {
     const int64_t stride = masked_out_.column_stride;
     const char* flags = masked_out_.data + masked_out_.row_offset(tile.row) + tile.column * stride;
     // Written to store always and to know a stride of 1, so that it vectorises.
@@ -109,16 +110,17 @@ class Forward {
     const bool logarithm = args_.logarithm;
     return sum_over_steps(count,
                           [=](auto s, Vec& sum, Vec&) {
-                            const Vec difference = s.load(logits) - maximum, exponential = Math::exp(difference);
+                            const Vec difference = s.load(logits) - maximum,
+                                      exponential = Math::exp_of_negative(difference);
                             sum += s.without_padding(exponential);
-                            s.store(shifted, logarithm ? difference : exponential);
+                            s.whole().store(shifted, logarithm ? difference : exponential);
                           })
         .first;
   }
 
   Measured measure_row(int64_t row, float* z, float* scratch) const {
     Measured measured;
-    for_each_tile(row, width_, [&](Tile tile) {
+    for_each_tile(row, width_, [&](const Tile& tile) {
       const float* logits = scores_.logits(tile, z, scratch);
       const float maximum = largest(logits, tile.count, measured.maximum);
       if (tile.column > 0) measured.sum *= std::exp(static_cast<double>(measured.maximum) - maximum);
@@ -128,9 +130,9 @@ class Forward {
   }
 
   void write_row(int64_t row, const Measured& measured, float* z, float* scratch) const {
-    const float sum = measured.sum, inverse = sum == 0 && args_.zeroes_hidden_rows ? 0 : 1 / sum;
+    const float sum = measured.sum, inverse = sum == 0 && args_.attention ? 0 : 1 / sum;
     if (float* stats = args_.stats.data<float>()) stats[2 * row] = measured.maximum, stats[2 * row + 1] = inverse;
-    for_each_tile(row, width_, [&](Tile tile) {
+    for_each_tile(row, width_, [&](const Tile& tile) {
       if (width_ > kTileWidth) exponentiate(scores_.logits(tile, z, scratch), measured.maximum, tile.count, z);
       float* y = destination(y_, tile, z);
       if (args_.logarithm) {
@@ -169,20 +171,20 @@ class Backward {
     Operands operands{};
     const bool logarithm = args_.logarithm;
     double total = 0;
-    for_each_tile(row, width_, [&](Tile tile) {
+    for_each_tile(row, width_, [&](const Tile& tile) {
       operands = gather(tile, buffers);
       const float *p = operands.p, *g = operands.g;
       total += sum_over_steps(tile.count, [=](auto s, Vec& sum, Vec&) {
                  sum += logarithm ? s.load(g) : s.load(p) * s.load(g);
                }).first;
     });
-    for_each_tile(row, width_, [&](Tile tile) {
+    for_each_tile(row, width_, [&](const Tile& tile) {
       if (width_ > kTileWidth) operands = gather(tile, buffers);
       const float *p = operands.p, *g = operands.g, sum = total, scale = args_.scale;
       float *grad_x = destination(grad_x_, tile, buffers.scratch.values),
             *own_totals = totals ? totals + tile.column : nullptr;
       for_each_step(tile.count, [=](auto s) {
-        const Vec grad = logarithm ? s.load(g) - Math::exp(s.load(p)) * sum : s.load(p) * (s.load(g) - sum);
+        const Vec grad = logarithm ? s.load(g) - Math::exp_of_negative(s.load(p)) * sum : s.load(p) * (s.load(g) - sum);
         if (own_totals) s.store(own_totals, s.load(own_totals) + grad);
         s.store(grad_x, grad * scale);
       });
@@ -198,7 +200,7 @@ class Backward {
     const float *p, *g;  // for log_softmax, the logarithm of p
   };
 
-  Operands gather(Tile tile, Buffers& buffers) const {
+  Operands gather(const Tile& tile, Buffers& buffers) const {
     float *p = buffers.p.values, *g = buffers.g.values;
     const float* grad_y = read(grad_y_, tile, g);
     if (y_) return {read(y_, tile, p), grad_y};
@@ -208,8 +210,8 @@ class Backward {
     const float* logits = scores_.logits(tile, p, buffers.scratch.values);
     const float* mask = scores_.multipliers(tile, buffers.scratch.values);
     for_each_step(tile.count, [=](auto s) {
-      s.store(p, Math::exp(s.load(logits) - maximum) * inverse);
-      s.store(g, mask ? s.load(grad_y) * s.load(mask) : s.load(grad_y));
+      s.whole().store(p, Math::exp_of_negative(s.load(logits) - maximum) * inverse);
+      s.whole().store(g, mask ? s.load(grad_y) * s.load(mask) : s.load(grad_y));
     });
     return {p, g};
   }
@@ -224,7 +226,7 @@ class Backward {
 
 void softmax(const SoftmaxArgs& args, Launch& launch) {
   const SoftmaxShape shape(args.x, args.dim);
-  if (shape.columns != 1) return softmax_columns(args, shape, launch);
+  if (suits_columns(args, shape)) return softmax_columns(args, shape, launch);
   const View x = shape.as_rows(args.x), y = shape.as_rows(args.y);
   const Forward forward(args, x.tensor(), y.tensor(), launch.context());
   if (launch.sizing()) return;
@@ -234,7 +236,7 @@ void softmax(const SoftmaxArgs& args, Launch& launch) {
 
 void softmax_backward(const SoftmaxBackwardArgs& args, Launch& launch) {
   const SoftmaxShape shape(args.grad_y, args.dim);
-  if (shape.columns != 1) return softmax_columns(args, shape, launch);
+  if (suits_columns(args, shape)) return softmax_columns(args, shape, launch);
   const View y = shape.as_rows(args.y), grad_y = shape.as_rows(args.grad_y), grad_x = shape.as_rows(args.grad_x);
   const Backward backward(args, y.tensor(), grad_y.tensor(), grad_x.tensor(), launch.context());
   const int64_t width = shape.keys;

@@ -50,7 +50,7 @@ def _attention(name: str, *, dropout: bool) -> Op:
         outputs=(PROBABILITIES, STATS) if dropout else (PROBABILITIES,),
         attrs=(*mask_attrs, SCALE, CAUSAL, OUT_DTYPE, *((FOR_BACKWARD,) if dropout else ())),
         checks=(SCALE_IS_FINITE, CAUSAL_HAS_QUERIES, *((P_IS_A_PROBABILITY,) if dropout else ())),
-        switches={"zeroes_hidden_rows": True},
+        switches={"attention": True},
         shardable=(ROWS,),
         backward=Backward(saves=(SCORES, STATS, MASKED_OUT, BIAS, SEED), attrs=(*mask_attrs, SCALE, CAUSAL))
         if dropout
