@@ -32,12 +32,12 @@ class Forward {
         running_mean_(args.running_mean),
         running_var_(args.running_var),
         update_(args, shape_),
-        records_(
-            launch.take<Moments<double>>(args.frozen ? 0 : shape_.samples * schedule_.parts() * measured_.channels)),
-        stats_(args.stats ? args.stats.data<float>() : launch.take<float>(2 * shape_.sets())) {}
+        records_(launch.take<Moments<double>>(
+            args.frozen || shape_.is_empty() ? 0 : shape_.samples * schedule_.parts() * measured_.channels)),
+        stats_(args.stats ? args.stats.data<float>() : launch.take<float>(shape_.is_empty() ? 0 : 2 * shape_.sets())) {}
 
   void run(const Launch& launch) const {
-    if (shape_.is_empty()) return void(std::fill_n(stats_, 2 * shape_.sets(), 0.f));
+    if (shape_.is_empty()) return void(std::fill_n(stats_, args_.stats ? args_.stats.elements() : 0, 0.f));
     schedule_.run(
         launch, [&](const Piece& piece) { measure(piece); },
         [&](int64_t sample, int64_t group) { merge(sample, group); }, [&](const Piece& piece) { apply(piece); });

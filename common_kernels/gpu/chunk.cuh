@@ -7,8 +7,6 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include <algorithm>
-
 #include "gpu/warp.cuh"
 
 namespace lightop::gpu {
@@ -111,7 +109,7 @@ LIGHTOP_DEVICE RawChunk<kSize> pack(const Chunk<kSize>& chunk, Dtype dtype) {
 
 // The alignment that load_whole and store_whole need.
 LIGHTOP_HOST_DEVICE constexpr int chunk_alignment(int size, Dtype dtype) {
-  return std::min(size * float_bytes(dtype), 16);
+  return size == 1 ? float_bytes(dtype) : size * float_bytes(dtype) < 16 ? 8 : 16;
 }
 
 LIGHTOP_HOST_DEVICE bool is_aligned(const void* address, int bytes) {

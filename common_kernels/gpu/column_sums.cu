@@ -12,8 +12,9 @@ struct Sums {
   ColumnSum items[kMaxColumnSums];
 };
 
+template <class Int>
 __global__ void __launch_bounds__(kQuads* kSlices)
-    add_partial_rows(const __grid_constant__ Sums sums, int64_t rows, int64_t width) {
+    add_partial_rows(const __grid_constant__ Sums sums, Int rows, int64_t width) {
   __shared__ __align__(16) float slice_totals[kSlices][kColumns];
   const ColumnSum& sum = sums.items[blockIdx.y];
   const int quad = threadIdx.x % kQuads, slice = threadIdx.x / kQuads;
@@ -22,10 +23,10 @@ __global__ void __launch_bounds__(kQuads* kSlices)
     const int64_t column = strip + 4 * quad;
     float4 total{};
 #pragma unroll 1
-    for (int64_t first = slice; first < rows && column < width; first += kSlices * kLoadsInFlight) {
+    for (Int first = slice; first < rows && column < width; first += kSlices * kLoadsInFlight) {
       float4 parts[kLoadsInFlight] = {};
       unrolled<kLoadsInFlight>([&](int i) {
-        const int64_t row = first + i * kSlices;
+        const Int row = first + i * kSlices;
         if (row < rows) parts[i] = *reinterpret_cast<const float4*>(sum.partials + row * pitch + column);
       });
       unrolled<kLoadsInFlight>([&](int i) {
@@ -52,7 +53,9 @@ void finish_column_sums(std::initializer_list<ColumnSum> sums, int64_t rows, int
   for (const ColumnSum& sum : sums) {
     if (sum) present.items[grid.blocks.y++] = sum;
   }
-  if (grid.blocks.y > 0) enqueue<add_partial_rows>(grid, launch, present, rows, width);
+  if (grid.blocks.y == 0) return;
+  if (rows > INT32_MAX / 2) return enqueue<add_partial_rows<int64_t>>(grid, launch, present, rows, width);
+  enqueue<add_partial_rows<int>>(grid, launch, present, static_cast<int>(rows), width);
 }
 
 }  // namespace lightop::gpu

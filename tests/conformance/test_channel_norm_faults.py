@@ -74,6 +74,11 @@ def test_a_group_of_very_many_channels(eager, data_format):
     check(eager, SPECS["gn_silu"].case((2, 4104, 2), "bfloat16", num_groups=1, data_format=data_format))
 
 
+def test_no_channels_divide_into_any_number_of_groups(eager):
+    case = replace(SPECS["groupnorm"].case((1, 0, 3)), wanted=()).with_options(num_groups=2**61)
+    assert eager.run(case).outputs[0].shape == (1, 0, 3)
+
+
 def test_an_empty_batch_leaves_the_statistics_alone(driver):
     case = SPECS["bn_relu"].case((0, 5, 9))
     result = driver.run(case)
