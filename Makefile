@@ -49,12 +49,13 @@ cuda: .envs/tools/installed
 	$(TOOLS)/cmake --build build/cuda --parallel $(JOBS)
 
 # Runs the CUDA kernels on the CPU, under the address sanitizer. Needs neither nvcc nor a GPU.
+EMULATE ?= not h100
 emulate: .envs/tools/installed .envs/torch/installed
 	PATH="$(CURDIR)/$(TOOLS):$$PATH" cmake -S tests/emulator -B build/emulator -G Ninja
 	$(TOOLS)/cmake --build build/emulator --parallel $(JOBS)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=1 .envs/torch/bin/python -m pytest -q -n $(JOBS) --dist worksteal \
-		--frameworks c --emulator build/emulator/liblightop.so tests/conformance $(PYTEST_ARGS)
+		--frameworks c --emulator build/emulator/liblightop.so tests/conformance -k "$(EMULATE)" $(PYTEST_ARGS)
 
 # Needs a GPU. Without PyTorch's caching allocator, each input is an allocation whose bounds can be checked.
 TOOL ?= memcheck

@@ -11,7 +11,7 @@ struct Card {
 
 // By device index, as tests/harness/drivers/c_driver.py names them. On the small ones, small tensors already take
 // several turns of each loop.
-constexpr Card kCards[] = {{90, 132, 227 << 10}, {90, 8, 227 << 10}, {86, 1, 99 << 10}};
+constexpr Card kCards[] = {{86, 1, 99 << 10}, {90, 8, 227 << 10}, {90, 132, 227 << 10}};
 int current = 0;
 
 }  // namespace

@@ -17,7 +17,7 @@ from . import Driver
 
 GUARD_BYTES = 256
 POISON = 0xFF  # NaN in every float format
-EMULATED_CARDS = ("h100", "small_hopper", "tiny_ampere")  # by device index; see tests/emulator/runtime.cpp
+EMULATED_CARDS = ("tiny_ampere", "small_hopper", "h100")  # by device index; see tests/emulator/runtime.cpp
 
 TASK = ctypes.CFUNCTYPE(None, c_void_p, c_int64)
 PARALLEL_FOR = ctypes.CFUNCTYPE(None, c_void_p, c_int64, TASK, c_void_p)
