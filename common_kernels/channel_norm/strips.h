@@ -125,8 +125,9 @@ class ShortLinesStrip {
 
   template <class Body>
   LIGHTOP_INLINE void sweep(int64_t, Body body) const {
-    for (int64_t i = 0, lines = channels_.size(), size = line_size_; i < lines; ++i)
+    for (int64_t i = 0, lines = channels_.size(), size = line_size_; i < lines; ++i) {
       for_each_step(size, in_line(i, size, body));
+    }
   }
 
   template <class Terms, class Finish>
