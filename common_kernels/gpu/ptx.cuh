@@ -1,4 +1,4 @@
-// The instructions that CUDA C++ has no words for. All inline assembly in the kernels is here.
+// The instructions that CUDA C++ has no words for. runtime/portable.h has those that the CPU mirrors.
 #pragma once
 
 #include "gpu/warp.cuh"

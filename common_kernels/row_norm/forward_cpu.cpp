@@ -49,20 +49,12 @@ class Forward {
         masks_(args, args.x, launch.context()) {}
 
   void run(int64_t first_row, int64_t end_row) const {
-    TileBuffer z, scratch;
-    // A short row is one long chain of dependent steps. Measuring several before using any lets the chains overlap.
-    const int64_t batch = width_ <= kShortRow ? kShortRowBatch : 1;
-    for (int64_t first = first_row; first < end_row; first += batch) {
-      const int64_t count = std::min(batch, end_row - first);
-      Measured rows[kShortRowBatch];
-      for (int64_t i = 0; i < count; ++i) rows[i] = measure_row(first + i, z.values + i * kShortRow, scratch.values);
-      for (int64_t i = 0; i < count; ++i) write_row(first + i, rows[i], z.values, scratch.values);
-    }
+    measure_then_write(
+        first_row, end_row, width_, [this](auto... given) { return measure_row(given...); },
+        [this](auto... given) { write_row(given...); });
   }
 
  private:
-  static constexpr int64_t kShortRow = 256, kShortRowBatch = 8;
-
   struct Measured {
     const float* last_tile;
     float mean, rstd;
@@ -82,7 +74,7 @@ class Forward {
         moments.add(part);
       }
     });
-    const double exact_mean = moments.pivot + moments.sum * inverse_width_;
+    const double exact_mean = moments.mean(inverse_width_);
     const float mean = exact_mean, variance = moments.variance(inverse_width_);
     return {z, mean, 1 / std::sqrt(variance + args_.eps), static_cast<float>(mean - exact_mean)};
   }

@@ -49,6 +49,23 @@ void for_each_tile(int64_t row, int64_t width, Body body) {
   }
 }
 
+// For each row, calls write(row, measure(row, kept, scratch), kept, scratch). `kept` has room for a tile of the row,
+// and is left alone between the two calls.
+template <class Measure, class Write>
+void measure_then_write(int64_t first_row, int64_t end_row, int64_t width, Measure measure, Write write) {
+  // A short row is one long chain of dependent steps. Measuring several before using any lets the chains overlap.
+  constexpr int64_t kShortRow = 256, kShortRowBatch = 8;
+  static_assert(kShortRow * kShortRowBatch <= kTileWidth);
+  const int64_t batch = width <= kShortRow ? kShortRowBatch : 1;
+  TileBuffer kept, scratch;
+  for (int64_t first = first_row; first < end_row; first += batch) {
+    const int64_t count = std::min(batch, end_row - first);
+    decltype(measure(first, kept.values, scratch.values)) rows[kShortRowBatch];
+    for (int64_t i = 0; i < count; ++i) rows[i] = measure(first + i, kept.values + i * kShortRow, scratch.values);
+    for (int64_t i = 0; i < count; ++i) write(first + i, rows[i], kept.values + i * kShortRow, scratch.values);
+  }
+}
+
 // The gradient of a 1-D parameter, which may be absent: each band adds its rows into a partial sum of its own.
 class ColumnSum {
  public:

@@ -86,20 +86,12 @@ class Forward {
       : args_(args), width_(x.width()), scores_(args, x, args.x, context), y_(y) {}
 
   void run(int64_t first_row, int64_t end_row) const {
-    TileBuffer z, scratch;
-    // A short row is one long chain of dependent steps. Measuring several before using any lets the chains overlap.
-    const int64_t batch = width_ <= kShortRow ? kShortRowBatch : 1;
-    for (int64_t first = first_row; first < end_row; first += batch) {
-      const int64_t count = std::min(batch, end_row - first);
-      Measured rows[kShortRowBatch];
-      for (int64_t i = 0; i < count; ++i) rows[i] = measure_row(first + i, z.values + i * kShortRow, scratch.values);
-      for (int64_t i = 0; i < count; ++i) write_row(first + i, rows[i], z.values + i * kShortRow, scratch.values);
-    }
+    measure_then_write(
+        first_row, end_row, width_, [this](auto... given) { return measure_row(given...); },
+        [this](auto... given) { write_row(given...); });
   }
 
  private:
-  static constexpr int64_t kShortRow = 256, kShortRowBatch = 8;
-
   struct Measured {
     float maximum = kLowestMaximum;
     double sum = 0;
