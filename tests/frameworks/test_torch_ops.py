@@ -10,7 +10,7 @@ import torch.utils.checkpoint
 
 import lightop.torch as ops
 from harness import drivers
-from harness.specs import SPECS
+from harness.specs import SPECS, row_norm
 from lightop._bench.host import Composed
 from lightop._bench.torch_host import TorchHost
 from lightop._bench.workloads import WORKLOADS
@@ -49,6 +49,13 @@ def test_opcheck(device, op, with_optional):
     torch.library.opcheck(getattr(torch.ops.lightop, op.gradient.name).default, arguments(op.gradient))
 
 
+def bytes_kept(case, device):
+    tensors, saved = tensors_for(case, device), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes) or t, lambda t: t):
+        getattr(ops, case.spec.name)(**tensors, **case.options | ({"seed": None} if case.spec.mask_probe else {}))
+    return sum(saved)
+
+
 ACTIVATIONS_KEPT = {
     "droppath": 0,
     "add_dropout": 0,
@@ -64,10 +71,15 @@ ACTIVATIONS_KEPT = {
 def test_backward_keeps_no_more_than_it_must(device, spec):
     """One activation unless it is listed above, and no dropout mask. The batch norms' second is the residual."""
     case = spec.case((40, 64, 256), "bfloat16")
-    tensors, saved = tensors_for(case, device), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes) or t, lambda t: t):
-        getattr(ops, spec.name)(**tensors, **case.options | ({"seed": None} if spec.mask_probe else {}))
-    assert 0 <= sum(saved) / tensors[case.main].nbytes - ACTIVATIONS_KEPT.get(spec.name, 1) < 0.05
+    activation = case.tensors[case.main].values.size * 2
+    assert 0 <= bytes_kept(case, device) / activation - ACTIVATIONS_KEPT.get(spec.name, 1) < 0.05
+
+
+@pytest.mark.parametrize("spec", row_norm.SPECS, ids=str)
+def test_a_row_norm_keeps_exactly_one_activation_and_no_mask(device, spec):
+    activation, statistics, weight, seed = 50 * 64 * 2, 50 * 8, 64 * 2, 16
+    kept = bytes_kept(spec.case((50, 64), "bfloat16"), device)
+    assert kept == activation + statistics + weight + (seed if spec.mask_probe else 0)
 
 
 def test_the_residuals_gradient_is_the_incoming_tensor(device):
