@@ -2,7 +2,8 @@
 #pragma once
 
 #include "channel_norm/problem.cuh"
-#include "gpu/chunk_build.cuh"
+#include "gpu/chunk_queue.cuh"
+#include "gpu/launch.cuh"
 #include "gpu/math.cuh"
 
 namespace lightop::gpu {
@@ -13,12 +14,7 @@ struct Affine {
   Chunk<kSize> mean, gain, bias;
 };
 
-// Where a chunk lies in every activation.
-struct Spot {
-  int64_t row, column;
-};
-
-// Kernels for the usual activations carry no code for the others, and keep more loads in flight.
+// Kernels for the usual activations carry no code for the others, and need fewer registers.
 template <class ChunkBuild, bool kUnusual>
 struct Elements {
   using Build = ChunkBuild;
@@ -30,24 +26,23 @@ struct Elements {
       std::conditional_t<kUnusual, EveryActivation,
                          std::integer_sequence<int, LIGHTOP_ACT_RELU, LIGHTOP_ACT_SILU, LIGHTOP_ACT_IDENTITY>>;
 
-  struct Inputs {
-    Raw x, residual;
-  };
-  struct BackwardInputs : Inputs {
-    Raw grad_y;
-  };
   struct Terms {
     Values deviation, d, celu_slope;  // the first is u - mean
   };
 
-  LIGHTOP_DEVICE static Raw load_x(const ChannelNorm& p, Spot spot) { return Build::load(p.x, spot.row, spot.column); }
-  LIGHTOP_DEVICE static Inputs load(const ChannelNorm& p, Spot spot) {
-    Inputs inputs{load_x(p, spot)};
-    if (p.residual) inputs.residual = Build::load(p.residual, spot.row, spot.column);
-    return inputs;
+  // Forward's inputs are x and the residual. Backward has grad_y between them.
+  using ForwardInputs = RawChunks<kSize, 2>;
+  using BackwardInputs = RawChunks<kSize, 3>;
+
+  template <int kAhead>
+  LIGHTOP_DEVICE static auto queue(const ChannelNormForward& p, const QueuePlan& plan, const Strand<>& strand) {
+    const Matrix* inputs[] = {&p.x, &p.residual};
+    return ChunkQueue<Build, kAhead, 1, 1, true>(plan, strand, inputs);
   }
-  LIGHTOP_DEVICE static BackwardInputs load_with_gradient(const ChannelNormBackward& p, Spot spot) {
-    return {load(p, spot), Build::load(p.grad_y, spot.row, spot.column)};
+  template <int kAhead>
+  LIGHTOP_DEVICE static auto queue(const ChannelNormBackward& p, const QueuePlan& plan, const Strand<>& strand) {
+    const Matrix* inputs[] = {&p.x, &p.grad_y, &p.residual};
+    return ChunkQueue<Build, kAhead, 1, 2, true>(plan, strand, inputs);
   }
 
   LIGHTOP_DEVICE static Activated<Values> u(const ChannelNorm& p, const Raw& raw) {
@@ -57,30 +52,30 @@ struct Elements {
     return for_each_element(x, [&](float value) { return Activations<Math>::celu(value, p.alpha, inverse_alpha); });
   }
 
-  LIGHTOP_DEVICE static void write_y(const ChannelNormForward& p, Spot spot, const Inputs& inputs,
+  LIGHTOP_DEVICE static void write_y(const ChannelNormForward& p, Spot<1> spot, const ForwardInputs& inputs,
                                      const Affine<kSize>& affine) {
-    const Values deviation = minus_mean(u(p, inputs.x).value, affine);
-    Build::store(p.y, spot.row, spot.column, activation(p, deviation, inputs, affine).value);
+    const Values deviation = minus_mean(u(p, inputs[0]).value, affine);
+    Build::store(p.y, spot[0], activation(p, deviation, inputs[1], affine).value);
   }
 
   LIGHTOP_DEVICE static Terms terms(const ChannelNormBackward& p, const BackwardInputs& inputs,
                                     const Affine<kSize>& affine) {
-    const Activated<Values> before = u(p, inputs.x);
-    Terms terms{minus_mean(before.value, affine), Build::unpack(p.grad_y, inputs.grad_y), before.slope};
-    multiply(terms.d, activation(p, terms.deviation, inputs, affine).slope);
+    const Activated<Values> before = u(p, inputs[0]);
+    Terms terms{minus_mean(before.value, affine), Build::unpack(p.grad_y, inputs[1]), before.slope};
+    multiply(terms.d, activation(p, terms.deviation, inputs[2], affine).slope);
     return terms;
   }
 
   // `shift` and `tilt` are those of finish_set.
-  LIGHTOP_DEVICE static void write_gradients(const ChannelNormBackward& p, Spot spot, const BackwardInputs& inputs,
+  LIGHTOP_DEVICE static void write_gradients(const ChannelNormBackward& p, Spot<1> spot, const BackwardInputs& inputs,
                                              const Affine<kSize>& affine, const Values& shift, const Values& tilt) {
     const Terms own = terms(p, inputs, affine);
-    Build::store(p.grad_residual, spot.row, spot.column, own.d);
+    Build::store(p.grad_residual, spot[0], own.d);
     Values grad = own.d;
     multiply(grad, affine.gain);
     if (!p.frozen) unrolled<kSize>([&](int i) { grad[i] = grad[i] - shift[i] - own.deviation[i] * tilt[i]; });
     if (kUnusual) multiply(grad, own.celu_slope);
-    Build::store(p.grad_x, spot.row, spot.column, grad);
+    Build::store(p.grad_x, spot[0], grad);
   }
 
  private:
@@ -90,11 +85,11 @@ struct Elements {
   }
 
   // Backward must find z on the same side of a kink as forward did, hence the explicit fmaf.
-  LIGHTOP_DEVICE static Activated<Values> activation(const ChannelNorm& p, const Values& deviation,
-                                                     const Inputs& inputs, const Affine<kSize>& affine) {
+  LIGHTOP_DEVICE static Activated<Values> activation(const ChannelNorm& p, const Values& deviation, const Raw& residual,
+                                                     const Affine<kSize>& affine) {
     Values z;
     unrolled<kSize>([&](int i) { z[i] = fmaf(deviation[i], affine.gain[i], affine.bias[i]); });
-    if (p.residual) add(z, Build::unpack(p.residual, inputs.residual));
+    if (p.residual) add(z, Build::unpack(p.residual, residual));
     return activated(Choices{}, p.act, z, p.act_param);
   }
 };
@@ -112,6 +107,11 @@ inline int widest_chunk(int64_t run, const ChannelNormForward& p) { return wides
 inline int widest_chunk(int64_t run, const ChannelNormBackward& p) {
   return widest_chunk(run, {p.x, p.residual, p.grad_y, p.grad_x, p.grad_residual});
 }
+
+inline int input_count(const ChannelNormForward& p, Phases phases) {
+  return p.residual && phases != Phases::kMeasure ? 2 : 1;
+}
+inline int input_count(const ChannelNormBackward& p, Phases) { return p.residual ? 3 : 2; }
 
 // Moves the pivot to the mean, which keeps later sums about it from cancelling.
 LIGHTOP_DEVICE Moments<float> recentred(const Moments<float>& moments) {
@@ -142,34 +142,42 @@ LIGHTOP_DEVICE float2 saved_statistics(const ChannelNorm& p, int64_t set) {
   return {p.stats[2 * set], p.stats[2 * set + 1]};
 }
 
+// Loading is apart from use, so that a kernel need not wait for it.
+struct RunningValues {
+  RawChunk<1> mean, variance;
+};
+
+LIGHTOP_DEVICE RunningValues load_running(const ChannelNormForward& p, int64_t set) {
+  return {p.running_mean.load_one(set), p.running_var.load_one(set)};
+}
+
 // A set's mean and rstd. One thread must be the `recorder`, and saves them. Frozen statistics need no `moments`.
 LIGHTOP_DEVICE float2 finish_set(const ChannelNormForward& p, int64_t set, const Moments<float>& moments,
-                                 bool recorder) {
-  const float mean = p.frozen ? p.running_mean.at(set) : moments.mean(p.inverse_set_size);
-  const float variance = p.frozen ? p.running_var.at(set) : moments.variance(p.inverse_set_size);
+                                 const RunningValues& running, bool recorder) {
+  const float old_mean = p.running_mean.value(running.mean), old_variance = p.running_var.value(running.variance);
+  const float mean = p.frozen ? old_mean : moments.mean(p.inverse_set_size);
+  const float variance = p.frozen ? old_variance : moments.variance(p.inverse_set_size);
   const float rstd = rsqrtf(variance + p.eps);
   if (recorder) p.stats[2 * set] = mean, p.stats[2 * set + 1] = rstd;
   if (recorder && !p.frozen) {
-    p.running_mean.set(set, p.update.mean(p.running_mean.at(set), mean));
-    p.running_var.set(set, p.update.variance(p.running_var.at(set), variance));
+    p.running_mean.set(set, p.update.mean(old_mean, mean));
+    p.running_var.set(set, p.update.variance(old_variance, variance));
   }
   return {mean, rstd};
 }
 
-// Over some of a set: the sums of d and d * n, and of g and g * n.
-struct alignas(16) SetSums {
-  float d, dn, g, gn;
+// Over some of a set: the sums of g and g * n or, where sets are channels, of d and d * n.
+LIGHTOP_DEVICE float2 set_sums(const ChannelNormBackward& p, float d, float dn, float weight) {
+  return p.sets_are_channels() ? float2{d, dn} : float2{d * weight, dn * weight};
+}
 
-  LIGHTOP_DEVICE void add(float more_d, float more_dn, float weight) {
-    d += more_d, dn += more_dn, g += more_d * weight, gn += more_dn * weight;
-  }
-};
-
-// The shift and the tilt in  grad_u = d * gain - shift - (u - mean) * tilt.
-LIGHTOP_DEVICE float2 finish_set(const ChannelNormBackward& p, int64_t set, const SetSums& sums, bool recorder) {
-  if (recorder && p.sets_are_channels()) p.grad_bias.set(set, sums.d), p.grad_weight.set(set, sums.dn);
-  const float rstd = saved_statistics(p, set).y;
-  return {sums.g * p.inverse_set_size * rstd, sums.gn * p.inverse_set_size * rstd * rstd};
+// The shift and the tilt in  grad_u = d * gain - shift - (u - mean) * tilt. `weight` is that of one of the set's
+// channels.
+LIGHTOP_DEVICE float2 finish_set(const ChannelNormBackward& p, int64_t set, float2 sums, float rstd, float weight,
+                                 bool recorder) {
+  if (recorder && p.sets_are_channels()) p.grad_bias.set(set, sums.x), p.grad_weight.set(set, sums.y);
+  const float factor = (p.sets_are_channels() ? weight : 1) * p.inverse_set_size * rstd;
+  return {sums.x * factor, sums.y * factor * rstd};
 }
 
 }  // namespace lightop::gpu

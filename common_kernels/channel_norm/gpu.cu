@@ -13,7 +13,7 @@ Matrix dense_activation(const ChannelShape& shape, const Tensor& tensor, Launch&
   const View view = shape.in_order(tensor);
   const AsMatrix dense(view.tensor(), launch, AsMatrix::kDense);
   if (!launch.sizing()) dense.prepare(launch);
-  return dense.with_width(shape.interleaved ? shape.channels : shape.plane_size);
+  return dense.with_width(runs_interleaved(shape) ? shape.channels * columns_per_channel(shape) : shape.plane_size);
 }
 
 template <class Args>
@@ -36,7 +36,7 @@ ChannelNorm common_part(const Args& args, const ChannelShape& shape, float* stat
 
 void channel_norm(const ChannelNormArgs& args, Launch& launch) {
   const ChannelShape shape(args);
-  if (shape.is_empty()) return launch.sizing() ? void() : fill_zero(args.stats, launch);
+  if (shape.is_empty()) return fill_zero(args.stats, launch);
   float* stats = args.stats ? args.stats.data<float>() : launch.take<float>(2 * shape.sets());
   const ChannelNormForward p{common_part(args, shape, stats, launch),
                              args.eps,
@@ -44,15 +44,16 @@ void channel_norm(const ChannelNormArgs& args, Launch& launch) {
                              Vector(args.running_mean),
                              Vector(args.running_var),
                              RunningUpdate(args, shape)};
-  shape.interleaved ? run_interleaved(p, launch) : run_planar(p, launch);
+  runs_interleaved(shape) ? run_interleaved(p, launch) : run_planar(p, launch);
 }
 
 void channel_norm_backward(const ChannelNormBackwardArgs& args, Launch& launch) {
   const ChannelShape shape(args);
   if (shape.is_empty()) {
-    if (!launch.sizing()) fill_zero(args.grad_weight, launch), fill_zero(args.grad_bias, launch);
+    fill_zero(args.grad_weight, launch), fill_zero(args.grad_bias, launch);
     return;
   }
+  if (!args.grad_x && !args.grad_residual && !args.grad_weight && !args.grad_bias) return;
   const AsMatrix stats(args.stats, launch, AsMatrix::kDense);
   if (!launch.sizing()) stats.prepare(launch);
   const ChannelNormBackward p{common_part(args, shape, reinterpret_cast<float*>(stats.matrix().data), launch),
@@ -61,7 +62,7 @@ void channel_norm_backward(const ChannelNormBackwardArgs& args, Launch& launch) 
                               dense_activation(shape, args.grad_residual, launch),
                               Vector(args.grad_weight),
                               Vector(args.grad_bias)};
-  shape.interleaved ? run_interleaved(p, launch) : run_planar(p, launch);
+  runs_interleaved(shape) ? run_interleaved(p, launch) : run_planar(p, launch);
 }
 
 }  // namespace lightop::gpu

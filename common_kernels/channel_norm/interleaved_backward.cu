@@ -8,71 +8,75 @@
 namespace lightop::gpu {
 namespace {
 
+constexpr int kAhead = 4;
+
 struct Scratch {
-  ChannelSums sums;     // whose partial rows, [parts, samples], are the records
+  float2* records;      // of set_sums
   float2* corrections;  // each set's shift and tilt
+  ChannelSums sums;     // [parts, samples] partial rows
 };
 
-LIGHTOP_DEVICE void merge_set(const ChannelNormBackward& p, const InterleavedPlan& plan, const Scratch& scratch,
-                              const Merger& merger) {
-  const ChannelShape& shape = p.shape;
-  const int64_t sample = merger.set / shape.groups,
-                first_channel = (merger.set - sample * shape.groups) * shape.group_channels;
-  SetSums sums{};
-  merger.for_each_record(shape, plan, [&](int64_t part, int64_t member) {
-    const int64_t row = part * shape.samples + sample, channel = first_channel + member;
-    sums.add(scratch.sums.plain.partial(row, channel, shape.channels),
-             scratch.sums.times_n.partial(row, channel, shape.channels), p.weight.at(channel, 1));
-  });
-  sum_over_lanes(plan.team_lanes, sums.d, sums.dn, sums.g, sums.gn);
-  if (merger.is_recorder()) scratch.corrections[merger.set] = finish_set(p, merger.set, sums, true);
+template <class AnyMerger>
+LIGHTOP_DEVICE void merge_set(const ChannelNormBackward& p, const Scratch& scratch, const AnyMerger& merger) {
+  const int64_t set = merger.has_set ? merger.set : 0;
+  const float rstd = saved_statistics(p, set).y;
+  const RawChunk<1> weight = p.weight.load_one(p.sets_are_channels() ? set : 0);
+  float2 sums{};
+  merger.for_each_record(scratch.records, [&](float2 record) { sums.x += record.x, sums.y += record.y; });
+  merger.sum(sums.x, sums.y);
+  if (merger.is_recorder()) scratch.corrections[set] = finish_set(p, set, sums, rstd, p.weight.value(weight, 1), true);
 }
 
-__global__ void __launch_bounds__(kColumnThreads)
+__global__ void __launch_bounds__(kMaxReducedThreads)
     merge_sums(const __grid_constant__ ChannelNormBackward p, const __grid_constant__ InterleavedPlan plan,
                const __grid_constant__ Scratch scratch) {
-  merge_all_sets(p.shape, plan, [&](const Merger& merger) { merge_set(p, plan, scratch, merger); });
+  merge_all_sets(p.shape, plan, [&](const auto& merger) { merge_set(p, scratch, merger); });
 }
 
 template <class E>
 __global__ void __launch_bounds__(kColumnThreads, kInterleavedBlocks)
     interleaved_backward(const __grid_constant__ ChannelNormBackward p, const __grid_constant__ InterleavedPlan plan,
-                         const __grid_constant__ Scratch scratch, Phases phases) {
-  constexpr int kSize = E::kSize, kInFlight = E::kIsUnusual ? 2 : 3;
+                         const __grid_constant__ QueuePlan queue_plan, const __grid_constant__ Scratch scratch,
+                         Phases phases) {
+  constexpr int kSize = E::kSize;
+  __shared__ ChannelBoard<kSize> board;
   for_each_walk(plan, [&](const ColumnWalk& walk) {
-    auto load = [&](int64_t row) { return E::load_with_gradient(p, {row, walk.column}); };
-    const Affine<kSize> affine = affine_of<kSize>(p, walk, [&](int64_t set) { return saved_statistics(p, set); });
+    auto queue = E::template queue<kAhead>(p, queue_plan, walk.strand(plan.width).reversed(phases == Phases::kApply));
+    const Affine<kSize> affine =
+        affine_of(p, plan, walk, board, [&](int64_t set, int64_t) { return saved_statistics(p, set); });
     if (phases != Phases::kApply) {
-      ColumnTotals<kSize, 2> totals{};
-      walk.for_each_row<kInFlight>(load, [&](int64_t, const auto& inputs) {
+      Chunk<kSize> own_d{}, own_dn{};
+      queue.sweep([&](Spot<1>, const auto& inputs) {
         const auto terms = E::terms(p, inputs, affine);
-        add(totals.sums[0], terms.d);
-        unrolled<kSize>([&](int i) { totals.sums[1][i] += terms.d[i] * terms.deviation[i]; });
+        unrolled<kSize>([&](int i) { own_d[i] += terms.d[i], own_dn[i] += terms.d[i] * terms.deviation[i]; });
       });
-      totals = walk.reduce_down(totals);
-      if (walk.is_leader()) {
-        const int64_t row = walk.part * p.shape.samples + walk.batch;
-        for_each_column_set<kSize>(p.shape, walk, [&](int i, int64_t set) {
-          scratch.sums.plain.partial(row, walk.column + i, p.shape.channels) = totals.sums[0][i];
-          scratch.sums.times_n.partial(row, walk.column + i, p.shape.channels) =
-              totals.sums[1][i] * saved_statistics(p, set).y;
-        });
-      }
+      queue.turn();
+      board.pin({own_d, own_dn});
+      walk.for_each_slab_column([&](int index, int64_t flat_column) {
+        const int64_t channel = plan.channel_of(flat_column);
+        const float rstd = saved_statistics(p, plan.set_width.divide(flat_column).quotient).y;
+        const RawChunk<1> weight = p.weight.load_one(channel);
+        float d = 0, dn = 0;
+        walk.for_each_level(index, [&](int, int place) { d += board.planes[0][place], dn += board.planes[1][place]; });
+        scratch.records[walk.part * plan.columns() + flat_column] =
+            set_sums(p, d, dn * rstd, p.weight.value(weight, 1));
+        if (!p.leaves_partial_rows()) return;
+        const int64_t row = walk.part * p.shape.samples + plan.by_width.divide(flat_column).quotient;
+        scratch.sums.leave(row, channel, p.shape.channels, d, dn * rstd);
+      });
       if (phases == Phases::kMeasure) return;
-      merge_own_sets(p.shape, plan, walk, [&](const Merger& merger) { merge_set(p, plan, scratch, merger); });
+      merge_own_sets(plan, walk, [&](const auto& merger) { merge_set(p, scratch, merger); });
     }
 
-    if (!p.grad_x && !p.grad_residual) return;
-    Chunk<kSize> shift{}, tilt{};
+    if (!p.grad_x && !p.grad_residual) return await_copies<0>(0);
     if (!p.frozen) {
-      for_each_column_set<kSize>(p.shape, walk, [&](int i, int64_t set) {
-        const float2 correction = scratch.corrections[set];
-        shift[i] = correction.x, tilt[i] = correction.y;
+      walk.for_each_slab_column([&](int index, int64_t flat_column) {
+        const float2 correction = scratch.corrections[plan.set_width.divide(flat_column).quotient];
+        board.planes[0][index] = correction.x, board.planes[1][index] = correction.y;
       });
     }
-    walk.for_each_row<kInFlight, Order::kDescending>(load, [&](int64_t row, const auto& inputs) {
-      E::write_gradients(p, {row, walk.column}, inputs, affine, shift, tilt);
-    });
+    const Chunk<kSize> shift = board.chunk(0, walk.lane), tilt = board.chunk(1, walk.lane);
+    queue.sweep([&](Spot<1> spot, const auto& inputs) { E::write_gradients(p, spot, inputs, affine, shift, tilt); });
   });
 }
 
@@ -80,22 +84,15 @@ __global__ void __launch_bounds__(kColumnThreads, kInterleavedBlocks)
 
 void run_interleaved(const ChannelNormBackward& p, Launch& launch) {
   const ChannelShape& shape = p.shape;
-  const int64_t most_rows = p.needs_sums() ? most_interleaved_parts(shape, launch) * shape.samples : 0;
-  const Scratch scratch{ChannelSums(p, most_rows, launch), launch.take<float2>(shape.sets())};
+  const InterleavedRecords<float2> records(p, launch);
+  const Scratch scratch{records.data, launch.take<float2>(shape.sets()),
+                        ChannelSums(p, records.most_parts * shape.samples, launch)};
   if (launch.sizing()) return;
 
-  const InterleavedPlan plan(shape, widest_chunk(shape.channels, p), device_of(launch));
+  const InterleavedPlan plan(shape, widest_chunk(as_columns(shape).width, p), device_of(launch));
   with_elements(p, plan.chunk_size, [&](auto elements) {
-    auto sweep = [&](Phases phases) {
-      enqueue<interleaved_backward<decltype(elements)>>(grid_for(plan), launch, p, plan, scratch, phases);
-    };
-    if (!p.needs_sums()) return sweep(Phases::kApply);
-    if (plan.has_whole_sets) return sweep(Phases::kBoth);
-    sweep(Phases::kMeasure);
-    enqueue<merge_sums>(merging_grid(shape, plan), launch, p, plan, scratch);
-    sweep(Phases::kApply);
+    enqueue_interleaved<interleaved_backward<decltype(elements)>, merge_sums>(p, plan, kAhead, scratch, launch);
   });
-  if (p.sets_are_channels()) return;
   finish_column_sums({scratch.sums.plain, scratch.sums.times_n}, plan.parts * shape.samples, shape.channels, launch);
 }
 

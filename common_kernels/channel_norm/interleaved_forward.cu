@@ -2,18 +2,18 @@
 // the split.
 //
 // Loads run along the channels whatever the size of a group, so nothing is transposed. One sweep measures, and a
-// second writes; it goes last to first, to find the end of the first still in L2.
+// second writes; it goes last to first, to find the end of the first still in shared memory or L2.
 #include "channel_norm/interleaved_walk.cuh"
 
 namespace lightop::gpu {
 namespace {
 
+constexpr int kAhead = 8;
+
 template <int kSize>
 struct ColumnMoments {
   Chunk<kSize> pivot, sum, squares;
   float count;
-
-  LIGHTOP_DEVICE Moments<float> operator[](int i) const { return {pivot[i], sum[i], squares[i], count}; }
 
   LIGHTOP_DEVICE void add(const Chunk<kSize>& u) {
     if (count == 0) pivot = u;
@@ -21,85 +21,76 @@ struct ColumnMoments {
       const float deviation = u[i] - pivot[i];
       sum[i] += deviation, squares[i] += deviation * deviation;
     });
-    if (is_power_of_two(++count)) unrolled<kSize>([&](int i) { set(i, recentred((*this)[i])); });
-  }
-
-  LIGHTOP_DEVICE void merge(const ColumnMoments& other) {
+    if (!is_power_of_two(++count)) return;
     unrolled<kSize>([&](int i) {
-      Moments<float> total = (*this)[i];
-      absorb(total, other[i]);
-      set(i, total);
+      const Moments<float> moved = recentred({pivot[i], sum[i], squares[i], count});
+      pivot[i] = moved.pivot, sum[i] = moved.sum, squares[i] = moved.squares;
     });
-    count += other.count;
-  }
-
-  LIGHTOP_DEVICE void set(int i, const Moments<float>& moments) {
-    pivot[i] = moments.pivot, sum[i] = moments.sum, squares[i] = moments.squares;
   }
 };
 
-// The records are [parts, samples, channels].
-LIGHTOP_DEVICE void merge_set(const ChannelNormForward& p, const InterleavedPlan& plan, const Moments<float>* records,
-                              const Merger& merger) {
+template <class AnyMerger>
+LIGHTOP_DEVICE void merge_set(const ChannelNormForward& p, const Moments<float>* records, const AnyMerger& merger) {
+  const RunningValues running = merger.is_recorder() ? load_running(p, merger.set) : RunningValues{};
   Moments<float> moments{};
-  merger.for_each_record(p.shape, plan, [&](int64_t part, int64_t member) {
-    absorb(moments, records[part * plan.columns() + merger.set * p.shape.group_channels + member]);
-  });
-  moments = merge_threads(moments, [&](float& a, float& b) { sum_over_lanes(plan.team_lanes, a, b); });
-  if (merger.is_recorder()) finish_set(p, merger.set, moments, true);
+  merger.for_each_record(records, [&](const Moments<float>& record) { absorb(moments, record); });
+  moments = merge_threads(moments, [&](float& a, float& b) { merger.sum(a, b); });
+  if (merger.is_recorder()) finish_set(p, merger.set, moments, running, true);
 }
 
-__global__ void __launch_bounds__(kColumnThreads)
+__global__ void __launch_bounds__(kMaxReducedThreads)
     merge_moments(const __grid_constant__ ChannelNormForward p, const __grid_constant__ InterleavedPlan plan,
-                  const Moments<float>* records) {
-  merge_all_sets(p.shape, plan, [&](const Merger& merger) { merge_set(p, plan, records, merger); });
+                  Moments<float>* records) {
+  merge_all_sets(p.shape, plan, [&](const auto& merger) { merge_set(p, records, merger); });
 }
 
 template <class E>
 __global__ void __launch_bounds__(kColumnThreads, kInterleavedBlocks)
     interleaved_forward(const __grid_constant__ ChannelNormForward p, const __grid_constant__ InterleavedPlan plan,
-                        Moments<float>* records, Phases phases) {
+                        const __grid_constant__ QueuePlan queue_plan, Moments<float>* records, Phases phases) {
   constexpr int kSize = E::kSize;
+  __shared__ ChannelBoard<kSize> board;
   for_each_walk(plan, [&](const ColumnWalk& walk) {
+    auto queue = E::template queue<kAhead>(p, queue_plan, walk.strand(plan.width).reversed(phases == Phases::kApply));
     if (phases != Phases::kApply) {
-      ColumnMoments<kSize> moments{};
-      walk.for_each_row<E::kIsUnusual ? 4 : 6>([&](int64_t row) { return E::load_x(p, {row, walk.column}); },
-                                               [&](int64_t, const auto& raw) { moments.add(E::u(p, raw).value); });
-      moments = walk.reduce_down(moments);
-      if (walk.is_leader())
-        unrolled<kSize>([&](int i) { records[walk.part * plan.columns() + walk.flat_column + i] = moments[i]; });
+      ColumnMoments<kSize> own{};
+      queue.sweep([&](Spot<1>, const auto& inputs) { own.add(E::u(p, inputs[0]).value); });
+      queue.turn();
+      board.pin({own.pivot, own.sum, own.squares});
+      walk.for_each_slab_column([&](int index, int64_t flat_column) {
+        // The first round finds the mean, which is then the second's pivot.
+        Moments<float> total{board.planes[0][index]};
+#pragma unroll 1
+        for (int round = 0; round < 2; ++round) {
+          total = {recentred(total).pivot};
+          walk.for_each_level(index, [&](int level, int place) {
+            const float count = walk.steps_of(level);
+            total.add({board.planes[0][place], board.planes[1][place], board.planes[2][place], count});
+          });
+        }
+        records[walk.part * plan.columns() + flat_column] = total;
+      });
       if (phases == Phases::kMeasure) return;
-      merge_own_sets(p.shape, plan, walk, [&](const Merger& merger) { merge_set(p, plan, records, merger); });
+      merge_own_sets(plan, walk, [&](const auto& merger) { merge_set(p, records, merger); });
     }
 
-    const Affine<kSize> affine = affine_of<kSize>(p, walk, [&](int64_t set) {
-      return p.frozen ? finish_set(p, set, Moments<float>{}, walk.part == 0 && walk.is_leader())
-                      : saved_statistics(p, set);
+    const Affine<kSize> affine = affine_of(p, plan, walk, board, [&](int64_t set, int64_t flat_column) {
+      if (!p.frozen) return saved_statistics(p, set);
+      return finish_set(p, set, {}, load_running(p, set), walk.part == 0 && flat_column == set * plan.set_width);
     });
-    walk.for_each_row<E::kIsUnusual ? 2 : 4, Order::kDescending>(
-        [&](int64_t row) { return E::load(p, {row, walk.column}); },
-        [&](int64_t row, const auto& inputs) { E::write_y(p, {row, walk.column}, inputs, affine); });
+    queue.sweep([&](Spot<1> spot, const auto& inputs) { E::write_y(p, spot, inputs, affine); });
   });
 }
 
 }  // namespace
 
 void run_interleaved(const ChannelNormForward& p, Launch& launch) {
-  const ChannelShape& shape = p.shape;
-  auto* records = launch.take<Moments<float>>(
-      p.frozen ? 0 : most_interleaved_parts(shape, launch) * shape.samples * shape.channels);
+  const InterleavedRecords<Moments<float>> records(p, launch);
   if (launch.sizing()) return;
 
-  const InterleavedPlan plan(shape, widest_chunk(shape.channels, p), device_of(launch));
+  const InterleavedPlan plan(p.shape, widest_chunk(as_columns(p.shape).width, p), device_of(launch));
   with_elements(p, plan.chunk_size, [&](auto elements) {
-    auto sweep = [&](Phases phases) {
-      enqueue<interleaved_forward<decltype(elements)>>(grid_for(plan), launch, p, plan, records, phases);
-    };
-    if (p.frozen) return sweep(Phases::kApply);
-    if (plan.has_whole_sets) return sweep(Phases::kBoth);
-    sweep(Phases::kMeasure);
-    enqueue<merge_moments>(merging_grid(shape, plan), launch, p, plan, records);
-    sweep(Phases::kApply);
+    enqueue_interleaved<interleaved_forward<decltype(elements)>, merge_moments>(p, plan, kAhead, records.data, launch);
   });
 }
 

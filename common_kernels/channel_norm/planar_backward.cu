@@ -1,4 +1,4 @@
-// Group norm and batch norm on the GPU in planar (NCHW) order, backward. channel_norm/planar_walk.cuh has the split.
+// Group norm and batch norm on the GPU in planar (NCHW) order, backward. channel_norm/planar_plan.h has the split.
 //
 // One sweep sums d and d * n, which give both the set's means and the parameters' gradients. A second writes the
 // input gradients. Both work z out again from x, so forward saves nothing but the statistics.
@@ -7,62 +7,53 @@
 namespace lightop::gpu {
 namespace {
 
-LIGHTOP_HOST_DEVICE bool leaves_partial_rows(const ChannelNormBackward& p) {
-  return (p.grad_weight || p.grad_bias) && !p.sets_are_channels();
-}
+constexpr int kAhead = 3;
 
 template <class E>
-__global__ void __launch_bounds__(kMaxReducedThreads, kPlanarBlocks)
+__global__ void __launch_bounds__(kPlanarThreads, E::kIsUnusual ? 1 : kPlanarBlocks)
     planar_backward(const __grid_constant__ ChannelNormBackward p, const __grid_constant__ PlanarPlan plan,
-                    const __grid_constant__ ChannelSums channel_sums, SetSums* records, Phases phases) {
-  constexpr int kSize = E::kSize, kInFlight = E::kIsUnusual ? 2 : 4;
-  auto load = [&](Spot spot) { return E::load_with_gradient(p, spot); };
-  for_each_block_task(p.shape.sets() * plan.parts, [&](int64_t task) {
-    // The second launch starts where the first ended.
-    const PlanarWalk walk(p.shape, plan, phases == Phases::kApply ? p.shape.sets() * plan.parts - 1 - task : task);
-    const float2 statistics = saved_statistics(p, walk.set);
-    SetSums sums{};
-    auto measure = [&](const Segment& segment) {
-      const Affine<kSize> affine = affine_of<kSize>(p, segment, statistics);
+                    const __grid_constant__ PlanarSweep sweep, const __grid_constant__ ChannelSums channel_sums,
+                    float2* records) {
+  constexpr int kSize = E::kSize;
+  __shared__ RowReducer::Shared reducer_memory;
+  const PlanarWalk walk(p.shape, plan, sweep);
+  auto queue = E::template queue<kAhead>(p, sweep.queue, walk.strand);
+  const float2 statistics = saved_statistics(p, walk.set);
+  const RawChunk<1> raw_weight = p.weight.load_one(walk.channel), raw_bias = p.bias.load_one(walk.channel);
+  const RowReducer reducer(plan.team, reducer_memory);
+  const float weight = p.weight.value(raw_weight, 1);
+  const auto affine = affine_of<kSize>(statistics, weight, p.bias.value(raw_bias));
+
+  float2 sums{};
+  if (p.needs_sums()) {
+    if (sweep.phases == Phases::kApply) {
+      walk.for_each_record(plan, records, [&](float2 record) { sums.x += record.x, sums.y += record.y; });
+    } else {
       float d = 0, dn = 0;
-      walk.for_each_chunk<kInFlight>(segment, load, [&](Spot, const auto& inputs) {
+      queue.sweep([&](Spot<1>, const auto& inputs) {
         const auto terms = E::terms(p, inputs, affine);
         float chunk_d = 0, chunk_dn = 0;
         unrolled<kSize>([&](int i) { chunk_d += terms.d[i], chunk_dn += terms.d[i] * terms.deviation[i]; });
         d += chunk_d, dn += chunk_dn;
       });
-      dn *= statistics.y;
-      if (segment.exists) sums.add(d, dn, p.weight.at(segment.channel, 1));
-      if (!leaves_partial_rows(p)) return;
-      sum_over_lanes(plan.team_lanes, d, dn);
-      if (!segment.exists || (threadIdx.x & plan.team_lanes - 1) != 0) return;
-      const int64_t row = walk.sample * plan.segments + segment.index;
-      channel_sums.plain.partial(row, segment.channel, p.shape.channels) = d;
-      channel_sums.times_n.partial(row, segment.channel, p.shape.channels) = dn;
-    };
-    if (p.needs_sums()) {
-      if (phases == Phases::kApply) {
-        walk.for_each_record(records, [&](const SetSums& part) {
-          sums = {sums.d + part.d, sums.dn + part.dn, sums.g + part.g, sums.gn + part.gn};
-        });
-      } else {
-        walk.for_each_segment(Order::kAscending, measure);
+      queue.turn();
+      if (walk.strand.steps > 0) dn *= statistics.y, sums = set_sums(p, d, dn, weight);
+      if (p.leaves_partial_rows()) {
+        sum_over_lanes(plan.segment_lanes, d, dn);
+        if (walk.leads_segment) channel_sums.leave(walk.partial_row, walk.channel, p.shape.channels, d, dn);
       }
-      sum_over_block(sums.d, sums.dn, sums.g, sums.gn);
     }
-    if (phases == Phases::kMeasure) {
-      if (threadIdx.x == 0) records[task] = sums;
-      return;
-    }
+    sums = reducer.sum(0, sums.x, sums.y);
+  }
+  if (sweep.phases == Phases::kMeasure) {
+    if (threadIdx.x == 0) records[walk.task] = sums;
+    return;
+  }
 
-    const float2 correction = finish_set(p, walk.set, sums, walk.is_recorder());
-    if (!p.grad_x && !p.grad_residual) return;
-    walk.for_each_segment(Order::kDescending, [&](const Segment& segment) {
-      const Affine<kSize> affine = affine_of<kSize>(p, segment, statistics);
-      walk.for_each_chunk<kInFlight>(segment, load, [&](Spot spot, const auto& inputs) {
-        E::write_gradients(p, spot, inputs, affine, filled<kSize>(correction.x), filled<kSize>(correction.y));
-      });
-    });
+  const float2 correction = finish_set(p, walk.set, sums, statistics.y, weight, walk.is_recorder);
+  if (!p.grad_x && !p.grad_residual) return await_copies<0>(0);
+  queue.sweep([&](Spot<1> spot, const auto& inputs) {
+    E::write_gradients(p, spot, inputs, affine, filled<kSize>(correction.x), filled<kSize>(correction.y));
   });
 }
 
@@ -70,19 +61,17 @@ __global__ void __launch_bounds__(kMaxReducedThreads, kPlanarBlocks)
 
 void run_planar(const ChannelNormBackward& p, Launch& launch) {
   const ChannelShape& shape = p.shape;
-  const int64_t most_segments = most_over_chunk_sizes(
-      shape.plane_size, [&](int size) { return PlanarPlan(shape, size, device_of(launch)).segments; });
-  const ChannelSums sums(p, leaves_partial_rows(p) ? shape.samples * most_segments : 0, launch);
-  SetSums* records = take_planar_records<SetSums>(shape, launch);
+  const int64_t most_segments =
+      most_over_planar_plans(p, launch, [](const PlanarPlan& plan) { return plan.segments(); });
+  const ChannelSums sums(p, shape.samples * most_segments, launch);
+  float2* records = take_planar_records<float2>(p, launch);
   if (launch.sizing()) return;
 
-  const PlanarPlan plan(shape, widest_chunk(shape.plane_size, p), device_of(launch));
+  const PlanarPlan plan = plan_planar(p, widest_chunk(shape.plane_size, p), launch);
   with_elements(p, plan.chunk_size, [&](auto elements) {
-    enqueue_phases<planar_backward<decltype(elements)>>(p.needs_sums() ? plan.parts : 1, plan.grid(shape), launch, p,
-                                                        plan, sums, records);
+    enqueue_planar<planar_backward<decltype(elements)>>(p, plan, kAhead, launch, sums, records);
   });
-  if (leaves_partial_rows(p))
-    finish_column_sums({sums.plain, sums.times_n}, shape.samples * plan.segments, shape.channels, launch);
+  finish_column_sums({sums.plain, sums.times_n}, shape.samples * plan.segments(), shape.channels, launch);
 }
 
 }  // namespace lightop::gpu

@@ -1,7 +1,7 @@
 // y = act(gate + gate_bias) * (up + up_bias) on the GPU, where all but `gate` may be absent. Backward works the
 // activation out again, and sums the biases' gradients in registers.
 //
-// Every byte moves once, in 16-byte chunks with several in flight (elementwise/pieces.cuh). Each activation and
+// Every byte moves once, in 16-byte chunks that a queue fetches ahead (elementwise/pieces.cuh). Each activation and
 // its slope together cost one exponential and one reciprocal.
 #include "elementwise/pieces.cuh"
 #include "elementwise/problem.h"
@@ -14,67 +14,64 @@ namespace {
 
 using Choices = std::integer_sequence<int, LIGHTOP_ACT_SILU, LIGHTOP_ACT_GELU, LIGHTOP_ACT_GELU_TANH>;
 
+// Each array has the gate's, then that of `up`.
 struct Problem {
   int act;
   Matrix gate, up;
   Matrix y;  // in backward, its gradient
-  Vector gate_bias, up_bias;
+  Vector biases[2];
   Matrix grad_gate, grad_up;
-  ColumnSum gate_sum, up_sum;
+  ColumnSum sums[2];
 };
 
-// On a multiprocessor. Four leave a thread 64 registers, of which two biases and their sums would take half.
-template <bool kGated, bool kIsBackward>
-constexpr int kBlocks = kGated && kIsBackward ? 2 : 4;
+constexpr int kBlocks = 2;  // on a multiprocessor, at 128 registers
+
+LIGHTOP_HOST_DEVICE constexpr int steps_ahead(int inputs) { return 8 / inputs; }
 
 template <class Build, bool kGated, bool kIsBackward>
-__global__ void __launch_bounds__(kColumnThreads, (kBlocks<kGated, kIsBackward>))
+__global__ void __launch_bounds__(kColumnThreads, kBlocks* crowding(Build::kSize))
     activate(const __grid_constant__ Problem p, const __grid_constant__ Piece piece,
-             const __grid_constant__ ColumnPlan plan) {
-  constexpr int kSize = Build::kSize, kInFlight = kGated == kIsBackward ? 4 : 2;
+             const __grid_constant__ ColumnPlan plan, const __grid_constant__ QueuePlan queue_plan) {
+  constexpr int kSize = Build::kSize, kOperands = 1 + kGated, kInputs = kOperands + kIsBackward;
   using Values = Chunk<kSize>;
-  struct Loaded {
-    typename Build::Raw gate, up, grad_y;
-  };
+  __shared__ ColumnBoard<kSize, kOperands> board;
   for_each_walk(plan, [&](const ColumnWalk& walk) {
-    const Values gate_bias = piece.load_bias<kSize>(p.gate_bias, walk);
-    const Values up_bias = kGated ? piece.load_bias<kSize>(p.up_bias, walk) : Values{};
-    auto load = [&](int64_t row) {
-      Loaded loaded{Build::load(p.gate, row, walk.column)};
-      if (kGated) loaded.up = Build::load(p.up, row, walk.column);
-      if (kIsBackward) loaded.grad_y = Build::load(p.y, row, walk.column);
-      return loaded;
-    };
-    auto biased = [](const Matrix& matrix, const typename Build::Raw& raw, const Values& bias) {
-      Values values = Build::unpack(matrix, raw);
-      add(values, bias);
+    const Matrix* inputs[] = {&p.gate, kGated ? &p.up : &p.y, &p.y};
+    // Y's layout follows the operands', and their gradients share the last.
+    auto spacing = [](const Matrix* matrix) { return Build::spacing(*matrix); };
+    const auto strand = walk.strand(spacing(inputs[0]), spacing(inputs[1]), spacing(inputs[2]), spacing(&p.grad_gate));
+    ChunkQueue<Build, steps_ahead(kInputs), 4, kInputs> queue(queue_plan, strand.reversed(kIsBackward), inputs);
+    Values biases[kOperands] = {};
+    if (p.biases[0]) {
+      piece.load_biases(p.biases, walk, board);
+      unrolled<kOperands>([&](int i) { biases[i] = board.chunk(i, walk.lane); });
+    }
+    auto operand = [&](int i, const auto& loaded) {
+      Values values = Build::unpack(*inputs[i], loaded[i]);
+      add(values, biases[i]);
       return values;
     };
 
-    if constexpr (kIsBackward) {
-      Values gate_total{}, up_total{};
-      walk.for_each_row<kInFlight, Order::kDescending>(load, [&](int64_t row, const Loaded& loaded) {
-        Activated<Values> act = activated(Choices{}, p.act, biased(p.gate, loaded.gate, gate_bias));
-        Values grad = Build::unpack(p.y, loaded.grad_y);
-        if (kGated) {
+    Values totals[kOperands] = {};
+    queue.sweep([&](Spot<4> spot, const auto& loaded) {
+      Activated<Values> act = activated(Choices{}, p.act, operand(0, loaded));
+      if constexpr (kIsBackward) {
+        Values grad = Build::unpack(p.y, loaded[kOperands]);
+        if constexpr (kGated) {
           multiply(act.value, grad);
-          add(up_total, act.value);
-          Build::store(p.grad_up, row, walk.column, act.value);
-          multiply(grad, biased(p.up, loaded.up, up_bias));
+          add(totals[1], act.value);
+          Build::store(p.grad_up, spot[3], act.value);
+          multiply(grad, operand(1, loaded));
         }
         multiply(grad, act.slope);
-        add(gate_total, grad);
-        Build::store(p.grad_gate, row, walk.column, grad);
-      });
-      piece.leave_partial(p.gate_sum, walk, gate_total);
-      if (kGated) piece.leave_partial(p.up_sum, walk, up_total);
-    } else {
-      walk.for_each_row<kInFlight>(load, [&](int64_t row, const Loaded& loaded) {
-        Values y = activated(Choices{}, p.act, biased(p.gate, loaded.gate, gate_bias)).value;
-        if (kGated) multiply(y, biased(p.up, loaded.up, up_bias));
-        Build::store(p.y, row, walk.column, y);
-      });
-    }
+        add(totals[0], grad);
+        Build::store(p.grad_gate, spot[3], grad);
+      } else {
+        if constexpr (kGated) multiply(act.value, operand(1, loaded));
+        Build::store(p.y, spot[kOperands], act.value);
+      }
+    });
+    if (kIsBackward && p.sums[0]) piece.leave_partials(p.sums, totals, walk, board);
   });
 }
 
@@ -89,20 +86,18 @@ void run(const Args& args, const Tensor& result, const Operands& grads, const Op
                 gate.matrix(),
                 up.matrix(),
                 y.matrix(),
-                Vector(biases.first.tensor()),
-                Vector(biases.second.tensor()),
+                {Vector(biases.first.tensor()), Vector(biases.second.tensor())},
                 grad_gate.matrix(),
                 grad_up.matrix()};
 
   const int64_t width = result.width();
   const bool dense = have_no_gaps({whole.gate, whole.up, whole.y, whole.grad_gate, whole.grad_up}, width);
   const bool has_bias = args.bias || sums.first.tensor();
-  const int blocks =
-      (whole.up ? kBlocks<true, kIsBackward> : kBlocks<false, kIsBackward>)*device_of(launch).multiprocessors;
+  const int blocks = kBlocks * device_of(launch).multiprocessors;
   const Pieces pieces = dense ? Pieces::folded(result.elements(), has_bias ? width : 1, blocks)
                               : Pieces::as_they_are(result.rows(), width, blocks);
-  whole.gate_sum = ColumnSum(sums.first.tensor(), pieces.max_partial_rows(), launch);
-  whole.up_sum = ColumnSum(sums.second.tensor(), pieces.max_partial_rows(), launch);
+  whole.sums[0] = ColumnSum(sums.first.tensor(), pieces.max_partial_rows(), launch);
+  whole.sums[1] = ColumnSum(sums.second.tensor(), pieces.max_partial_rows(), launch);
   if (launch.sizing()) return;
 
   for (const AsMatrix* input : {&gate, &up, &y}) input->prepare(launch);
@@ -110,14 +105,17 @@ void run(const Args& args, const Tensor& result, const Operands& grads, const Op
     Problem p = whole;
     for (Matrix* matrix : {&p.gate, &p.up, &p.y, &p.grad_gate, &p.grad_up}) *matrix = piece.of(*matrix);
     const ColumnPlan plan = piece.plan(widest_chunk(piece.width, {p.gate, p.up, p.y, p.grad_gate, p.grad_up}));
+    const int tensors = (p.up ? 2 : 1) + kIsBackward;
+    const QueuePlan queue(plan.chunk_size, kColumnThreads, tensors, plan.most_steps(), steps_ahead(tensors));
+    const Grid grid = grid_for(plan, queue.bytes);
     with_chunk_build(plan.chunk_size, p.gate.dtype, [&](auto build) {
       using Build = decltype(build);
-      if (p.up) return enqueue<activate<Build, true, kIsBackward>>(grid_for(plan), launch, p, piece, plan);
-      enqueue<activate<Build, false, kIsBackward>>(grid_for(plan), launch, p, piece, plan);
+      if (p.up) return enqueue<activate<Build, true, kIsBackward>>(grid, launch, p, piece, plan, queue);
+      enqueue<activate<Build, false, kIsBackward>>(grid, launch, p, piece, plan, queue);
     });
     return plan;
   });
-  finish_column_sums({whole.gate_sum, whole.up_sum}, partial_rows, width, launch);
+  finish_column_sums({whole.sums[0], whole.sums[1]}, partial_rows, width, launch);
 }
 
 }  // namespace
@@ -128,7 +126,7 @@ void activation(const ActivationArgs& args, Launch& launch) {
 }
 
 void activation_backward(const ActivationBackwardArgs& args, Launch& launch) {
-  if (args.grad_y.elements() == 0) return launch.sizing() ? void() : fill_zero(args.grad_bias, launch);
+  if (args.grad_y.elements() == 0) return fill_zero(args.grad_bias, launch);
   const Operands grads(args.grad_x, args.grad_gate, args.grad_up, args.packed),
       sums(args.grad_bias, {}, {}, args.packed);
   run<true>(args, args.grad_y, grads, sums, launch);

@@ -1,7 +1,7 @@
 // y = dropout(x + bias) + residual on the GPU, and droppath. Backward is the same sweep over grad_y, which also
 // sums the bias's gradient in registers.
 //
-// Every byte moves once, in 16-byte chunks with several in flight (elementwise/pieces.cuh), and one Philox block
+// Every byte moves once, in 16-byte chunks that a queue fetches ahead (elementwise/pieces.cuh), and one Philox block
 // serves a whole chunk.
 #include "elementwise/pieces.cuh"
 #include "elementwise/problem.h"
@@ -12,72 +12,85 @@
 namespace lightop::gpu {
 namespace {
 
-constexpr int kBlocks = 3;  // on a multiprocessor, at 80 registers
+constexpr int kBlocks = 2;  // on a multiprocessor
+constexpr int kAhead = 6;
 
 struct Problem {
   Matrix x, y;
   Matrix residual;  // in backward, where to copy x
   Vector bias;
   ColumnSum sum_of_y;
-  ElementMasks masks;
+  Masks masks;
+  Divisor sample_size;
 };
 
+// `first` is the index of the chunk's first element. Most chunks lie in one sample.
+template <int kSize>
+LIGHTOP_DEVICE void drop_samples(const Problem& p, int64_t first, uint64_t seed, Chunk<kSize>& values) {
+  Divisor::Result at = p.sample_size.divide(first);
+  Chunk<kSize> path = filled<kSize>(p.masks.sample_multiplier(at.quotient, seed));
+#pragma unroll 1
+  for (int64_t start = p.sample_size - at.remainder; start < kSize; start += p.sample_size) {
+    keep_only((1u << start) - 1, path, p.masks.sample_multiplier(++at.quotient, seed));
+  }
+  multiply(values, path);
+}
+
 template <class Build, bool kIsBackward>
-__global__ void __launch_bounds__(kColumnThreads, kBlocks)
+__global__ void __launch_bounds__(kColumnThreads, kBlocks* crowding(Build::kSize))
     drop_and_add(const __grid_constant__ Problem p, const __grid_constant__ Piece piece,
-                 const __grid_constant__ ColumnPlan plan) {
-  constexpr int kSize = Build::kSize, kInFlight = kIsBackward ? 4 : 3;
-  struct Loaded {
-    typename Build::Raw x, residual;
-  };
-  const ElementMasks& masks = p.masks;
-  const uint64_t seed = masks.dropout.seed();
+                 const __grid_constant__ ColumnPlan plan, const __grid_constant__ QueuePlan queue_plan) {
+  constexpr int kSize = Build::kSize, kDense = 2;  // the layout of the outputs
+  __shared__ ColumnBoard<kSize, 1> board;
+  const Masks& masks = p.masks;
   for_each_walk(plan, [&](const ColumnWalk& walk) {
-    auto drop = [&](int64_t row, Chunk<kSize>& values) {
-      if (masks.drops_samples) {
-        const int64_t sample = piece.is_recut ? row : row / masks.global.rows_per_sample;
-        multiply(values, filled<kSize>(masks.dropout.multiplier(masks.global.first_sample + sample, seed)));
-      } else if (masks.drops_elements) {
-        const int64_t first =
-            masks.global.is_shard ? masks.global.first_element(row) : piece.first_element + row * piece.width;
-        apply_dropout(masks.dropout, first + walk.column, seed, values);
+    const Matrix* inputs[] = {&p.x, &p.residual};
+    const auto strand = walk.strand(Build::spacing(p.x), Build::spacing(p.residual), piece.width);
+    ChunkQueue<Build, kAhead, 3, 1, !kIsBackward> queue(queue_plan, strand.reversed(kIsBackward), inputs);
+    const uint64_t seed = masks.dropout.seed();
+    auto drop = [&](int64_t offset, Chunk<kSize>& values) {
+      int64_t first = piece.first_element + offset;
+      if (masks.drops_elements) {
+        if (masks.global.is_shard)
+          first = masks.global.first_element(plan.by_width.divide(offset).quotient) + walk.column;
+        apply_dropout(masks.dropout, first, seed, values);
+      } else if (masks.drops_samples) {
+        drop_samples(p, first, seed, values);
       }
-    };
-    auto load = [&](int64_t row) {
-      Loaded loaded{Build::load(p.x, row, walk.column)};
-      if (!kIsBackward && p.residual) loaded.residual = Build::load(p.residual, row, walk.column);
-      return loaded;
     };
 
     if constexpr (kIsBackward) {
-      Chunk<kSize> total{};
-      walk.for_each_row<kInFlight, Order::kDescending>(load, [&](int64_t row, const Loaded& loaded) {
-        Chunk<kSize> values = Build::unpack(p.x, loaded.x);
-        Build::store(p.residual, row, walk.column, values);
-        drop(row, values);
-        add(total, values);
-        Build::store(p.y, row, walk.column, values);
+      Chunk<kSize> totals[1] = {};
+      queue.sweep([&](Spot<3> spot, const auto& loaded) {
+        Chunk<kSize> values = Build::unpack(p.x, loaded[0]);
+        Build::store(p.residual, spot[kDense], values);
+        drop(spot[kDense], values);
+        add(totals[0], values);
+        Build::store(p.y, spot[kDense], values);
       });
-      piece.leave_partial(p.sum_of_y, walk, total);
+      if (p.sum_of_y) piece.leave_partials(&p.sum_of_y, totals, walk, board);
     } else {
-      const Chunk<kSize> bias = piece.load_bias<kSize>(p.bias, walk);
-      walk.for_each_row<kInFlight>(load, [&](int64_t row, const Loaded& loaded) {
-        Chunk<kSize> values = Build::unpack(p.x, loaded.x);
+      if (p.bias) piece.load_biases(&p.bias, walk, board);
+      const Chunk<kSize> bias = p.bias ? board.chunk(0, walk.lane) : Chunk<kSize>{};
+      queue.sweep([&](Spot<3> spot, const auto& loaded) {
+        Chunk<kSize> values = Build::unpack(p.x, loaded[0]);
         if (p.bias) add(values, bias);
-        drop(row, values);
-        if (p.residual) add(values, Build::unpack(p.residual, loaded.residual));
-        Build::store(p.y, row, walk.column, values);
+        drop(spot[kDense], values);
+        if (p.residual) add(values, Build::unpack(p.residual, loaded[1]));
+        Build::store(p.y, spot[kDense], values);
       });
     }
   });
 }
 
+Divisor sample_size_of(const Tensor& x) { return Divisor(x.rank() > 0 ? x.elements() / x.size(0) : 1); }
+
 Pieces pieces_for(const Problem& p, const Tensor& x, bool has_bias, const Launch& launch) {
   const int blocks = kBlocks * device_of(launch).multiprocessors;
-  const bool dense = have_no_gaps({p.x, p.y, p.residual}, x.width());
-  if (dense && p.masks.drops_samples) return Pieces::recut(x.size(0), x.elements() / x.size(0), blocks);
-  if (dense && !p.masks.global.is_shard) return Pieces::folded(x.elements(), has_bias ? x.width() : 1, blocks);
-  return Pieces::as_they_are(x.rows(), x.width(), blocks);
+  const bool needs_rows = p.masks.drops_elements && p.masks.global.is_shard;
+  if (needs_rows || !have_no_gaps({p.x, p.y, p.residual}, x.width()))
+    return Pieces::as_they_are(x.rows(), x.width(), blocks);
+  return Pieces::folded(x.elements(), has_bias ? x.width() : 1, blocks);
 }
 
 // Returns the number of partial rows.
@@ -90,8 +103,9 @@ int64_t enqueue_pieces(const Problem& whole, const Pieces& pieces, const Launch&
     const bool offsets_masks = p.masks.drops_elements && p.masks.global.is_shard;
     if (offsets_masks && !p.masks.global.first_element.congruent(piece.width, chunk_size)) chunk_size = 1;
     const ColumnPlan plan = piece.plan(chunk_size);
+    const QueuePlan queue(chunk_size, kColumnThreads, !kIsBackward && p.residual ? 2 : 1, plan.most_steps(), kAhead);
     with_chunk_build(chunk_size, p.x.dtype, [&](auto build) {
-      enqueue<drop_and_add<decltype(build), kIsBackward>>(grid_for(plan), launch, p, piece, plan);
+      enqueue<drop_and_add<decltype(build), kIsBackward>>(grid_for(plan, queue.bytes), launch, p, piece, plan, queue);
     });
     return plan;
   });
@@ -100,22 +114,24 @@ int64_t enqueue_pieces(const Problem& whole, const Pieces& pieces, const Launch&
 }  // namespace
 
 void dropout_add(const DropoutAddArgs& args, Launch& launch) {
-  const ElementMasks masks(args, args.x, launch.context());
+  const Masks masks(args, args.x, launch.context(), /*whole_rows=*/false);
   if (args.x.elements() == 0) return;
   const AsMatrix x(args.x, launch), residual(args.residual, launch);
   if (launch.sizing()) return;
 
   x.prepare(launch), residual.prepare(launch);
-  const Problem p{x.matrix(), dense_matrix(args.y), residual.matrix(), Vector(args.bias), {}, masks};
+  const Problem p{x.matrix(), dense_matrix(args.y),  residual.matrix(), Vector(args.bias), {},
+                  masks,      sample_size_of(args.x)};
   enqueue_pieces<false>(p, pieces_for(p, args.x, static_cast<bool>(args.bias), launch), launch);
 }
 
 void dropout_add_backward(const DropoutAddBackwardArgs& args, Launch& launch) {
-  const ElementMasks masks(args, args.grad_y, launch.context());
-  if (args.grad_y.elements() == 0) return launch.sizing() ? void() : fill_zero(args.grad_bias, launch);
+  const Masks masks(args, args.grad_y, launch.context(), /*whole_rows=*/false);
+  if (args.grad_y.elements() == 0) return fill_zero(args.grad_bias, launch);
   if (!args.grad_x && !args.grad_bias && !args.grad_residual) return;
   const AsMatrix grad_y(args.grad_y, launch);
-  Problem p{grad_y.matrix(), dense_matrix(args.grad_x), dense_matrix(args.grad_residual), Vector(Tensor()), {}, masks};
+  Problem p{grad_y.matrix(), dense_matrix(args.grad_x),  dense_matrix(args.grad_residual), Vector(Tensor()), {},
+            masks,           sample_size_of(args.grad_y)};
   const Pieces pieces = pieces_for(p, args.grad_y, static_cast<bool>(args.grad_bias), launch);
   p.sum_of_y = ColumnSum(args.grad_bias, pieces.max_partial_rows(), launch);
   if (launch.sizing()) return;

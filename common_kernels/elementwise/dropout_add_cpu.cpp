@@ -10,13 +10,13 @@ namespace lightop::LIGHTOP_ISA {
 namespace {
 
 // What each element is multiplied by. Null if nothing is dropped.
-const float* multipliers(const ElementMasks& masks, const Span& span, ShortTileBuffer& buffer) {
+const float* multipliers(const Masks& masks, const Span& span, ShortTileBuffer& buffer) {
   if (!masks.dropout.active) return nullptr;
   if (masks.drops_samples) {
     const int64_t sample_size = masks.global.rows_per_sample * span.width, first = span.row * span.width + span.column;
     for (int64_t at = 0, sample = first / sample_size; at < span.count; ++sample) {
       const int64_t end = std::min((sample + 1) * sample_size - first, span.count);
-      const float path = masks.dropout.multiplier(masks.global.first_sample + sample, masks.dropout.seed());
+      const float path = masks.sample_multiplier(sample, masks.dropout.seed());
       std::fill(buffer.values + at, buffer.values + end, path);
       at = end;
     }
@@ -33,7 +33,7 @@ const float* multipliers(const ElementMasks& masks, const Span& span, ShortTileB
 }  // namespace
 
 void dropout_add(const DropoutAddArgs& args, Launch& launch) {
-  const ElementMasks masks(args, args.x, launch.context());
+  const Masks masks(args, args.x, launch.context(), /*whole_rows=*/false);
   const Spans spans(args.x.rows(), args.x.width());
   const SpanBias biases(args.bias, spans, launch);
   if (launch.sizing()) return;
@@ -55,7 +55,7 @@ void dropout_add(const DropoutAddArgs& args, Launch& launch) {
 }
 
 void dropout_add_backward(const DropoutAddBackwardArgs& args, Launch& launch) {
-  const ElementMasks masks(args, args.grad_y, launch.context());
+  const Masks masks(args, args.grad_y, launch.context(), /*whole_rows=*/false);
   const Spans spans(args.grad_y.rows(), args.grad_y.width());
   const SpanSum grad_bias(args.grad_bias, spans, launch);
   if (launch.sizing() || !(args.grad_x || args.grad_bias || args.grad_residual)) return;

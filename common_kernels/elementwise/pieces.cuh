@@ -7,55 +7,56 @@
 
 #include <numeric>
 
-#include "gpu/chunk_build.cuh"
+#include "gpu/chunk_queue.cuh"
 #include "gpu/column_sums.cuh"
 #include "gpu/column_walk.cuh"
 
 namespace lightop::gpu {
 
+// Single elements need more blocks to keep memory busy, and fewer registers.
+LIGHTOP_HOST_DEVICE constexpr int crowding(int chunk_size) { return chunk_size == 1 ? 2 : 1; }
+
 struct Piece {
   int64_t rows, width;
-  int64_t bias_width;     // which divides `width`
+  Divisor bias_width;     // which divides `width`
   int64_t first_element;  // of the whole tensor
   bool is_recut;
   int blocks;
-  int64_t first_partial_row = 0;
+  int64_t folds = width / bias_width, first_partial_row = 0;
 
-  LIGHTOP_HOST_DEVICE int64_t folds() const { return width / bias_width; }
-  ColumnPlan plan(int chunk_size) const { return plan_columns({1, rows, width}, chunk_size, blocks); }
+  ColumnPlan plan(int chunk_size) const {
+    return plan_columns({1, rows, width}, chunk_size, blocks * crowding(chunk_size));
+  }
 
   Matrix of(const Matrix& whole) const {
     if (!whole || !is_recut) return whole;
     return {whole.data + first_element * float_bytes(whole.dtype), width * float_bytes(whole.dtype), whole.dtype};
   }
 
-  template <int kSize>
-  LIGHTOP_DEVICE Chunk<kSize> load_bias(const Vector& bias, const ColumnWalk& walk) const {
-    Chunk<kSize> values{};
-    if (bias && walk.has_columns)
-      for_each_column<kSize>(walk, [&](int i, int64_t, int64_t column) { values[i] = bias.at(column); });
-    return values;
-  }
+  // The whole block must call the next two.
 
-  // The whole block must call it.
-  template <int kSize>
-  LIGHTOP_DEVICE void leave_partial(const ColumnSum& sum, const ColumnWalk& walk, const Chunk<kSize>& own) const {
-    if (!sum) return;
-    const Chunk<kSize> totals = walk.reduce_down(ColumnTotals<kSize>{own}).sums[0];
-    if (!walk.is_leader()) return;
-    const int64_t first_row = first_partial_row + walk.part * folds();
-    for_each_column<kSize>(walk, [&](int i, int64_t fold, int64_t column) {
-      sum.partial(first_row + fold, column, bias_width) = totals[i];
+  // Leaves each bias in a plane of the board.
+  template <int kSize, int kCount>
+  LIGHTOP_DEVICE void load_biases(const Vector* biases, const ColumnWalk& walk,
+                                  ColumnBoard<kSize, kCount>& board) const {
+    walk.for_each_slab_column([&](int index, int64_t column) {
+      RawChunk<1> raws[kCount];
+      unrolled<kCount>([&](int i) { raws[i] = biases[i].load_one(bias_width.divide(column).remainder); });
+      unrolled<kCount>([&](int i) { board.planes[i][index] = biases[i].value(raws[i]); });
     });
   }
 
- private:
-  template <int kSize, class Body>
-  LIGHTOP_DEVICE void for_each_column(const ColumnWalk& walk, Body body) const {
-    int64_t fold = walk.column < bias_width ? 0 : walk.column / bias_width, column = walk.column - fold * bias_width;
-    unrolled<kSize>([&](int i) {
-      body(i, fold, column);
-      if (++column == bias_width) column = 0, ++fold;
+  template <int kSize, int kCount>
+  LIGHTOP_DEVICE void leave_partials(const ColumnSum* sums, const Chunk<kSize> (&own)[kCount], const ColumnWalk& walk,
+                                     ColumnBoard<kSize, kCount>& board) const {
+    board.pin(own);
+    walk.for_each_slab_column([&](int index, int64_t column) {
+      Chunk<kCount> totals{};
+      walk.for_each_level(
+          index, [&](int, int place) { unrolled<kCount>([&](int i) { totals[i] += board.planes[i][place]; }); });
+      const Divisor::Result fold = bias_width.divide(column);
+      const int64_t row = first_partial_row + walk.part * folds + fold.quotient;
+      unrolled<kCount>([&](int i) { sums[i].partial(row, fold.remainder, bias_width) = totals[i]; });
     });
   }
 };
@@ -64,21 +65,20 @@ class Pieces {
  public:
   // Each aims for `blocks` blocks.
   static Pieces as_they_are(int64_t rows, int64_t width, int blocks) {
-    return {{rows, width, width, 0, false, blocks}, {}};
+    return {{rows, width, Divisor(width), 0, false, blocks}, {0, width, Divisor(width)}};
   }
-  static Pieces recut(int64_t rows, int64_t width, int blocks) { return {{rows, width, width, 0, true, blocks}, {}}; }
   // `period` is the bias's width, or 1.
   static Pieces folded(int64_t elements, int64_t period, int blocks) {
     const int64_t width = std::lcm(period, kChunkSizes[0]), left_over = elements % width;
-    return {{elements / width, width, period, 0, true, blocks},
-            {left_over / period, period, period, elements - left_over, true, blocks}};
+    return {{elements / width, width, Divisor(period), 0, true, blocks},
+            {left_over / period, period, Divisor(period), elements - left_over, true, blocks}};
   }
 
   int64_t max_partial_rows() const {
     int64_t total = 0;
     for (const Piece& piece : pieces_) {
       if (piece.rows > 0)
-        total += piece.folds() * most_over_chunk_sizes(piece.width, [&](int size) { return piece.plan(size).parts; });
+        total += piece.folds * most_over_chunk_sizes(piece.width, [&](int size) { return piece.plan(size).parts; });
     }
     return total;
   }
@@ -89,7 +89,7 @@ class Pieces {
     int64_t partial_rows = 0;
     for (Piece piece : pieces_) {
       piece.first_partial_row = partial_rows;
-      if (piece.rows > 0) partial_rows += enqueue(piece).parts * piece.folds();
+      if (piece.rows > 0) partial_rows += enqueue(piece).parts * piece.folds;
     }
     return partial_rows;
   }

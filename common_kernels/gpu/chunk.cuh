@@ -118,7 +118,9 @@ LIGHTOP_HOST_DEVICE bool is_aligned(const void* address, int bytes) {
 
 template <int kWords>
 LIGHTOP_DEVICE void load_words(const char* address, uint32_t* words) {
-  if constexpr (kWords == 2) {
+  if constexpr (kWords == 1) {
+    words[0] = *reinterpret_cast<const uint32_t*>(address);
+  } else if constexpr (kWords == 2) {
     const uint2 v = *reinterpret_cast<const uint2*>(address);
     words[0] = v.x, words[1] = v.y;
   } else {

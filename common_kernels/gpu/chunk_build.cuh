@@ -37,27 +37,32 @@ inline int widest_chunk(int64_t run, Matrices matrices) {
   return 1;
 }
 
+template <Dtype kDtype>
+struct DtypeBuild {
+  LIGHTOP_DEVICE static Dtype dtype(const Matrix& matrix) { return kDtype == kMixedDtypes ? matrix.dtype : kDtype; }
+};
+
 template <Dtype kDtype, int kChunkSize>
-struct ChunkBuild {
+struct ChunkBuild : DtypeBuild<kDtype> {
+  using DtypeBuild<kDtype>::dtype;
   static constexpr int kSize = kChunkSize;
   using Values = Chunk<kSize>;
   using Raw = RawChunk<kSize>;
 
-  LIGHTOP_DEVICE static Dtype dtype(const Matrix& matrix) { return kDtype == kMixedDtypes ? matrix.dtype : kDtype; }
-
-  // Loading and unpacking are apart so that several loads can be in flight at once.
-  LIGHTOP_DEVICE static Raw load(const Matrix& matrix, int64_t row, int64_t column) {
-    return load_whole<kSize>(address(matrix, row, column), dtype(matrix));
+  // Offsets are in elements. Loading and unpacking are apart so that several loads can be in flight at once.
+  LIGHTOP_DEVICE static Raw load(const Matrix& matrix, int64_t offset) {
+    return load_whole<kSize>(address(matrix, offset), dtype(matrix));
   }
   LIGHTOP_DEVICE static Values unpack(const Matrix& matrix, const Raw& raw) { return gpu::unpack(raw, dtype(matrix)); }
   // Does nothing for an absent matrix.
-  LIGHTOP_DEVICE static void store(const Matrix& matrix, int64_t row, int64_t column, const Values& values) {
-    if (matrix) store_whole(address(matrix, row, column), dtype(matrix), pack(values, dtype(matrix)));
+  LIGHTOP_DEVICE static void store(const Matrix& matrix, int64_t offset, const Values& values) {
+    if (matrix) store_whole(address(matrix, offset), dtype(matrix), pack(values, dtype(matrix)));
   }
-
- private:
-  LIGHTOP_DEVICE static char* address(const Matrix& matrix, int64_t row, int64_t column) {
-    return matrix.data + row * matrix.row_bytes + column * float_bytes(dtype(matrix));
+  LIGHTOP_DEVICE static int64_t spacing(const Matrix& matrix) {
+    return matrix.row_bytes >> (dtype(matrix) == LIGHTOP_FLOAT32 ? 2 : 1);
+  }
+  LIGHTOP_DEVICE static char* address(const Matrix& matrix, int64_t offset) {
+    return matrix.data + offset * float_bytes(dtype(matrix));
   }
 };
 

@@ -8,7 +8,7 @@
 #include <optional>
 
 #include "gpu/device.h"
-#include "runtime/portable.h"
+#include "runtime/divisor.h"
 
 namespace lightop::gpu {
 
@@ -19,15 +19,22 @@ struct ColumnShape {
 };
 
 struct ColumnPlan : ColumnShape {
-  int chunk_size, lanes, depth, parts;
-  int64_t slabs;
+  ColumnPlan() = default;
+  // Takes fewer parts than `most_parts` if rows are few.
+  ColumnPlan(ColumnShape shape, int chunk_size, int lanes, int64_t most_parts);
 
+  int chunk_size, lanes, depth, parts;
+  Divisor slabs, by_width;
+  int whole_steps, extra_rows;  // rows divided by parts * depth, and the remainder
+
+  int most_steps() const { return whole_steps + (extra_rows > 0); }
+  LIGHTOP_HOST_DEVICE int slab_width() const { return lanes * chunk_size; }
   LIGHTOP_HOST_DEVICE int64_t columns() const { return batches * width; }
   LIGHTOP_HOST_DEVICE int64_t tasks() const { return slabs * parts; }
 };
 
 // Aims for `blocks` blocks. The shape must not be empty, and `chunk_size` must divide its width.
-ColumnPlan plan_columns(ColumnShape shape, int chunk_size, int64_t blocks);
+ColumnPlan plan_columns(ColumnShape shape, int chunk_size, int64_t blocks, int64_t most_parts = INT32_MAX);
 
 // A plan of one part, whose slabs hold whole groups of `group_width` columns, so that one launch can both reduce
 // down them and use the result. Nothing, if such blocks would be too few and too long.

@@ -15,6 +15,9 @@ struct DeviceInfo {
   int max_shared_bytes;  // for one block
   // How many clusters of each size run at once, at one block to a multiprocessor. None before sm_90.
   int resident_clusters[kMaxClusterSize + 1];
+
+  // What each may take so that `blocks` fit on a multiprocessor. The driver keeps a kilobyte for each.
+  int shared_bytes_for(int blocks) const { return (max_shared_bytes + 1024) / blocks - 1024; }
 };
 
 // Fails, saying how to mend it, if this build cannot run on the device.

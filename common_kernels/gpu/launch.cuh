@@ -11,9 +11,6 @@
 
 namespace lightop::gpu {
 
-// What a kernel may declare statically, beside the largest dynamic allocation.
-constexpr int kStaticSharedBytes = 5 * 1024;
-
 // A second sweep goes last to first, to find the end of the first still in L2.
 enum class Order { kAscending, kDescending };
 
@@ -31,8 +28,9 @@ inline const DeviceInfo& device_of(const Launch& launch) { return device_info(la
 
 inline cudaStream_t stream_of(const Launch& launch) { return static_cast<cudaStream_t>(launch.context().stream); }
 
+// These do nothing while sizing.
 inline void fill_zero(void* data, size_t bytes, const Launch& launch) {
-  if (bytes > 0) check(cudaMemsetAsync(data, 0, bytes, stream_of(launch)), "clearing memory");
+  if (bytes > 0 && !launch.sizing()) check(cudaMemsetAsync(data, 0, bytes, stream_of(launch)), "clearing memory");
 }
 
 inline void fill_zero(const Tensor& output, const Launch& launch) {
@@ -65,8 +63,10 @@ void enqueue(const Grid& grid, const Launch& launch, const Args&... args) {
   const DeviceInfo& device = device_of(launch);
   static std::atomic<bool> shared_limit_raised[kMaxDevices];
   if (auto& raised = shared_limit_raised[launch.context().device_index]; grid.shared_bytes > 0 && !raised) {
+    cudaFuncAttributes code;
+    check(cudaFuncGetAttributes(&code, kKernel), "querying a kernel");
     check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               device.max_shared_bytes - kStaticSharedBytes),
+                               device.max_shared_bytes - code.sharedSizeBytes),
           "reserving shared memory");
     raised = true;
   }

@@ -50,9 +50,10 @@ struct Vector {
     return chunk;
   }
 
-  LIGHTOP_DEVICE float at(int64_t index, float neutral = 0) const {
-    return *this ? unpack(load_whole<1>(address(index), dtype), dtype)[0] : neutral;
+  LIGHTOP_DEVICE RawChunk<1> load_one(int64_t index) const {
+    return *this ? load_whole<1>(address(index), dtype) : RawChunk<1>{};
   }
+  LIGHTOP_DEVICE float value(const RawChunk<1>& raw, float neutral = 0) const { return unpack_or(neutral, raw)[0]; }
   // Does nothing for an absent vector.
   LIGHTOP_DEVICE void set(int64_t index, float value) const {
     if (*this) store_whole(address(index), dtype, pack(Chunk<1>{value}, dtype));

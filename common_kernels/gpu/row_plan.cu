@@ -1,8 +1,8 @@
 #include "gpu/row_plan.h"
 
+#include <algorithm>
 #include <numeric>
 
-#include "gpu/launch.cuh"
 #include "gpu/warp.cuh"
 
 namespace lightop::gpu {
@@ -21,12 +21,7 @@ std::optional<RowPlan> plan_for_cluster(int cluster_size, int64_t rows, int64_t 
   const int max_clusters = device.resident_clusters[cluster_size];
   if (threads > share.max_threads || max_clusters < period) return {};
 
-  RowPlan plan{share, static_cast<int>(rows), static_cast<int>(width)};
-  plan.cluster_size = cluster_size;
-  plan.group_threads = threads < kWarpSize ? next_power_of_two(threads) : round_up(threads, kWarpSize);
-  plan.row_threads = plan.group_threads * cluster_size;
-  plan.row_warps = plan.row_threads / kWarpSize;
-  plan.merging_lanes = std::min(next_power_of_two(plan.row_warps), kWarpSize);
+  RowPlan plan{RowTeam::of(threads, cluster_size), share, static_cast<int>(rows), static_cast<int>(width)};
 
   // Few rows spread over many multiprocessors, in whole warps.
   const int max_groups = share.max_threads / plan.group_threads;
@@ -46,7 +41,7 @@ std::optional<RowPlan> plan_for_cluster(int cluster_size, int64_t rows, int64_t 
   plan.stage_bytes = traffic.tensors * share.tensor_bytes() + (traffic.scalars ? share.scalar_bytes() : 0);
   const int useful_bytes = traffic.tensors * plan.groups * plan.width / cluster_size * 16 / share.chunk_size;
   plan.stages = std::min({1 + ceil_div(kBytesInFlight, useful_bytes), kMaxStages, plan.whole_steps + 1,
-                          (device.max_shared_bytes - kStaticSharedBytes) / plan.stage_bytes});
+                          (device.max_shared_bytes - RowTeam::kSharedBytes) / plan.stage_bytes});
   plan.ring_bytes = plan.stages * plan.stage_bytes;
   if (plan.stages == 0) return {};
   return plan;
@@ -54,7 +49,7 @@ std::optional<RowPlan> plan_for_cluster(int cluster_size, int64_t rows, int64_t 
 
 // In issue slots of the busiest scheduler. Memory time is the same for every plan, so this is what differs.
 // The figures are those of a norm with dropout, the form that is nearest to being bound by them.
-int64_t estimated_cost(const RowPlan& plan) {
+int64_t estimated_cost(const RowPlan& plan, RowTraffic traffic) {
   constexpr int kSchedulers = 4, kLanesPerLine = 8;
   constexpr int kPerElement = 14, kSetUpPerElement = 60;
   constexpr int kPerRow = 120, kPerExchange = 50, kPerClusterExchange = 80;
@@ -66,10 +61,17 @@ int64_t estimated_cost(const RowPlan& plan) {
   int step = (warps + 1) * (plan.share.elements * kPerElement + kPerRow + exchange) + kReductionLatency / plan.groups;
   // Short misaligned runs waste much of each sector that they touch.
   if (plan.ragged() && plan.group_threads < kLanesPerLine) step += step / 2;
-  return int64_t{plan.whole_steps + (plan.extra_rows > 0)} * step + warps * plan.share.elements * kSetUpPerElement;
+  return int64_t{plan.whole_steps + (plan.extra_rows > 0)} * step +
+         (traffic.parameters ? warps * plan.share.elements * kSetUpPerElement : 0);
 }
 
 }  // namespace
+
+RowTeam RowTeam::of(int threads, int cluster_size) {
+  threads = threads < kWarpSize ? next_power_of_two(threads) : round_up(threads, kWarpSize);
+  const int warps = threads * cluster_size / kWarpSize;
+  return {threads, cluster_size, threads * cluster_size, warps, std::min(next_power_of_two(warps), kWarpSize)};
+}
 
 std::optional<RowPlan> plan_rows(int64_t rows, int64_t width, const RowShare* shares, int share_count,
                                  RowTraffic traffic, const DeviceInfo& device) {
@@ -77,9 +79,10 @@ std::optional<RowPlan> plan_rows(int64_t rows, int64_t width, const RowShare* sh
   if (rows > kMaxRows) return best;
   for (const RowShare* share = shares; share < shares + share_count; ++share) {
     for (int cluster_size = 1; cluster_size <= kMaxClusterSize; cluster_size *= 2) {
-      const auto plan = plan_for_cluster(cluster_size, rows, width, *share, traffic, device);
+      auto plan = plan_for_cluster(cluster_size, rows, width, *share, traffic, device);
       if (!plan) continue;
-      if (!best || estimated_cost(*plan) < estimated_cost(*best)) best = plan;
+      plan->share_index = share - shares;
+      if (!best || estimated_cost(*plan, traffic) < estimated_cost(*best, traffic)) best = plan;
       // A lone group may leave a third of its block idle, and then smaller pieces of several rows pack better.
       if (plan->group_threads <= share->max_threads / 2) break;
     }

@@ -27,19 +27,33 @@ struct RowShare {
   LIGHTOP_HOST_DEVICE constexpr int scalar_bytes() const { return 8 * max_threads; }
 };
 
-struct RowPlan {
-  RowShare share;
-  int rows, width;
+// The one share of the builds that take any dtypes, where four float32 make a 16-byte access.
+constexpr RowShare kMixedShare{16, 4, 512};
+
+// The threads that share a row.
+struct RowTeam {
+  // At most what a RowReducer takes of shared memory.
+  static constexpr int kSharedBytes = 5 * 1024;
+
+  // `threads`, in each block, is rounded up to a power of two or to whole warps.
+  static RowTeam of(int threads, int cluster_size);
+
   int group_threads;  // in one block
-  int groups;         // in one block
   int cluster_size;
-  int clusters;
   int row_threads;    // group_threads * cluster_size
   int row_warps;      // 0 for a row that is part of a warp
   int merging_lanes;  // that add up the warps' totals: a power of two
-  int row_step;       // between one group's rows
-  int whole_steps;    // rows / row_step
-  int extra_rows;     // rows % row_step
+};
+
+struct RowPlan : RowTeam {
+  RowShare share;
+  int rows, width;
+  int share_index;  // among those offered
+  int groups;       // in one block
+  int clusters;
+  int row_step;     // between one group's rows
+  int whole_steps;  // rows / row_step
+  int extra_rows;   // rows % row_step
   // Column sums leave a partial row for each block if it can add up its groups, else for each group.
   bool merges_groups;
   int partial_rows;
@@ -50,10 +64,11 @@ struct RowPlan {
   bool ragged() const { return width % share.chunk_size != 0; }
 };
 
-// What a stage of the prefetch ring holds for each row.
 struct RowTraffic {
+  // What a stage of the prefetch ring holds for each row.
   int tensors;
   bool scalars;
+  bool parameters = true;  // that each thread loads first, for its columns
 };
 
 // The plan that should be fastest, with any of the shares. Nothing, if such rows do not fit on this device.

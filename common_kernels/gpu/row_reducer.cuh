@@ -19,50 +19,56 @@ class RowReducer {
   struct Shared {
     float4 mailboxes[2][kMailboxSlots];
   };
+  static_assert(sizeof(Shared) <= RowTeam::kSharedBytes);
 
   // The whole cluster must construct it.
-  LIGHTOP_DEVICE RowReducer(const RowPlan& plan, Shared& shared)
-      : plan_(plan), first_mailbox_(pinned_address(&shared.mailboxes[0][0] + threadIdx.y * (plan.row_warps + 1))) {
+  LIGHTOP_DEVICE RowReducer(const RowTeam& team, Shared& shared)
+      : team_(team), first_mailbox_(pinned_address(&shared.mailboxes[0][0] + threadIdx.y * (team.row_warps + 1))) {
 #if LIGHTOP_HAS_CLUSTERS
-    if (plan.cluster_size == 1) return;
+    if (team.cluster_size == 1) return;
     if (threadIdx.x < 2) ptx::init_byte_counter(mailbox(threadIdx.x));
     ptx::publish_byte_counters();
 #endif
   }
 
   // The lanes of this warp that share the row.
-  LIGHTOP_DEVICE int lanes() const { return min(plan_.group_threads, kWarpSize); }
+  LIGHTOP_DEVICE int lanes() const { return min(team_.group_threads, kWarpSize); }
 
   // Each step of a group makes one call to one of the following.
 
   LIGHTOP_DEVICE float sum(int step, float a) const {
-    if (plan_.row_warps <= 1) return sum_over_lanes(plan_.group_threads, a), a;
+    if (team_.row_warps <= 1) return sum_over_lanes(team_.group_threads, a), a;
     sum_over_lanes(kWarpSize, a);
     float total = 0;
     for_each_letter(exchange(step, {a}), [&](float4 letter) { total += letter.x; });
-    sum_over_lanes(plan_.merging_lanes, total);
+    sum_over_lanes(team_.merging_lanes, total);
     return total;
   }
 
   LIGHTOP_DEVICE float2 sum(int step, float a, float b) const {
-    if (plan_.row_warps <= 1) return sum_over_lanes(plan_.group_threads, a, b), float2{a, b};
+    if (team_.row_warps <= 1) return sum_over_lanes(team_.group_threads, a, b), float2{a, b};
     sum_over_lanes(kWarpSize, a, b);
     float2 total{};
     for_each_letter(exchange(step, {a, b}), [&](float4 letter) { total.x += letter.x, total.y += letter.y; });
-    sum_over_lanes(plan_.merging_lanes, total.x, total.y);
+    sum_over_lanes(team_.merging_lanes, total.x, total.y);
     return total;
   }
 
   // `own` has this thread's sums about a pivot that its lanes() agree on, and the count of all those lanes.
   LIGHTOP_DEVICE Moments<float> merge(int step, Moments<float> own, float inverse_count) const {
-    if (plan_.row_warps <= 1) return sum_over_lanes(plan_.group_threads, own.sum, own.squares), own;
+    if (team_.row_warps <= 1) return sum_over_lanes(team_.group_threads, own.sum, own.squares), own;
     sum_over_lanes(kWarpSize, own.sum, own.squares);
     // A whole warp's mean is a safer pivot than the few values that `own` began with.
-    own = own.about(own.pivot + own.sum * inverse_count);
-    const float4* letters = exchange(step, {own.pivot, own.sum, own.squares, own.count});
-    Moments<float> total{letters[0].x};
-    for_each_letter(letters, [&](float4 letter) { total.add({letter.x, letter.y, letter.z, letter.w}); });
-    sum_over_lanes(plan_.merging_lanes, total.sum, total.squares);
+    Moments<float> total = share_of_warps(step, own.about(own.mean(inverse_count)));
+    sum_over_lanes(team_.merging_lanes, total.sum, total.squares);
+    return total;
+  }
+
+  // `own` is the whole warp's, about its mean. The first warp must not be empty.
+  LIGHTOP_DEVICE Moments<float> merge_warps(int step, const Moments<float>& own) const {
+    if (team_.row_warps <= 1) return own;
+    Moments<float> total = share_of_warps(step, own);
+    sum_over_lanes(team_.merging_lanes, total.sum, total.squares, total.count);
     return total;
   }
 
@@ -70,13 +76,13 @@ class RowReducer {
   // row's maximum, and its sum about that.
   LIGHTOP_DEVICE float2 merge_exponentials(int step, float maximum, float sum) const {
     sum_over_lanes(lanes(), sum);
-    if (plan_.row_warps <= 1) return {maximum, sum};
+    if (team_.row_warps <= 1) return {maximum, sum};
     const float4* letters = exchange(step, {maximum, sum});
     float total = 0;
     for_each_letter(letters, [&](float4 letter) { maximum = fmaxf(maximum, letter.x); });
-    maximum = max_over_lanes(plan_.merging_lanes, maximum);
+    maximum = max_over_lanes(team_.merging_lanes, maximum);
     for_each_letter(letters, [&](float4 letter) { total += letter.y * Math::exp(letter.x - maximum); });
-    sum_over_lanes(plan_.merging_lanes, total);
+    sum_over_lanes(team_.merging_lanes, total);
     return {maximum, total};
   }
 
@@ -85,12 +91,20 @@ class RowReducer {
 
   template <class Read>
   LIGHTOP_DEVICE void for_each_letter(const float4* letters, Read read) const {
-    const int own = threadIdx.x & (plan_.merging_lanes - 1);
-    if (own < plan_.row_warps) read(letters[own]);
+    const int own = threadIdx.x & (team_.merging_lanes - 1);
+    if (own < team_.row_warps) read(letters[own]);
 #pragma unroll 1
-    for (int first = kWarpSize; first < plan_.row_warps; first += kWarpSize) {
-      if (first + own < plan_.row_warps) read(letters[first + own]);
+    for (int first = kWarpSize; first < team_.row_warps; first += kWarpSize) {
+      if (first + own < team_.row_warps) read(letters[first + own]);
     }
+  }
+
+  // This lane's share of the warps' moments, about the first one's pivot.
+  LIGHTOP_DEVICE Moments<float> share_of_warps(int step, const Moments<float>& own) const {
+    const float4* letters = exchange(step, {own.pivot, own.sum, own.squares, own.count});
+    Moments<float> total{letters[0].x};
+    for_each_letter(letters, [&](float4 letter) { total.add({letter.x, letter.y, letter.z, letter.w}); });
+    return total;
   }
 
   // Returns the letters of all the row's warps.
@@ -98,26 +112,26 @@ class RowReducer {
     const uint32_t letters = mailbox(step) + kSlotBytes;
     const uint32_t own = letters + (blockIdx.x * blockDim.x + threadIdx.x) / kWarpSize * kSlotBytes;
 #if LIGHTOP_HAS_CLUSTERS
-    if (plan_.cluster_size > 1) {
+    if (team_.cluster_size > 1) {
       exchange_in_cluster(own, mailbox(step), step >> 1 & 1, letter);
       return shared_at<float4>(letters);
     }
 #endif
     if (lane_id() == 0) *shared_at<float4>(own) = letter;
-    ptx::sync_at_barrier(threadIdx.y + 1, plan_.group_threads);
+    ptx::sync_at_barrier(threadIdx.y + 1, team_.group_threads);
     return shared_at<float4>(letters);
   }
 
 #if LIGHTOP_HAS_CLUSTERS
   LIGHTOP_DEVICE void exchange_in_cluster(uint32_t slot, uint32_t arrived, int phase, float4 letter) const {
-    if (threadIdx.x == 0) ptx::expect_bytes(arrived, plan_.row_warps * kSlotBytes);
-    if (lane_id() < plan_.cluster_size) ptx::post_to_block(lane_id(), slot, arrived, letter);
+    if (threadIdx.x == 0) ptx::expect_bytes(arrived, team_.row_warps * kSlotBytes);
+    if (lane_id() < team_.cluster_size) ptx::post_to_block(lane_id(), slot, arrived, letter);
     ptx::await_bytes(arrived, phase);
     __syncwarp();
   }
 #endif
 
-  const RowPlan& plan_;
+  const RowTeam& team_;
   uint32_t first_mailbox_;
 };
 

@@ -75,11 +75,8 @@ class RowRing {
   }
 
   LIGHTOP_DEVICE void copy_chunk(const RingInput& input, int step, int chunk, int elements) const {
-    if (Config::dtype(input.matrix) == LIGHTOP_FLOAT32) {
-      ptx::copy_async<16>(place(input.slot, chunk), source(input, step, chunk), 4 * elements);
-    } else {
-      ptx::copy_async<2 * kSize>(place(input.slot, chunk), source(input, step, chunk), 2 * elements);
-    }
+    copy_chunk_async<kSize>(place(input.slot, chunk), source(input, step, chunk), Config::dtype(input.matrix),
+                            elements);
   }
 
   // An asynchronous copy may read its whole chunk, however little of it is wanted, and in the last few rows

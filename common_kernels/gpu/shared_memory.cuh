@@ -17,6 +17,16 @@ LIGHTOP_DEVICE T* shared_at(uint32_t address) {
   return static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
+// Copies a chunk's first `elements`, and zeroes the rest.
+template <int kSize>
+LIGHTOP_DEVICE void copy_chunk_async(uint32_t target, const char* source, Dtype dtype, int elements = kSize) {
+  if (dtype == LIGHTOP_FLOAT32) {
+    ptx::copy_async<16>(target, source, 4 * elements);
+  } else {
+    ptx::copy_async<2 * kSize>(target, source, 2 * elements);
+  }
+}
+
 // Waits until at most `pending` batches, and at most kLimit, are in flight. The instruction takes a constant.
 template <int kLimit>
 LIGHTOP_DEVICE void await_copies(int pending) {

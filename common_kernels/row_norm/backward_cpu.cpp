@@ -5,7 +5,7 @@
 // Threads take bands of rows. One sweep over a row gathers the two means and the band's share of the
 // parameter gradients; a second, from cache, writes the input gradients.
 #include "generated/row_norm_backward_args.h"
-#include "row_norm/masks.h"
+#include "runtime/dropout.h"
 #include "simd/dropout.h"
 #include "simd/row_bands.h"
 
@@ -28,7 +28,7 @@ class Backward {
         grad_input_bias_(args.grad_input_bias, bands_, launch),
         grad_weight_(args.grad_weight, bands_, launch),
         grad_bias_(args.grad_bias, bands_, launch),
-        masks_(args, saved, launch.context()) {}
+        masks_(args, saved, launch.context(), /*whole_rows=*/true) {}
 
   void run(const Launch& launch) const {
     const auto sums = {&grad_input_bias_, &grad_weight_, &grad_bias_};
@@ -89,7 +89,7 @@ class Backward {
     if (!grad_y_) std::fill_n(grad_y, tile.count, 0.f);
     const Operands stored{read(saved_, tile, z), grad_y_ ? read(grad_y_, tile, grad_y) : grad_y};
     if (masks_.drops_samples) {
-      const float path = masks_.sample_multiplier(tile.row, masks_.dropout.seed());
+      const float path = masks_.row_multiplier(tile.row, masks_.dropout.seed());
       for_each_step(tile.count, [=](auto s) { s.store(grad_y, s.load(stored.grad_y) * path); });
       return {stored.z, grad_y};
     }
@@ -118,7 +118,7 @@ class Backward {
   StridedRows saved_, stats_, grad_y_, grad_sum_, grad_x_, grad_residual_;
   FloatParameter weight_;
   ColumnSum grad_input_bias_, grad_weight_, grad_bias_;
-  RowNormMasks masks_;
+  Masks masks_;
 };
 
 }  // namespace

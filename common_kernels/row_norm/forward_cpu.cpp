@@ -6,7 +6,7 @@
 #include <functional>
 
 #include "generated/row_norm_args.h"
-#include "row_norm/masks.h"
+#include "runtime/dropout.h"
 #include "runtime/moments.h"
 #include "simd/dropout.h"
 #include "simd/row_bands.h"
@@ -46,7 +46,7 @@ class Forward {
         input_bias_(args.input_bias, args.input_bias ? width_ : 0, 0, launch),
         weight_(args.weight, width_, 1, launch),
         bias_(args.bias, width_, 0, launch),
-        masks_(args, args.x, launch.context()) {}
+        masks_(args, args.x, launch.context(), /*whole_rows=*/true) {}
 
   void run(int64_t first_row, int64_t end_row) const {
     measure_then_write(
@@ -85,7 +85,7 @@ class Forward {
     for_each_tile(row, width_, [&](const Tile& tile) {
       const float* z = width_ > kTileWidth ? build(tile, buffer, scratch) : measured.last_tile;
       const float *weight = weight_.at(tile), *bias = bias_.at(tile);
-      const float path = masks_.drops_samples ? masks_.sample_multiplier(row, masks_.dropout.seed()) : 1;
+      const float path = masks_.drops_samples ? masks_.row_multiplier(row, masks_.dropout.seed()) : 1;
       float* y = destination(y_, tile, scratch);
       for_each_step(tile.count, [=](auto s) {
         const Vec normalised = (s.load(z) - mean) * rstd + correction;
@@ -120,7 +120,7 @@ class Forward {
   double inverse_width_;
   StridedRows x_, residual_, y_, sum_;
   FloatParameter input_bias_, weight_, bias_;
-  RowNormMasks masks_;
+  Masks masks_;
 };
 
 }  // namespace

@@ -28,7 +28,7 @@ bool try_resident(const Problem& problem, const std::optional<RowPlan>& plan, Ma
 void row_norm(const RowNormArgs& args, Launch& launch) {
   const int64_t rows = args.x.rows(), width = args.x.size(-1);
   if (rows == 0 || width == 0) {
-    if (!launch.sizing()) fill_zero(args.stats, launch);
+    fill_zero(args.stats, launch);
     return;
   }
   const AsMatrix x(args.x, launch), residual(args.residual, launch);
@@ -45,7 +45,7 @@ void row_norm(const RowNormArgs& args, Launch& launch) {
                                Vector(args.weight),
                                Vector(args.bias),
                                args.stats.data<float>(),
-                               RowNormMasks(args, args.x, launch.context())};
+                               Masks(args, args.x, launch.context(), /*whole_rows=*/true)};
   const Matrices activations = {problem.x, problem.residual, problem.y, problem.sum};
   const auto plan = best_plan(rows, width, uniform_dtype(activations), {args.residual ? 2 : 1, false}, launch);
   // Only run time knows the addresses, so the workspace must serve either kind of kernel.
@@ -61,7 +61,6 @@ void row_norm_backward(const RowNormBackwardArgs& args, Launch& launch) {
   const Tensor& saved_tensor = args.sum ? args.sum : args.x;
   const int64_t rows = saved_tensor.rows(), width = saved_tensor.size(-1);
   if (rows == 0 || width == 0) {
-    if (launch.sizing()) return;
     for (const Tensor& sum : {args.grad_input_bias, args.grad_weight, args.grad_bias}) fill_zero(sum, launch);
     return;
   }
@@ -85,7 +84,7 @@ void row_norm_backward(const RowNormBackwardArgs& args, Launch& launch) {
                           {},
                           {},
                           {},
-                          RowNormMasks(args, saved_tensor, launch.context())};
+                          Masks(args, saved_tensor, launch.context(), /*whole_rows=*/true)};
   const Matrices activations = {problem.saved, problem.grad_y, problem.grad_sum, problem.grad_x, problem.grad_residual};
   const auto plan = best_plan(rows, width, uniform_dtype(activations), {args.grad_sum ? 3 : 2, true}, launch);
   const int bands = streaming_partial_rows(rows, width, device_of(launch));

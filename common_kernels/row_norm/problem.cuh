@@ -3,7 +3,7 @@
 
 #include "gpu/column_sums.cuh"
 #include "gpu/row_plan.h"
-#include "row_norm/masks.h"
+#include "runtime/dropout.h"
 
 namespace lightop::gpu {
 
@@ -14,7 +14,7 @@ struct RowNormForward {
   Matrix x, residual, y, sum;
   Vector input_bias, weight, bias;
   float* stats;
-  RowNormMasks masks;
+  Masks masks;
 };
 
 struct RowNormBackward {
@@ -25,13 +25,11 @@ struct RowNormBackward {
   Matrix saved, stats, grad_y, grad_sum, grad_x, grad_residual;
   Vector weight;
   ColumnSum grad_input_bias, grad_weight, grad_bias;
-  RowNormMasks masks;
+  Masks masks;
 };
 
 // Resident kernels keep a row in registers, and so move every byte once.
 
-// Four float32 or eight 16-bit elements make a 16-byte access.
-constexpr RowShare kMixedShare{16, 4, 512};
 // The last fits in registers only beside two parameters and no sums: in the forward kernel, without a residual.
 constexpr RowShare kUniformShares[] = {{16, 8, 512}, {24, 8, 384}, {32, 8, 512}};
 constexpr int uniform_share_count(bool is_light) { return is_light ? 3 : 2; }

@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(Config::kShare.max_threads, 1)
     Chunk<kSize> n[kChunks], g[kChunks];
     unrolled<kChunks>([&](int c) { g[c] = ring.read(grad_y, c); });
     if (Config::drops_samples(p.masks)) {
-      const float path = p.masks.sample_multiplier<uint32_t>(group.row(step), seed);
+      const float path = p.masks.row_multiplier<uint32_t>(group.row(step), seed);
       unrolled<kChunks>([&](int c) { unrolled<kSize>([&](int i) { g[c][i] *= path; }); });
     }
     float sum_g = 0, sum_gn = 0;

@@ -14,17 +14,16 @@ enum class Form {
 };
 
 template <Dtype kDtype, int kShareIndex, Form kWhichForm, bool kIsRagged, bool kSubtractsMean>
-struct ResidentConfig {
+struct ResidentConfig : DtypeBuild<kDtype> {
   static constexpr RowShare kShare = kDtype == kMixedDtypes ? kMixedShare : kUniformShares[kShareIndex];
   static constexpr bool kAdds = kWhichForm == Form::kAdd;
   static constexpr bool kRagged = kIsRagged;
   static constexpr bool kCentered = kSubtractsMean;
 
-  LIGHTOP_DEVICE static Dtype dtype(const Matrix& matrix) { return kDtype == kMixedDtypes ? matrix.dtype : kDtype; }
-  LIGHTOP_DEVICE static bool drops_elements(const RowNormMasks& masks) {
+  LIGHTOP_DEVICE static bool drops_elements(const Masks& masks) {
     return kWhichForm == Form::kDropout || (kAdds && masks.drops_elements);
   }
-  LIGHTOP_DEVICE static bool drops_samples(const RowNormMasks& masks) {
+  LIGHTOP_DEVICE static bool drops_samples(const Masks& masks) {
     return kWhichForm == Form::kPlain && kCentered && masks.drops_samples;
   }
 };
@@ -33,9 +32,7 @@ struct ResidentConfig {
 template <Dtype kDtype, bool kIsForward, class Body>
 void with_resident_config(const RowPlan& plan, Form form, bool centered, Body body) {
   const Grid grid = grid_for(plan);
-  int share_index = 0;
-  while (kUniformShares[share_index].elements != plan.share.elements) ++share_index;
-  with_constant<0, 1, 2>(share_index, [&](auto share) {
+  with_constant<0, 1, 2>(plan.share_index, [&](auto share) {
     with_constant<Form::kPlain, Form::kDropout, Form::kAdd>(form, [&](auto form) {
       constexpr int kShareIndex = decltype(share)::value;
       constexpr Form kForm = decltype(form)::value;

@@ -109,7 +109,7 @@ __global__ void __launch_bounds__(Config::kShare.max_threads, 1)
       });
     });
     if (Config::drops_samples(p.masks)) {
-      const float path = p.masks.sample_multiplier<uint32_t>(group.row(step), seed);
+      const float path = p.masks.row_multiplier<uint32_t>(group.row(step), seed);
       unrolled<kChunks>([&](int c) { unrolled<kSize>([&](int i) { z[c][i] *= path; }); });
     }
     unrolled<kChunks>([&](int c) { group.store(p.y, step, c, z[c]); });

@@ -44,13 +44,13 @@ struct Place {
   LIGHTOP_DEVICE void store(const Matrix& matrix, const Values& values) const {
     if (matrix) store_some(matrix.address(row, column), matrix.dtype, elements, pack(values, matrix.dtype));
   }
-  LIGHTOP_DEVICE void apply_dropout(const RowNormMasks& masks, Values& values) const {
+  LIGHTOP_DEVICE void apply_dropout(const Masks& masks, Values& values) const {
     if (!masks.drops_elements) return;
     unaligned_mask(masks.global.first_element(row) + column, masks.dropout.seed()).apply(masks.dropout, values);
   }
-  LIGHTOP_DEVICE void apply_droppath(const RowNormMasks& masks, Values& values) const {
+  LIGHTOP_DEVICE void apply_droppath(const Masks& masks, Values& values) const {
     if (!masks.drops_samples) return;
-    const float path = masks.sample_multiplier(row, masks.dropout.seed());
+    const float path = masks.row_multiplier(row, masks.dropout.seed());
     unrolled<kSize>([&](int i) { values[i] *= path; });
   }
 };
@@ -108,12 +108,12 @@ __global__ void __launch_bounds__(kThreads) merge_moments(const __grid_constant_
     // The first round finds the mean, which is then the second's pivot.
     Moments<float> total{records[0].pivot};
     for (int round = 0; round < 2; ++round) {
-      total = {total.pivot + total.sum * p.inverse_width};
+      total = {total.mean(p.inverse_width)};
       for (int64_t i = lane_id(); i < scratch.segments; i += kWarpSize) total.add(records[i]);
       sum_over_lanes(kWarpSize, total.sum, total.squares);
     }
     if (lane_id() != 0) return;
-    const float2 stats{total.pivot + total.sum * p.inverse_width, rsqrtf(total.variance(p.inverse_width) + p.eps)};
+    const float2 stats{total.mean(p.inverse_width), rsqrtf(total.variance(p.inverse_width) + p.eps)};
     scratch.row_results[row] = stats;
     if (p.stats) p.stats[2 * row] = stats.x, p.stats[2 * row + 1] = stats.y;
   });

@@ -89,4 +89,27 @@ struct GlobalRows {
   int64_t first_sample, rows_per_sample;  // a sample is a slice along axis 0
 };
 
+// Dropout, with a mask element for each element, or droppath, with one for each sample.
+struct Masks {
+  // A sample of a 1-D tensor is an element, unless the op works on `whole_rows`.
+  template <class Args>
+  Masks(const Args& args, const Tensor& activation, const lightop_context& context, bool whole_rows)
+      : dropout(args.p, !args.droppath || args.scale_by_keep, args.seed, args.fixed_seed),
+        drops_samples(dropout.active && args.droppath && (whole_rows || activation.rank() > 1)),
+        drops_elements(dropout.active && !drops_samples),
+        global(activation, context) {}
+
+  LIGHTOP_HOST_DEVICE float sample_multiplier(int64_t sample, uint64_t seed) const {
+    return dropout.multiplier(global.first_sample + sample, seed);
+  }
+  template <class Int>
+  LIGHTOP_HOST_DEVICE float row_multiplier(Int row, uint64_t seed) const {
+    return sample_multiplier(row / static_cast<Int>(global.rows_per_sample), seed);
+  }
+
+  Dropout dropout;
+  bool drops_samples, drops_elements;
+  GlobalRows global;
+};
+
 }  // namespace lightop

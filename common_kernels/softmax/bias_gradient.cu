@@ -14,12 +14,13 @@ __global__ void __launch_bounds__(kColumnThreads, kBlocks)
                     const __grid_constant__ ColumnPlan plan) {
   using Build = ChunkBuild<LIGHTOP_FLOAT32, kSize>;
   for_each_walk(plan, [&](const ColumnWalk& walk) {
-    auto load = [&](int64_t row) {
-      return Build::load(grad_logits, rows.row(walk.batch, row - walk.batch * plan.rows), walk.column);
+    auto load = [&](Spot<1> spot) {
+      const int64_t repeat = spot[0] - walk.column - walk.batch * plan.rows;
+      return Build::load(grad_logits, rows.row(walk.batch, repeat) * plan.width + walk.column);
     };
     Chunk<kSize> total{};
-    walk.for_each_row<4>(load, [&](int64_t, const auto& raw) { add(total, Build::unpack(grad_logits, raw)); });
-    total = walk.reduce_down(ColumnTotals<kSize>{total}).sums[0];
+    walk.strand(1).for_each<4>(load, [&](Spot<1>, const auto& raw) { add(total, Build::unpack(grad_logits, raw)); });
+    total = walk.reduce_down(ColumnTotals<kSize>{total}).sums;
     if (!walk.is_leader()) return;
     if (plan.parts > 1)
       return unrolled<kSize>([&](int i) { sum.partial(walk.part, walk.flat_column + i, plan.columns()) = total[i]; });

@@ -61,14 +61,15 @@ __global__ void __launch_bounds__(kColumnThreads, kBlocks)
   constexpr int kSize = Build::kSize, kInFlight = 4;
   using Values = Chunk<kSize>;
   for_each_walk(plan, [&](const ColumnWalk& walk) {
-    auto load = [&](int64_t row) { return Build::load(p.input, row, walk.column); };
+    auto load = [&](Spot<1> spot) { return Build::load(p.input, spot[0]); };
     Exponentials<kSize> totals;
     if (phases == Phases::kApply) {
       for_each_part<kSize>(p, plan, walk,
                            [&](const Values& maximum, const Values& sum) { totals.merge({maximum, sum}); });
     } else {
-      walk.for_each_row<kInFlight>(
-          load, [&](int64_t, const auto& raw) { totals.merge({Build::unpack(p.input, raw), filled<kSize>(1)}); });
+      walk.strand(plan.width).for_each<kInFlight>(load, [&](Spot<1>, const auto& raw) {
+        totals.merge({Build::unpack(p.input, raw), filled<kSize>(1)});
+      });
     }
     totals = walk.reduce_down(totals);
     if (phases == Phases::kMeasure) return leave_records(p, plan, walk, totals.maximum, totals.sum);
@@ -79,13 +80,13 @@ __global__ void __launch_bounds__(kColumnThreads, kBlocks)
       const float sum = totals.maximum[i] == INFINITY ? NAN : totals.sum[i];
       factor[i] = p.logarithm ? logf(sum) : Math::reciprocal(sum);
     });
-    walk.for_each_row<kInFlight, Order::kDescending>(load, [&](int64_t row, const auto& raw) {
+    walk.strand(plan.width).reversed().for_each<kInFlight>(load, [&](Spot<1> spot, const auto& raw) {
       Values y = Build::unpack(p.input, raw);
       unrolled<kSize>([&](int i) {
         const float shifted = y[i] - totals.maximum[i];
         y[i] = p.logarithm ? shifted - factor[i] : Math::exp(shifted) * factor[i];
       });
-      Build::store(p.output, row, walk.column, y);
+      Build::store(p.output, spot[0], y);
     });
   });
 }
@@ -100,25 +101,23 @@ __global__ void __launch_bounds__(kColumnThreads, kBlocks)
     typename Build::Raw y, grad_y;
   };
   for_each_walk(plan, [&](const ColumnWalk& walk) {
-    auto load = [&](int64_t row) {
-      return Loaded{Build::load(p.input, row, walk.column), Build::load(p.grad_y, row, walk.column)};
-    };
+    auto load = [&](Spot<1> spot) { return Loaded{Build::load(p.input, spot[0]), Build::load(p.grad_y, spot[0])}; };
     Values sum{};
     if (phases == Phases::kApply) {
       for_each_part<kSize>(p, plan, walk, [&](const Values& part, const Values&) { add(sum, part); });
     } else {
-      walk.for_each_row<kInFlight>(load, [&](int64_t, const Loaded& loaded) {
+      walk.strand(plan.width).for_each<kInFlight>(load, [&](Spot<1>, const Loaded& loaded) {
         Values term = Build::unpack(p.grad_y, loaded.grad_y);
         if (!p.logarithm) multiply(term, Build::unpack(p.input, loaded.y));
         add(sum, term);
       });
     }
-    sum = walk.reduce_down(ColumnTotals<kSize>{sum}).sums[0];
+    sum = walk.reduce_down(ColumnTotals<kSize>{sum}).sums;
     if (phases == Phases::kMeasure) return leave_records(p, plan, walk, sum, Values{});
 
-    walk.for_each_row<kInFlight, Order::kDescending>(load, [&](int64_t row, const Loaded& loaded) {
+    walk.strand(plan.width).reversed().for_each<kInFlight>(load, [&](Spot<1> spot, const Loaded& loaded) {
       const Values y = Build::unpack(p.input, loaded.y), grad_y = Build::unpack(p.grad_y, loaded.grad_y);
-      Build::store(p.output, row, walk.column, logit_gradient(p.logarithm, y, grad_y, sum));
+      Build::store(p.output, spot[0], logit_gradient(p.logarithm, y, grad_y, sum));
     });
   });
 }
@@ -126,10 +125,8 @@ __global__ void __launch_bounds__(kColumnThreads, kBlocks)
 ColumnPlan best_plan(const SoftmaxShape& shape, int chunk_size, const DeviceInfo& device) {
   const ColumnShape columns{shape.batches, shape.keys, shape.columns};
   if (const auto whole = plan_whole_columns(columns, chunk_size, 1, device)) return *whole;
-  ColumnPlan plan = plan_columns(columns, chunk_size, kBlocks * device.multiprocessors);
   // Every part reads all the parts' records, which must stay few beside its own rows.
-  plan.parts = std::min<int64_t>(plan.parts, 1 + std::sqrt(shape.keys) / 4);
-  return plan;
+  return plan_columns(columns, chunk_size, kBlocks * device.multiprocessors, 1 + std::sqrt(shape.keys) / 4);
 }
 
 }  // namespace

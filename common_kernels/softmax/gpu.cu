@@ -13,8 +13,12 @@ namespace {
 template <class Problem>
 bool try_resident(const Problem& p, Matrices activations, RowTraffic traffic, const Launch& launch) {
   const bool mixed = uniform_dtype(activations) == kMixedDtypes;
-  const auto plan = plan_rows(p.rows, p.width, mixed ? &kMixedSoftmaxShare : kSoftmaxShares,
-                              mixed ? 1 : std::size(kSoftmaxShares), traffic, device_of(launch));
+  const RowShare* shares = mixed ? &kMixedShare : p.builds_logits() ? kAttentionShares : kPlainShares;
+  const bool needs_cluster = p.width > kPlainShares[1].elements * kPlainShares[1].max_threads;
+  const int share_count =
+      mixed ? 1 : softmax_share_count(p.builds_logits(), needs_cluster && std::is_same_v<Problem, SoftmaxForward>);
+  traffic.parameters = false;
+  const auto plan = plan_rows(p.rows, p.width, shares, share_count, traffic, device_of(launch));
   if (!can_stay_resident(plan, activations, p.attention.dropout.active ? &p.attention.global : nullptr)) return false;
   with_resident_dtype(activations, [&](auto dtype) { enqueue_resident<dtype()>(p, *plan, launch); });
   return true;
@@ -34,7 +38,7 @@ AsMatrix as_rows(const SoftmaxShape& shape, const Tensor& tensor, Launch& launch
 
 void softmax(const SoftmaxArgs& args, Launch& launch) {
   const Attention attention(args, args.x, launch.context());
-  if (args.x.elements() == 0) return launch.sizing() ? void() : fill_zero(args.stats, launch);
+  if (args.x.elements() == 0) return fill_zero(args.stats, launch);
   const SoftmaxShape shape(args.x, args.dim);
   if (shape.columns != 1) return softmax_columns(shape, args.logarithm, args.x, {}, args.y, launch);
   const AsMatrix x = as_rows(shape, args.x, launch), y = as_rows(shape, args.y, launch);
@@ -49,7 +53,7 @@ void softmax(const SoftmaxArgs& args, Launch& launch) {
 
 void softmax_backward(const SoftmaxBackwardArgs& args, Launch& launch) {
   const Attention attention(args, args.grad_y, launch.context());
-  if (args.grad_y.elements() == 0) return launch.sizing() ? void() : fill_zero(args.grad_bias, launch);
+  if (args.grad_y.elements() == 0) return fill_zero(args.grad_bias, launch);
   if (!args.grad_x && !args.grad_bias) return;
   const SoftmaxShape shape(args.grad_y, args.dim);
   if (shape.columns != 1) return softmax_columns(shape, args.logarithm, args.y, args.grad_y, args.grad_x, launch);

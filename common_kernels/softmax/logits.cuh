@@ -20,37 +20,46 @@ __device__ __noinline__ HiddenKeys<kSize> load_each_flag(const char* address, El
   return flags;
 }
 
-// The mask and the bias usually broadcast and so stay in L2. They are read directly, not prefetched. `Int` must
-// hold the number of rows and the width.
+// Here and below, `Int` must hold the number of rows and the width.
+template <class Int>
+LIGHTOP_DEVICE const char* mask_row(const Attention& attention, Int row) {
+  return attention.masked_out.data + attention.masked_out.row_offset.offset_of(std::make_unsigned_t<Int>(row));
+}
+
+template <int kSize, bool kUsuallyAligned, class Int>
+LIGHTOP_DEVICE HiddenKeys<kSize> load_hidden_keys(const Attention& attention, const char* row, Int column,
+                                                  ElementSet elements) {
+  HiddenKeys<kSize> flags{};
+  if (!elements) return flags;
+  const int64_t stride = attention.masked_out.column_stride;
+  const char* address = row + column * stride;
+  if constexpr (kUsuallyAligned) {
+    if (elements != kAllElements<kSize> || stride != 1 || !is_aligned(address, kSize)) {
+      return load_each_flag<kSize>(address, elements, stride);
+    }
+    load_words<kSize / 4>(address, flags.words);
+  } else {
+    // Whole words cover the chunk at any alignment. Flags outside the set do no harm, but may lie outside the mask.
+    const int skipped = reinterpret_cast<uintptr_t>(address) % 4;
+    const auto* words = reinterpret_cast<const uint32_t*>(address - skipped);
+    if (!attention.mask_extent.holds(words, kSize + 4)) return load_each_flag<kSize>(address, elements, stride);
+    unrolled<kSize / 4>([&](int i) { flags.words[i] = __funnelshift_r(words[i], words[i + 1], 8 * skipped); });
+  }
+  return flags;
+}
+
+// The bias usually broadcasts and so stays in L2. It is read directly, not prefetched.
 template <int kSize, class Int>
 class RowLogits {
  public:
   LIGHTOP_DEVICE RowLogits(const Attention& attention, Int row, Int width) : attention_(attention), visible_(width) {
     const std::make_unsigned_t<Int> number = row;
-    if (attention.masked_out) mask_row_ = attention.masked_out.data + attention.masked_out.row_offset.offset_of(number);
     if (attention.bias)
       bias_row_ = attention.bias.data + attention.bias.row_offset.offset_of(number) * float_bytes(attention.bias.dtype);
     if (const Causality& causality = attention.causality; causality.active) {
       const int64_t seen = causality.keys_of_first + number % static_cast<decltype(number)>(causality.queries);
       visible_ = min(max(seen, int64_t{0}), int64_t{width});
     }
-  }
-
-  // Loading the flags is apart so that several chunks' can be in flight at once.
-  LIGHTOP_DEVICE HiddenKeys<kSize> load_flags(Int column, ElementSet elements) const {
-    HiddenKeys<kSize> flags{};
-    if (!attention_.masked_out || !elements) return flags;
-    const int64_t stride = attention_.masked_out.column_stride;
-    const char* address = mask_row_ + column * stride;
-    if (elements != kAllElements<kSize> || stride != 1 || !is_aligned(address, kSize)) {
-      return load_each_flag<kSize>(address, elements, stride);
-    }
-    if constexpr (kSize == 4) {
-      flags.words[0] = *reinterpret_cast<const uint32_t*>(address);
-    } else {
-      load_words<kSize / 4>(address, flags.words);
-    }
-    return flags;
   }
 
   // Elements outside the set become minus infinity too.
@@ -79,7 +88,7 @@ class RowLogits {
   }
 
   const Attention& attention_;
-  const char *mask_row_ = nullptr, *bias_row_ = nullptr;
+  const char* bias_row_ = nullptr;
   Int visible_;
 };
 

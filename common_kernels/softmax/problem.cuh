@@ -7,6 +7,23 @@
 
 namespace lightop::gpu {
 
+// The bytes that a mask's elements lie among. Empty unless its keys are adjacent.
+struct MaskExtent {
+  MaskExtent(const Tensor& mask, int64_t key_stride) {
+    if (!mask || key_stride != 1) return;
+    begin = end = mask.data();
+    for (int axis = 0; axis < mask.rank(); ++axis)
+      (mask.stride(axis) < 0 ? begin : end) += (mask.size(axis) - 1) * mask.stride(axis);
+    ++end;
+  }
+
+  LIGHTOP_DEVICE bool holds(const void* first, int bytes) const {
+    return first >= begin && static_cast<const char*>(first) + bytes <= end;
+  }
+
+  const char *begin = nullptr, *end = nullptr;
+};
+
 // What turns scores into logits, and the dropout that follows the softmax.
 struct Attention {
   template <class Args>
@@ -14,6 +31,7 @@ struct Attention {
       : scale(args.scale),
         bias(broadcast_rows(args.bias, scores)),
         masked_out(broadcast_rows(args.masked_out, scores)),
+        mask_extent(args.masked_out, masked_out.column_stride),
         causality(args.causal, scores, context),
         dropout(args.p, true, args.seed, args.fixed_seed),
         global(scores, context) {}
@@ -22,6 +40,7 @@ struct Attention {
 
   float scale;
   StridedRows bias, masked_out;
+  MaskExtent mask_extent;
   Causality causality;
   Dropout dropout;
   GlobalRows global;
@@ -34,6 +53,7 @@ struct SoftmaxForward {
   float* stats;
   Attention attention;
 
+  bool builds_logits() const { return attention.does_anything(); }
   LIGHTOP_DEVICE float inverse_of(float sum) const { return sum == 0 && zeroes_hidden_rows ? 0 : __frcp_rn(sum); }
 };
 
@@ -44,12 +64,17 @@ struct SoftmaxBackward {
   Matrix stats, grad_y, grad_x;
   Matrix grad_logits;  // float32, for the bias's gradient to be summed from
   Attention attention;
+
+  bool builds_logits() const { return static_cast<bool>(stats); }
 };
 
 // Resident kernels keep a row in registers, and so move every byte once.
 
-constexpr RowShare kMixedSoftmaxShare{16, 4, 512};
-constexpr RowShare kSoftmaxShares[] = {{16, 8, 512}, {32, 8, 512}};
+// Building logits takes so many instructions that few lanes can be left idle.
+constexpr RowShare kAttentionShares[] = {{16, 8, 512}, {32, 8, 512}, {24, 8, 512}};
+// The last fits in registers only in the forward kernel. It is for rows that need a cluster, and halves its meetings.
+constexpr RowShare kPlainShares[] = {{16, 8, 512}, {32, 8, 512}, {64, 8, 512}};
+constexpr int softmax_share_count(bool is_attention, bool takes_widest) { return is_attention || takes_widest ? 3 : 2; }
 
 template <Dtype kDtype>
 void enqueue_resident(const SoftmaxForward& problem, const RowPlan& plan, const Launch& launch);

@@ -14,29 +14,52 @@
 namespace lightop::gpu {
 
 template <Dtype kDtype, int kShareIndex, bool kIsRagged, bool kBuildsLogits>
-struct SoftmaxConfig {
-  static constexpr RowShare kShare = kDtype == kMixedDtypes ? kMixedSoftmaxShare : kSoftmaxShares[kShareIndex];
+struct SoftmaxConfig : DtypeBuild<kDtype> {
+  static constexpr RowShare kShare =
+      kDtype == kMixedDtypes ? kMixedShare : (kBuildsLogits ? kAttentionShares : kPlainShares)[kShareIndex];
   static constexpr bool kRagged = kIsRagged, kAttention = kBuildsLogits;
-
-  LIGHTOP_DEVICE static Dtype dtype(const Matrix& matrix) { return kDtype == kMixedDtypes ? matrix.dtype : kDtype; }
 };
 
-template <class Config, class Group, class Ring, int kSize, int kChunks>
-LIGHTOP_DEVICE void read_logits(const Attention& attention, const RowPlan& plan, const Group& group, const Ring& ring,
-                                const RingInput& x, int step, Chunk<kSize> (&z)[kChunks]) {
-  if constexpr (Config::kAttention) {
-    const RowLogits<kSize, int> row(attention, group.has_row(step) ? group.row(step) : 0, plan.width);
-    HiddenKeys<kSize> flags[kChunks];
-    unrolled<kChunks>([&](int c) { flags[c] = row.load_flags(group.column(c), group.owned(c)); });
-    unrolled<kChunks>([&](int c) { z[c] = ring.read(x, c); });
-    unrolled<kChunks>([&](int c) { row.build(group.column(c), group.owned(c), flags[c], z[c]); });
-  } else {
+// The mask does not come through the ring, so its flags are loaded a step ahead.
+template <class Config, Order kOrder>
+class LogitReader {
+ public:
+  static constexpr int kSize = Config::kShare.chunk_size, kChunks = Config::kShare.chunks();
+
+  LIGHTOP_DEVICE LogitReader(const Attention& attention, const RowPlan& plan, const RowGroup<Config, kOrder>& group)
+      : attention_(attention), plan_(plan), group_(group) {
+    load_flags(0);
+  }
+
+  LIGHTOP_DEVICE void load_flags(int step) {
+    if (!Config::kAttention || !attention_.masked_out) return;
+    const char* mask = mask_row(attention_, row(step));
     unrolled<kChunks>([&](int c) {
-      z[c] = ring.read(x, c);
-      if (!group.owns_whole(c)) keep_only(group.owned(c), z[c], -INFINITY);
+      flags_[c] = load_hidden_keys<kSize, !Config::kRagged>(attention_, mask, group_.column(c), group_.owned(c));
     });
   }
-}
+
+  template <class Ring>
+  LIGHTOP_DEVICE void read(const Ring& ring, const RingInput& x, int step, Chunk<kSize> (&z)[kChunks]) const {
+    unrolled<kChunks>([&](int c) { z[c] = ring.read(x, c); });
+    if constexpr (Config::kAttention) {
+      const RowLogits<kSize, int> logits(attention_, row(step), plan_.width);
+      unrolled<kChunks>([&](int c) { logits.build(group_.column(c), group_.owned(c), flags_[c], z[c]); });
+    } else {
+      unrolled<kChunks>([&](int c) {
+        if (!group_.owns_whole(c)) keep_only(group_.owned(c), z[c], -INFINITY);
+      });
+    }
+  }
+
+ private:
+  LIGHTOP_DEVICE int row(int step) const { return group_.has_row(step) ? group_.row(step) : 0; }
+
+  const Attention& attention_;
+  const RowPlan& plan_;
+  const RowGroup<Config, kOrder>& group_;
+  HiddenKeys<kSize> flags_[kChunks] = {};
+};
 
 template <class Group, int kSize, int kChunks>
 LIGHTOP_DEVICE void drop(const Attention& attention, const RowPlan& plan, const Group& group, int step, uint64_t seed,
@@ -61,9 +84,11 @@ __global__ void __launch_bounds__(Config::kShare.max_threads, 1)
   const uint64_t seed = p.attention.dropout.seed();
   const bool logarithm = !Config::kAttention && p.logarithm;
   ring.start(request);
+  LogitReader<Config, Order::kAscending> logits(p.attention, plan, group);
   ring.drain(request, [&](int step) {
     Chunk<kSize> z[kChunks];
-    read_logits<Config>(p.attention, plan, group, ring, x, step, z);
+    logits.read(ring, x, step, z);
+    logits.load_flags(step + 1);
     float maximum = kLowestMaximum;
     unrolled<kChunks>([&](int c) { maximum = fmaxf(maximum, largest(z[c])); });
     maximum = max_over_lanes(reducer.lanes(), maximum);
@@ -115,10 +140,11 @@ __global__ void __launch_bounds__(Config::kShare.max_threads, 1)
   const uint64_t seed = p.attention.dropout.seed();
   const bool logarithm = !Config::kAttention && p.logarithm;
   ring.start(request);
+  LogitReader<Config, Order::kDescending> logits(p.attention, plan, group);
   ring.drain(request, [&](int step) {
     Chunk<kSize> probabilities[kChunks], g[kChunks];
     if (Config::kAttention) {
-      read_logits<Config>(p.attention, plan, group, ring, saved, step, probabilities);
+      logits.read(ring, saved, step, probabilities);
       const float2 stats = ring.read_scalars();
       unrolled<kChunks>([&](int c) {
         unrolled<kSize>([&](int i) { probabilities[c][i] = Math::exp(probabilities[c][i] - stats.x) * stats.y; });
@@ -128,6 +154,7 @@ __global__ void __launch_bounds__(Config::kShare.max_threads, 1)
     }
     unrolled<kChunks>([&](int c) { g[c] = ring.read(grad_y, c); });
     if (Config::kAttention) drop(p.attention, plan, group, step, seed, g);
+    logits.load_flags(step + 1);  // only now are there registers for them
 
     float sum = 0;
     unrolled<kChunks>([&](int c) { sum += projection(logarithm, probabilities[c], g[c]); });
@@ -146,28 +173,30 @@ __global__ void __launch_bounds__(Config::kShare.max_threads, 1)
 }
 
 // Calls body(SoftmaxConfig{}) with the build that suits the plan.
-template <Dtype kDtype, class Body>
+template <Dtype kDtype, bool kIsForward, class Body>
 void with_softmax_config(const RowPlan& plan, bool builds_logits, Body body) {
-  with_constant<0, 1>(int{plan.share.elements != kSoftmaxShares[0].elements}, [&](auto share) {
-    constexpr int kShareIndex = kDtype == kMixedDtypes ? 0 : decltype(share)::value;
-    with_constant<false, true>(plan.ragged(), [&](auto ragged) {
-      constexpr bool kRagged = decltype(ragged)::value;
-      builds_logits ? body(SoftmaxConfig<kDtype, kShareIndex, kRagged, true>{})
-                    : body(SoftmaxConfig<kDtype, kShareIndex, kRagged, false>{});
+  with_constant<0, 1, 2>(plan.share_index, [&](auto share) {
+    with_constant<false, true>(builds_logits, [&](auto attention) {
+      constexpr int kShareIndex = decltype(share)::value;
+      constexpr bool kAttention = decltype(attention)::value;
+      if constexpr (kShareIndex < (kDtype == kMixedDtypes ? 1 : softmax_share_count(kAttention, kIsForward))) {
+        plan.ragged() ? body(SoftmaxConfig<kDtype, kShareIndex, true, kAttention>{})
+                      : body(SoftmaxConfig<kDtype, kShareIndex, false, kAttention>{});
+      }
     });
   });
 }
 
 template <Dtype kDtype>
 void enqueue_resident(const SoftmaxForward& problem, const RowPlan& plan, const Launch& launch) {
-  with_softmax_config<kDtype>(plan, problem.attention.does_anything(), [&](auto config) {
+  with_softmax_config<kDtype, true>(plan, problem.builds_logits(), [&](auto config) {
     enqueue<softmax_resident<decltype(config)>>(grid_for(plan), launch, problem, plan);
   });
 }
 
 template <Dtype kDtype>
 void enqueue_resident(const SoftmaxBackward& problem, const RowPlan& plan, const Launch& launch) {
-  with_softmax_config<kDtype>(plan, static_cast<bool>(problem.stats), [&](auto config) {
+  with_softmax_config<kDtype, false>(plan, problem.builds_logits(), [&](auto config) {
     enqueue<softmax_backward_resident<decltype(config)>>(grid_for(plan), launch, problem, plan);
   });
 }

@@ -49,6 +49,7 @@ class Segment {
         index(task - row * segments.count),
         segments_(segments),
         attention_(attention),
+        mask_row_(attention.masked_out ? mask_row(attention, row) : nullptr),
         logits_(attention, row, segments.width) {}
 
   template <class Body>
@@ -67,7 +68,8 @@ class Segment {
   }
 
   LIGHTOP_DEVICE Values logits(const Matrix& x, const Place& place) const {
-    const HiddenKeys<kSize> flags = logits_.load_flags(place.column, place.elements);
+    const auto flags =
+        load_hidden_keys<kSize, false>(attention_, mask_row_, place.column, mask_row_ ? place.elements : 0);
     Values z = place.load(x);
     logits_.build(place.column, place.elements, flags, z);
     return z;
@@ -84,6 +86,7 @@ class Segment {
  private:
   const Segments& segments_;
   const Attention& attention_;
+  const char* mask_row_;
   RowLogits<kSize, int64_t> logits_;
 };
 

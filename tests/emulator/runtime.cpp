@@ -29,9 +29,7 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr name, int device) 
   return *value = values[name], cudaSuccess;
 }
 
-cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*)()) {
-  return attributes->ptxVersion = kCards[current].arch, cudaSuccess;
-}
+int emulated_arch() { return kCards[current].arch; }
 
 cudaError_t cudaOccupancyMaxActiveClusters(int* count, void (*)(), const cudaLaunchConfig_t* config) {
   return *count = kCards[current].multiprocessors / config->gridDim.x, cudaSuccess;

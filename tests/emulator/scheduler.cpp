@@ -124,7 +124,7 @@ void run_cluster(unsigned first_x, unsigned y, size_t shared_bytes) {
   for (Block& block : cluster) {
     block.index = {first_x++, y, 0};
     block.warps.resize(block_threads / kLanes);
-    block.statics.assign(shared_bytes > 0 ? kStaticWindow : 0, kPoison);
+    block.statics.assign(kStaticWindow, kPoison);
     block.dynamic = std::vector<char>(shared_bytes, kPoison);
   }
   for (bool ran = true; ran;) {
