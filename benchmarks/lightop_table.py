@@ -50,8 +50,7 @@ def main() -> None:
         )
     print(aligned(lines, text_columns=1))
     for path in sys.argv[1:]:
-        with Path(path).open("w") as file:
-            report.write_csv(groups, file)
+        report.write_csv(groups, Path(path))
 
 
 if __name__ == "__main__":

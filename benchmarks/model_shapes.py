@@ -15,8 +15,11 @@ from lightop._table import aligned
 BYTES_MOVED = 256 << 20
 ELEMENTWISE = ("droppath", "add_dropout", "bias_dropout_add", "bias_gelu", "bias_swiglu", "swiglu", "geglu")
 WIDTHS = (768, 4096, 22016, 1002)
-KEYS = (128, 512, 1000, 4096, 32000, 50257, 131072)
-ATTENTION_SHAPES = ((128, 16, 128, 128), (8, 16, 1024, 1024), (1, 4, 4096, 4096))
+KEYS = (128, 197, 512, 1000, 4096, 32000, 50257, 131072)
+ATTENTION_SHAPES = (
+    *((128, 16, 128, 128), (16, 12, 384, 384), (8, 16, 1024, 1024), (1, 4, 4096, 4096)),
+    *((1, 16, 64, 32768), (1, 16, 16, 131072), (64, 12, 197, 197), (8, 12, 577, 577)),
+)
 DIFFUSION_SHAPES = ((16, 320, 64, 64), (16, 640, 32, 32), (16, 1280, 16, 16), (4, 256, 256, 256), (1, 128, 1024, 1024))
 RESNET_SHAPES = ((128, 64, 112, 112), (128, 256, 56, 56), (128, 512, 28, 28), (128, 1024, 14, 14), (128, 2048, 7, 7))
 
@@ -42,8 +45,7 @@ def main() -> None:
         lines.append([ours.op, ours.shape, f"{ours.time_us:.1f}", f"{ours.time_us / ours.floor_us:.2f}", speed_up])
     print(f"Forward plus backward on {groups[0][0].device}\n{aligned(lines, text_columns=2)}")
     for path in sys.argv[1:]:
-        with Path(path).open("w") as file:
-            report.write_csv(groups, file)
+        report.write_csv(groups, Path(path))
 
 
 if __name__ == "__main__":

@@ -29,8 +29,7 @@ def main() -> None:
     print(f"Time over the floor on {groups[0][0].device}")
     print(aligned([["width", *ROW_NORMS], *([str(w), *(next(ratios) for _ in ROW_NORMS)] for w in widths)], 0))
     for path in sys.argv[1:]:
-        with Path(path).open("w") as file:
-            report.write_csv(groups, file)
+        report.write_csv(groups, Path(path))
 
 
 if __name__ == "__main__":

@@ -105,6 +105,5 @@ def _bench(arguments: argparse.Namespace) -> int:
     groups = report.measure_all(host, problems, arguments.dtype, peers)
     print(report.table(groups))
     if arguments.csv:
-        with arguments.csv.open("w") as file:
-            report.write_csv(groups, file)
+        report.write_csv(groups, arguments.csv)
     return 0

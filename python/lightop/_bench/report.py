@@ -3,7 +3,7 @@
 import csv
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import TextIO
+from pathlib import Path
 
 from tqdm import tqdm
 
@@ -51,7 +51,8 @@ def table(groups: Sequence[Sequence[Row]]) -> str:
     return f"Forward plus backward in {first.dtype} on {first.device} ({first.versions})\n{aligned(lines, 3)}"
 
 
-def write_csv(groups: Iterable[Sequence[Row]], file: TextIO) -> None:
-    writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(field.name for field in dataclasses.fields(Row))
-    writer.writerows(dataclasses.astuple(row) for group in groups for row in group)
+def write_csv(groups: Iterable[Sequence[Row]], path: Path) -> None:
+    with path.open("w") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(field.name for field in dataclasses.fields(Row))
+        writer.writerows(dataclasses.astuple(row) for group in groups for row in group)

@@ -18,7 +18,7 @@ LARGE_SHAPES = {
     "cuda": (
         # Each group takes more rows than the prefetch ring has stages, at every kind of group and share.
         *((700_001, 5), (3, 20_001, 128), (40_003, 100), (2, 4, 600, 1024), (2_500, 3072), (700, 8191)),
-        *((350, 16384), (150, 50257), (70, 131072)),
+        *((350, 16384), (150, 50257), (70, 131072), (3, 4, 577, 577)),
         # Too wide for registers.
         *((3, 200_003), (2, 1_000_000)),
     ),
