@@ -4,6 +4,7 @@
 
 #include "runtime/dispatch.h"
 #include "runtime/inference.h"
+#include "runtime/teller.h"
 
 #ifdef LIGHTOP_WITH_CUDA
 #include "gpu/device.h"
@@ -94,13 +95,16 @@ lightop_status lightop_run(const lightop_call* call, const lightop_context* cont
 lightop_status lightop_tell(const lightop_call* call, int32_t device, lightop_verdict* verdict) {
   return guarded(call, [&] {
     require_struct(verdict, sizeof *verdict, "lightop_verdict");
+    Verdict found{};
     const lightop_status status = guarded(call, [&] {
-      infer(Call(call), Inference::kInputsOnly);
+      const Call checked(call);
+      infer(checked, Inference::kInputsOnly);
       require_back_end(device);
+      found = checked.op().tell(checked, device);
     });
-    verdict->supported = verdict->profitable = status == LIGHTOP_OK;
-    std::snprintf(verdict->reason, sizeof verdict->reason, "%.511s",
-                  status == LIGHTOP_OK ? "a fused kernel covers it" : last_error);
+    verdict->supported = found.supported;
+    verdict->profitable = found.profitable;
+    std::snprintf(verdict->reason, sizeof verdict->reason, "%.511s", status == LIGHTOP_OK ? found.reason : last_error);
   });
 }
 

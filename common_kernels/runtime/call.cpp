@@ -8,9 +8,6 @@
 namespace lightop {
 namespace {
 
-// Leaves room to turn any element count into bytes, of float32 copies too.
-constexpr int64_t kMaxElements = int64_t{1} << 56;
-
 const lightop_call& checked(const lightop_call* call) {
   require_struct(call, sizeof *call, "lightop_call");
   if ((call->num_inputs && !call->inputs) || (call->num_outputs && !call->outputs) ||

@@ -6,6 +6,9 @@
 
 namespace lightop {
 
+// Leaves room to turn any element count into bytes, of float32 copies too.
+constexpr int64_t kMaxElements = int64_t{1} << 56;
+
 class Call {
  public:
   explicit Call(const lightop_call* call);

@@ -73,7 +73,9 @@ void describe(lightop_tensor& view, Dtype dtype, Pattern pattern, bool channels_
   int64_t stride = 1;
   auto lay_out = [&](int axis) {
     view.strides[axis] = stride;
-    stride *= std::max<int64_t>(view.shape[axis], 1);
+    if (__builtin_mul_overflow(stride, std::max<int64_t>(view.shape[axis], 1), &stride) || stride > kMaxElements) {
+      fail(LIGHTOP_INVALID_VALUE, "the result would have the impossible shape ", shape_text(view.shape, view.rank));
+    }
   };
   channels_last &= view.rank > 1;
   if (channels_last) lay_out(1);
@@ -151,8 +153,9 @@ void Inference::update(size_t input) const {
   const Tensor tensor = call_.input(input);
   if (!tensor || mode_ != kVerifyOutputs) return;
   for (int axis = 0; axis < tensor.rank(); ++axis) {
-    require(tensor.size(axis) <= 1 || tensor.stride(axis) != 0, call_.input_name(input),
-            " is updated in place, so its elements must not share memory, got stride 0");
+    if (tensor.size(axis) > 1 && tensor.stride(axis) == 0) {
+      refuse(call_.input_name(input), " is updated in place, so its elements must not share memory, got stride 0");
+    }
   }
 }
 
@@ -164,10 +167,10 @@ Dtype Inference::dtype_attr(const char* name, int64_t value, DtypeSet dtypes) co
 void Inference::output(size_t index, Dtype dtype, Pattern pattern, bool channels_last) const {
   if (mode_ == kDescribeOutputs && call_.output_view(index)) {
     describe(*call_.output_view(index), dtype, pattern, channels_last);
-  } else if (mode_ == kVerifyOutputs) {
+  } else {
     lightop_tensor wanted;
     describe(wanted, dtype, pattern, channels_last);
-    verify(call_.output(index), wanted, call_.output_name(index));
+    if (mode_ == kVerifyOutputs) verify(call_.output(index), wanted, call_.output_name(index));
   }
 }
 

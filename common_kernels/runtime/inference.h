@@ -48,8 +48,8 @@ class Inference {
   void output(size_t index, Dtype dtype, Pattern pattern, bool channels_last) const;
 
   template <class... Parts>
-  void require(bool holds, Parts... message) const {
-    if (!holds) fail(LIGHTOP_INVALID_VALUE, message...);
+  [[noreturn]] void refuse(Parts... message) const {
+    fail(LIGHTOP_INVALID_VALUE, message...);
   }
 
  private:

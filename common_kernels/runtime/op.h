@@ -9,6 +9,7 @@ namespace lightop {
 class Call;
 class Inference;
 class Launch;
+struct Verdict;
 
 constexpr int kMaxArguments = 16;  // of each kind: inputs, outputs, attributes
 
@@ -31,6 +32,7 @@ struct Op {
   std::initializer_list<AttrSpec> attrs;
   void (*infer)(const Call&, Inference&);
   void (*launch)(const Call&, Launch&);
+  Verdict (*tell)(const Call&, int32_t device);
 };
 
 // Sorted by name.

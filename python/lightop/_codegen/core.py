@@ -67,15 +67,11 @@ def _output_dtype(output: Output) -> str:
     return f"{output.produced_if.cpp()} ? {choice} : LIGHTOP_NONE" if output.produced_if else choice
 
 
-def _waits(expression: Expr) -> list[str]:
-    return [f"{term} == LIGHTOP_UNKNOWN" for term in dict.fromkeys(expression.unknowns())]
-
-
 def _require(check: Check) -> str:
     expectation = (check.expectation,) if isinstance(check.expectation, str) else check.expectation
     parts = (f"{check.subject} must ", *expectation, ", got ", check.value)
     message = ", ".join(part.cpp() if isinstance(part, Expr) else quoted(str(part)) for part in parts)
-    return f"rule.require({' || '.join([*_waits(check.condition), check.condition.cpp()])}, {message});"
+    return f"if (!({check.condition.cpp_is_unknown()} || {check.condition.cpp()})) rule.refuse({message});"
 
 
 def _match(op: Op, tensor: Input) -> Iterator[str]:
@@ -103,7 +99,7 @@ def _rule_body(op: Op) -> Iterator[str]:
         yield f"[[maybe_unused]] const {_CPP_TYPES[attr.kind]} {attr.name} = {value};"
     yield from (_require(check) for check in op.checks if check.condition.names().isdisjoint(derived))
     for name, extent in derived.items():
-        yield f"if (!({' || '.join(_waits(extent)) or 'false'})) {name}.extents[0] = {extent.cpp()};"
+        yield f"if (!({extent.cpp_is_unknown()})) {name}.extents[0] = {extent.cpp()};"
     yield from (_require(check) for check in op.checks if not check.condition.names().isdisjoint(derived))
     yield from (line for tensor in later for line in _match(op, tensor))
     for index, output in enumerate(op.outputs):
@@ -111,17 +107,25 @@ def _rule_body(op: Op) -> Iterator[str]:
         yield f"rule.output({index}, {_output_dtype(output)}, {_pattern(output.shape)}, {channels_last});"
 
 
-def _launch_body(op: Op) -> Iterator[str]:
+def _arguments_body(op: Op) -> Iterator[str]:
     yield f"{_struct_name(op.kernel)} args;"
     yield from (f"args.{t.name} = call.input({index});" for index, t in enumerate(op.inputs))
     yield from (f"args.{t.name} = call.output({index});" for index, t in enumerate(op.outputs))
     yield from (f"args.{a.name} = {_attr_value(a, index)};" for index, a in enumerate(op.attrs))
     yield from (f"args.{name} = {literal(value)};" for name, value in op.switches.items())
-    yield f"{op.kernel}_builds(args, launch);"
+    yield "return args;"
 
 
-def _function(signature: str, body: Iterator[str]) -> str:
-    return f"void {signature} {{\n" + "".join(f"  {line}\n" for line in body) + "}\n"
+def _functions(op: Op) -> Iterator[str]:
+    arguments = f"arguments_of_{op.name}"
+    bodies = {
+        f"void infer_{op.name}(const Call& call, Inference& rule)": _rule_body(op),
+        f"{_struct_name(op.kernel)} {arguments}(const Call& call)": _arguments_body(op),
+        f"void launch_{op.name}(const Call& call, Launch& launch)": [f"{op.kernel}_builds({arguments}(call), launch);"],
+        f"Verdict tell_{op.name}(const Call& call, int32_t device)": [f"return judge({arguments}(call), device);"],
+    }
+    for signature, body in bodies.items():
+        yield f"{signature} {{\n" + "".join(f"  {line}\n" for line in body) + "}\n"
 
 
 def _table_row(op: Op) -> str:
@@ -137,6 +141,7 @@ def _table_row(op: Op) -> str:
             braces(map(attr_spec, op.attrs)),
             f"infer_{op.name}",
             f"launch_{op.name}",
+            f"tell_{op.name}",
         ]
     )
 
@@ -148,12 +153,12 @@ def _ops_source(kernels: list[str]) -> str:
         [
             f"{BANNER}#include <cmath>\n",
             *(f'#include "generated/{kernel}_args.h"' for kernel in kernels),
-            '#include "runtime/dispatch.h"\n#include "runtime/inference.h"\n\nnamespace lightop {\n',
+            *(f'#include "runtime/{header}.h"' for header in ("dispatch", "inference", "teller")),
+            "\nnamespace lightop {\n",
             f"static_assert({most_arguments} <= kMaxArguments);",
             *(f"LIGHTOP_KERNEL({kernel}, {_struct_name(kernel)});" for kernel in kernels),
             "\nnamespace {\n",
-            *(_function(f"infer_{op.name}(const Call& call, Inference& rule)", _rule_body(op)) for op in ops),
-            *(_function(f"launch_{op.name}(const Call& call, Launch& launch)", _launch_body(op)) for op in ops),
+            *(function for op in ops for function in _functions(op)),
             "}  // namespace\n\nconst std::initializer_list<Op> kOps = {",
             *(f"    {_table_row(op)}," for op in ops),
             "};\n\n}  // namespace lightop\n",

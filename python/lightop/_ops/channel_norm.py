@@ -30,10 +30,13 @@ GROUP_STATS = Output("stats", (SAMPLES, GROUPS, 2), ("float32",), produced_if=FO
 BATCH_STATS = Output("stats", (CHANNELS, 2), ("float32",))
 
 LAYOUT = (CHANNEL_AXIS, CHANNELS_LAST)
-COMMON_CHECKS = (
-    Check(X.rank >= 2, "x", "have at least 2 axes, for samples and channels", X.rank),
+LAYOUT_CHECKS = (
     Check(CHANNEL_AXIS.equals(1) | CHANNEL_AXIS.equals(-1), "channel_axis", "be 1 or -1", CHANNEL_AXIS),
     Check(CHANNEL_AXIS.equals(1) | CHANNELS_LAST.equals(False), "channel_axis", "be 1 for channels_last", CHANNEL_AXIS),
+)
+COMMON_CHECKS = (
+    Check(X.rank >= 2, "x", "have at least 2 axes, for samples and channels", X.rank),
+    *LAYOUT_CHECKS,
     EPS_IS_USABLE,
 )
 GROUP_CHECKS = (

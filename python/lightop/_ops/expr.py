@@ -24,9 +24,12 @@ class Expr:
         """The attributes, tensors and axes that it reads."""
         raise NotImplementedError
 
-    def unknowns(self) -> tuple[str, ...]:
-        """C++ terms that may be LIGHTOP_UNKNOWN, in which case the expression must wait."""
+    def waits(self) -> tuple[str, ...]:
+        """C++ conditions, any of which means that something it needs is unknown."""
         return ()
+
+    def cpp_is_unknown(self) -> str:
+        return " || ".join(dict.fromkeys(self.waits())) or "false"
 
     def equals(self, other: Operand) -> Expr:
         return Binary(self, "==", other)
@@ -55,6 +58,12 @@ class Expr:
     def __or__(self, other: Expr) -> Expr:
         return Binary(self, "||", other)
 
+    def __add__(self, other: Operand) -> Expr:
+        return Binary(self, "+", other)
+
+    def __sub__(self, other: Operand) -> Expr:
+        return Binary(self, "-", other)
+
     def __mul__(self, other: Operand) -> Expr:
         return Binary(self, "*", other)
 
@@ -70,7 +79,8 @@ Operand = Expr | int | float
 
 _OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
     **{"==": operator.eq, "!=": operator.ne, ">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt},
-    **{"&&": operator.and_, "||": operator.or_, "*": operator.mul, "/": operator.floordiv, "%": operator.mod},
+    **{"&&": operator.and_, "||": operator.or_, "+": operator.add, "-": operator.sub},
+    **{"*": operator.mul, "/": operator.floordiv, "%": operator.mod},
 }
 
 
@@ -92,8 +102,8 @@ class Term(Expr):
     def names(self) -> frozenset[str]:
         return frozenset(self.reads)
 
-    def unknowns(self) -> tuple[str, ...]:
-        return (self.text,) if self.may_be_unknown else ()
+    def waits(self) -> tuple[str, ...]:
+        return (f"{self.text} == LIGHTOP_UNKNOWN",) if self.may_be_unknown else ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,8 +123,29 @@ class Binary(Expr):
     def names(self) -> frozenset[str]:
         return self.left.names() | (self.right.names() if isinstance(self.right, Expr) else frozenset())
 
-    def unknowns(self) -> tuple[str, ...]:
-        return self.left.unknowns() + (self.right.unknowns() if isinstance(self.right, Expr) else ())
+    def waits(self) -> tuple[str, ...]:
+        return self.left.waits() + (self.right.waits() if isinstance(self.right, Expr) else ())
+
+
+@dataclass(frozen=True, eq=False)
+class Select(Expr):
+    """One of two values, and known as soon as that one is. The condition reads attributes, which are never symbolic."""
+
+    condition: Expr
+    if_true: Expr
+    if_false: Expr
+
+    def cpp(self) -> str:
+        return f"({self.condition.cpp()} ? {self.if_true.cpp()} : {self.if_false.cpp()})"
+
+    def value(self, known: Known) -> Any:
+        return (self.if_true if self.condition.value(known) else self.if_false).value(known)
+
+    def names(self) -> frozenset[str]:
+        return self.condition.names() | self.if_true.names() | self.if_false.names()
+
+    def waits(self) -> tuple[str, ...]:
+        return (f"({self.condition.cpp()} ? {self.if_true.cpp_is_unknown()} : {self.if_false.cpp_is_unknown()})",)
 
 
 def literal(value: float) -> str:

@@ -1,0 +1,56 @@
+#include "runtime/teller.h"
+
+#include "generated/conv_args.h"
+#include "runtime/inference.h"
+
+namespace lightop {
+namespace {
+
+constexpr Verdict unsupported(const char* reason) { return {false, false, reason}; }
+
+// What a convolution's weight says about it, in either form.
+struct FilterFacts {
+  explicit FilterFacts(const ConvArgs& args)
+      : dtype((args.packed ? args.packed : args.weight).dtype()),
+        out_channels(args.packed ? args.out_channels : extent_if_known(args.weight, 0)),
+        group_channels(args.packed ? extent_if_known(args.packed, 3) : extent_if_known(args.weight, 1)),
+        is_depthwise(group_channels == 1 && out_channels == args.groups) {}
+
+  bool has_known_channels() const { return out_channels != LIGHTOP_UNKNOWN && group_channels != LIGHTOP_UNKNOWN; }
+
+  Dtype dtype;
+  int64_t out_channels, group_channels;
+  bool is_depthwise;
+};
+
+Verdict judge_cpu_conv(const ConvArgs& args) {
+  if (args.x.dtype() != LIGHTOP_FLOAT32) return unsupported("the CPU's convolution kernels take float32 only");
+  return kCovered;
+}
+
+Verdict judge_cuda_conv(const ConvArgs& args) {
+  constexpr int64_t kChannelAlignment = 8;  // tensor-core tiles load 16 bytes at a time
+  const FilterFacts filter(args);
+  if (!filter.has_known_channels()) return unsupported("the weight's channel counts are not known");
+  if (filter.is_depthwise) return kCovered;
+  if (args.groups != 1) return unsupported("on CUDA a grouped convolution must be depthwise");
+  if (args.x.dtype() == LIGHTOP_FLOAT32) return unsupported("on CUDA a dense convolution must be float16 or bfloat16");
+  if (filter.dtype != args.x.dtype()) return unsupported("on CUDA a dense convolution's weight must have x's dtype");
+  if (filter.group_channels % kChannelAlignment != 0 || filter.out_channels % kChannelAlignment != 0) {
+    return unsupported("on CUDA a dense convolution's input and output channels must be multiples of 8");
+  }
+  return kCovered;
+}
+
+}  // namespace
+
+Verdict judge(const ConvArgs& args, int32_t device) {
+  if (args.channel_axis == 1 && !args.channels_last) {
+    return unsupported("the convolution kernels need channels innermost: NHWC, or channels_last");
+  }
+  if (args.x.dtype() == LIGHTOP_UNKNOWN) return unsupported("the dtype of x is not known");
+  if (args.residual && args.residual.dtype() != args.x.dtype()) return unsupported("the residual must have x's dtype");
+  return device == LIGHTOP_CUDA ? judge_cuda_conv(args) : judge_cpu_conv(args);
+}
+
+}  // namespace lightop
