@@ -11,6 +11,7 @@ from pathlib import Path
 from . import __version__, _info
 from ._adapter_build import FRAMEWORKS
 from ._bench.workloads import WORKLOADS, Shape
+from ._explain_model import explain_model
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -51,6 +52,12 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--threads", type=int, help="CPU threads; default: the framework's")
     bench.add_argument("--csv", type=Path, metavar="FILE", help="also write the rows there")
     bench.set_defaults(run=_bench)
+
+    explain = commands.add_parser("explain", help="show what is fused in a Paddle Inference model, and why")
+    explain.add_argument("model", help="a .json or .pdmodel file, that path less its suffix, or its folder")
+    explain.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    explain.add_argument("--dtype", choices=("float32", "float16", "bfloat16"), default="float32")
+    explain.set_defaults(run=_explain)
     return parser
 
 
@@ -73,6 +80,11 @@ def _build(arguments: argparse.Namespace) -> int:
     command = [sys.executable, "-m", "lightop._adapter_build", "force" if arguments.force else "ensure"]
     frameworks = arguments.frameworks or _installed_frameworks()
     return int(any([subprocess.run([*command, name], check=False).returncode for name in frameworks]))
+
+
+def _explain(arguments: argparse.Namespace) -> int:
+    print(explain_model(Path(arguments.model), arguments.device, arguments.dtype))
+    return 0
 
 
 def parse_shapes(words: Sequence[str]) -> list[Shape]:

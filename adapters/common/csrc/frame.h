@@ -79,6 +79,13 @@ class Frame {
     return bytes;
   }
 
+  lightop_verdict tell(int32_t device) const {
+    lightop_verdict verdict{};
+    verdict.struct_size = sizeof verdict;
+    check(lightop_tell(&call_, device, &verdict));
+    return verdict;
+  }
+
   void run(const lightop_context& context) const { check(lightop_run(&call_, &context)); }
 
  private:

@@ -1,0 +1,211 @@
+"""Times Paddle Inference on two CPU threads, with oneDNN on: the stock predictor against `lightop.paddle.enable`.
+
+Usage: python benchmarks/paddle_models.py [--csv FILE] [MODEL ...]
+"""
+
+import argparse
+import csv
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import nn
+from paddle.nn import functional
+from paddle.vision import models
+
+import lightop.paddle
+
+THREADS = 2
+ROUNDS = 15
+SECONDS_PER_TURN = 0.1
+
+
+def conv_bn(channels: int, filters: int, size: int, stride: int = 1, groups: int = 1, act: Any = nn.Identity) -> Any:
+    conv = nn.Conv2D(channels, filters, size, stride, size // 2, groups=groups, bias_attr=False)
+    return nn.Sequential(conv, nn.BatchNorm2D(filters), act())
+
+
+class SqueezeExcite(nn.Layer):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.squeeze, self.excite = nn.Conv2D(channels, channels // 4, 1), nn.Conv2D(channels // 4, channels, 1)
+
+    def forward(self, x: Any) -> Any:
+        squeezed = functional.relu(self.squeeze(functional.adaptive_avg_pool2d(x, 1)))
+        return x * functional.hardsigmoid(self.excite(squeezed), slope=0.2, offset=0.5)
+
+
+class InvertedResidual(nn.Layer):
+    def __init__(self, channels: int, middle: int, filters: int, size: int, stride: int, act: Any) -> None:
+        super().__init__()
+        self.adds_input = stride == 1 and channels == filters
+        self.body = nn.Sequential(
+            conv_bn(channels, middle, 1, act=act),
+            conv_bn(middle, middle, size, stride, groups=middle, act=act),
+            conv_bn(middle, filters, 1),
+        )
+
+    def forward(self, x: Any) -> Any:
+        return x + self.body(x) if self.adds_input else self.body(x)
+
+
+class GatedConv(nn.Layer):
+    def __init__(self, channels: int, filters: int, size: int) -> None:
+        super().__init__()
+        self.conv = nn.Conv2D(channels, filters, size, padding=size // 2, bias_attr=False)
+        self.gate = SqueezeExcite(filters)
+
+    def forward(self, x: Any) -> Any:
+        y = self.conv(x)
+        return y + self.gate(y)
+
+
+class TextDetector(nn.Layer):
+    """Shaped like PaddleOCR's detector: a half-width MobileNetV3, a gated feature pyramid and a probability map."""
+
+    # Each block's middle and output channels, kernel size and stride.
+    STAGES = (
+        ((8, 8, 3, 1), (32, 16, 3, 2), (40, 16, 3, 1)),
+        ((40, 24, 5, 2), (64, 24, 5, 1), (64, 24, 5, 1)),
+        ((120, 40, 3, 2), (104, 40, 3, 1), (96, 40, 3, 1), (96, 40, 3, 1), (240, 56, 3, 1), (336, 56, 3, 1)),
+        ((336, 80, 5, 2), (480, 80, 5, 1), (480, 80, 5, 1)),
+    )
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stem, self.stages, channels = conv_bn(3, 8, 3, 2, act=nn.Hardswish), nn.LayerList(), 8
+        for depth, stage in enumerate(self.STAGES):
+            blocks = nn.Sequential()
+            for middle, filters, size, stride in stage:
+                act = nn.ReLU if depth < 2 else nn.Hardswish
+                blocks.append(InvertedResidual(channels, middle, filters, size, stride, act))
+                channels = filters
+            self.stages.append(blocks)
+        self.stages[-1].append(conv_bn(channels, 480, 1, act=nn.Hardswish))
+        self.laterals = nn.LayerList([GatedConv(width, 96, 1) for width in (16, 24, 56, 480)])
+        self.smoothers = nn.LayerList([GatedConv(96, 24, 3) for _ in self.STAGES])
+        self.head = nn.Sequential(
+            conv_bn(96, 24, 3, act=nn.ReLU),
+            *(nn.Conv2DTranspose(24, 24, 2, 2), nn.BatchNorm2D(24), nn.ReLU()),
+            *(nn.Conv2DTranspose(24, 1, 2, 2), nn.Sigmoid()),
+        )
+
+    def forward(self, x: Any) -> Any:
+        def enlarged(image: Any, factor: int) -> Any:
+            return functional.upsample(image, scale_factor=factor, mode="nearest", align_mode=1)
+
+        x, levels = self.stem(x), []
+        for depth, stage in enumerate(self.stages):
+            x = stage(x)
+            levels.append(self.laterals[depth](x))
+        for depth in (2, 1, 0):
+            levels[depth] = levels[depth] + enlarged(levels[depth + 1], 2)
+        maps = [enlarged(self.smoothers[depth](levels[depth]), 2**depth) for depth in (3, 2, 1)]
+        return self.head(paddle.concat([*maps, self.smoothers[0](levels[0])], axis=1))
+
+
+# Each with the side of the image that it is timed on.
+MODELS: dict[str, tuple[Callable[[], Any], int]] = {
+    "mobilenet_v1": (models.mobilenet_v1, 224),
+    "mobilenet_v2": (models.mobilenet_v2, 224),
+    "mobilenet_v3_small": (models.mobilenet_v3_small, 224),
+    "mobilenet_v3_large": (models.mobilenet_v3_large, 224),
+    "shufflenet_v2": (models.shufflenet_v2_x1_0, 224),
+    "resnet50": (models.resnet50, 224),
+    "text_detector": (TextDetector, 640),
+}
+
+
+def export(name: str, folder: Path, side: int | None) -> Path:
+    """Saves the model for any batch size, and for any image size if `side` is None. Returns the path less its suffix."""
+    paddle.seed(0)
+    model = MODELS[name][0]()
+    # With random weights and the initial statistics, the outputs would be nearly zero.
+    for layer in model.sublayers():
+        if isinstance(layer, nn.BatchNorm2D | nn.BatchNorm):
+            layer._momentum = 0.0
+    with paddle.no_grad():
+        model(paddle.randn([4, 3, 96, 96]))
+    model.eval()
+    paddle.jit.save(model, str(folder / name), input_spec=[paddle.static.InputSpec([None, 3, side, side])])
+    return folder / name
+
+
+def runner(prefix: Path, x: np.ndarray, with_lightop: bool) -> Callable[[], np.ndarray]:
+    config = paddle.inference.Config(f"{prefix}.json", f"{prefix}.pdiparams")
+    config.enable_onednn()
+    config.set_cpu_math_library_num_threads(THREADS)
+    config.disable_glog_info()
+    if with_lightop:
+        lightop.paddle.enable(config)
+    predictor = paddle.inference.create_predictor(config)
+    given = predictor.get_input_handle(predictor.get_input_names()[0])
+    result = predictor.get_output_handle(predictor.get_output_names()[0])
+
+    def run() -> np.ndarray:
+        given.copy_from_cpu(x)
+        predictor.run()
+        return np.asarray(result.copy_to_cpu())
+
+    return run
+
+
+def median_milliseconds(run: Callable[[], object]) -> float:
+    run()  # the other contender has just filled the caches
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < SECONDS_PER_TURN:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) * 1e3
+
+
+def measure(name: str, prefix: Path, batch: int) -> dict[str, object]:
+    side = MODELS[name][1]
+    x = np.random.default_rng(0).standard_normal((batch, 3, side, side), np.float32)
+    stock, ours = runner(prefix, x, with_lightop=False), runner(prefix, x, with_lightop=True)
+    expected = stock()
+    error = np.abs(ours() - expected).max() / np.abs(expected).max()
+    turns = [(median_milliseconds(stock), median_milliseconds(ours)) for _ in range(ROUNDS)]
+    stock_ms, lightop_ms = (statistics.median(times) for times in zip(*turns, strict=True))
+    return {
+        "model": name,
+        "input": "x".join(map(str, x.shape)),
+        "stock_ms": f"{stock_ms:.2f}",
+        "lightop_ms": f"{lightop_ms:.2f}",
+        "speedup": f"{stock_ms / lightop_ms:.2f}",
+        "error": f"{error:.1e}",
+        "threads": THREADS,
+        "paddle": paddle.__version__,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", metavar="model", help=f"by default, all: {', '.join(MODELS)}")
+    parser.add_argument("--batch", type=int, nargs="+", default=[1])
+    parser.add_argument("--csv", type=Path, metavar="FILE")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.models) - set(MODELS):
+        parser.error(f"there is no model {min(unknown)!r}")
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        for name in arguments.models or MODELS:
+            prefix = export(name, Path(folder), MODELS[name][1])
+            for batch in arguments.batch:
+                rows.append(measure(name, prefix, batch))
+                print(*(f"{key}={value}" for key, value in rows[-1].items()), flush=True)
+    if arguments.csv:
+        with arguments.csv.open("w") as file:
+            writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(rows)
+
+
+if __name__ == "__main__":
+    main()
