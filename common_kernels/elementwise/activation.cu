@@ -33,14 +33,15 @@ __global__ void __launch_bounds__(kColumnThreads, kBlocks* crowding(Build::kSize
     activate(const __grid_constant__ Problem p, const __grid_constant__ Piece piece,
              const __grid_constant__ ColumnPlan plan, const __grid_constant__ QueuePlan queue_plan) {
   constexpr int kSize = Build::kSize, kOperands = 1 + kGated, kInputs = kOperands + kIsBackward;
+  constexpr int kAhead = steps_ahead(kInputs);
   using Values = Chunk<kSize>;
   __shared__ ColumnBoard<kSize, kOperands> board;
   for_each_walk(plan, [&](const ColumnWalk& walk) {
     const Matrix* inputs[] = {&p.gate, kGated ? &p.up : &p.y, &p.y};
     // Y's layout follows the operands', and their gradients share the last.
-    auto spacing = [](const Matrix* matrix) { return Build::spacing(*matrix); };
-    const auto strand = walk.strand(spacing(inputs[0]), spacing(inputs[1]), spacing(inputs[2]), spacing(&p.grad_gate));
-    ChunkQueue<Build, steps_ahead(kInputs), 4, kInputs> queue(queue_plan, strand.reversed(kIsBackward), inputs);
+    const Strand<4> strand = walk.strand(Build::spacing(*inputs[0]), Build::spacing(*inputs[1]), Build::spacing(p.y),
+                                         Build::spacing(p.grad_gate ? p.grad_gate : p.grad_up));
+    ChunkQueue<Build, kAhead, 4, kInputs> queue(queue_plan, strand.reversed(kIsBackward), inputs);
     Values biases[kOperands] = {};
     if (p.biases[0]) {
       piece.load_biases(p.biases, walk, board);

@@ -29,13 +29,24 @@ ColumnPlan::ColumnPlan(ColumnShape shape, int chunk_size, int lanes, int64_t mos
 
 ColumnPlan plan_columns(ColumnShape shape, int chunk_size, int64_t blocks, int64_t most_parts) {
   const int64_t chunks = shape.batches * shape.width / chunk_size;
-  // Narrow slabs leave fewer partial sums, but waste more of the cache lines that they share.
-  constexpr int kElementsPerLine = 64;
-  const int usual_lanes = chunk_size == 8 && shape.width % kElementsPerLine == 0 ? 16 : 32;
   // Equal slabs, which begin on whole memory sectors.
-  const int64_t slabs = ceil_div(chunks, std::max<int64_t>(usual_lanes, lanes_for_few_rows(shape.rows) & ~1));
-  const int lanes = slabs == 1 ? chunks : round_up(ceil_div(chunks, slabs), 2);
-  return {shape, chunk_size, lanes, std::min(blocks / slabs, most_parts)};
+  auto with_lanes = [&](int64_t most_lanes) {
+    const int64_t slabs = ceil_div(chunks, std::max(most_lanes, lanes_for_few_rows(shape.rows) & ~1));
+    const int lanes = slabs == 1 ? chunks : round_up(ceil_div(chunks, slabs), 2);
+    return ColumnPlan(shape, chunk_size, lanes, std::min(blocks / slabs, most_parts));
+  };
+  auto fill = [&](const ColumnPlan& plan) { return 1.f * plan.tasks() / round_up(plan.tasks(), blocks); };
+
+  // Narrow slabs leave fewer partial sums, but waste more of the cache lines that they share. Wider ones are taken
+  // where they fill the last wave of blocks clearly better.
+  constexpr int kElementsPerLine = 64;
+  constexpr float kClearGain = 1.1f;
+  const int narrowest = chunk_size == 8 && shape.width % kElementsPerLine == 0 ? 16 : 32;
+  ColumnPlan best = with_lanes(narrowest);
+  for (int lanes = 2 * narrowest; lanes <= kColumnThreads && kClearGain * fill(best) < 1; lanes *= 2) {
+    if (const ColumnPlan wider = with_lanes(lanes); fill(wider) > kClearGain * fill(best)) best = wider;
+  }
+  return best;
 }
 
 std::optional<ColumnPlan> plan_whole_columns(ColumnShape shape, int chunk_size, int64_t group_width,
