@@ -12,6 +12,7 @@ from . import __version__, _info
 from ._adapter_build import FRAMEWORKS
 from ._bench.workloads import WORKLOADS, Shape
 from ._explain_model import explain_model
+from ._tune import command as tune
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -52,6 +53,8 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--threads", type=int, help="CPU threads; default: the framework's")
     bench.add_argument("--csv", type=Path, metavar="FILE", help="also write the rows there")
     bench.set_defaults(run=_bench)
+
+    tune.add_arguments(commands.add_parser("tune", help="find and store the fastest way to run each convolution"))
 
     explain = commands.add_parser("explain", help="show what is fused in a Paddle Inference model, and why")
     explain.add_argument("model", help="a .json or .pdmodel file, that path less its suffix, or its folder")

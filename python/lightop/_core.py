@@ -52,6 +52,26 @@ class CCall(_Sized):
     )
 
 
+_TASK = ctypes.CFUNCTYPE(None, c_void_p, c_int64)
+PARALLEL_FOR = ctypes.CFUNCTYPE(None, c_void_p, c_int64, _TASK, c_void_p)
+
+
+class CContext(_Sized):
+    _fields_ = (
+        ("device", c_int32),
+        ("device_index", c_int32),
+        ("stream", c_void_p),
+        ("workspace", c_void_p),
+        ("workspace_size", c_size_t),
+        ("parallel_for", PARALLEL_FOR),
+        ("pool", c_void_p),
+        ("cpu_isa", c_int32),
+        ("shard_rank", c_int32),
+        ("global_shape", POINTER(c_int64)),
+        ("shard_offset", POINTER(c_int64)),
+    )
+
+
 class CVerdict(_Sized):
     _fields_ = (("supported", c_int32), ("profitable", c_int32), ("reason", c_char * 512))
 

@@ -1,13 +1,13 @@
 """Calls lightop.h directly. Every output and workspace is poisoned and has guard bytes round it."""
 
-import ctypes
 import importlib.util
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import POINTER, byref, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import byref, c_size_t
 
 import numpy as np
 
 from lightop import _core
+from lightop._core import CContext
 from lightop._ops import OPS
 from lightop._ops.declaration import DTYPES, FOR_BACKWARD
 
@@ -19,27 +19,8 @@ GUARD_BYTES = 256
 POISON = 0xFF  # NaN in every float format
 EMULATED_CARDS = ("tiny_ampere", "small_hopper", "h100")  # by device index; see tests/emulator/runtime.cpp
 
-TASK = ctypes.CFUNCTYPE(None, c_void_p, c_int64)
-PARALLEL_FOR = ctypes.CFUNCTYPE(None, c_void_p, c_int64, TASK, c_void_p)
 
-
-class CContext(_core._Sized):
-    _fields_ = (
-        ("device", c_int32),
-        ("device_index", c_int32),
-        ("stream", c_void_p),
-        ("workspace", c_void_p),
-        ("workspace_size", c_size_t),
-        ("parallel_for", PARALLEL_FOR),
-        ("pool", c_void_p),
-        ("cpu_isa", c_int32),
-        ("shard_rank", c_int32),
-        ("global_shape", POINTER(c_int64)),
-        ("shard_offset", POINTER(c_int64)),
-    )
-
-
-@PARALLEL_FOR
+@_core.PARALLEL_FOR
 def backwards_on_three_threads(_pool, count, task, closure):
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda index: task(closure, index), reversed(range(count))))
