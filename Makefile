@@ -45,7 +45,8 @@ format: .envs/tools/installed
 
 # Needs nvcc, but no GPU.
 cuda: .envs/tools/installed
-	PATH="$(CURDIR)/$(TOOLS):$$PATH" cmake -S common_kernels -B build/cuda -G Ninja -DLIGHTOP_CUDA_ARCHS=80,90 -DLIGHTOP_WERROR=ON
+	PATH="$(CURDIR)/$(TOOLS):$$PATH" cmake -S common_kernels -B build/cuda -G Ninja -DLIGHTOP_CUDA_ARCHS=80,90 -DLIGHTOP_WERROR=ON \
+		-DPython_EXECUTABLE=$(CURDIR)/$(TOOLS)/python
 	$(TOOLS)/cmake --build build/cuda --parallel $(JOBS)
 
 # Runs the CUDA kernels on the CPU, under the address sanitizer. Needs neither nvcc nor a GPU.
@@ -76,8 +77,9 @@ build/wheel/built: $(SOURCES) | .envs/torch/bin/python
 	.envs/$*/bin/python -m pip install -q --force-reinstall --no-deps $(WHEEL)
 	touch $@
 
-.envs/tools/installed: requirements/tools.txt | .envs/tools/bin/python
+.envs/tools/installed: requirements/tools.txt requirements/cutlass.txt | .envs/tools/bin/python
 	$(TOOLS)/python -m pip install -q -r $<
+	$(TOOLS)/python -m pip install -q --no-deps -r requirements/cutlass.txt
 	touch $@
 
 .envs/%/bin/python:

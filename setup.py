@@ -98,6 +98,7 @@ setup(
     package_dir=package_folders(),
     package_data={"": ["py.typed", "*.h", "csrc/*.h", "csrc/*.cpp"]},
     include_package_data=False,
+    setup_requires=(ROOT / "requirements/cutlass.txt").read_text().split() if cuda_archs() else [],
     ext_modules=[Extension("lightop.lib.liblightop", sources=[])],
     cmdclass={"build_ext": BuildKernels, "bdist_wheel": WheelForAnyPython},
 )

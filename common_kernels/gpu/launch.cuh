@@ -71,7 +71,8 @@ void enqueue(const Grid& grid, const Launch& launch, const Args&... args) {
     raised = true;
   }
 
-  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
+  cudaLaunchAttribute cluster{};
+  cluster.id = cudaLaunchAttributeClusterDimension;
   cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster_size), 1, 1};
   const cudaLaunchConfig_t config{grid.blocks,       grid.threads, static_cast<size_t>(grid.shared_bytes),
                                   stream_of(launch), &cluster,     grid.cluster_size > 1 ? 1u : 0u};

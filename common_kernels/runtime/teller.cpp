@@ -1,6 +1,6 @@
 #include "runtime/teller.h"
 
-#include "generated/conv_args.h"
+#include "conv/gpu_coverage.h"
 #include "runtime/inference.h"
 
 namespace lightop {
@@ -29,14 +29,21 @@ Verdict judge_cpu_conv(const ConvArgs& args) {
 }
 
 Verdict judge_cuda_conv(const ConvArgs& args) {
-  constexpr int64_t kChannelAlignment = 8;  // tensor-core tiles load 16 bytes at a time
   const FilterFacts filter(args);
   if (!filter.has_known_channels()) return unsupported("the weight's channel counts are not known");
-  if (filter.is_depthwise) return kCovered;
+  if (filter.is_depthwise) {
+    const Tensor& weight = args.packed ? args.packed : args.weight;
+    const int64_t rows = extent_if_known(weight, args.packed ? 1 : 2),
+                  columns = extent_if_known(weight, args.packed ? 2 : 3);
+    if (has_fast_gpu_depthwise(filter.out_channels, rows, columns, args)) return kCovered;
+    return {true, false,
+            "on CUDA a depthwise convolution is fast only at 3x3 or 5x5, stride 1 or 2, undilated, with an even number "
+            "of channels"};
+  }
   if (args.groups != 1) return unsupported("on CUDA a grouped convolution must be depthwise");
   if (args.x.dtype() == LIGHTOP_FLOAT32) return unsupported("on CUDA a dense convolution must be float16 or bfloat16");
   if (filter.dtype != args.x.dtype()) return unsupported("on CUDA a dense convolution's weight must have x's dtype");
-  if (filter.group_channels % kChannelAlignment != 0 || filter.out_channels % kChannelAlignment != 0) {
+  if (filter.group_channels % kDenseChannelMultiple != 0 || filter.out_channels % kDenseChannelMultiple != 0) {
     return unsupported("on CUDA a dense convolution's input and output channels must be multiples of 8");
   }
   return kCovered;

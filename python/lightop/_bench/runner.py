@@ -85,20 +85,27 @@ def measure(host: Host, problem: Problem, dtype: str, peers: Sequence[str]) -> l
     gpus = [host.gpu_seconds(step) for step in steps]
     floor = workload.floor_tensors * math.prod(shape) * DTYPE_BYTES[dtype] / host.bytes_per_second
     return [
-        Row(
-            op=workload.op,
-            shape=problem.shape_text,
-            dtype=dtype,
-            contender=name,
-            gpu_us=gpu and round(gpu * 1e6, 1),
-            wall_us=round(wall * 1e6, 1),
-            floor_us=round(floor * 1e6, 2),
-            max_error=float(f"{errors[name]:.2g}"),
-            device=host.device_name(),
-            versions=f"lightop {__version__}, {host.framework} {host.library.__version__}",
-        )
+        make_row(host, workload.op, problem.shape_text, dtype, name, gpu, wall, floor, errors[name])
         for name, gpu, wall in zip(contenders, gpus, walls, strict=True)
     ]
+
+
+def make_row(
+    host: Host, op: str, shape: str, dtype: str, name: str, gpu: float | None, wall: float, floor: float, error: float
+) -> Row:
+    """Times are in seconds."""
+    return Row(
+        op=op,
+        shape=shape,
+        dtype=dtype,
+        contender=name,
+        gpu_us=gpu and round(gpu * 1e6, 1),
+        wall_us=round(wall * 1e6, 1),
+        floor_us=round(floor * 1e6, 2),
+        max_error=float(f"{error:.2g}"),
+        device=host.device_name(),
+        versions=f"lightop {__version__}, {host.framework} {host.library.__version__}",
+    )
 
 
 def _leaves(workload: Workload, tensors: Tensors) -> list[Any]:
