@@ -56,6 +56,16 @@ class BatchNorm3dBase(_BatchNormBase, flow.nn.BatchNorm3d):
     pass
 
 
+class Conv2dBase(flow.nn.Conv2d):
+    def pads_with(self) -> str:
+        return str(self.padding_mode)
+
+    def conv_arguments(self) -> dict[str, Any]:
+        if self.channel_pos != "channels_first":
+            raise ValueError("lightop.Conv2dBiasAct: ONEFLOW_ENABLE_NHWC must be off, since it reorders the weight")
+        return {"stride": self.stride, "padding": self.padding, "dilation": self.dilation, "groups": self.groups}
+
+
 def merge_last_axes(tensor: Tensor, count: int) -> Tensor:
     return tensor.flatten(tensor.ndim - count)
 

@@ -89,6 +89,21 @@ class BatchNorm3dBase(_BatchNormBase, paddle.nn.BatchNorm3D):
     pass
 
 
+class Conv2dBase(paddle.nn.Conv2D):
+    def pads_with(self) -> str:
+        return str(self._padding_mode)
+
+    def conv_arguments(self) -> dict[str, Any]:
+        explicit = self._padding_algorithm == "EXPLICIT"
+        return {
+            "stride": self._stride,
+            "padding": self._updated_padding if explicit else self._padding_algorithm.lower(),
+            "dilation": self._dilation,
+            "groups": self._groups,
+            "data_format": self._data_format,
+        }
+
+
 def merge_last_axes(tensor: Tensor, count: int) -> Tensor:
     return tensor.flatten(-count) if tensor.ndim >= count else tensor
 

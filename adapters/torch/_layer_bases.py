@@ -61,6 +61,14 @@ class BatchNorm3dBase(_BatchNormBase, torch.nn.BatchNorm3d):
     pass
 
 
+class Conv2dBase(torch.nn.Conv2d):
+    def pads_with(self) -> str:
+        return str(self.padding_mode)
+
+    def conv_arguments(self) -> dict[str, Any]:
+        return {"stride": self.stride, "padding": self.padding, "dilation": self.dilation, "groups": self.groups}
+
+
 def merge_last_axes(tensor: Tensor, count: int) -> Tensor:
     return tensor.flatten(-count)
 

@@ -97,6 +97,12 @@ def dtype_name(dtype: object) -> str:
     return name if name in DTYPES[1:] else "other"
 
 
+def device_kind(device: object) -> str:
+    """The core's name for a framework's device, or for a name such as "gpu:0"."""
+    kind = str(device).removeprefix("Place(").rstrip(")").partition(":")[0]
+    return "cuda" if kind == "gpu" else kind
+
+
 @dataclass(frozen=True)
 class TensorType:
     """A tensor without its data. An extent of None is unknown."""
@@ -140,12 +146,17 @@ def _views(tensors: Sequence[TensorType | None]) -> list[CTensor | None]:
     return [None if tensor is None else tensor.view() for tensor in tensors]
 
 
-def output_dtypes(op: Op, inputs: Sequence[TensorType | None], attrs: Mapping[str, Any]) -> list[str | None]:
-    """Checks a call. An output that it does not produce gets None."""
+def infer(op: Op, inputs: Sequence[TensorType | None], attrs: Mapping[str, Any]) -> list[CTensor]:
+    """Checks a call, and describes its outputs."""
     outputs = [CTensor() for _ in op.outputs]
     call = make_call(op, _views(inputs), outputs, attrs)
     check(library().lightop_infer(ctypes.byref(call)))
-    return [DTYPES[output.dtype] if output.dtype else None for output in outputs]
+    return outputs
+
+
+def output_dtypes(op: Op, inputs: Sequence[TensorType | None], attrs: Mapping[str, Any]) -> list[str | None]:
+    """Checks a call. An output that it does not produce gets None."""
+    return [DTYPES[output.dtype] if output.dtype else None for output in infer(op, inputs, attrs)]
 
 
 def tell(op: Op, inputs: Sequence[TensorType | None], attrs: Mapping[str, Any], device: str) -> CVerdict:

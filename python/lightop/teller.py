@@ -1,12 +1,13 @@
 """Can a kernel of this build run a problem, and is it worth it? The rules live in the core."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from . import _core
+from ._conv_options import conv_attributes
 from ._ops import OPS
 
-__all__ = ["Verdict", "layernorm", "rmsnorm"]
+__all__ = ["Verdict", "conv2d", "layernorm", "rmsnorm"]
 
 
 class Verdict(NamedTuple):
@@ -29,12 +30,40 @@ def rmsnorm(x_shape: Sequence[int | None], *, dtype: object, device: object, eps
     return _row_norm("rmsnorm", x_shape, dtype, device, eps)
 
 
+def conv2d(
+    x_shape: Sequence[int | None],
+    weight_shape: Sequence[int | None],
+    *,
+    dtype: object,
+    device: object,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] | str = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    act: str = "identity",
+    act_param: float | None = None,
+    residual: bool = False,
+    data_format: str = "NCHW",
+    channels_last: bool = False,
+) -> Verdict:
+    """The verdict on `conv2d_bias_act` with every tensor of `dtype`.
+
+    `residual` says whether there is one, and `channels_last` whether an "NCHW" x is stored so, as PyTorch's can be.
+    """
+    try:
+        attrs = conv_attributes(stride, padding, dilation, groups, act, act_param, data_format, channels_last)
+    except (TypeError, ValueError) as error:
+        return Verdict(False, False, str(error))
+    x, weight, addend = (
+        _core.TensorType(tuple(shape), _core.dtype_name(dtype)) for shape in (x_shape, weight_shape, [None] * 4)
+    )
+    return _ask("conv2d_bias_act", [x, weight, None, addend if residual else None], attrs._asdict(), device)
+
+
 def _row_norm(op: str, x_shape: Sequence[int | None], dtype: object, device: object, eps: float) -> Verdict:
-    x = _core.TensorType(tuple(x_shape), _core.dtype_name(dtype))
-    verdict = _core.tell(OPS[op], [x], {"eps": eps}, _device_kind(device))
+    return _ask(op, [_core.TensorType(tuple(x_shape), _core.dtype_name(dtype))], {"eps": eps}, device)
+
+
+def _ask(op: str, inputs: Sequence[_core.TensorType | None], attrs: Mapping[str, object], device: object) -> Verdict:
+    verdict = _core.tell(OPS[op], inputs, attrs, _core.device_kind(device))
     return Verdict(bool(verdict.supported), bool(verdict.profitable), verdict.reason.decode())
-
-
-def _device_kind(device: object) -> str:
-    kind = str(device).removeprefix("Place(").rstrip(")").partition(":")[0]
-    return "cuda" if kind == "gpu" else kind

@@ -1,4 +1,4 @@
-"""Each op's layer against its oracle. The row norms' have a file of their own."""
+"""Each op's layer against its oracle. The row norms' and the convolution's have files of their own."""
 
 import copy
 import enum
@@ -19,8 +19,9 @@ each_layer = pytest.mark.parametrize("layer_spec", LAYERS.values(), ids=str)
 
 def test_every_op_has_a_function_and_a_layer(eager_framework):
     wrapped = {*ROW_NORM_LAYERS.values(), *(layer.op for layer in LAYERS.values())}
-    assert set(eager_framework.api.functional.__all__) == set(SPECS) == wrapped
-    assert set(eager_framework.api.nn.__all__) == {*ROW_NORM_LAYERS, *LAYERS} == lightop._TORCH_LAYERS
+    assert set(eager_framework.api.functional.__all__) == {*SPECS, "conv2d_bias_act"}
+    assert set(SPECS) == wrapped
+    assert set(eager_framework.api.nn.__all__) == {*ROW_NORM_LAYERS, *LAYERS, "Conv2dBiasAct"} == lightop._TORCH_LAYERS
 
 
 @each_layer

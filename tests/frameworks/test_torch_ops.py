@@ -24,7 +24,7 @@ def tensors_for(case, device):
     return {name: driver.tensor(array, name in case.wanted) for name, array in case.tensors.items()}
 
 
-@pytest.mark.parametrize("op", FORWARD_OPS, ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [op for op in FORWARD_OPS if op.backward], ids=lambda op: op.name)
 @pytest.mark.parametrize("with_optional", [True, False])
 def test_opcheck(device, op, with_optional):
     spec = SPECS[op.name.removesuffix("_eval")]

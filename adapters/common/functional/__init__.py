@@ -4,6 +4,7 @@ This package is installed under each adapter, where `.._backend` is that framewo
 """
 
 from ._channel_norm import bn_act, bn_relu, celu_gn, gn_silu, groupnorm
+from ._conv import conv2d_bias_act
 from ._elementwise import add_dropout, bias_dropout_add, bias_gelu, bias_swiglu, droppath, geglu, swiglu
 from ._row_norm import (
     layernorm,
@@ -26,6 +27,7 @@ __all__ = [
     "bn_act",
     "bn_relu",
     "celu_gn",
+    "conv2d_bias_act",
     "droppath",
     "geglu",
     "gn_silu",

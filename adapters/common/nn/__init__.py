@@ -12,6 +12,7 @@ from ._channel_norm import (
     GNSilu,
     GroupNorm,
 )
+from ._conv import Conv2dBiasAct
 from ._elementwise import AddDropout, DropPath, FuseBiasDropoutAdd, FuseBiasGelu, FuseBiasSwiGLU, GeGLU, SwiGLU
 from ._row_norm import (
     LayerNorm,
@@ -29,6 +30,7 @@ from ._softmax import FusedScaleMaskSoftmax, FusedScaleMaskSoftmaxDropout, FuseL
 __all__ = [
     "AddDropout",
     "CeluGN",
+    "Conv2dBiasAct",
     "DropPath",
     "FuseBatchNormAct2d",
     "FuseBatchNormRelu1d",

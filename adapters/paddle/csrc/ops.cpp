@@ -198,11 +198,12 @@ constexpr EntryPoints kEntryPoints{
       return PaddleCall(op_specs()[kOp], kIsGradient, attrs).infer_dtypes(dtypes);
     }};
 
-// Without a second gradient op, Paddle would silently treat gradients as constants.
+// Stands for the first derivative that an op lacks. Without it, Paddle would silently treat the results as constants.
 template <size_t kOp>
-void refuse_double_backward(paddle::CustomOpKernelContext*) {
-  with_paddle_errors(
-      [] { throw Refusal(LIGHTOP_UNSUPPORTED, no_gradient_message(op_specs()[op_specs()[kOp].gradient.op])); });
+void refuse_gradient(paddle::CustomOpKernelContext*) {
+  const int gradient = op_specs()[kOp].gradient.op;
+  const OpSpec& op = op_specs()[gradient == kNone ? kOp : gradient];
+  with_paddle_errors([&] { throw Refusal(LIGHTOP_UNSUPPORTED, no_gradient_message(op)); });
 }
 
 std::string input_name(const InputSpec& input) { return input.optional ? paddle::Optional(input.name) : input.name; }
@@ -217,7 +218,7 @@ std::vector<std::string> attr_declarations(const OpSpec& op) {
   return declarations;
 }
 
-void register_op(const OpSpec& op, EntryPoints forward, EntryPoints backward, paddle::KernelFunc double_backward) {
+void register_op(const OpSpec& op, EntryPoints forward, EntryPoints backward, paddle::KernelFunc refusal) {
   if (op.is_gradient) return;
   using Names = std::vector<std::string>;
   using InPlace = std::unordered_map<std::string, std::string>;
@@ -239,9 +240,14 @@ void register_op(const OpSpec& op, EntryPoints forward, EntryPoints backward, pa
     if (input.is_mutable) in_place[input_name(input)] = outputs.emplace_back("new_" + input_name(input));
   }
   define(0, inputs, outputs, forward, in_place);
-  if (op.gradient.op == kNone) return;
 
   Names sources, targets;
+  if (op.gradient.op == kNone) {
+    sources = inputs;
+    for (const std::string& name : outputs) sources.push_back(paddle::Grad(name));
+    for (const std::string& name : inputs) targets.push_back(paddle::Grad(name));
+    return define(1, sources, targets, {refusal, nullptr, nullptr});
+  }
   for (const Source& source : op.gradient.sources) {
     const std::string& name = (source.kind == Source::kInput ? inputs : outputs)[source.index];
     sources.push_back(source.kind == Source::kOutputGrad ? paddle::Grad(name) : name);
@@ -252,13 +258,12 @@ void register_op(const OpSpec& op, EntryPoints forward, EntryPoints backward, pa
   Names second_sources, second_targets;
   for (const std::string& name : targets) second_sources.push_back(paddle::Grad(name));
   for (const std::string& name : sources) second_targets.push_back(paddle::Grad(name));
-  define(2, second_sources, second_targets, {double_backward, nullptr, nullptr});
+  define(2, second_sources, second_targets, {refusal, nullptr, nullptr});
 }
 
 template <size_t... kOps>
 bool register_ops(std::index_sequence<kOps...>) {
-  (register_op(op_specs()[kOps], kEntryPoints<kOps, false>, kEntryPoints<kOps, true>, refuse_double_backward<kOps>),
-   ...);
+  (register_op(op_specs()[kOps], kEntryPoints<kOps, false>, kEntryPoints<kOps, true>, refuse_gradient<kOps>), ...);
   return true;
 }
 

@@ -155,7 +155,9 @@ class CDriver(Driver):
         visible = [
             output.name
             for output in op.outputs
-            if output.differentiable is True or (output.differentiable and attrs.get(output.differentiable.name))
+            if op.backward is None
+            or output.differentiable is True
+            or (output.differentiable and attrs.get(output.differentiable.name))
         ]
         result = Result([produced[name] for name in visible], {}, {name: produced[name] for name in case.updated})
         if case.wanted:

@@ -1,0 +1,83 @@
+"""OneFlow's own convolution and activations, and what decides whether a call uses them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import oneflow as flow
+import oneflow.nn.functional as F
+
+from .._conv_options import ConvAttributes
+from ._backend import Dtype, Tensor, wants_gradient
+
+Function = TypeVar("Function")
+
+FLOATS = (flow.float32, flow.float16, flow.bfloat16)
+ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
+    "identity": lambda x, _: x,
+    "relu": lambda x, _: F.relu(x),
+    "relu6": lambda x, _: F.hardtanh(x, 0.0, 6.0),
+    "clipped_relu": lambda x, ceiling: F.hardtanh(x, 0.0, ceiling),
+    "leaky_relu": lambda x, slope: F.leaky_relu(x, slope),
+    "softrelu": lambda x, _: F.softplus(x),
+    "abs": lambda x, _: x.abs(),
+    "power": lambda x, exponent: x.pow(exponent),
+    "sigmoid": lambda x, _: x.sigmoid(),
+    "tanh": lambda x, _: x.tanh(),
+    "silu": lambda x, _: F.silu(x),
+    "gelu": lambda x, _: F.gelu(x),
+    "gelu_tanh": lambda x, _: F.gelu(x, approximate="tanh"),
+    "hardswish": lambda x, _: F.hardswish(x),
+    "hardsigmoid": lambda x, slope: F.hardtanh(x.float() * slope + 0.5, 0.0, 1.0),
+}
+
+
+def constant_in_graphs(function: Function) -> Function:
+    return function
+
+
+def _device(tensor: Tensor) -> str:
+    return str(tensor.placement.type if tensor.is_global else tensor.device)
+
+
+def describe(tensors: Sequence[Tensor | None], attrs: ConvAttributes) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """Each tensor's (shape, dtype, device), and the attributes."""
+    return tuple([None if t is None else (tuple(t.shape), t.dtype, _device(t)) for t in tensors]), attrs
+
+
+def may_need_gradient(tensors: Sequence[Tensor | None]) -> bool:
+    return any(map(wants_gradient, tensors))
+
+
+def autocast_operand_dtype(x: Tensor) -> Dtype | None:
+    """What autocast would cast a convolution's operands to. None outside it."""
+    if not flow.is_autocast_enabled():
+        return None
+    return flow.get_autocast_cpu_dtype() if _device(x).startswith("cpu") else flow.get_autocast_gpu_dtype()
+
+
+def computes_in_16_bits(x: Tensor) -> bool:
+    return not _device(x).startswith("cpu")
+
+
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, attrs: ConvAttributes) -> Tensor:
+    x = x if attrs.channel_axis == 1 else x.permute(0, 3, 1, 2)
+    top, bottom = attrs.pads(0, x.shape[2], weight.shape[2])
+    left, right = attrs.pads(1, x.shape[3], weight.shape[3])
+    if top != bottom or left != right:
+        x, top, left = F.pad(x, (left, right, top, bottom)), 0, 0
+    y = F.conv2d(x, weight, bias, attrs.strides, [top, left], attrs.dilations, attrs.groups)
+    return y if attrs.channel_axis == 1 else y.permute(0, 2, 3, 1)
+
+
+def shaped_like(residual: Tensor, y: Tensor) -> Tensor:
+    return residual  # every extent was known when the core checked it
+
+
+def zeros(shape: Sequence[int], beside: Tensor) -> Tensor:
+    if beside.is_global:
+        return flow.zeros(shape, placement=beside.placement, sbp=[flow.sbp.broadcast] * len(beside.sbp))
+    return flow.zeros(shape, device=beside.device)
+
+
+def laid_out(y: Tensor, attrs: ConvAttributes) -> Tensor:
+    return y.contiguous()

@@ -1,0 +1,87 @@
+"""Paddle's own convolution and activations, and what decides whether a call uses them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import paddle
+import paddle.nn.functional as F
+from paddle.base import core
+
+from .._conv_options import ConvAttributes
+from ._backend import Dtype, Tensor
+
+Function = TypeVar("Function")
+
+FLOATS = (paddle.float32, paddle.float16, paddle.bfloat16)
+ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
+    "identity": lambda x, _: x,
+    "relu": lambda x, _: F.relu(x),
+    "relu6": lambda x, _: F.relu6(x),
+    "clipped_relu": lambda x, ceiling: F.hardtanh(x, 0.0, ceiling),
+    "leaky_relu": lambda x, slope: F.leaky_relu(x, slope),
+    "softrelu": lambda x, _: F.softplus(x),
+    "abs": lambda x, _: paddle.abs(x),
+    "power": lambda x, exponent: paddle.pow(x, exponent),
+    "sigmoid": lambda x, _: F.sigmoid(x),
+    "tanh": lambda x, _: paddle.tanh(x),
+    "silu": lambda x, _: F.silu(x),
+    "gelu": lambda x, _: F.gelu(x),
+    "gelu_tanh": lambda x, _: F.gelu(x, approximate=True),
+    "hardswish": lambda x, _: F.hardswish(x),
+    "hardsigmoid": lambda x, slope: F.hardsigmoid(x, slope, 0.5),
+}
+
+
+def constant_in_graphs(function: Function) -> Function:
+    return function
+
+
+def _device(tensor: Tensor) -> str:
+    return str(tensor.place if paddle.in_dynamic_mode() else paddle.get_device())
+
+
+def describe(tensors: Sequence[Tensor | None], attrs: ConvAttributes) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """Each tensor's (shape, dtype, device), and the attributes."""
+    return tuple([None if t is None else (tuple(t.shape), t.dtype, _device(t)) for t in tensors]), attrs
+
+
+def may_need_gradient(tensors: Sequence[Tensor | None]) -> bool:
+    # A program that is built under no_grad may still be saved, and trained later.
+    recording = paddle.is_grad_enabled() or not paddle.in_dynamic_mode()
+    return recording and any(t is not None and not t.stop_gradient for t in tensors)
+
+
+def autocast_operand_dtype(x: Tensor) -> Dtype | None:
+    """What AMP would cast a convolution's operands to. None outside it."""
+    amp = core._get_amp_attrs()
+    if amp._amp_level == core.AmpLevel.O0:
+        return None
+    return paddle.float32 if "conv2d" in core._get_amp_op_list()[1] else getattr(paddle, amp._amp_dtype)
+
+
+def computes_in_16_bits(x: Tensor) -> bool:
+    return "cpu" not in _device(x)
+
+
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, attrs: ConvAttributes) -> Tensor:
+    """Paddle's own "SAME" would ignore the dilation."""
+    data_format, row_axis = ("NCHW", 2) if attrs.channel_axis == 1 else ("NHWC", 1)
+    sizes = [x.shape[axis] if x.shape[axis] >= 0 else paddle.shape(x)[axis] for axis in (row_axis, row_axis + 1)]
+    pads = [pad for axis in (0, 1) for pad in attrs.pads(axis, sizes[axis], weight.shape[2 + axis])]
+    if not all(isinstance(pad, int) for pad in pads):
+        pads = [paddle.full([], pad, "int64") if isinstance(pad, int) else pad for pad in (*pads[2:], *pads[:2])]
+        x, pads = F.pad(x, paddle.stack(pads).astype("int32"), data_format=data_format), [0] * 4
+    return F.conv2d(x, weight, bias, attrs.strides, pads, attrs.dilations, attrs.groups, data_format)
+
+
+def shaped_like(residual: Tensor, y: Tensor) -> Tensor:
+    """The core could not check unknown extents. The reshape fails at run time, where the sum would broadcast."""
+    return residual.reshape(paddle.shape(y)) if -1 in (*residual.shape, *y.shape) else residual
+
+
+def zeros(shape: Sequence[int], beside: Tensor) -> Tensor:
+    return paddle.zeros(shape, "float32", device=beside.place if paddle.in_dynamic_mode() else None)
+
+
+def laid_out(y: Tensor, attrs: ConvAttributes) -> Tensor:
+    return y

@@ -1,0 +1,96 @@
+"""PyTorch's own convolution and activations, and what decides whether a call uses them. torch.compile traces it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
+
+from .._conv_options import OP, ConvAttributes
+
+Function = TypeVar("Function")
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
+    "identity": lambda x, _: x,
+    "relu": lambda x, _: F.relu(x),
+    "relu6": lambda x, _: F.relu6(x),
+    "clipped_relu": lambda x, ceiling: F.hardtanh(x, 0.0, ceiling),
+    "leaky_relu": lambda x, slope: F.leaky_relu(x, slope),
+    "softrelu": lambda x, _: F.softplus(x),
+    "abs": lambda x, _: x.abs(),
+    "power": lambda x, exponent: x.pow(exponent),
+    "sigmoid": lambda x, _: x.sigmoid(),
+    "tanh": lambda x, _: x.tanh(),
+    "silu": lambda x, _: F.silu(x),
+    "gelu": lambda x, _: F.gelu(x),
+    "gelu_tanh": lambda x, _: F.gelu(x, approximate="tanh"),
+    "hardswish": lambda x, _: F.hardswish(x),
+    "hardsigmoid": lambda x, slope: F.hardtanh(x.float() * slope + 0.5, 0.0, 1.0),
+}
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def constant_in_graphs(function: Function) -> Function:
+    """What torch.compiler.assume_constant_result does, without the second that it takes to import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def describe(tensors: Sequence[Tensor | None], attrs: ConvAttributes) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """Each tensor's (shape, dtype, device), and the attributes, as constants. A symbolic extent is None."""
+    if not is_dynamo_compiling() and all(t is None or type(t) in _PLAIN_TYPES for t in tensors):
+        return tuple([None if t is None else (t.shape, t.dtype, t.device) for t in tensors]), attrs
+    from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
+
+    def shape(tensor: Tensor, is_parameter: bool) -> tuple[Any, ...]:
+        # The verdict needs the weight's extents, so the graph is pinned to those.
+        return tuple([guard_scalar(n) if is_parameter or has_static_value(n) else None for n in tensor.shape])
+
+    described = [None if t is None else (shape(t, i in (1, 2)), t.dtype, t.device) for i, t in enumerate(tensors)]
+    return tuple(described), tuple([guard_scalar(value) for value in attrs])
+
+
+def may_need_gradient(tensors: Sequence[Tensor | None]) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def autocast_operand_dtype(x: Tensor) -> torch.dtype | None:
+    """What autocast would cast a convolution's operands to. None outside it."""
+    if _is_any_autocast_enabled() and x.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(x.device.type):
+        return torch.get_autocast_dtype(x.device.type)
+    return None
+
+
+def computes_in_16_bits(x: Tensor) -> bool:
+    return True
+
+
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, attrs: ConvAttributes) -> Tensor:
+    x = x if attrs.channel_axis == 1 else x.permute(0, 3, 1, 2)
+    top, bottom = attrs.pads(0, x.shape[2], weight.shape[2])
+    left, right = attrs.pads(1, x.shape[3], weight.shape[3])
+    depends_on_size = attrs.same and attrs.strides != [1, 1]
+    if depends_on_size or top != bottom or left != right or x.shape[2] == 0 or x.shape[3] == 0:
+        x, top, left = F.pad(x, (left, right, top, bottom)), 0, 0
+    y = F.conv2d(x, weight, bias, attrs.strides, [top, left], attrs.dilations, attrs.groups)
+    return y if attrs.channel_axis == 1 else y.permute(0, 2, 3, 1)
+
+
+def shaped_like(residual: Tensor, y: Tensor) -> Tensor:
+    """The core could not check symbolic extents, and a residual must not broadcast."""
+    if residual.shape != y.shape:
+        raise ValueError(f"lightop.{OP}: residual must have the result's shape")
+    return residual
+
+
+def zeros(shape: Sequence[int], beside: Tensor) -> Tensor:
+    return beside.new_zeros(shape, dtype=torch.float32)
+
+
+def laid_out(y: Tensor, attrs: ConvAttributes) -> Tensor:
+    """With the strides that the fused op would give it."""
+    return y.contiguous(memory_format=torch.channels_last if attrs.channels_last else torch.contiguous_format)
