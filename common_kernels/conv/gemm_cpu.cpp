@@ -24,19 +24,34 @@ constexpr int64_t kColumnWidth = kTileVectors * kLanes;
 constexpr int64_t kMaxBlockPixels = 64 * kTilePixels;
 constexpr int kUnroll = 4;
 
+// In place and in program order. Left to itself, GCC interleaves the steps of a sum until the registers spill.
+LIGHTOP_INLINE void multiply_add(Vec& sum, Vec a, Vec b) {
+#ifdef __FMA__
+  Vec result = sum;
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(result) : "v"(a), "v"(b));
+  sum = result;
+#else
+  sum += a * b;
+#endif
+}
+
 // A window is `rows` x `runs` runs of `run_length` floats.
 struct Window {
   Window(const ConvShape& shape, const PaddedImage& x)
       : rows(shape.kernel_h),
         runs(shape.kernel_w),
         run_length(shape.group_in_channels()),
-        run_stride(shape.dilation_w * shape.in_channels),
-        row_stride(shape.dilation_h * x.width * shape.in_channels),
         depth(rows * runs * run_length) {
-    if (run_stride == run_length) run_length *= runs, runs = 1;
+    const int64_t run_stride = shape.dilation_w * shape.in_channels;
+    run_gap = run_stride - run_length;
+    row_gap = shape.dilation_h * x.width * shape.in_channels - (runs - 1) * run_stride - run_length;
+    if (run_gap == 0) run_length *= runs, runs = 1;
   }
 
-  int64_t rows, runs, run_length, run_stride, row_stride, depth;
+  int64_t rows, runs;
+  uint64_t run_length;
+  int64_t depth;
+  int64_t run_gap, row_gap;  // from the end of a run to the next in its row, or to the next row
 };
 
 struct Column {
@@ -68,24 +83,29 @@ template <int kPixels, int kVectors, bool kWhole>
     unrolled<kVectors>([&](auto v) { factors[v] = WholeStep{panel_offset(v() * kLanes, depth)}.load(weights); });
     unrolled<kPixels>([&](auto p) {
       const Vec value = splat(pixels[p][at]);
-      unrolled<kVectors>([&](auto v) { tile.sums[p][v] += value * factors[v]; });
+      unrolled<kVectors>([&](auto v) { multiply_add(tile.sums[p][v], value, factors[v]); });
     });
     weights += kPanelLanes;
   };
-  int64_t row = 0;
-  do {
-    int64_t run = 0;
-    do {
-      int64_t at = column.in_channel + row * window.row_stride + run * window.run_stride;
-      const int64_t end = at + window.run_length;
-      for (; at + kUnroll <= end; at += kUnroll, ahead += kPanelLanes) {
-        __builtin_prefetch(ahead, 0, 2);
-        unrolled<kUnroll>([&](auto step) { add_products(at + step()); });
-      }
-#pragma GCC unroll 1
-      for (; at < end; ++at) add_products(at);
-    } while (++run < window.runs);
-  } while (++row < window.rows);
+  int64_t at = column.in_channel, rows_left = window.rows, runs_left = window.runs;
+  while (true) {
+    for (int64_t left = window.run_length / kUnroll; left > 0; --left) {
+      __builtin_prefetch(ahead, 0, 2);
+      unrolled<kUnroll>([&](auto step) { add_products(at + step()); });
+      at = opaque(at + kUnroll), weights = opaque(weights), ahead = opaque(ahead + kPanelLanes);
+    }
+    for (int64_t left = window.run_length % kUnroll; left > 0; left = opaque(left - 1)) {
+      add_products(at);
+      at = opaque(at + 1), weights = opaque(weights);
+    }
+    if (--runs_left > 0) {
+      at += window.run_gap;
+    } else if (--rows_left > 0) {
+      at += window.row_gap, runs_left = window.runs;
+    } else {
+      break;
+    }
+  }
   tile.finish(epilogue, last, first_pixel);
 }
 

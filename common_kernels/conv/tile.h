@@ -19,6 +19,13 @@ LIGHTOP_INLINE void unrolled(Body body) {
   }
 }
 
+// Hides how a value came about. GCC would work out every address of a tile ahead of time, and spill them.
+template <class Value>
+LIGHTOP_INLINE Value opaque(Value value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // Where a vector of output channels begins, in panels of `depth` rows.
 LIGHTOP_INLINE int64_t panel_offset(uint64_t channel, int64_t depth) {
   return channel / kPanelLanes * kPanelLanes * depth + channel % kPanelLanes;
@@ -99,11 +106,14 @@ struct SumTile {
   template <class Step>
   LIGHTOP_INLINE void finish(const Epilogue& epilogue, Step last, int64_t first_pixel, int pixels = kPixels) {
     const int64_t pitch = epilogue.channels;
+    Step relative = last;
+    relative.at = 0;
     auto for_each_stored = [&](auto* image, auto body) {
-      image += first_pixel * pitch;
+      image = opaque(image + first_pixel * pitch + last.at);
       unrolled<kPixels>([&](auto p) {
         if (p() > 0 && p() >= pixels) return;
-        unrolled<kVectors>([&](auto v) { body(sums[p][v], step_of<v()>(last), image + p() * pitch); });
+        unrolled<kVectors>([&](auto v) { body(sums[p][v], step_of<v()>(relative), image); });
+        image = opaque(image + pitch);
       });
     };
     if (epilogue.residual) {
