@@ -122,7 +122,7 @@ MODELS: dict[str, tuple[Callable[[], Any], int]] = {
 
 
 def export(name: str, folder: Path, side: int | None) -> Path:
-    """Saves the model for any batch size, and for any image size if `side` is None. Returns the path less its suffix."""
+    """Saves the model for any batch size, and if `side` is None any image size. Returns the path less its suffix."""
     paddle.seed(0)
     model = MODELS[name][0]()
     # With random weights and the initial statistics, the outputs would be nearly zero.

@@ -52,11 +52,11 @@ class ConvChain {
   ConvChain(Operation* conv, const Editor& editor, Extents& extents, const std::set<Operation*>& taken)
       : ops{conv},
         is_nhwc(text(conv, "data_format") == "NHWC"),
-        scale(shape_of(conv->operand_source(1))[0], 1),
+        scale(shape_of(conv->operand_source(1))[is_transposed_convolution(conv) ? 1 : 0], 1),
         shift(scale.size(), 0) {
     auto next = [&] { return taken.count(only_user(result())) ? nullptr : only_user(result()); };
     while (fold(next(), editor)) ops.push_back(next());
-    if (Operation* add = next(); kind(add) == "add") {
+    if (Operation* add = next(); kind(add) == "add" && is_convolution(conv)) {
       const pir::OpOperand other = add->operand(add->operand_source(0) == result());
       if (!extents.have_one_shape(result(), other.source()) || may_be_overwritten(other.source())) return;
       if (dtype_of(other.source()) != dtype_of(result())) return;

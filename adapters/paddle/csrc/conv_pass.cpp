@@ -1,6 +1,8 @@
 // Replaces each convolution that the teller wants, and what follows it, with one op on packed weights.
 //
 // The op works in NHWC, so in an NCHW model it stands between transposes, which the layout pass then removes.
+#include <utility>
+
 #include "channel_shuffle.h"
 #include "conv_chain.h"
 #include "planned_call.h"
@@ -13,6 +15,16 @@ namespace {
 constexpr int kCpuLanes = 16, kGpuLanes = 1;
 constexpr int kPackVersion = 1;
 
+// A transposed convolution whose patches tile the result is a pointwise one, with each pixel's channels then spread
+// over its patch.
+bool has_tiling_patches(const Operation* conv) {
+  const Window window = *window_of(conv);
+  const Ints weight = shape_of(conv->operand_source(1)), extra = numbers(conv, "output_padding");
+  return window.strides == Ints{weight[2], weight[3]} && !window.same && window.pads == Ints(4, 0) &&
+         window.dilations == Ints{1, 1} && number(conv, "groups") == 1 && extra == Ints(extra.size(), 0) &&
+         constant_ints(conv->operand_source(2)) == Ints{};
+}
+
 // Why a convolution cannot be put to the teller at all, or null.
 const char* obstacle_to_fusing(const Operation* conv, const Editor& editor) {
   const Value x = conv->operand_source(0), weight = conv->operand_source(1);
@@ -22,42 +34,67 @@ const char* obstacle_to_fusing(const Operation* conv, const Editor& editor) {
   if (may_be_overwritten(x)) return "its input is changed in place";
   const bool is_understood = is_image(x) && is_image(weight) && Editor::element_count(shape_of(weight)) > 0 &&
                              window_of(conv) && number(conv, "groups") >= 1 && (format == "NCHW" || format == "NHWC");
-  return is_understood ? nullptr : "its shapes or options are not understood";
+  if (!is_understood) return "its shapes or options are not understood";
+  if (is_convolution(conv)) return nullptr;
+  if (!editor.on_cpu() || dtype_of(x) != DataType::FLOAT32) return "a transposed one must be float32 and on the CPU";
+  return has_tiling_patches(conv) ? nullptr
+                                  : "a transposed one must have its kernel's size as its stride, and no padding";
 }
 
-PlannedCall planned_convolution(const ConvChain& chain) {
-  const Window window = *window_of(chain.conv());
-  PlannedCall call{"conv2d_bias_act",
-                   {{"same", window.same},
-                    {"groups", number(chain.conv(), "groups")},
-                    {"act", chain.activation.code},
-                    {"act_param", chain.activation.parameter},
-                    {"channel_axis", -1}}};
-  auto set = [&](const std::vector<const char*>& names, const Ints& values) {
-    for (size_t i = 0; i < names.size(); ++i) call.attributes[names[i]] = values[i];
-  };
-  set({"stride_h", "stride_w"}, window.strides);
-  set({"pad_top", "pad_bottom", "pad_left", "pad_right"}, window.pads);
-  set({"dilation_h", "dilation_w"}, window.dilations);
-  return call;
-}
+// A chain as the core's convolution sees it. Shapes are NHWC.
+struct Problem {
+  explicit Problem(const ConvChain& chain)
+      : x(nhwc_shape(chain, chain.conv()->operand_source(0))),
+        weight(shape_of(chain.conv()->operand_source(1))),
+        y(nhwc_shape(chain, chain.result())) {
+    Window window = *window_of(chain.conv());
+    if (is_transposed_convolution(chain.conv())) {
+      patch = std::exchange(window.strides, {1, 1});
+      weight = {patch[0] * patch[1] * weight[1], weight[0], 1, 1};
+      y = {x[0], x[1], x[2], weight[0]};
+    }
+    if (std::any_of(chain.shift.begin(), chain.shift.end(), [](double shift) { return shift != 0; })) {
+      for (int64_t filter = 0; filter < weight[0]; ++filter) bias.push_back(chain.shift[filter % chain.shift.size()]);
+    }
+    attributes = {{"same", window.same},          {"groups", number(chain.conv(), "groups")},
+                  {"act", chain.activation.code}, {"act_param", chain.activation.parameter},
+                  {"channel_axis", -1},           {"out_channels", weight[0]},
+                  {"pack_version", kPackVersion}};
+    auto set = [&](const std::vector<const char*>& names, const Ints& values) {
+      for (size_t i = 0; i < names.size(); ++i) attributes[names[i]] = values[i];
+    };
+    set({"stride_h", "stride_w"}, window.strides);
+    set({"pad_top", "pad_bottom", "pad_left", "pad_right"}, window.pads);
+    set({"dilation_h", "dilation_w"}, window.dilations);
+  }
 
-Ints nhwc_shape(const ConvChain& chain, Value image) {
-  return chain.is_nhwc ? shape_of(image) : permuted(shape_of(image), kToNhwc);
-}
+  static Ints nhwc_shape(const ConvChain& chain, Value image) {
+    return chain.is_nhwc ? shape_of(image) : permuted(shape_of(image), kToNhwc);
+  }
 
-bool has_bias(const ConvChain& chain) {
-  return std::any_of(chain.shift.begin(), chain.shift.end(), [](double shift) { return shift != 0; });
-}
+  Ints x, weight, y;
+  Ints patch;               // empty unless the convolution is transposed
+  std::vector<float> bias;  // empty if it is zero
+  std::map<std::string, double> attributes;
+};
 
 lightop_verdict verdict_on(const ConvChain& chain, const Editor& editor) {
-  const Value x = chain.conv()->operand_source(0), weight = chain.conv()->operand_source(1);
-  const DataType dtype = editor.dtype_at_run_time(x);
-  const TensorType bias({shape_of(weight)[0]}, DataType::FLOAT32), result(nhwc_shape(chain, chain.result()), dtype);
-  return planned_convolution(chain).ask_teller(editor, {{nhwc_shape(chain, x), dtype},
-                                                        {shape_of(weight), dtype},
-                                                        has_bias(chain) ? bias : TensorType(),
-                                                        chain.residual ? result : TensorType()});
+  const Problem problem(chain);
+  const DataType dtype = editor.dtype_at_run_time(chain.conv()->operand_source(0));
+  const TensorType bias = problem.bias.empty() ? TensorType() : TensorType({problem.weight[0]}, DataType::FLOAT32);
+  const TensorType residual = chain.residual ? TensorType(problem.y, dtype) : TensorType();
+  return PlannedCall{"conv2d_bias_act", problem.attributes}.ask_teller(
+      editor, {{problem.x, dtype}, {problem.weight, dtype}, bias, residual});
+}
+
+// [in, out, pixel of the patch] as [pixel of the patch, out, in].
+std::vector<float> as_pointwise_filters(const std::vector<float>& transposed, const Ints& shape) {
+  const int64_t inputs = shape[0], outputs = shape[1], pixels = shape[2] * shape[3];
+  std::vector<float> filters(transposed.size());
+  for (size_t i = 0; i < transposed.size(); ++i) {
+    filters[(i % pixels * outputs + i / pixels % outputs) * inputs + i / (pixels * outputs)] = transposed[i];
+  }
+  return filters;
 }
 
 // Packs a weight once for each scale that is folded into it.
@@ -65,29 +102,33 @@ class PackedWeights {
  public:
   explicit PackedWeights(Editor& editor) : editor_(editor) {}
 
-  Value of(Value weight, const std::vector<double>& scale) {
-    Value& packed = packed_[{weight.impl(), scale}];
+  Value of(const ConvChain& chain, const Problem& problem) {
+    const Value weight = chain.conv()->operand_source(1);
+    const bool is_transposed = !problem.patch.empty();
+    Value& packed = packed_[{weight.impl(), is_transposed, chain.scale}];
     if (packed) return packed;
     std::vector<float> values = editor_.read(weight);
-    const size_t filter_size = values.size() / scale.size();
-    for (size_t filter = 0; filter < scale.size(); ++filter) {
-      for (size_t i = 0; i < filter_size; ++i) values[filter * filter_size + i] *= scale[filter];
+    if (is_transposed) values = as_pointwise_filters(values, shape_of(weight));
+    const int64_t filter_size = values.size() / problem.weight[0];
+    for (int64_t filter = 0; filter < problem.weight[0]; ++filter) {
+      const double scale = chain.scale[filter % chain.scale.size()];
+      for (int64_t i = 0; i < filter_size; ++i) values[filter * filter_size + i] *= scale;
     }
     const PlannedCall pack{
         "conv2d_pack",
         {{"lanes", editor_.on_cpu() ? kCpuLanes : kGpuLanes}, {"out_dtype", kPaddleDtypes.to_core(dtype_of(weight))}}};
-    return packed = editor_.add_parameter(pack.evaluate(values, shape_of(weight)));
+    return packed = editor_.add_parameter(pack.evaluate(values, problem.weight));
   }
 
  private:
   Editor& editor_;
-  std::map<std::pair<const void*, std::vector<double>>, Value> packed_;
+  std::map<std::tuple<const void*, bool, std::vector<double>>, Value> packed_;
 };
 
 void fuse(const ConvChain& chain, Editor& editor, PackedWeights& weights) {
+  const Problem problem(chain);
   const Value x = chain.conv()->operand_source(0);
   const DataType dtype = editor.dtype_at_run_time(x);
-  const int64_t channels = chain.scale.size();
   auto entering = [&](Value image) {
     return editor.cast(chain.is_nhwc ? image : editor.transpose(image, kToNhwc), dtype);
   };
@@ -95,13 +136,17 @@ void fuse(const ConvChain& chain, Editor& editor, PackedWeights& weights) {
   const std::vector<Value> inputs{
       entering(x),
       // Paddle folds this cast, after it has settled which 16-bit dtype to use.
-      editor.cast(weights.of(chain.conv()->operand_source(1), chain.scale), dtype),
-      has_bias(chain) ? editor.add_parameter({chain.shift.begin(), chain.shift.end()}, {channels}) : Value(),
+      editor.cast(weights.of(chain, problem), dtype),
+      problem.bias.empty() ? Value() : editor.add_parameter(problem.bias, {problem.weight[0]}),
       chain.residual ? entering(chain.residual->source()) : Value()};
-  PlannedCall call = planned_convolution(chain);
-  call.op = "conv2d_packed";
-  call.attributes.insert({{"out_channels", channels}, {"pack_version", kPackVersion}});
-  const Value y = editor.cast(call.add_to(editor, inputs, nhwc_shape(chain, chain.result())), dtype_of(x));
+  Value y =
+      editor.cast(PlannedCall{"conv2d_packed", problem.attributes}.add_to(editor, inputs, problem.y), dtype_of(x));
+  if (!problem.patch.empty()) {
+    const pir::AttributeMap patch{{"down", editor.builder().int32_attr(problem.patch[0])},
+                                  {"across", editor.builder().int32_attr(problem.patch[1])}};
+    const pir::Type type = editor.tensor_type(Problem::nhwc_shape(chain, chain.result()), dtype);
+    y = editor.add("custom_op.lightop_nhwc_spread", {y}, patch, {type})->result(0);
+  }
   chain.result().ReplaceAllUsesWith(chain.is_nhwc ? y : editor.transpose(y, kToNchw));
   editor.erase(chain.ops);
 }
@@ -123,7 +168,7 @@ void fuse_convolutions(Editor& editor) {
   Extents extents;
   std::set<Operation*> taken;
   for (Operation* op : editor.ops_at_any_depth()) {
-    if (!is_convolution(op)) continue;
+    if (!is_convolution(op) && !is_transposed_convolution(op)) continue;
     if (const char* obstacle = obstacle_to_fusing(op, editor)) {
       report_convolution({op}, editor, false, obstacle);
       continue;

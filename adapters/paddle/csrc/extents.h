@@ -56,7 +56,7 @@ class Extents {
       return reduced ? std::optional(of(x, axis)) : std::nullopt;  // a reduced extent is known to be 1
     }
     const bool has_window = is_convolution(op) || kind(op) == "pool2d";
-    if (axis == 0 && (has_window || is_resize(op) || kind(op) == "conv2d_transpose")) return of(x, 0);
+    if (axis == 0 && (has_window || is_resize(op) || is_transposed_convolution(op))) return of(x, 0);
     return has_window ? after_window(op, axis) : std::nullopt;
   }
 

@@ -30,6 +30,7 @@ inline std::string kind(const Operation* op) {
 
 inline bool is_any(const Operation* op, const Names& kinds) { return kinds.count(kind(op)) > 0; }
 inline bool is_convolution(const Operation* op) { return is_any(op, {"conv2d", "depthwise_conv2d"}); }
+inline bool is_transposed_convolution(const Operation* op) { return kind(op) == "conv2d_transpose"; }
 inline bool is_batch_norm(const Operation* op) { return is_any(op, {"batch_norm", "batch_norm_"}); }
 inline bool is_resize(const Operation* op) { return is_any(op, {"nearest_interp", "bilinear_interp"}); }
 inline bool is_shape(const Operation* op) { return is_any(op, {"shape", "shape64"}); }
@@ -181,7 +182,7 @@ inline std::optional<Window> window_of(const Operation* op) {
   if (window.pads.size() == 2) window.pads = permuted(window.pads, {0, 0, 1, 1});
   if (window.same || algorithm == "VALID") window.pads = {0, 0, 0, 0};
   // Paddle ignores the dilation of a convolution with SAME padding.
-  if (window.same || !is_convolution(op)) window.dilations = {1, 1};
+  if (window.same || kind(op) == "pool2d") window.dilations = {1, 1};
   const bool is_valid = window.strides.size() == 2 && window.dilations.size() == 2 && window.pads.size() == 4 &&
                         window.strides[0] > 0 && window.strides[1] > 0;
   return is_valid ? std::optional(window) : std::nullopt;

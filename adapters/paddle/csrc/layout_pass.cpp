@@ -125,6 +125,24 @@ void put_channels_first(Editor& editor) {
   }
 }
 
+std::vector<Operation*> resizes(const Editor& editor) {
+  std::vector<Operation*> found;
+  for (Operation* op : editor.ops_at_any_depth()) {
+    if (is_resize(op) && is_image(op->result(0)) && dtype_of(op->result(0)) == DataType::FLOAT32) found.push_back(op);
+  }
+  return found;
+}
+
+// Paddle 3.3's new executor fails on every resize that it gives to oneDNN. A legacy model runs on that executor only
+// for the sake of these passes, so the resizes outside regions are taken over too.
+void keep_resizes_from_onednn(Editor& editor) {
+  for (Operation* op : resizes(editor)) {
+    editor.insert_before(op);
+    op->result(0).ReplaceAllUsesWith(add_resize(editor, op, op->operand_source(0), "NCHW", op->result(0).type()));
+    editor.erase({op});
+  }
+}
+
 void report_transposes(const Editor& editor) {
   for (const Operation* op : editor.ops_at_any_depth()) {
     if (kind(op) != "transpose") continue;
@@ -145,7 +163,7 @@ void choose_layouts(Editor& editor) {
   const std::vector<Operation*> ops = editor.ops_at_any_depth();
   const bool has_fused_ops = std::any_of(
       ops.begin(), ops.end(), [](const Operation* op) { return kind(op).rfind("custom_op.lightop_", 0) == 0; });
-  if (has_fused_ops && editor.on_cpu()) put_channels_first(editor);
+  if (editor.on_cpu() && (has_fused_ops || !resizes(editor).empty())) put_channels_first(editor);
   cancel_inverses(editor);
   if (has_fused_ops) {
     grow_nhwc_regions(editor);
@@ -153,6 +171,7 @@ void choose_layouts(Editor& editor) {
     cancel_inverses(editor);
     reshape_single_pixels(editor);
   }
+  if (editor.on_cpu()) keep_resizes_from_onednn(editor);
   report_transposes(editor);
 }
 

@@ -3,6 +3,7 @@
 // On a GPU that is Paddle's own op. On the CPU no op may be given the data format NHWC: nhwc_ops.cpp says why.
 #pragma once
 
+#include <cstring>
 #include <functional>
 
 #include "planned_call.h"
@@ -17,6 +18,27 @@ struct NhwcForm {
   // Adds the ops that make the outputs from the inputs, all in NHWC.
   std::function<Values(const Values&)> add;
 };
+
+// Adds the CPU's op for resizing, with the options of Paddle's `resize`.
+inline Value add_resize(Editor& editor, const Operation* resize, Value x, const char* format, pir::Type type) {
+  pir::Builder& builder = editor.builder();
+  std::vector<pir::Attribute> scale_bits;
+  for (const double factor : numbers<double>(resize, "scale")) {
+    int64_t bits;
+    std::memcpy(&bits, &factor, sizeof bits);
+    scale_bits.push_back(builder.int64_attr(bits));
+  }
+  const Ints size{static_cast<int64_t>(number(resize, "out_h")), static_cast<int64_t>(number(resize, "out_w"))};
+  const pir::AttributeMap attributes{{"size", editor.int32_array(size)},
+                                     {"scale_bits", builder.array_attr(scale_bits)},
+                                     {"nearest", builder.bool_attr(kind(resize) == "nearest_interp")},
+                                     {"align_corners", builder.bool_attr(flag(resize, "align_corners"))},
+                                     {"align_mode", builder.int32_attr(number(resize, "align_mode"))},
+                                     {"format", builder.str_attr(format)}};
+  Values operands = resize->operands_source();
+  operands[0] = x;
+  return editor.add("custom_op.lightop_nhwc_resize", operands, attributes, {type})->result(0);
+}
 
 class NhwcForms {
  public:
@@ -104,13 +126,15 @@ class NhwcForms {
       for (size_t i = 0, next = 0; i < operands.size(); ++i) {
         operands[i] = is_input[i] ? inputs[next++] : is_scalar(operands[i]) ? operands[i] : nhwc_constant(operands[i]);
       }
-      auto is_gate = [&](Value x, Value factors) {
-        const Ints shape = shape_of(factors);
-        return kind(op) == "multiply" && suits_nhwc_ops(op->result(0)) && is_image(x) && is_image(factors) &&
-               dtype_of(x) == dtype_of(factors) && shape[1] == 1 && shape[2] == 1;
+      auto fits = [&](Value a, Value b) {
+        if (!is_image(a) || !is_image(b) || dtype_of(a) != dtype_of(b)) return false;
+        const Ints shape = shape_of(a);
+        return shape_of(b) == shape || shape_of(b) == Ints{shape[0], 1, 1, shape[3]};
       };
       for (const Values& pair : {operands, Values{operands[1], operands[0]}}) {
-        if (is_gate(pair[0], pair[1])) return Values{add_nhwc_op("gate", pair, {}, op->result(0))};
+        if (!is_any(op, {"add", "multiply"}) || !suits_nhwc_ops(op->result(0)) || !fits(pair[0], pair[1])) continue;
+        return Values{
+            add_nhwc_op("combine", pair, {{"multiplies", builder_.bool_attr(kind(op) == "multiply")}}, op->result(0))};
       }
       return Values{add_copy(op, operands)};
     };
@@ -266,21 +290,7 @@ class NhwcForms {
   }
 
   std::optional<NhwcForm> resize(Operation* op) {
-    if (is_present(op->operand_source(3))) return {};  // the scale is a tensor
-    std::vector<pir::Attribute> scale;
-    for (const double factor : numbers<double>(op, "scale")) {
-      if (static_cast<float>(factor) != factor) return {};  // a custom op's attributes cannot hold it
-      scale.push_back(builder_.float_attr(factor));
-    }
-    const Ints size{static_cast<int64_t>(number(op, "out_h")), static_cast<int64_t>(number(op, "out_w"))};
-    const pir::AttributeMap attributes{{"size", editor_.int32_array(size)},
-                                       {"scale", builder_.array_attr(scale)},
-                                       {"nearest", builder_.bool_attr(kind(op) == "nearest_interp")},
-                                       {"align_corners", builder_.bool_attr(flag(op, "align_corners"))},
-                                       {"align_mode", builder_.int32_attr(number(op, "align_mode"))}};
-    return one_to_one(op, [=](Value x) {
-      return add_nhwc_op("resize", {x, op->operand_source(1), op->operand_source(2)}, attributes, op->result(0));
-    });
+    return one_to_one(op, [=](Value x) { return add_resize(editor_, op, x, "NHWC", nhwc_type(op->result(0))); });
   }
 
   std::optional<NhwcForm> norm(Operation* op) {

@@ -1,6 +1,6 @@
-// The ops that carry NHWC images between convolutions on the CPU: pooling, gating, resizing and moving channels.
+// The ops that carry NHWC images between the CPU's convolutions: pooling, arithmetic, resizing and moving channels.
 //
-// Only the layout pass adds them. Paddle's own will not do: its plain NHWC kernels walk one channel at a time, and its
+// Only the passes add them. Paddle's own will not do: its plain NHWC kernels walk one channel at a time, and its
 // oneDNN ones set a flag for the whole thread, after which images from any other kind of op come out permuted.
 // Saved optimised models hold these ops, so their arguments must not change.
 #include <cfloat>
@@ -44,6 +44,17 @@ void for_each_row(const Image& image, int64_t elements_moved, Body body) {
   if (!image.data) return;
 #pragma omp parallel for schedule(static) if (elements_moved >= kElementsWorthThreads)
   for (int64_t row = 0; row < image.samples * image.height; ++row) body(row / image.height, row % image.height);
+}
+
+void copy_runs(const float* from, int64_t from_step, float* to, int64_t to_step, int64_t runs, int64_t length) {
+  constexpr int64_t kLengthWorthACall = 8;
+  if (length >= kLengthWorthACall) {
+    for (int64_t run = 0; run < runs; ++run) std::copy_n(from + run * from_step, length, to + run * to_step);
+    return;
+  }
+  for (int64_t i = 0; i < length; ++i) {
+    for (int64_t run = 0; run < runs; ++run) to[run * to_step + i] = from[run * from_step + i];
+  }
 }
 
 // The pixels that each result of a pool covers along one axis.
@@ -110,22 +121,44 @@ void pool(Kernel* kernel) {
   kernel->ValidateAndAssignOutputs({y.tensor});
 }
 
-// x times a factor for each sample and channel, as in squeeze-and-excite.
-void gate(Kernel* kernel) {
-  const Image x(kernel->InputAt(0)), factors(kernel->InputAt(1));
-  if (factors.tensor.shape() != std::vector<int64_t>{x.samples, 1, 1, x.channels}) {
-    return kernel->ValidateAndAssignOutputs({paddle::experimental::multiply(x.tensor, factors.tensor)});
+// The sum or product of two images. The second may have one pixel for each sample, as in squeeze-and-excite.
+void combine(Kernel* kernel) {
+  const Image a(kernel->InputAt(0)), b(kernel->InputAt(1));
+  const bool multiplies = kernel->AttrAt<bool>(0);
+  const bool is_gate = b.tensor.shape() == std::vector<int64_t>{a.samples, 1, 1, a.channels};
+  if (!is_gate && a.tensor.dims() != b.tensor.dims()) {
+    return kernel->ValidateAndAssignOutputs({multiplies ? a.tensor * b.tensor : a.tensor + b.tensor});
   }
-  const Image y(x.samples, x.height, x.width, x.channels);
-  const int64_t channels = x.channels;
+  const Image y(a.samples, a.height, a.width, a.channels);
+  const int64_t run = is_gate ? y.channels : y.width * y.channels;
   for_each_row(y, y.tensor.numel(), [&](int64_t sample, int64_t row) {
-    const float* factor = factors.pixel(sample, 0, 0);
-    for (int64_t column = 0; column < y.width; ++column) {
-      const float* in = x.pixel(sample, row, column);
-      float* out = y.pixel(sample, row, column);
+    const float* second = b.pixel(sample, is_gate ? 0 : row, 0);
+    for (int64_t start = 0; start < y.width * y.channels; start += run) {
+      const float* first = a.pixel(sample, row, 0) + start;
+      float* out = y.pixel(sample, row, 0) + start;
+      const int64_t count = run;
+      if (multiplies) {
 #pragma omp simd
-      for (int64_t c = 0; c < channels; ++c) out[c] = in[c] * factor[c];
+        for (int64_t i = 0; i < count; ++i) out[i] = first[i] * second[i];
+      } else {
+#pragma omp simd
+        for (int64_t i = 0; i < count; ++i) out[i] = first[i] + second[i];
+      }
     }
+  });
+  kernel->ValidateAndAssignOutputs({y.tensor});
+}
+
+// Turns each pixel, whose channels are ordered [down, across, channel], into a patch of down by across pixels.
+void spread(Kernel* kernel) {
+  const Image x(kernel->InputAt(0));
+  const int64_t down = kernel->AttrAt<int>(0), across = kernel->AttrAt<int>(1);
+  require(down > 0 && across > 0 && x.channels % (down * across) == 0, "a patch's size must divide the channels");
+  const Image y(x.samples, x.height * down, x.width * across, x.channels / (down * across));
+  for_each_row(y, y.tensor.numel(), [&](int64_t sample, int64_t row) {
+    const int64_t run = x.channels / down;
+    copy_runs(x.pixel(sample, row / down, 0) + row % down * run, x.channels, y.pixel(sample, row, 0), run, x.width,
+              run);
   });
   kernel->ValidateAndAssignOutputs({y.tensor});
 }
@@ -153,56 +186,56 @@ void gather(Kernel* kernel) {
   }
   const Image y(images.at(0).samples, images[0].height, images[0].width, inputs.size());
   for_each_row(y, y.tensor.numel(), [&](int64_t sample, int64_t row) {
-    const int64_t width = y.width, out_step = y.channels;
     for (const Run& run : runs) {
-      const int64_t in_step = run.image->channels;
-      const float* in = run.image->pixel(sample, row, 0) + run.from;
-      float* out = y.pixel(sample, row, 0) + run.to;
-      if (run.length == 1) {
-        for (int64_t i = 0; i < width; ++i) out[i * out_step] = in[i * in_step];
-      } else {
-        for (int64_t i = 0; i < width; ++i) std::copy_n(in + i * in_step, run.length, out + i * out_step);
-      }
+      copy_runs(run.image->pixel(sample, row, 0) + run.from, run.image->channels, y.pixel(sample, row, 0) + run.to,
+                y.channels, y.width, run.length);
     }
   });
   kernel->ValidateAndAssignOutputs({y.tensor});
 }
 
 // Paddle finds the nearest pixel in floating point, which is certain to be exact only for these factors.
-bool is_power_of_two(float factor) {
+bool is_power_of_two(double factor) {
   int exponent;
-  return factor >= 1 && std::frexp(factor, &exponent) == 0.5f;
+  return factor >= 1 && std::frexp(factor, &exponent) == 0.5;
 }
 
 paddle::Tensor repeat_pixels(const Image& x, int64_t down, int64_t across) {
   const Image y(x.samples, x.height * down, x.width * across, x.channels);
   for_each_row(x, y.tensor.numel(), [&](int64_t sample, int64_t row) {
     float* first_row = y.pixel(sample, row * down, 0);
-    for (int64_t column = 0; column < x.width; ++column) {
-      for (int64_t i = 0; i < across; ++i) {
-        std::copy_n(x.pixel(sample, row, column), x.channels, first_row + (column * across + i) * x.channels);
-      }
+    for (int64_t i = 0; i < across; ++i) {
+      copy_runs(x.pixel(sample, row, 0), x.channels, first_row + i * x.channels, across * x.channels, x.width,
+                x.channels);
     }
     for (int64_t i = 1; i < down; ++i) std::copy_n(first_row, y.width * y.channels, y.pixel(sample, row * down + i, 0));
   });
   return y.tensor;
 }
 
+// It also takes NCHW images, because Paddle 3.3 fails on every resize that it gives to oneDNN.
 void resize(Kernel* kernel) {
   const Image x(kernel->InputAt(0));
   const auto size_tensor = kernel->OptionalInputAt(1);
-  const auto size_list = kernel->OptionalInputsBetween(kernel->InputRangeAt(2).first, kernel->InputRangeAt(2).second);
+  const auto [list_start, list_end] = kernel->InputRangeAt(2);
+  const auto size_list = kernel->OptionalInputsBetween(list_start, list_end);
+  auto scale_tensor = kernel->OptionalInputAt(list_end);
+  if (scale_tensor) scale_tensor = in_plain_layout(*scale_tensor);
   const auto& size = kernel->AttrAt<std::vector<int>>(0);
-  const auto& scale = kernel->AttrAt<std::vector<float>>(1);
+  std::vector<double> scale;
+  for (const int64_t bits : kernel->AttrAt<std::vector<int64_t>>(1))
+    std::memcpy(&scale.emplace_back(), &bits, sizeof bits);
   const bool nearest = kernel->AttrAt<bool>(2), align_corners = kernel->AttrAt<bool>(3);
-  if (nearest && !align_corners && !size_tensor && !size_list && scale.size() == 2 && is_power_of_two(scale[0]) &&
-      is_power_of_two(scale[1])) {
+  const auto& format = kernel->AttrAt<std::string>(5);
+  const bool has_whole_factors = !size_tensor && !size_list && !scale_tensor && scale.size() == 2 &&
+                                 is_power_of_two(scale[0]) && is_power_of_two(scale[1]);
+  if (nearest && !align_corners && has_whole_factors && format == "NHWC") {
     return kernel->ValidateAndAssignOutputs({repeat_pixels(x, scale[0], scale[1])});
   }
   const auto plain_kernel = nearest ? paddle::experimental::nearest_interp : paddle::experimental::bilinear_interp;
-  kernel->ValidateAndAssignOutputs({plain_kernel(
-      x.tensor, size_tensor, size_list, paddle::none, "NHWC", -1, size.at(0), size.at(1), {scale.begin(), scale.end()},
-      nearest ? "nearest" : "bilinear", align_corners, kernel->AttrAt<int>(4), paddle::none)});
+  kernel->ValidateAndAssignOutputs(
+      {plain_kernel(x.tensor, size_tensor, size_list, scale_tensor, format, -1, size.at(0), size.at(1), scale,
+                    nearest ? "nearest" : "bilinear", align_corners, kernel->AttrAt<int>(4), paddle::none)});
 }
 
 void register_op(const char* name, std::vector<std::string> inputs, std::vector<std::string> attrs,
@@ -222,11 +255,15 @@ const bool registered = [] {
               {"size: std::vector<int>", "strides: std::vector<int>", "pads: std::vector<int>", "is_max: bool",
                "adaptive: bool", "same: bool", "ceil_mode: bool", "counts_padding: bool"},
               pool);
-  register_op("gate", {"x", "factors"}, {}, gate);
+  register_op("combine", {"a", "b"}, {"multiplies: bool"}, combine);
+  register_op("spread", {"x"}, {"down: int", "across: int"}, spread);
   register_op("gather", {paddle::Vec("images")}, {"inputs: std::vector<int>", "channels: std::vector<int>"}, gather);
-  register_op("resize", {"x", paddle::Optional("size_tensor"), paddle::Optional(paddle::Vec("size_list"))},
-              {"size: std::vector<int>", "scale: std::vector<float>", "nearest: bool", "align_corners: bool",
-               "align_mode: int"},
+  // A custom op cannot have an attribute of doubles, so the scale is stored as their bits.
+  register_op("resize",
+              {"x", paddle::Optional("size_tensor"), paddle::Optional(paddle::Vec("size_list")),
+               paddle::Optional("scale_tensor")},
+              {"size: std::vector<int>", "scale_bits: std::vector<int64_t>", "nearest: bool", "align_corners: bool",
+               "align_mode: int", "format: std::string"},
               resize);
   return true;
 }();

@@ -46,6 +46,11 @@ void swap_row_ops(Editor& editor) {
     std::optional<RowSwap> swap = match_row_op(op);
     if (!swap || !is_tensor(swap->inputs[0])) continue;
     const Value x = swap->inputs[0];
+    if (swap->call.op == "bias_gelu" && kind(producer(x)) == "matmul") {
+      report({"row", swap->call.op, shape_text(shape_of(x)), "left",
+              "it is the end of a matmul, which is Paddle's to fuse"});
+      continue;
+    }
     std::vector<TensorType> types(swap->inputs.begin(), swap->inputs.end());
     types[0].dtype = editor.dtype_at_run_time(x);
     const lightop_verdict verdict = swap->call.ask_teller(editor, types);
