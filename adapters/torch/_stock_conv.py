@@ -31,7 +31,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
     "hardswish": lambda x, _: F.hardswish(x),
     "hardsigmoid": lambda x, slope: F.hardtanh(x.float() * slope + 0.5, 0.0, 1.0),
 }
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
 
 
 def constant_in_graphs(function: Function) -> Function:
@@ -42,7 +42,7 @@ def constant_in_graphs(function: Function) -> Function:
 
 def describe(tensors: Sequence[Tensor | None], attrs: ConvAttributes) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """Each tensor's (shape, dtype, device), and the attributes, as constants. A symbolic extent is None."""
-    if not is_dynamo_compiling() and all(t is None or type(t) in _PLAIN_TYPES for t in tensors):
+    if not is_dynamo_compiling() and _PLAIN_TYPES.issuperset(map(type, tensors)):
         return tuple([None if t is None else (t.shape, t.dtype, t.device) for t in tensors]), attrs
     from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 

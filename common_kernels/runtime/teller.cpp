@@ -23,8 +23,31 @@ struct FilterFacts {
   bool is_depthwise;
 };
 
+// Padding aside. A size that is not known counts as large.
+bool has_few_output_pixels(const ConvArgs& args) {
+  constexpr int64_t kFewPixels = 128;
+  const int row_axis = args.channel_axis == 1 ? 2 : 1;
+  const int64_t batch = extent_if_known(args.x, 0), height = extent_if_known(args.x, row_axis),
+                width = extent_if_known(args.x, row_axis + 1);
+  if (batch == LIGHTOP_UNKNOWN || height == LIGHTOP_UNKNOWN || width == LIGHTOP_UNKNOWN) return false;
+  return batch * ceil_div(height, args.stride_h) * ceil_div(width, args.stride_w) < kFewPixels;
+}
+
+// The limits are where oneDNN overtakes the AVX2 kernels on Zen 3.
 Verdict judge_cpu_conv(const ConvArgs& args) {
+  constexpr int64_t kMostDepthwiseTaps = 17 * 17, kMostWeightsToPackForFewPixels = 1 << 14;
   if (args.x.dtype() != LIGHTOP_FLOAT32) return unsupported("the CPU's convolution kernels take float32 only");
+  const FilterFacts filter(args);
+  if (filter.is_depthwise) {
+    const Tensor& weight = args.packed ? args.packed : args.weight;
+    const int row_axis = args.packed ? 1 : 2;
+    if (extent_if_known(weight, row_axis) * extent_if_known(weight, row_axis + 1) <= kMostDepthwiseTaps)
+      return kCovered;
+    return {true, false, "on the CPU a depthwise convolution is fast only up to 17x17"};
+  }
+  if (args.weight && elements_if_known(args.weight) > kMostWeightsToPackForFewPixels && has_few_output_pixels(args)) {
+    return {true, false, "too few pixels to repay packing the weight on every call"};
+  }
   return kCovered;
 }
 

@@ -60,6 +60,8 @@ def _integer(argument: str, value: Any, expected: str) -> int:
 
 
 def _integers(argument: str, value: Any, expected: str, lengths: tuple[int, ...] = (2,)) -> list[int]:
+    if type(value) is int and 0 <= value < 1 << 63:  # the usual case, kept cheap
+        return [operator.index(value)] * 2
     if not isinstance(value, (tuple, list)):
         return [_integer(argument, value, expected)] * 2
     if len(value) not in lengths:

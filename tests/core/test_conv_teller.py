@@ -46,11 +46,23 @@ def test_it_declines_with_a_reason(change, reason):
     assert reason in verdict.reason
 
 
+def test_it_says_what_runs_but_does_not_pay():
+    assert ask(weight_shape=(32, 1, 19, 19), groups=32, padding="same")[:2] == (True, False)
+    verdict = ask(x_shape=(1, 1, 1, 960), weight_shape=(240, 960, 1, 1))
+    assert verdict == (True, False, "too few pixels to repay packing the weight on every call")
+    assert ask(x_shape=(None, 1, 1, 960), weight_shape=(240, 960, 1, 1)).profitable
+
+
+def test_few_pixels_pay_on_packed_weights():
+    x, packed = (_core.TensorType(shape, "float32") for shape in [(1, 1, 1, 960), (15, 1, 1, 960, 16)])
+    assert _core.tell(OPS["conv2d_packed"], [x, packed], {"channel_axis": -1, "out_channels": 240}, "cpu").profitable
+
+
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
         ({}, None),
-        ({"dtype": "float32", "weight_shape": (32, 1, 7, 7), "groups": 32}, None),
+        ({"dtype": "float32", "weight_shape": (32, 1, 5, 5), "groups": 32}, None),
         ({"dtype": "float32"}, "must be float16 or bfloat16"),
         ({"weight_shape": (60, 32, 1, 1)}, "multiples of 8"),
         ({"weight_shape": (64, 16, 1, 1), "groups": 2}, "must be depthwise"),

@@ -13,7 +13,7 @@ import lightop.oneflow as ops
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from harness.arrays import Array
 from harness.cases import Result, assert_matches, expected
-from harness.specs import SPECS
+from harness.specs import SPECS, conv
 
 PLACEMENT = flow.placement("cpu", [0, 1])
 BROADCAST, SPLIT = flow.sbp.broadcast, flow.sbp.split
@@ -61,6 +61,13 @@ def check_op(spec, axis, form):
         [Array(o.numpy()) for o in outputs], grads, {name: Array(tensors[name].numpy()) for name in case.updated}
     )
     assert_matches(result, expected(case), f"{spec} under {sbp}")
+
+
+def check_convolution(axis, data_format):
+    case = conv.CONV.case(conv.Problem(4, 6, 4, 8, 3, 2, "same"), data_format=data_format)
+    sbps = {"x": SPLIT(axis), "weight": BROADCAST, "bias": BROADCAST, "residual": SPLIT(0)}
+    y = ops.conv2d_bias_act(**{n: distributed(a.values, sbps[n]) for n, a in case.tensors.items()}, **case.options)
+    assert_matches(Result([Array(y.numpy())], {}), expected(case), f"a convolution split on axis {axis}")
 
 
 def check_split_running_statistics_are_refused():
@@ -112,6 +119,8 @@ def check_graph_training():
 for each_spec in SPECS.values():
     for each_axis, each_form in itertools.product((0, 1, 2, None), each_spec.forms):
         check_op(each_spec, each_axis, each_form)
+for each_axis, each_format in itertools.product((0, 1, 3), ("NHWC", "NCHW")):
+    check_convolution(each_axis, each_format)
 flow.manual_seed(flow.env.get_rank())  # ranks must agree on a mask even when their generators do not
 check_drawn_masks()
 check_split_running_statistics_are_refused()

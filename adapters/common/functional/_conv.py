@@ -36,9 +36,7 @@ def conv2d_bias_act(
     (top, bottom, left, right), "same" or "valid". A PyTorch `channels_last` tensor is "NCHW", and its result stays
     `channels_last`. A call that the teller declines, or that needs a gradient, runs on the framework's own operators.
     """
-    for name, tensor in zip(_INPUTS, (x, weight, bias, residual), strict=True):
-        if not is_tensor(tensor) and (tensor is not None or name in ("x", "weight")):
-            raise type_error(OP, name, "a tensor", tensor)
+    _require_tensors(x, weight, bias, residual)
     attrs = conv_attributes(stride, padding, dilation, groups, act, act_param, data_format, is_channels_last(x))
     dtype = x.dtype if residual is None else residual.dtype
     if (narrow := stock.autocast_operand_dtype(x)) is not None:
@@ -58,6 +56,13 @@ def conv2d_bias_act(
     if residual is not None:
         y = y + cast(stock.shaped_like(residual, y), y.dtype)
     return stock.laid_out(cast(stock.ACTIVATIONS[act](y, attrs.act_param), dtype), attrs)
+
+
+def _require_tensors(x: object, weight: object, bias: object, residual: object) -> None:
+    valid = is_tensor(x), is_tensor(weight), bias is None or is_tensor(bias), residual is None or is_tensor(residual)
+    if False in valid:
+        wrong = valid.index(False)
+        raise type_error(OP, _INPUTS[wrong], "a tensor", (x, weight, bias, residual)[wrong])
 
 
 def _autocast(tensor: Any, dtype: Dtype) -> Any:

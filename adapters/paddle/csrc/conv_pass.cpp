@@ -83,8 +83,9 @@ lightop_verdict verdict_on(const ConvChain& chain, const Editor& editor) {
   const DataType dtype = editor.dtype_at_run_time(chain.conv()->operand_source(0));
   const TensorType bias = problem.bias.empty() ? TensorType() : TensorType({problem.weight[0]}, DataType::FLOAT32);
   const TensorType residual = chain.residual ? TensorType(problem.y, dtype) : TensorType();
-  return PlannedCall{"conv2d_bias_act", problem.attributes}.ask_teller(
-      editor, {{problem.x, dtype}, {problem.weight, dtype}, bias, residual});
+  const Ints packed{problem.weight[0], problem.weight[2], problem.weight[3], problem.weight[1], 1};
+  return PlannedCall{"conv2d_packed", problem.attributes}.ask_teller(
+      editor, {{problem.x, dtype}, {packed, dtype}, bias, residual});
 }
 
 // [in, out, pixel of the patch] as [pixel of the patch, out, in].
