@@ -71,7 +71,7 @@ def test_few_pixels_pay_on_packed_weights():
 )
 def test_the_rules_for_cuda_apply_only_if_it_was_built(change, reason):
     verdict = ask(**{"dtype": "float16", "device": "cuda"} | change)
-    reason = reason if _core.library().lightop_cuda_archs() else "LIGHTOP_CUDA_ARCHS"
+    reason = reason if teller.layernorm([1], dtype="float16", device="cuda").supported else "LIGHTOP_CUDA_ARCHS"
     assert verdict.supported == (reason is None)
     assert (reason or "") in verdict.reason
 

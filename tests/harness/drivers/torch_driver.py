@@ -4,6 +4,9 @@ import lightop.torch
 
 from .framework import FrameworkDriver
 
+# A declined convolution runs on cuDNN, which by default rounds float32 operands to TF32.
+torch.backends.cudnn.allow_tf32 = False
+
 
 class TorchDriver(FrameworkDriver):
     api, library = lightop.torch, torch
