@@ -1,6 +1,7 @@
 #include "runtime/teller.h"
 
 #include "conv/gpu_coverage.h"
+#include "generated/row_norm_args.h"
 #include "runtime/inference.h"
 
 namespace lightop {
@@ -73,6 +74,19 @@ Verdict judge_cuda_conv(const ConvArgs& args) {
 }
 
 }  // namespace
+
+Verdict judge(const RowNormArgs& args, int32_t device) {
+  // With few rows, the cost of the call decides.
+  constexpr int64_t kShortestWidthThatPays = 64, kFewElements = 4096;
+  const int64_t width = extent_if_known(args.x, -1), elements = elements_if_known(args.x);
+  const bool is_plain_layer_norm = args.centered && !args.residual && args.p == 0 && !args.for_backward;
+  const bool has_many_short_rows = width != LIGHTOP_UNKNOWN && width < kShortestWidthThatPays &&
+                                   (elements == LIGHTOP_UNKNOWN || elements > kFewElements);
+  if (device == LIGHTOP_CPU && is_plain_layer_norm && has_many_short_rows) {
+    return {true, false, "on the CPU, oneDNN's layer norm is faster on many rows of fewer than 64 elements"};
+  }
+  return kCovered;
+}
 
 Verdict judge(const ConvArgs& args, int32_t device) {
   if (args.channel_axis == 1 && !args.channels_last) {

@@ -20,6 +20,9 @@ Verdict judge(const Args&, int32_t /*device*/) {
   return kCovered;
 }
 
+struct RowNormArgs;
+Verdict judge(const RowNormArgs& args, int32_t device);
+
 struct ConvArgs;
 Verdict judge(const ConvArgs& args, int32_t device);
 

@@ -9,6 +9,14 @@ def test_it_accepts_what_runs(ask):
         assert ask(shape, dtype="bfloat16", device="cpu") == (True, True, "a fused kernel covers it")
 
 
+def test_a_layer_norm_of_many_short_rows_does_not_pay_on_the_cpu():
+    def verdict(*shape):
+        return teller.layernorm(shape, dtype="float32", device="cpu")[:2]
+
+    assert verdict(None, 32) == verdict(4096, 32) == (True, False)
+    assert verdict(None, 64) == verdict(4, 32) == verdict(None, None) == (True, True)
+
+
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
