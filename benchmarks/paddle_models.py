@@ -1,6 +1,6 @@
 """Times Paddle Inference on two CPU threads, with oneDNN on: the stock predictor against `lightop.paddle.enable`.
 
-Usage: python benchmarks/paddle_models.py [--csv FILE] [MODEL ...]
+Usage: python benchmarks/paddle_models.py [--batch N ...] [--csv FILE] [MODEL ...]
 """
 
 import argparse
@@ -8,13 +8,14 @@ import csv
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle import nn
+from paddle.base.layer_helper import LayerHelper
 from paddle.nn import functional
 from paddle.vision import models
 
@@ -28,6 +29,18 @@ SECONDS_PER_TURN = 0.1
 def conv_bn(channels: int, filters: int, size: int, stride: int = 1, groups: int = 1, act: Any = nn.Identity) -> Any:
     conv = nn.Conv2D(channels, filters, size, stride, size // 2, groups=groups, bias_attr=False)
     return nn.Sequential(conv, nn.BatchNorm2D(filters), act())
+
+
+class Sigmoid(nn.Layer):
+    """Paddle's own can no longer be saved in a .pdmodel file."""
+
+    def forward(self, x: Any) -> Any:
+        if paddle.framework.in_dynamic_or_pir_mode():
+            return functional.sigmoid(x)
+        helper = LayerHelper("sigmoid")
+        y = helper.create_variable_for_type_inference(x.dtype)
+        helper.append_op(type="sigmoid", inputs={"X": x}, outputs={"Out": y})
+        return y
 
 
 class SqueezeExcite(nn.Layer):
@@ -92,7 +105,7 @@ class TextDetector(nn.Layer):
         self.head = nn.Sequential(
             conv_bn(96, 24, 3, act=nn.ReLU),
             *(nn.Conv2DTranspose(24, 24, 2, 2), nn.BatchNorm2D(24), nn.ReLU()),
-            *(nn.Conv2DTranspose(24, 1, 2, 2), nn.Sigmoid()),
+            *(nn.Conv2DTranspose(24, 1, 2, 2), Sigmoid()),
         )
 
     def forward(self, x: Any) -> Any:
@@ -136,8 +149,19 @@ def export(name: str, folder: Path, side: int | None) -> Path:
     return folder / name
 
 
-def runner(prefix: Path, x: np.ndarray, with_lightop: bool) -> Callable[[], np.ndarray]:
-    config = paddle.inference.Config(f"{prefix}.json", f"{prefix}.pdiparams")
+def programs(name: str, folder: Path) -> Iterator[Path]:
+    """Saves the model in each format in turn. The stock predictor has a different executor for each."""
+    # With oneDNN on, it fails on any .json model that resizes an image.
+    if MODELS[name][0] is not TextDetector:
+        yield export(name, folder, MODELS[name][1]).with_suffix(".json")
+    with paddle.pir_utils.OldIrGuard():
+        paddle.disable_static()
+        prefix = export(name, folder, MODELS[name][1])
+    yield prefix.with_suffix(".pdmodel")
+
+
+def runner(program: Path, x: np.ndarray, with_lightop: bool) -> Callable[[], np.ndarray]:
+    config = paddle.inference.Config(str(program), str(program.with_suffix(".pdiparams")))
     config.enable_onednn()
     config.set_cpu_math_library_num_threads(THREADS)
     config.disable_glog_info()
@@ -165,16 +189,17 @@ def median_milliseconds(run: Callable[[], object]) -> float:
     return statistics.median(times) * 1e3
 
 
-def measure(name: str, prefix: Path, batch: int) -> dict[str, object]:
+def measure(name: str, program: Path, batch: int) -> dict[str, object]:
     side = MODELS[name][1]
     x = np.random.default_rng(0).standard_normal((batch, 3, side, side), np.float32)
-    stock, ours = runner(prefix, x, with_lightop=False), runner(prefix, x, with_lightop=True)
+    stock, ours = runner(program, x, with_lightop=False), runner(program, x, with_lightop=True)
     expected = stock()
     error = np.abs(ours() - expected).max() / np.abs(expected).max()
     turns = [(median_milliseconds(stock), median_milliseconds(ours)) for _ in range(ROUNDS)]
     stock_ms, lightop_ms = (statistics.median(times) for times in zip(*turns, strict=True))
     return {
         "model": name,
+        "file": program.suffix,
         "input": "x".join(map(str, x.shape)),
         "stock_ms": f"{stock_ms:.2f}",
         "lightop_ms": f"{lightop_ms:.2f}",
@@ -196,10 +221,10 @@ def main() -> None:
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         for name in arguments.models or MODELS:
-            prefix = export(name, Path(folder), MODELS[name][1])
-            for batch in arguments.batch:
-                rows.append(measure(name, prefix, batch))
-                print(*(f"{key}={value}" for key, value in rows[-1].items()), flush=True)
+            for program in programs(name, Path(folder)):
+                for batch in arguments.batch:
+                    rows.append(measure(name, program, batch))
+                    print(*(f"{key}={value}" for key, value in rows[-1].items()), flush=True)
     if arguments.csv:
         with arguments.csv.open("w") as file:
             writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")

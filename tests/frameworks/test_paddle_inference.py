@@ -18,6 +18,7 @@ from harness.paddle_inference import (
     Net,
     assert_close,
     batch_norm,
+    check,
     configure,
     conv,
     eagerly,
@@ -26,11 +27,13 @@ from harness.paddle_inference import (
     predict,
     random,
 )
+from lightop import teller
 from lightop._cli import main as command_line
 
 ROOT = Path(__file__).parents[2]
 BENCHMARK = runpy.run_path(str(ROOT / "benchmarks" / "paddle_models.py"))
 STORED = ROOT / "tests" / "stored" / "paddle_optimised"
+ON_CPU = {"dtype": "float32", "device": "cpu"}
 create_predictor = paddle.inference.create_predictor
 
 
@@ -102,6 +105,15 @@ def test_clones_across_threads(small, onednn):
     config.set_cpu_math_library_num_threads(2)
     lightop.paddle.enable(config)
     assert_clones_agree(create_predictor(config), x, expected)
+
+
+def test_results_that_are_kept_are_not_reused(tmp_path):
+    net = Net(lambda net, x: F.max_pool2d(net.conv(x), 2, data_format="NHWC"), conv=conv(data_format="NHWC"))
+    images = [random(1, side, side, 8) for side in (128, 128, 112, 160, 128)]  # large enough to be recycled
+    expected = [eagerly(net, x)[0] for x in images]
+    predictor, _ = optimised(export(net, tmp_path / "model", [1, None, None, 8]))
+    kept = [predictor.run([paddle.to_tensor(x)])[0] for x in images]
+    assert_close([y.numpy() for y in kept], expected)
 
 
 def test_a_legacy_model(tmp_path):
@@ -198,12 +210,20 @@ def test_explain(tmp_path, capsys):
         assert lines[-1] == "Convolutions fused: 1 of 2. Other ops fused: 1 of 1. Transposes left: 2."
 
 
-def test_explain_gives_the_tellers_reason(tmp_path, capsys):
-    net = Net(lambda net, x: F.softmax(net.conv(x).astype("float64")), conv=conv())
-    command_line(["explain", str(export(net, tmp_path / "model", [1, 8, 5, 6]))])
-    (line,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("softmax"))
-    assert " left " in line
-    assert "got float64" in line
+def test_what_the_teller_declines_is_left_with_its_reason(tmp_path, capsys):
+    def body(net, x):
+        return net.norm(net.conv(F.relu(net.huge(net.conv(x)))))
+
+    net = Net(body, conv=conv(), huge=conv(size=19, groups=8), norm=paddle.nn.LayerNorm(6))
+    ops = check(net, tmp_path, [[None, 8, 5, 6]], [[2, 8, 5, 6]])
+    assert (ops["conv2d_packed"], ops["depthwise_conv2d"], ops["layer_norm"]) == (2, 1, 1)
+    command_line(["explain", str(tmp_path / "model")])
+    left = [line for line in capsys.readouterr().out.splitlines() if " left " in line]
+    verdicts = [
+        teller.conv2d((None, 5, 6, 8), (8, 1, 19, 19), padding=9, groups=8, data_format="NHWC", **ON_CPU),
+        teller.layernorm((None, 8, 5, 6), **ON_CPU),
+    ]
+    assert all(line.endswith(verdict.reason) for line, verdict in zip(left, verdicts, strict=True))
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@
 #include <cfloat>
 #include <cstring>
 
+#include "recycled_memory.h"
 #include "tensors.h"
 
 namespace lightop::nhwc {
@@ -27,7 +28,7 @@ struct Image {
     data = tensor.numel() > 0 ? tensor.data<float>() : nullptr;
   }
   Image(int64_t samples, int64_t height, int64_t width, int64_t channels)
-      : Image(paddle::empty({samples, height, width, channels}, DataType::FLOAT32, phi::CPUPlace())) {}
+      : Image(RecycledMemory::empty({samples, height, width, channels}, DataType::FLOAT32)) {}
 
   float* pixel(int64_t sample, int64_t row, int64_t column) const {
     return data + ((sample * height + row) * width + column) * channels;

@@ -4,6 +4,7 @@
 // is updated in place is also an output, after the declared ones.
 #include <utility>
 
+#include "recycled_memory.h"
 #include "tensors.h"
 
 namespace lightop {
@@ -102,17 +103,20 @@ class PaddleCall {
     }
     frame_.infer();
 
-    const phi::Place place = inputs[0].place();
+    auto allocate = [&](const Shape& shape, DataType dtype) {
+      const bool recycles = extra_.is_test && inputs[0].is_cpu();
+      return recycles ? RecycledMemory::empty(shape, dtype) : paddle::empty(shape, dtype, inputs[0].place());
+    };
     lightop_context context = context_for(inputs[0]);
     context.workspace_size = frame_.workspace_size(context);
     paddle::Tensor workspace;
     if (context.workspace_size > 0) {
-      workspace = paddle::empty({static_cast<int64_t>(context.workspace_size)}, DataType::UINT8, place);
+      workspace = allocate({static_cast<int64_t>(context.workspace_size)}, DataType::UINT8);
       context.workspace = workspace.data();
     }
     std::vector<paddle::Tensor> outputs;
     for (size_t i = 0; i < frame_.op().outputs.size(); ++i) {
-      paddle::Tensor& output = outputs.emplace_back(paddle::empty(output_shape(i), output_dtype(i), place));
+      paddle::Tensor& output = outputs.emplace_back(allocate(output_shape(i), output_dtype(i)));
       if (output.numel() > 0) frame_.output(i).data = output.data();
     }
     frame_.run(context);
