@@ -50,11 +50,10 @@ struct Depthwise {
   // The slab's weights by tap, and then its biases. The padding spreads a channel's taps over the banks.
   using Table = float[kTaps + 1][kMostDepthwiseLanes * kChannels + 4];
 
-  LIGHTOP_DEVICE static Values load(const char* address, Dtype dtype) {
+  LIGHTOP_DEVICE static Values load(const char* address) {
     RawChunk<kChannels> raw;
-    dtype == LIGHTOP_FLOAT32 ? load_words<kChannels>(address, raw.words)
-                             : load_words<kChannels / 2>(address, raw.words);
-    return unpack(raw, dtype);
+    load_words<kChunkBytes / 4>(address, raw.words);
+    return unpack(raw, kDtype);
   }
 
   class RowRing {
@@ -75,7 +74,7 @@ struct Depthwise {
     template <class Body>
     LIGHTOP_DEVICE void take_row(Body body) {
       ptx::await_copy_batches<kRowsAhead - 1>();
-      unrolled<kInputColumns>([&](int i) { body(i, load(shared_at<char>(place(i)), kDtype)); });
+      unrolled<kInputColumns>([&](int i) { body(i, load(shared_at<char>(place(i)))); });
       refill();
     }
 
@@ -135,7 +134,7 @@ struct Depthwise {
     auto byte_offset = [&](int column) { return (offset + int64_t{column} * p.out_channels) * kElementBytes; };
     if (p.residual) {
       unrolled<kColumns>([&](int column) {
-        const Values residual = load(p.residual + byte_offset(min(column, columns - 1)), kDtype);
+        const Values residual = load(p.residual + byte_offset(min(column, columns - 1)));
         unrolled<kChannels>([&](int c) { z[column * kChannels + c] += residual[c]; });
       });
     }
@@ -163,9 +162,7 @@ struct Depthwise {
     const int64_t first_input = ((sample * p.height + top) * p.width + left) * p.in_channels + channel;
     RowRing ring(p, p.x + first_input * kElementBytes, top, left, works ? (rows - 1) * kStride + kKernel : 0);
     fill_table(p, filter, first_channel, plan.lanes * kChannels, table);
-    auto entry = [&](int tap) {
-      return load(reinterpret_cast<const char*>(&table[tap][lane * kChannels]), LIGHTOP_FLOAT32);
-    };
+    auto entry = [&](int tap) { return load_floats<kChannels>(&table[tap][lane * kChannels]); };
     Values weights[kTaps];
     unrolled<kTaps>([&](int tap) { weights[tap] = entry(tap); });
 

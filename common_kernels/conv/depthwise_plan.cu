@@ -12,46 +12,52 @@ extern template void enqueue_depthwise<LIGHTOP_BFLOAT16>(const DenseConv&, const
 
 namespace {
 
-// The slab that leaves the fewest threads idle, among those of whole memory sectors.
-int lanes_for(int64_t chunks, int chunk_bytes) {
-  constexpr int kSectorBytes = 32;
-  auto busy = [&](int lanes) { return 1.f * chunks / round_up(chunks, lanes) * (kDepthwiseThreads / lanes * lanes); };
-  if (chunks <= kMostDepthwiseLanes && busy(chunks) > 0.9f * kDepthwiseThreads) return chunks;
-  int best = kMostDepthwiseLanes;
-  for (int lanes = best; lanes * chunk_bytes >= 2 * kSectorBytes; lanes -= kSectorBytes / chunk_bytes) {
-    if (busy(lanes) > busy(best)) best = lanes;
-  }
-  return best;
-}
+struct Split {
+  int lanes;
+  int64_t bands;
+};
 
-DepthwisePlan plan_with_bands(const ConvShape& shape, DepthwiseShare share, int lanes, int64_t most_bands) {
-  const int band_rows = ceil_div(shape.out_height, std::max<int64_t>(most_bands, 1));
+DepthwisePlan plan_for(const ConvShape& shape, DepthwiseShare share, Split split) {
+  const int band_rows = ceil_div(shape.out_height, std::max<int64_t>(split.bands, 1));
   const int64_t across = ceil_div(shape.out_width, share.columns()), bands = ceil_div(shape.out_height, band_rows);
   return {share,
-          lanes,
-          kDepthwiseThreads / lanes,
+          split.lanes,
+          kDepthwiseThreads / split.lanes,
           band_rows,
-          Divisor(ceil_div(shape.out_channels, lanes * share.channels)),
+          Divisor(ceil_div(shape.out_channels, split.lanes * share.channels)),
           Divisor(across),
           Divisor(bands),
           shape.batch * bands * across};
 }
 
-// Short bands fill the GPU, but each repeats the set-up and the rows that it shares with the next.
-int64_t best_band_count(const ConvShape& shape, DepthwiseShare share, int lanes, const DeviceInfo& device) {
+// In rows that the busiest multiprocessor walks. Each band repeats the set-up and the rows that it shares with the
+// next, and fewer than three blocks cannot keep a multiprocessor busy.
+float estimated_cost(const DepthwisePlan& plan, const DeviceInfo& device) {
   constexpr float kSetUpRows = 1.5f;
-  const int64_t resident = kDepthwiseBlocks * device.multiprocessors;
-  int64_t best = 1;
+  const int64_t blocks = ceil_div(plan.tasks(), device.multiprocessors);
+  return (plan.band_rows + (plan.share.kernel - 1) / plan.share.stride + kSetUpRows) *
+         (blocks > kDepthwiseBlocks ? round_up(blocks, kDepthwiseBlocks) : std::max<int64_t>(blocks, 3));
+}
+
+// Tries the widest few equal slabs, each with as many bands as just fill some waves of blocks.
+Split best_split(const ConvShape& shape, DepthwiseShare share, int chunk_bytes, const DeviceInfo& device) {
+  constexpr int kSlabCounts = 4, kSectorBytes = 32;
+  constexpr float kSharedSectorCost = 1.03f;
+  const int64_t chunks = shape.out_channels / share.channels, fewest_slabs = ceil_div(chunks, kMostDepthwiseLanes);
+  Split best{};
   float least_cost = INFINITY;
-  for (int64_t bands = 1; bands <= shape.out_height; bands += 1 + bands / 8) {
-    const DepthwisePlan plan = plan_with_bands(shape, share, lanes, bands);
-    const float rows = plan.band_rows + (share.kernel - 1) / share.stride + kSetUpRows;
-    // Blocks take turns on a multiprocessor, but fewer than three cannot keep it busy.
-    const float cost =
-        rows * (plan.tasks() > resident ? ceil_div(plan.tasks(), resident) * kDepthwiseBlocks
-                                        : std::max<int64_t>(ceil_div(plan.tasks(), device.multiprocessors), 3));
-    if (cost < least_cost) least_cost = cost, best = bands;
-    if (plan.tasks() > 8 * resident) break;
+  for (int64_t slabs = fewest_slabs; slabs < fewest_slabs + kSlabCounts; ++slabs) {
+    const int lanes = slabs == 1 ? chunks : round_up(ceil_div(chunks, slabs), 16 / chunk_bytes);
+    if (slabs > 1 && lanes * chunk_bytes < 2 * kSectorBytes) break;
+    const DepthwisePlan whole = plan_for(shape, share, {lanes, 1});
+    for (const int blocks : {kDepthwiseBlocks - 1, kDepthwiseBlocks, 2 * kDepthwiseBlocks, 4 * kDepthwiseBlocks}) {
+      const Split split{
+          lanes, std::max<int64_t>(blocks * device.multiprocessors / whole.slabs * whole.depth / whole.strips, 1)};
+      const bool shares_sectors = slabs > 1 && lanes * chunk_bytes % kSectorBytes != 0;
+      const float cost =
+          estimated_cost(plan_for(shape, share, split), device) * (shares_sectors ? kSharedSectorCost : 1);
+      if (cost < least_cost) least_cost = cost, best = split;
+    }
   }
   return best;
 }
@@ -67,9 +73,9 @@ void run_depthwise(const ConvArgs& args, const ConvShape& shape, Launch& launch)
   }
   if (launch.sizing()) return;
   const DepthwiseShare share{static_cast<int>(shape.kernel_h), static_cast<int>(shape.stride_h), kChannels};
-  const int lanes = lanes_for(shape.out_channels / kChannels, kChannels * float_bytes(args.x.dtype()));
+  const Split split = best_split(shape, share, kChannels * float_bytes(args.x.dtype()), device_of(launch));
   const DepthwisePlan plan =
-      plan_with_bands(shape, share, lanes, best_band_count(shape, share, lanes, device_of(launch)) * kBandHalves / 2);
+      plan_for(shape, share, {split.lanes, std::min(split.bands, shape.out_height) * kBandHalves / 2});
   with_constant<Dtype{LIGHTOP_FLOAT32}, Dtype{LIGHTOP_FLOAT16}, Dtype{LIGHTOP_BFLOAT16}>(
       args.x.dtype(), [&](auto dtype) { enqueue_depthwise<dtype()>(p, filter, plan, launch); });
 }
@@ -77,6 +83,8 @@ void run_depthwise(const ConvArgs& args, const ConvShape& shape, Launch& launch)
 }  // namespace
 
 void add_depthwise_tactics(const ConvArgs& args, const ConvShape& shape, int alignment, std::vector<Tactic>& tactics) {
+  if (shape.out_pixels() * ceil_div(shape.out_channels, 2 * kMostDepthwiseLanes) > kMostConvExtent)
+    return;  // for the grid
   if (!has_fast_gpu_depthwise(shape.out_channels, shape.kernel_h, shape.kernel_w, args)) return;
   auto fits = [&](int channels) {
     return shape.out_channels % channels == 0 && alignment >= channels * float_bytes(args.x.dtype());

@@ -11,22 +11,36 @@ namespace lightop::gpu {
 // The fast kernels count pixels, and taps times channels, in 32 bits.
 constexpr int64_t kMostConvExtent = 1 << 30;
 
+template <int kSize>
+LIGHTOP_DEVICE Chunk<kSize> load_floats(const float* aligned) {
+  RawChunk<kSize> raw;
+  load_words<kSize>(reinterpret_cast<const char*>(aligned), raw.words);
+  return unpack(raw, LIGHTOP_FLOAT32);
+}
+
 // Activations are dense NHWC, of one dtype.
 struct DenseConv {
   // Enqueues the copies that x and the residual need, unless the launch is only sizing.
   DenseConv(const ConvArgs& args, const ConvShape& shape, Launch& launch);
 
+  // Past the last channel it repeats the last.
+  LIGHTOP_DEVICE float bias_at(int channel) const { return bias.value(bias.load_one(min(channel, out_channels - 1))); }
+
+  // These kernels are short of instruction slots, and without its slope SiLU needs only five.
   template <int kSize>
-  LIGHTOP_DEVICE Chunk<kSize> activate(const Chunk<kSize>& z) const {
-    return activated(UsualActivationsFirst{}, act, z, act_param).value;
+  LIGHTOP_DEVICE Chunk<kSize> activate(Chunk<kSize> z) const {
+    if (act != LIGHTOP_ACT_SILU) return activated(OtherActivations{}, act, z, act_param).value;
+    unrolled<kSize>([&](int i) { z[i] *= Math::reciprocal(1 + Math::exp(-z[i])); });
+    return z;
   }
 
-  using UsualActivationsFirst =
-      std::integer_sequence<int, LIGHTOP_ACT_SILU, LIGHTOP_ACT_RELU, LIGHTOP_ACT_IDENTITY, LIGHTOP_ACT_RELU6,
-                            LIGHTOP_ACT_HARDSWISH, LIGHTOP_ACT_CLIPPED_RELU, LIGHTOP_ACT_LEAKY_RELU,
-                            LIGHTOP_ACT_SOFTRELU, LIGHTOP_ACT_ABS, LIGHTOP_ACT_POWER, LIGHTOP_ACT_SIGMOID,
-                            LIGHTOP_ACT_TANH, LIGHTOP_ACT_GELU, LIGHTOP_ACT_GELU_TANH, LIGHTOP_ACT_HARDSIGMOID>;
-  static_assert(UsualActivationsFirst::size() == EveryActivation::size());
+  // The usual ones first.
+  using OtherActivations =
+      std::integer_sequence<int, LIGHTOP_ACT_RELU, LIGHTOP_ACT_IDENTITY, LIGHTOP_ACT_RELU6, LIGHTOP_ACT_HARDSWISH,
+                            LIGHTOP_ACT_CLIPPED_RELU, LIGHTOP_ACT_LEAKY_RELU, LIGHTOP_ACT_SOFTRELU, LIGHTOP_ACT_ABS,
+                            LIGHTOP_ACT_POWER, LIGHTOP_ACT_SIGMOID, LIGHTOP_ACT_TANH, LIGHTOP_ACT_GELU,
+                            LIGHTOP_ACT_GELU_TANH, LIGHTOP_ACT_HARDSIGMOID>;
+  static_assert(OtherActivations::size() + 1 == EveryActivation::size());
 
   const char *x, *residual;
   char* y;

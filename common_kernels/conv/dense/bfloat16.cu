@@ -1,8 +1,10 @@
 // One file for each dtype, so that they compile in parallel.
-#include "conv/dense/implicit_gemm.cuh"
+#include "conv/dense/ampere.cuh"
+#include "conv/dense/hopper.cuh"
 
 namespace lightop::gpu {
 
-template void enqueue_implicit_gemm<LIGHTOP_BFLOAT16>(const ImplicitGemm&, TileShape, const Launch&);
+template void enqueue_ampere_tiles<LIGHTOP_BFLOAT16>(const ImplicitGemm&, TileShape, const Launch&);
+template void enqueue_hopper_tiles<LIGHTOP_BFLOAT16>(const ImplicitGemm&, TileShape, const Launch&);
 
 }  // namespace lightop::gpu
