@@ -50,8 +50,9 @@ def test_bench(eager_framework, tmp_path):
         "scale_mask_softmax_dropout",
         "celu_gn",
         "bn_act",
+        "conv2d_bias_act",
     ]
-    result = run("bench", *ops, "--shape", "4x6x32", *where, "--peers", "eager", "--csv", tmp_path / "rows.csv")
+    result = run("bench", *ops, "--shape", "4x6x3x32", *where, "--peers", "eager", "--csv", tmp_path / "rows.csv")
     assert result.returncode == 0, result.stderr
     assert "max error" in result.stdout
     rows = list(csv.DictReader((tmp_path / "rows.csv").read_text().splitlines()))
@@ -60,7 +61,8 @@ def test_bench(eager_framework, tmp_path):
 
 
 def test_every_op_has_a_benchmark():
-    assert set(WORKLOADS) == {op.name.removesuffix("_eval") for op in FORWARD_OPS}
+    packed_forms = {"conv2d_pack", "conv2d_packed"}  # which benchmarks/paddle_models.py times
+    assert set(WORKLOADS) | packed_forms == {op.name.removesuffix("_eval") for op in FORWARD_OPS}
 
 
 def test_shapes():

@@ -22,6 +22,7 @@ class Composed:
 
     def __init__(self, host: "Host") -> None:
         self.functional, self.dropout, self.droppath = host.functional, host.dropout, host.droppath
+        self.conv3x3 = host.conv3x3
 
     def layer_norm(self, x: Any, weight: Any, bias: Any) -> Any:
         return self.rms_norm(x - x.mean(-1, keepdim=True), weight) + bias
@@ -106,6 +107,10 @@ class Host:
 
     def batch_norm(self, x: Any, running_mean: Any, running_var: Any, weight: Any, bias: Any) -> Any:
         return self.functional.batch_norm(x, running_mean, running_var, weight, bias, training=True)
+
+    def conv3x3(self, x: Any, weight: Any, bias: Any) -> Any:
+        """On NHWC tensors."""
+        return self.functional.conv2d(x.permute(0, 3, 1, 2), weight, bias, padding=1).permute(0, 2, 3, 1)
 
     def dropout(self, x: Any, p: float) -> Any:
         return self.functional.dropout(x, p)

@@ -44,6 +44,9 @@ class PaddleHost(Host):
         if self.device == "cuda":
             paddle.device.synchronize()
 
+    def conv3x3(self, x: Any, weight: Any, bias: Any) -> Any:
+        return self.functional.conv2d(x, weight, bias, padding=1, data_format="NHWC")
+
     def copier(self, source: Any) -> Step:
         target = source.clone()
         return lambda: paddle.assign(source, target)

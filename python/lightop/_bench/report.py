@@ -48,7 +48,8 @@ def table(groups: Sequence[Sequence[Row]]) -> str:
                     f"{row.max_error:.1e}",
                 ]
             )
-    return f"Forward plus backward in {first.dtype} on {first.device} ({first.versions})\n{aligned(lines, 3)}"
+    title = f"Forward, plus backward where there is one, in {first.dtype} on {first.device} ({first.versions})"
+    return f"{title}\n{aligned(lines, 3)}"
 
 
 def write_csv(groups: Iterable[Sequence[Row]], path: Path) -> None:

@@ -63,7 +63,7 @@ def measure(host: Host, problem: Problem, dtype: str, peers: Sequence[str]) -> l
     def inputs(dtype: str | None = None) -> Tensors:
         """Each contender gets its own, since some write to them."""
         return {
-            name: workload.constants[name](value.clone())
+            name: workload.constants[name](host.leaf(value.clone(), dtype).detach() if dtype else value.clone())
             if name in workload.constants
             else host.leaf(value.clone(), dtype or dtypes[name])
             for name, value in values.items()
@@ -75,7 +75,8 @@ def measure(host: Host, problem: Problem, dtype: str, peers: Sequence[str]) -> l
     errors = _errors(host, workload, contenders, inputs, incoming)
 
     def step(contender: Contender, tensors: Tensors, leaves: list[Any]) -> object:
-        return host.gradients(contender(tensors, DROP_PROBABILITY if workload.random else 0.0), leaves, incoming)
+        output = contender(tensors, DROP_PROBABILITY if workload.random else 0.0)
+        return host.gradients(output, leaves, incoming) if leaves else output
 
     steps = []
     for contender in contenders.values():
@@ -118,8 +119,8 @@ def _errors(
     """With nothing dropped, since no two contenders draw the same mask."""
 
     def results(contender: Contender, tensors: Tensors, incoming: Any) -> list[Any]:
-        output = contender(tensors, 0.0)
-        return [output.detach(), *host.gradients(output, _leaves(workload, tensors), incoming)]
+        output, leaves = contender(tensors, 0.0), _leaves(workload, tensors)
+        return [output.detach(), *(host.gradients(output, leaves, incoming) if leaves else ())]
 
     def exact(tensor: Any) -> Any:
         return host.leaf(tensor, "float64").detach()

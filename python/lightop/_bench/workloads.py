@@ -24,6 +24,7 @@ class Primitives(Protocol):
     def rms_norm(self, x: Any, weight: Any) -> Any: ...
     def group_norm(self, x: Any, groups: int, weight: Any, bias: Any) -> Any: ...
     def batch_norm(self, x: Any, running_mean: Any, running_var: Any, weight: Any, bias: Any) -> Any: ...
+    def conv3x3(self, x: Any, weight: Any, bias: Any) -> Any: ...
     def dropout(self, x: Any, p: float) -> Any: ...
     def droppath(self, x: Any, p: float) -> Any: ...
 
@@ -38,7 +39,7 @@ class Workload:
     default_shape: Shape
     # The keyword arguments of lightop's function, apart from tensors and `p`.
     options: Callable[[Shape], dict[str, Any]] = lambda shape: {}
-    # Tensors that get no gradient, each with a function from normal values to its own.
+    # Tensors that get no gradient, each with a function from normal values to its own. If all are, only forward runs.
     constants: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
     float32_tensors: tuple[str, ...] = ()
     min_rank: int = 1
@@ -163,6 +164,18 @@ _CHANNEL_NORMS = (
     *map(_group_norm, ("groupnorm", "gn_silu", "celu_gn")),
     *(_batch_norm("bn_act", "silu"), _batch_norm("bn_relu", "relu")),
 )
+_CONVOLUTION = Workload(
+    "conv2d_bias_act",
+    lambda shape: {"x": shape, "weight": (shape[-1], shape[-1], 3, 3), "bias": shape[-1:]},
+    lambda use, t, p: use.functional.silu(use.conv3x3(**t)),
+    2,
+    (8, 56, 56, 64),
+    options=lambda shape: {"padding": 1, "act": "silu", "data_format": "NHWC"},
+    constants=dict.fromkeys(("x", "weight", "bias"), lambda normal: normal),
+    min_rank=4,
+)
 
 ROW_NORMS = tuple(workload.op for workload in _ROW_NORMS)
-WORKLOADS = {workload.op: workload for workload in (*_ROW_NORMS, *_ELEMENTWISE, *_SOFTMAXES, *_CHANNEL_NORMS)}
+WORKLOADS = {
+    workload.op: workload for workload in (*_ROW_NORMS, *_ELEMENTWISE, *_SOFTMAXES, *_CHANNEL_NORMS, _CONVOLUTION)
+}
