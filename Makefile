@@ -43,11 +43,15 @@ format: .envs/tools/installed
 	$(TOOLS)/ruff format .
 	$(TOOLS)/clang-format -i $(NATIVE_SOURCES)
 
-# Needs nvcc, but no GPU.
+# Needs nvcc, but no GPU. All is built for sm_90, and for sm_80 a file of each kind whose code differs there.
+CONFIGURE_CUDA = PATH="$(CURDIR)/$(TOOLS):$$PATH" cmake -S common_kernels -G Ninja -DLIGHTOP_WERROR=ON \
+	-DPython_EXECUTABLE=$(CURDIR)/$(TOOLS)/python
+AMPERE_OBJECTS := lightop.dir/softmax/resident_mixed lightop.dir/channel_norm/planar_forward tensor_cores.dir/conv/dense/float16
 cuda: .envs/tools/installed
-	PATH="$(CURDIR)/$(TOOLS):$$PATH" cmake -S common_kernels -B build/cuda -G Ninja -DLIGHTOP_CUDA_ARCHS=80,90 -DLIGHTOP_WERROR=ON \
-		-DPython_EXECUTABLE=$(CURDIR)/$(TOOLS)/python
-	$(TOOLS)/cmake --build build/cuda --parallel $(JOBS)
+	$(CONFIGURE_CUDA) -B build/sm_90 -DLIGHTOP_CUDA_ARCHS=90
+	$(TOOLS)/cmake --build build/sm_90 --parallel $(JOBS)
+	$(CONFIGURE_CUDA) -B build/sm_80 -DLIGHTOP_CUDA_ARCHS=80
+	$(TOOLS)/cmake --build build/sm_80 --parallel $(JOBS) --target $(AMPERE_OBJECTS:%=CMakeFiles/%.cu.o)
 
 # Runs the CUDA kernels on the CPU, under the address sanitizer. Needs neither nvcc nor a GPU.
 EMULATE ?= not h100

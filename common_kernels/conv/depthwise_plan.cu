@@ -89,16 +89,16 @@ void add_depthwise_tactics(const ConvArgs& args, const ConvShape& shape, int ali
   auto fits = [&](int channels) {
     return shape.out_channels % channels == 0 && alignment >= channels * float_bytes(args.x.dtype());
   };
-  if (shape.kernel_h == 3 && fits(4)) {
-    tactics.insert(
-        tactics.end(),
-        {{"quads", run_depthwise<4, 2>}, {"quads_short", run_depthwise<4, 4>}, {"quads_long", run_depthwise<4, 1>}});
-  }
-  if (fits(2)) {
-    tactics.insert(
-        tactics.end(),
-        {{"pairs", run_depthwise<2, 2>}, {"pairs_short", run_depthwise<2, 4>}, {"pairs_long", run_depthwise<2, 1>}});
-  }
+  if (!fits(2)) return;
+  tactics.insert(
+      tactics.end(),
+      {{"pairs", run_depthwise<2, 2>}, {"pairs_short", run_depthwise<2, 4>}, {"pairs_long", run_depthwise<2, 1>}});
+  if (shape.kernel_h != 3 || !fits(4)) return;
+  // On a small image, loading twice the weights costs a thread more than it saves.
+  constexpr int kSmallImage = 40 * 40;
+  tactics.insert(
+      shape.height * shape.width < kSmallImage ? tactics.end() : tactics.begin(),
+      {{"quads", run_depthwise<4, 2>}, {"quads_short", run_depthwise<4, 4>}, {"quads_long", run_depthwise<4, 1>}});
 }
 
 }  // namespace lightop::gpu

@@ -50,8 +50,8 @@ constexpr TileTactic tile_tactic(const char* name, int step_cycles, int finishin
 }
 
 constexpr TileTactic kTiles[] = {
-    tile_tactic<128, 128, true>("wgmma_128x128", 585, 2800), tile_tactic<128, 64, true>("wgmma_128x64", 440, 1000),
-    tile_tactic<64, 128, true>("wgmma_64x128", 355, 1000),   tile_tactic<64, 64, true>("wgmma_64x64", 280, 500),
+    tile_tactic<128, 128, true>("wgmma_128x128", 585, 3600), tile_tactic<128, 64, true>("wgmma_128x64", 400, 900),
+    tile_tactic<64, 128, true>("wgmma_64x128", 355, 1100),   tile_tactic<64, 64, true>("wgmma_64x64", 280, 500),
     tile_tactic<128, 128, false>("mma_128x128", 1350, 3300), tile_tactic<64, 64, false>("mma_64x64", 400, 800),
 };
 
@@ -65,7 +65,11 @@ int64_t estimated_cost(const TileTactic& each, const ConvShape& shape, const Dev
   const int64_t multiplying = tile.by_warpgroups
                                   ? shape.taps() * (shape.in_channels / kTileDepth * each.step_cycles + partial_step)
                                   : ceil_div(shape.taps() * shape.in_channels, kTileDepth) * each.step_cycles;
-  return ceil_div(tiles, device.multiprocessors) * (multiplying + each.finishing_cycles);
+  // A persistent grid's last round lands unevenly, since blocks keep their multiprocessors.
+  const int64_t even_share = ceil_div(tiles, device.multiprocessors),
+                sharing = tile.by_warpgroups ? hopper_blocks(tile) : 1;
+  const int64_t worst_share = even_share > sharing ? round_up(even_share, sharing) : even_share;
+  return (even_share + worst_share) * (multiplying + each.finishing_cycles) / 2;
 }
 
 }  // namespace

@@ -58,6 +58,9 @@ struct TileShape {
   bool by_warpgroups;  // with Hopper's wgmma and TMA, instead of mma.sync and cp.async
 };
 
+// For how many a multiprocessor has registers.
+constexpr int hopper_blocks(TileShape tile) { return tile.rows == 64 ? 3 : tile.columns == 64 ? 2 : 1; }
+
 template <Dtype kDtype>
 void enqueue_ampere_tiles(const ImplicitGemm& problem, TileShape tile, const Launch& launch);
 template <Dtype kDtype>
