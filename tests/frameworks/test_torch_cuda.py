@@ -121,3 +121,22 @@ def test_the_last_sample_past_32_bits_is_as_on_its_own(device, op):
         return y[-1].clone(), torch.autograd.grad(y, x, y.detach())[0][-1].clone()
 
     torch.testing.assert_close(last_results(x), last_results(x[-1:].detach()), rtol=2e-2, atol=2e-2)
+
+
+@pytest.mark.parametrize(("channels", "groups"), [(64, 64), (64, 1), (40, 1)])
+def test_a_convolution_past_32_bits_and_in_a_graph(device, channels, groups):
+    weight = torch.randn(channels, channels // groups, 3, 3, device=device, dtype=torch.float16) / 8
+    x = torch.zeros(2**31 // (64 * 64 * channels) + 8, 64, 64, channels, device=device, dtype=torch.float16)
+
+    def convolve(x):
+        return ops.conv2d_bias_act(x, weight, padding=1, groups=groups, act="relu", residual=x, data_format="NHWC")
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+            y = convolve(x)
+        x[-1].normal_()
+        graph.replay()
+        torch.testing.assert_close(y[-1:], convolve(x[-1:]), rtol=2e-3, atol=2e-3)
+        assert y[-1].any()
+        assert not y[:-1].any()
