@@ -83,6 +83,17 @@ def test_fan_out_into_two_convolutions_and_a_reshape(tmp_path):
     assert check(Net(body, first=conv(), left=conv(), right=conv(size=1)), tmp_path, [IMAGE])["transpose"] == 3
 
 
+def test_a_reader_does_not_overwrite_what_fans_out(tmp_path):
+    """oneDNN has no sine, so Paddle would compute it in place."""
+
+    def body(net, x):
+        y = net.conv(x)
+        z = F.prelu(y, net.slopes)
+        return paddle.sin(y) * x, paddle.cos(z) * x, y + z
+
+    check(Net(body, conv=conv(), slopes=random(8)), tmp_path, [IMAGE])
+
+
 def test_a_region_that_would_add_transposes_stays(tmp_path):
     ops = check(Net(lambda net, x, y, z: net.conv(x) * y * z, conv=conv()), tmp_path, [IMAGE] * 3)
     assert (ops["transpose"], ops["multiply"]) == (2, 2)
@@ -140,6 +151,15 @@ def test_an_nhwc_model_with_ops_that_stay_with_onednn(tmp_path):
 
     net = Net(body, conv=conv(**NHWC), slopes=random(8), transposed=nn.Conv2DTranspose(8, 8, 3, **NHWC))
     assert check(net, tmp_path, [[2, 7, 6, 8], [8, 8, 1, 1]])["conv2d_packed"] == 3
+
+
+def test_an_nhwc_model_with_ops_that_onednn_lacks(tmp_path):
+    def body(net, x):
+        y = F.channel_shuffle(net.conv(x), 2, "NHWC")
+        z = F.pixel_unshuffle(F.relu(F.pixel_shuffle(net.norm(y), 2, "NHWC")), 2, "NHWC")
+        return F.leaky_relu(y), F.leaky_relu(net.conv(F.tanh(z)) * y)
+
+    check(Net(body, conv=conv(**NHWC), norm=nn.GroupNorm(2, 8, **NHWC)), tmp_path, [[2, 7, 6, 8]])
 
 
 @pytest.mark.parametrize(

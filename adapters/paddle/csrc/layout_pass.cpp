@@ -3,6 +3,7 @@
 // A region is a set of ops that have an NHWC form and are joined by images. It changes layout as a whole, and only if
 // that leaves fewer transposes. Each op then goes between transposes, and those inside the region cancel.
 #include "nhwc_forms.h"
+#include "onednn_faults.h"
 #include "report.h"
 #include "transposes.h"
 
@@ -99,50 +100,6 @@ void grow_nhwc_regions(Editor& editor) {
   editor.erase_unused();
 }
 
-// With oneDNN, one op whose data format has channels last makes Paddle permute the results of custom ops. So in such
-// a model those ops first become channels first, and most then join a region like any other.
-void put_channels_first(Editor& editor) {
-  static const Names run_by_onednn{"batch_norm",       "batch_norm_", "bilinear_interp",  "conv2d",
-                                   "conv2d_transpose", "conv3d",      "depthwise_conv2d", "lrn",
-                                   "nearest_interp",   "pad3d",       "pool2d",           "prelu"};
-  for (Operation* op : editor.ops_at_any_depth()) {
-    const std::string format = text(op, "data_format");
-    if (!is_any(op, run_by_onednn) || (format != "NHWC" && format != "NDHWC")) continue;
-    op->set_attribute("data_format", editor.builder().str_attr(format == "NHWC" ? "NCHW" : "NCDHW"));
-    Value y = op->result(0);
-    const int64_t rank = shape_of(y).size();
-    if (rank < 3) continue;
-    Ints to_first{0, rank - 1}, to_last{0};
-    for (int64_t axis = 1; axis < rank - 1; ++axis) to_first.push_back(axis), to_last.push_back(axis + 1);
-    to_last.push_back(1);
-    editor.insert_before(op);
-    const int images = kind(op) == "prelu" && text(op, "mode") == "element" ? 2 : 1;
-    for (int i = 0; i < images; ++i) op->operand(i).set_source(editor.transpose(op->operand_source(i), to_first));
-    y.set_type(editor.permuted_type(y, to_first));
-    editor.builder().SetInsertionPointAfter(op);
-    const Value restored = editor.transpose(y, to_last);
-    y.ReplaceUsesWithIf(restored, [&](pir::OpOperand use) { return use.owner() != producer(restored); });
-  }
-}
-
-std::vector<Operation*> resizes(const Editor& editor) {
-  std::vector<Operation*> found;
-  for (Operation* op : editor.ops_at_any_depth()) {
-    if (is_resize(op) && is_image(op->result(0)) && dtype_of(op->result(0)) == DataType::FLOAT32) found.push_back(op);
-  }
-  return found;
-}
-
-// Paddle 3.3's new executor fails on every resize that it gives to oneDNN. A legacy model runs on that executor only
-// for the sake of these passes, so the resizes outside regions are taken over too.
-void keep_resizes_from_onednn(Editor& editor) {
-  for (Operation* op : resizes(editor)) {
-    editor.insert_before(op);
-    op->result(0).ReplaceAllUsesWith(add_resize(editor, op, op->operand_source(0), "NCHW", op->result(0).type()));
-    editor.erase({op});
-  }
-}
-
 void report_transposes(const Editor& editor) {
   for (const Operation* op : editor.ops_at_any_depth()) {
     if (kind(op) != "transpose") continue;
@@ -160,18 +117,16 @@ void report_transposes(const Editor& editor) {
 }
 
 void choose_layouts(Editor& editor) {
-  const std::vector<Operation*> ops = editor.ops_at_any_depth();
-  const bool has_fused_ops = std::any_of(
-      ops.begin(), ops.end(), [](const Operation* op) { return kind(op).rfind("custom_op.lightop_", 0) == 0; });
-  if (editor.on_cpu() && (has_fused_ops || !resizes(editor).empty())) put_channels_first(editor);
+  if (editor.on_cpu()) put_channels_first(editor);
   cancel_inverses(editor);
-  if (has_fused_ops) {
-    grow_nhwc_regions(editor);
-    read_extents_before_transposes(editor);
-    cancel_inverses(editor);
-    reshape_single_pixels(editor);
+  grow_nhwc_regions(editor);
+  read_extents_before_transposes(editor);
+  cancel_inverses(editor);
+  reshape_single_pixels(editor);
+  if (editor.on_cpu()) {
+    keep_resizes_from_onednn(editor);
+    keep_images_from_being_overwritten(editor);
   }
-  if (editor.on_cpu()) keep_resizes_from_onednn(editor);
   report_transposes(editor);
 }
 
