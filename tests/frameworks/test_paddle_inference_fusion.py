@@ -199,6 +199,15 @@ def test_a_computed_weight_and_float64_are_left(tmp_path):
     assert (ops["conv2d_packed"], ops["conv2d"]) == (2, 2)
 
 
+def test_a_leaky_relu_after_a_convolution_that_is_left(tmp_path):
+    """The stock predictor crashes on this with oneDNN on."""
+
+    def body(net, x, weight):
+        return F.leaky_relu(F.conv2d(x, weight), 0.2), F.leaky_relu(net.norm(F.conv2d(x, -weight)) + x)
+
+    assert check(Net(body, norm=batch_norm()), tmp_path, [IMAGE, [8, 8, 1, 1]])["conv2d"] == 2
+
+
 def test_control_flow_is_left(tmp_path):
     def body(net, x):
         y = net.conv(x)

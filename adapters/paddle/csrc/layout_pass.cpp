@@ -125,6 +125,7 @@ void choose_layouts(Editor& editor) {
   reshape_single_pixels(editor);
   if (editor.on_cpu()) {
     keep_resizes_from_onednn(editor);
+    keep_leaky_relus_from_convolutions(editor);
     keep_images_from_being_overwritten(editor);
   }
   report_transposes(editor);

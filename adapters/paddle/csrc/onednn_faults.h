@@ -62,6 +62,25 @@ inline void keep_resizes_from_onednn(Editor& editor) {
   }
 }
 
+// Paddle 3.3 crashes when it fuses a leaky ReLU into a convolution that was left to it. It never fuses a PReLU.
+inline void keep_leaky_relus_from_convolutions(Editor& editor) {
+  std::set<Value> fusable;
+  for (Operation* op : editor.ops_at_any_depth()) {
+    const Values operands = op->operands_source();
+    const bool follows = std::any_of(operands.begin(), operands.end(), [&](Value x) { return fusable.count(x); });
+    const bool passes_on = is_batch_norm(op) || is_any(op, {"add", "builtin.combine", "concat"});
+    if (is_convolution(op) || (follows && passes_on)) fusable.insert(op->result(0));
+    if (!follows || kind(op) != "leaky_relu" || dtype_of(operands[0]) != DataType::FLOAT32) continue;
+    const Value slope = editor.add_parameter({static_cast<float>(number(op, "negative_slope"))}, {1});
+    const pir::AttributeMap attributes{{"data_format", editor.builder().str_attr("NCHW")},
+                                       {"mode", editor.builder().str_attr("all")}};
+    editor.insert_before(op);
+    op->result(0).ReplaceAllUsesWith(
+        editor.add("pd_op.prelu", {operands[0], slope}, attributes, {op->result(0).type()})->result(0));
+    editor.erase({op});
+  }
+}
+
 // Paddle takes the conversion of a oneDNN result for a copy, and lets the next op overwrite it. Unless the result is
 // blocked, as after oneDNN's convolutions but not after ours, it is no copy, and its other readers get wrong numbers.
 // Paddle leaves alone an op that claims to be in place already, and still gives it a result of its own.
