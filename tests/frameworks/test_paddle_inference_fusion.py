@@ -19,7 +19,9 @@ def _seeded():
 
 
 def computing_ops(ops):
-    return {name: count for name, count in ops.items() if name not in ("p", "data", "fetch", "transpose")}
+    return {
+        name: count for name, count in ops.items() if name not in ("p", "data", "fetch", "transpose", "nhwc_clear_flag")
+    }
 
 
 ACTIVATIONS = {

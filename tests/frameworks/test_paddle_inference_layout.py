@@ -5,7 +5,18 @@ import pytest
 from paddle import nn
 from paddle.nn import functional as F
 
-from harness.paddle_inference import Net, batch_norm, check, conv, export, optimised, predict, random
+from harness.paddle_inference import (
+    Net,
+    assert_close,
+    batch_norm,
+    check,
+    configure,
+    conv,
+    export,
+    optimised,
+    predict,
+    random,
+)
 
 IMAGE = [2, 8, 7, 6]
 ANY_IMAGE = [None, 8, None, None]
@@ -141,6 +152,15 @@ def test_an_nhwc_model_needs_no_transposes(tmp_path):
     net = Net(body, conv=conv(**NHWC), norm=batch_norm(**NHWC))
     ops = check(net, tmp_path, [[None, None, None, 8]], [[2, 7, 6, 8]])
     assert (ops["conv2d_packed"], ops["transpose"]) == (3, 0)
+
+
+def test_taking_turns_with_a_stock_nhwc_predictor(tmp_path):
+    net = Net(lambda net, x: F.tanh(F.max_pool2d(net.conv(x), 2, **NHWC)), conv=conv(**NHWC))
+    prefix, x = export(net, tmp_path / "model", [2, 6, 4, 8]), random(2, 6, 4, 8)
+    stock, (ours, _) = paddle.inference.create_predictor(configure(prefix)), optimised(prefix)
+    for _ in range(2):
+        expected = predict(stock, x)
+        assert_close(predict(ours, x), expected)
 
 
 def test_an_nhwc_model_with_ops_that_stay_with_onednn(tmp_path):

@@ -124,6 +124,7 @@ void choose_layouts(Editor& editor) {
   cancel_inverses(editor);
   reshape_single_pixels(editor);
   if (editor.on_cpu()) {
+    begin_with_channels_first(editor);
     keep_resizes_from_onednn(editor);
     keep_leaky_relus_from_convolutions(editor);
     keep_images_from_being_overwritten(editor);

@@ -239,6 +239,17 @@ void resize(Kernel* kernel) {
                     nearest ? "nearest" : "bilinear", align_corners, kernel->AttrAt<int>(4), paddle::none)});
 }
 
+// Clears the flag, which another predictor may have left set on this thread. The result is empty.
+void clear_flag(Kernel* kernel) {
+  // Found by name, because some wheels have no oneDNN.
+  static const auto thread_state =
+      reinterpret_cast<void* (*)()>(dlsym(RTLD_DEFAULT, "_ZN3phi25OneDNNContextThreadLocals5fetchEv"));
+  static const auto set_layout = reinterpret_cast<void (*)(void*, phi::DataLayout)>(
+      dlsym(RTLD_DEFAULT, "_ZN3phi25OneDNNContextThreadLocals4Body26set_cur_paddle_data_layoutEN6common10DataLayoutE"));
+  if (thread_state && set_layout) set_layout(thread_state(), phi::DataLayout::NCHW);
+  kernel->ValidateAndAssignOutputs({Image(0, 0, 0, 0).tensor});
+}
+
 void register_op(const char* name, std::vector<std::string> inputs, std::vector<std::string> attrs,
                  paddle::KernelFunc run) {
   // The pass gives the result its type, and the kernel its extents.
@@ -257,6 +268,7 @@ const bool registered = [] {
                "adaptive: bool", "same: bool", "ceil_mode: bool", "counts_padding: bool"},
               pool);
   register_op("combine", {"a", "b"}, {"multiplies: bool"}, combine);
+  register_op("clear_flag", {"any_input"}, {}, clear_flag);
   register_op("spread", {"x"}, {"down: int", "across: int"}, spread);
   register_op("gather", {paddle::Vec("images")}, {"inputs: std::vector<int>", "channels: std::vector<int>"}, gather);
   // A custom op cannot have an attribute of doubles, so the scale is stored as their bits.

@@ -51,6 +51,18 @@ inline void put_channels_first(Editor& editor) {
   }
 }
 
+// That state outlasts a run, so a stock predictor on the same thread would pass it on.
+inline void begin_with_channels_first(Editor& editor) {
+  const std::string name = "custom_op.lightop_nhwc_clear_flag";
+  const std::vector<Operation*> ops = editor.ops();
+  const auto input = std::find_if(
+      ops.begin(), ops.end(), [](Operation* op) { return is_any(op, {"data", "feed"}) && is_tensor(op->result(0)); });
+  if (input == ops.end() || std::any_of(ops.begin(), ops.end(), [&](Operation* op) { return kind(op) == name; }))
+    return;
+  editor.builder().SetInsertionPointAfter(*input);
+  editor.add(name, {(*input)->result(0)}, {}, {editor.tensor_type({0, 0, 0, 0}, DataType::FLOAT32)});
+}
+
 // Paddle 3.3's new executor fails on every resize that it gives to oneDNN. A legacy model runs on that executor only
 // for the sake of these passes, so the resizes outside regions are taken over too.
 inline void keep_resizes_from_onednn(Editor& editor) {
