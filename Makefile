@@ -10,7 +10,7 @@ endif
 
 SOURCES := setup.py pyproject.toml $(shell find common_kernels adapters python -type f \
 	-not -name '*.pyc' -not -path 'python/lightop/lib/*' -not -path '*.egg-info/*')
-NATIVE_SOURCES := $(filter %.h %.cpp %.cu %.cuh,$(SOURCES)) $(wildcard examples/*.c) \
+NATIVE_SOURCES := $(filter %.h %.cpp %.cu %.cuh,$(SOURCES)) $(wildcard examples/*.c tests/frameworks/*.cpp) \
 	$(shell find tests/emulator -type f -not -name CMakeLists.txt)
 WHEEL = $$(echo build/wheel/lightop-*.whl)
 TOOLS := .envs/tools/bin

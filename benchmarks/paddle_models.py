@@ -1,6 +1,6 @@
-"""Times Paddle Inference on two CPU threads, with oneDNN on: the stock predictor against `lightop.paddle.enable`.
+"""Times Paddle Inference on the CPU, with oneDNN on: the stock predictor against `lightop.paddle.enable`.
 
-Usage: python benchmarks/paddle_models.py [--batch N ...] [--csv FILE] [MODEL ...]
+Usage: python benchmarks/paddle_models.py [--threads N] [--batch N ...] [--csv FILE] [MODEL ...]
 """
 
 import argparse
@@ -21,7 +21,6 @@ from paddle.vision import models
 
 import lightop.paddle
 
-THREADS = 2
 ROUNDS = 15
 SECONDS_PER_TURN = 0.1
 
@@ -160,10 +159,10 @@ def programs(name: str, folder: Path) -> Iterator[Path]:
     yield prefix.with_suffix(".pdmodel")
 
 
-def runner(program: Path, x: np.ndarray, with_lightop: bool) -> Callable[[], np.ndarray]:
+def runner(program: Path, x: np.ndarray, threads: int, with_lightop: bool) -> Callable[[], np.ndarray]:
     config = paddle.inference.Config(str(program), str(program.with_suffix(".pdiparams")))
     config.enable_onednn()
-    config.set_cpu_math_library_num_threads(THREADS)
+    config.set_cpu_math_library_num_threads(threads)
     config.disable_glog_info()
     if with_lightop:
         lightop.paddle.enable(config)
@@ -179,23 +178,25 @@ def runner(program: Path, x: np.ndarray, with_lightop: bool) -> Callable[[], np.
     return run
 
 
-def median_milliseconds(run: Callable[[], object]) -> float:
+def median_milliseconds(run: Callable[[], object], threads: int) -> float:
+    # One thread can be timed by its own clock, which other work on the machine disturbs far less.
+    clock = time.thread_time if threads == 1 else time.perf_counter
     run()  # the other contender has just filled the caches
     times: list[float] = []
     while len(times) < 3 or sum(times) < SECONDS_PER_TURN:
-        start = time.perf_counter()
+        start = clock()
         run()
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     return statistics.median(times) * 1e3
 
 
-def measure(name: str, program: Path, batch: int) -> dict[str, object]:
+def measure(name: str, program: Path, batch: int, threads: int) -> dict[str, object]:
     side = MODELS[name][1]
     x = np.random.default_rng(0).standard_normal((batch, 3, side, side), np.float32)
-    stock, ours = runner(program, x, with_lightop=False), runner(program, x, with_lightop=True)
+    stock, ours = runner(program, x, threads, with_lightop=False), runner(program, x, threads, with_lightop=True)
     expected = stock()
     error = np.abs(ours() - expected).max() / np.abs(expected).max()
-    turns = [(median_milliseconds(stock), median_milliseconds(ours)) for _ in range(ROUNDS)]
+    turns = [(median_milliseconds(stock, threads), median_milliseconds(ours, threads)) for _ in range(ROUNDS)]
     stock_ms, lightop_ms = (statistics.median(times) for times in zip(*turns, strict=True))
     return {
         "model": name,
@@ -205,7 +206,7 @@ def measure(name: str, program: Path, batch: int) -> dict[str, object]:
         "lightop_ms": f"{lightop_ms:.2f}",
         "speedup": f"{stock_ms / lightop_ms:.2f}",
         "error": f"{error:.1e}",
-        "threads": THREADS,
+        "threads": threads,
         "paddle": paddle.__version__,
     }
 
@@ -213,6 +214,7 @@ def measure(name: str, program: Path, batch: int) -> dict[str, object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", metavar="model", help=f"by default, all: {', '.join(MODELS)}")
+    parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--batch", type=int, nargs="+", default=[1])
     parser.add_argument("--csv", type=Path, metavar="FILE")
     arguments = parser.parse_args()
@@ -223,7 +225,7 @@ def main() -> None:
         for name in arguments.models or MODELS:
             for program in programs(name, Path(folder)):
                 for batch in arguments.batch:
-                    rows.append(measure(name, program, batch))
+                    rows.append(measure(name, program, batch, arguments.threads))
                     print(*(f"{key}={value}" for key, value in rows[-1].items()), flush=True)
     if arguments.csv:
         with arguments.csv.open("w") as file:
