@@ -41,7 +41,9 @@ def _parser() -> argparse.ArgumentParser:
     build.set_defaults(run=_build)
 
     bench = commands.add_parser("bench", help="time ops, forward plus backward, beside their peers and the floor")
-    bench.add_argument("ops", nargs="*", metavar="op", help=f"by default, all: {', '.join(WORKLOADS)}")
+    bench.add_argument(
+        "ops", nargs="*", metavar="op", help=f"by default, all that suit the shape: {', '.join(WORKLOADS)}"
+    )
     bench.add_argument("--shape", nargs="+", action="extend", help="one or more, such as 2048x3072 or 8,512,768")
     bench.add_argument(
         "--dtype", choices=("float32", "float16", "bfloat16"), help="default: bfloat16 on a GPU, else float32"
@@ -113,6 +115,7 @@ def _bench(arguments: argparse.Namespace) -> int:
         runner.Problem(op, shape, arguments.channels_last)
         for op in arguments.ops or WORKLOADS
         for shape in shapes or [WORKLOADS[op].default_shape]
+        if arguments.ops or WORKLOADS[op].takes(shape)
     ]
     peers = None if arguments.peers is None else [name for name in arguments.peers.split(",") if name != "none"]
 

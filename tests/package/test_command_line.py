@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import lightop
+from lightop._bench import report, runner
 from lightop._bench.workloads import WORKLOADS
 from lightop._cli import main, parse_shapes
 from lightop._ops import FORWARD_OPS
@@ -58,6 +59,15 @@ def test_bench(eager_framework, tmp_path):
     rows = list(csv.DictReader((tmp_path / "rows.csv").read_text().splitlines()))
     assert [(row["op"], row["contender"]) for row in rows] == [(op, c) for op in ops for c in ("lightop", "eager")]
     assert all(0 < float(row["max_error"]) < 1e-5 and float(row["wall_us"]) > 0 for row in rows)
+
+
+def test_a_shape_alone_times_the_ops_that_take_it(eager_framework, monkeypatch):
+    timed = []
+    monkeypatch.setattr(report, "measure_all", lambda host, problems, *options: timed.extend(problems))
+    monkeypatch.setattr(report, "table", str)
+    monkeypatch.setattr(runner, "make_host", lambda *options: None)
+    assert main(["bench", "--shape", "8x64", "--framework", eager_framework.framework]) == 0
+    assert {problem.op for problem in timed} == set(WORKLOADS) - {"conv2d_bias_act"}
 
 
 def test_every_op_has_a_benchmark():

@@ -51,8 +51,9 @@ class Problem(NamedTuple):
 def measure(host: Host, problem: Problem, dtype: str, peers: Sequence[str]) -> list[Row]:
     """One row for lightop, then one for each peer that offers the op."""
     workload, shape = WORKLOADS[problem.op], problem.shape
-    if len(shape) < workload.min_rank:
-        raise ValueError(f"{problem.op} needs a shape of at least {workload.min_rank} axes, got {problem.shape_text}")
+    if not workload.takes(shape):
+        bound = "exactly" if workload.min_rank == workload.max_rank else "at least"
+        raise ValueError(f"{problem.op} needs a shape of {bound} {workload.min_rank} axes, got {problem.shape_text}")
 
     def random(shape: Shape, dtype: str) -> Any:
         return host.channels_last(host.random(shape, dtype)) if problem.channels_last else host.random(shape, dtype)

@@ -43,10 +43,14 @@ class Workload:
     constants: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
     float32_tensors: tuple[str, ...] = ()
     min_rank: int = 1
+    max_rank: float = math.inf
 
     @property
     def random(self) -> bool:
         return "drop" in self.op
+
+    def takes(self, shape: Shape) -> bool:
+        return self.min_rank <= len(shape) <= self.max_rank
 
 
 def groups_for(shape: Shape) -> int:
@@ -173,6 +177,7 @@ _CONVOLUTION = Workload(
     options=lambda shape: {"padding": 1, "act": "silu", "data_format": "NHWC"},
     constants=dict.fromkeys(("x", "weight", "bias"), lambda normal: normal),
     min_rank=4,
+    max_rank=4,
 )
 
 ROW_NORMS = tuple(workload.op for workload in _ROW_NORMS)
