@@ -1,34 +1,19 @@
 """OneFlow's own convolution and activations, and what decides whether a call uses them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import oneflow as flow
 import oneflow.nn.functional as F
 
 from .._conv_options import ConvAttributes
+from .._stock_activations import stock_activations
 from ._backend import Dtype, Tensor, wants_gradient
 
 Function = TypeVar("Function")
 
 FLOATS = (flow.float32, flow.float16, flow.bfloat16)
-ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
-    "identity": lambda x, _: x,
-    "relu": lambda x, _: F.relu(x),
-    "relu6": lambda x, _: F.hardtanh(x, 0.0, 6.0),
-    "clipped_relu": lambda x, ceiling: F.hardtanh(x, 0.0, ceiling),
-    "leaky_relu": lambda x, slope: F.leaky_relu(x, slope),
-    "softrelu": lambda x, _: F.softplus(x),
-    "abs": lambda x, _: x.abs(),
-    "power": lambda x, exponent: x.pow(exponent),
-    "sigmoid": lambda x, _: x.sigmoid(),
-    "tanh": lambda x, _: x.tanh(),
-    "silu": lambda x, _: F.silu(x),
-    "gelu": lambda x, _: F.gelu(x),
-    "gelu_tanh": lambda x, _: F.gelu(x, approximate="tanh"),
-    "hardswish": lambda x, _: F.hardswish(x),
-    "hardsigmoid": lambda x, slope: F.hardtanh(x.float() * slope + 0.5, 0.0, 1.0),
-}
+ACTIVATIONS = stock_activations(F) | {"relu6": lambda x, _: F.hardtanh(x, 0.0, 6.0)}
 
 
 def constant_in_graphs(function: Function) -> Function:

@@ -1,6 +1,6 @@
 """Paddle's own convolution and activations, and what decides whether a call uses them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import paddle
@@ -8,26 +8,14 @@ import paddle.nn.functional as F
 from paddle.base import core
 
 from .._conv_options import ConvAttributes
+from .._stock_activations import stock_activations
 from ._backend import Dtype, Tensor
 
 Function = TypeVar("Function")
 
 FLOATS = (paddle.float32, paddle.float16, paddle.bfloat16)
-ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
-    "identity": lambda x, _: x,
-    "relu": lambda x, _: F.relu(x),
-    "relu6": lambda x, _: F.relu6(x),
-    "clipped_relu": lambda x, ceiling: F.hardtanh(x, 0.0, ceiling),
-    "leaky_relu": lambda x, slope: F.leaky_relu(x, slope),
-    "softrelu": lambda x, _: F.softplus(x),
-    "abs": lambda x, _: paddle.abs(x),
-    "power": lambda x, exponent: paddle.pow(x, exponent),
-    "sigmoid": lambda x, _: F.sigmoid(x),
-    "tanh": lambda x, _: paddle.tanh(x),
-    "silu": lambda x, _: F.silu(x),
-    "gelu": lambda x, _: F.gelu(x),
+ACTIVATIONS = stock_activations(F) | {
     "gelu_tanh": lambda x, _: F.gelu(x, approximate=True),
-    "hardswish": lambda x, _: F.hardswish(x),
     "hardsigmoid": lambda x, slope: F.hardsigmoid(x, slope, 0.5),
 }
 

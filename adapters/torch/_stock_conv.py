@@ -1,6 +1,6 @@
 """PyTorch's own convolution and activations, and what decides whether a call uses them. torch.compile traces it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -10,27 +10,12 @@ from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
 from .._conv_options import OP, ConvAttributes
+from .._stock_activations import stock_activations
 
 Function = TypeVar("Function")
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
-    "identity": lambda x, _: x,
-    "relu": lambda x, _: F.relu(x),
-    "relu6": lambda x, _: F.relu6(x),
-    "clipped_relu": lambda x, ceiling: F.hardtanh(x, 0.0, ceiling),
-    "leaky_relu": lambda x, slope: F.leaky_relu(x, slope),
-    "softrelu": lambda x, _: F.softplus(x),
-    "abs": lambda x, _: x.abs(),
-    "power": lambda x, exponent: x.pow(exponent),
-    "sigmoid": lambda x, _: x.sigmoid(),
-    "tanh": lambda x, _: x.tanh(),
-    "silu": lambda x, _: F.silu(x),
-    "gelu": lambda x, _: F.gelu(x),
-    "gelu_tanh": lambda x, _: F.gelu(x, approximate="tanh"),
-    "hardswish": lambda x, _: F.hardswish(x),
-    "hardsigmoid": lambda x, slope: F.hardtanh(x.float() * slope + 0.5, 0.0, 1.0),
-}
+ACTIVATIONS = stock_activations(F)
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
 
 
