@@ -4,6 +4,7 @@ import importlib.util
 from pathlib import Path
 
 import hypothesis
+import pytest
 
 from harness import drivers
 from lightop import _core
@@ -22,6 +23,14 @@ DRIVER_FIXTURES = {
     "framework": lambda key: key.framework != "c",
     "eager_framework": lambda key: key.mode == "eager",
 }
+
+
+@pytest.fixture
+def seeded_paddle_on_cpu():
+    import paddle
+
+    paddle.set_device("cpu")
+    paddle.seed(0)
 
 
 def pytest_addoption(parser):

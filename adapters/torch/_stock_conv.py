@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._conv_options import OP, ConvAttributes
 from .._stock_activations import stock_activations
+from ._backend import wants_gradient
 
 Function = TypeVar("Function")
 
@@ -40,7 +41,7 @@ def describe(tensors: Sequence[Tensor | None], attrs: ConvAttributes) -> tuple[t
 
 
 def may_need_gradient(tensors: Sequence[Tensor | None]) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    return any(wants_gradient(tensor) for tensor in tensors)
 
 
 def autocast_operand_dtype(x: Tensor) -> torch.dtype | None:

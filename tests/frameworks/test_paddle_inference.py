@@ -37,10 +37,7 @@ ON_CPU = {"dtype": "float32", "device": "cpu"}
 create_predictor = paddle.inference.create_predictor
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    paddle.set_device("cpu")
-    paddle.seed(0)
+pytestmark = pytest.mark.usefixtures("seeded_paddle_on_cpu")
 
 
 def run_python(*arguments, **environment):

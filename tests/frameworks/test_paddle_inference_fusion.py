@@ -12,10 +12,7 @@ IMAGE = [2, 8, 7, 6]
 ANY_IMAGE = [None, 8, None, None]
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    paddle.set_device("cpu")
-    paddle.seed(0)
+pytestmark = pytest.mark.usefixtures("seeded_paddle_on_cpu")
 
 
 def computing_ops(ops):
