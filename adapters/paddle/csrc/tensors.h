@@ -1,6 +1,11 @@
 // What the kernel needs from Paddle's tensors: plain memory, their stream and Paddle's threads.
 #pragma once
 
+#include <omp.h>
+
+#include <atomic>
+#include <vector>
+
 #include <dlfcn.h>
 
 #include "frame.h"
@@ -41,9 +46,21 @@ inline void* cuda_stream_of(const paddle::Tensor& tensor) {
 }
 
 // The adapter is linked to the OpenMP runtime that Paddle uses, so this obeys Paddle's thread count.
+//
+// A thread begins with the same share of every op, which it finds in its own cache, and then helps with the others':
+// the predictor's garbage collector wakes after each op, and holds one of the threads up.
 inline void run_on_paddle_threads(void*, int64_t count, lightop_task task, void* closure) {
-#pragma omp parallel for schedule(static)
-  for (int64_t index = 0; index < count; ++index) task(closure, index);
+  struct alignas(64) Share {
+    std::atomic<int64_t> taken{0};
+  };
+  std::vector<Share> shares(std::min<int64_t>(omp_get_max_threads(), count));
+  const int64_t parts = shares.size();
+#pragma omp parallel
+  for (int64_t turn = 0; turn < parts; ++turn) {
+    const int64_t part = (omp_get_thread_num() + turn) % parts;
+    const int64_t first = count * part / parts, end = count * (part + 1) / parts;
+    for (int64_t index; (index = first + shares[part].taken++) < end;) task(closure, index);
+  }
 }
 
 inline lightop_context context_for(const paddle::Tensor& tensor) {
