@@ -93,8 +93,10 @@ class Input:
     def elements(self) -> Expr:
         return Term(f"elements_if_known({self.name})", (self.name,), lambda known: math.prod(known[self.name]))
 
-    def extent(self, axis: Attr) -> Expr:
+    def extent(self, axis: Attr | int) -> Expr:
         """An earlier check must keep `axis` in range."""
+        if isinstance(axis, int):
+            return Term(f"extent_if_known({self.name}, {axis})", (self.name,), lambda known: known[self.name][axis])
         text = f"extent_if_known({self.name}, {axis.name})"
         return Term(text, (self.name, axis.name), lambda known: known[self.name][known[axis.name]])
 

@@ -1,0 +1,1 @@
+"""Quantised expert weights: reading checkpoints, and the packed form. It needs NumPy and no framework."""
