@@ -87,7 +87,7 @@ def _rule_body(op: Op) -> Iterator[str]:
     """Derived axes wait for the checks that make them safe to work out, and what uses them waits in turn."""
     derived = {axes.name: axes.derived for axes in op.axes if axes.derived}
     later = [t for t in op.inputs if any(isinstance(axes, Axes) and axes.derived for axes in t.shape)]
-    shapes = [t.shape for t in op.inputs] + [t.shape for t in op.outputs]
+    shapes = [t.shape for t in op.inputs] + [t.broadcasts_to or () for t in op.inputs] + [t.shape for t in op.outputs]
     for axes in dict.fromkeys(axes for shape in shapes for axes in shape):
         yield f"Axes {_axes_variable(axes)} = {_axes_definition(axes)};"
     yield from (f"[[maybe_unused]] const Tensor {t.name} = call.input({i});" for i, t in enumerate(op.inputs))
