@@ -24,17 +24,6 @@ constexpr int64_t kColumnWidth = kTileVectors * kLanes;
 constexpr int64_t kMaxBlockPixels = 64 * kTilePixels;
 constexpr int kUnroll = 4;
 
-// In place and in program order. Left to itself, GCC interleaves the steps of a sum until the registers spill.
-LIGHTOP_INLINE void multiply_add(Vec& sum, Vec a, Vec b) {
-#ifdef __FMA__
-  Vec result = sum;
-  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(result) : "v"(a), "v"(b));
-  sum = result;
-#else
-  sum += a * b;
-#endif
-}
-
 // A window is `rows` x `runs` runs of `run_length` floats.
 struct Window {
   Window(const ConvShape& shape, const PaddedImage& x)

@@ -6,43 +6,15 @@
 
 #include "conv/operands.h"
 #include "simd/activation.h"
+#include "simd/registers.h"
 #include "simd/row_bands.h"
+#include "simd/tasks.h"
 
 namespace lightop::LIGHTOP_ISA {
-
-// Unrolled whatever its size, since an array that is indexed by a variable cannot stay in registers.
-template <int kCount, class Body>
-LIGHTOP_INLINE void unrolled(Body body) {
-  if constexpr (kCount > 0) {
-    unrolled<kCount - 1>(body);
-    body(std::integral_constant<int, kCount - 1>{});
-  }
-}
-
-// Hides how a value came about. GCC would work out every address of a tile ahead of time, and spill them.
-template <class Value>
-LIGHTOP_INLINE Value opaque(Value value) {
-  asm volatile("" : "+r"(value));
-  return value;
-}
 
 // Where a vector of output channels begins, in panels of `depth` rows.
 LIGHTOP_INLINE int64_t panel_offset(uint64_t channel, int64_t depth) {
   return channel / kPanelLanes * kPanelLanes * depth + channel % kPanelLanes;
-}
-
-// How many tasks some multiply-adds repay. A power of two divides evenly among the usual thread counts.
-inline int64_t task_count(double work, int64_t most) {
-  constexpr int64_t kMaxTasks = 64;
-  constexpr double kMinWork = 1 << 17;
-  int64_t count = 1;
-  while (2 * count <= std::min(most, kMaxTasks) && 2 * count * kMinWork <= work) count *= 2;
-  return count;
-}
-
-// Where one of some nearly equal parts begins. Any run of parts is as even as can be, too.
-inline int64_t part_begin(int64_t total, int64_t parts, int64_t part) {
-  return total / parts * part + static_cast<int64_t>(static_cast<__int128>(total % parts) * part / parts);
 }
 
 struct Epilogue {

@@ -1,0 +1,48 @@
+// Products of narrow integers. A vector of any of them is passed as Ints.
+#pragma once
+
+#include "simd/vec.h"
+
+namespace lightop::LIGHTOP_ISA {
+
+using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+using Halves = int16_t __attribute__((vector_size(4 * kLanes)));
+using UnsignedHalves = uint16_t __attribute__((vector_size(4 * kLanes)));
+
+LIGHTOP_INLINE Ints splat_word(const void* word) {
+  int32_t value;
+  std::memcpy(&value, word, sizeof value);
+  return value + Ints{};
+}
+
+// Every second signed byte, widened to 16 bits.
+LIGHTOP_INLINE Ints odd_bytes(Ints v) { return (Ints)((Halves)v >> 8); }
+LIGHTOP_INLINE Ints even_bytes(Ints v) { return odd_bytes((Ints)((UnsignedHalves)v << 8)); }
+
+// Multiplies signed 16-bit values, and adds the two products of each word.
+LIGHTOP_INLINE Ints dot_of_halves(Ints a, Ints b) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#elif defined(__AVX2__)
+  return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#elif defined(__x86_64__)
+  return (Ints)_mm_madd_epi16((__m128i)a, (__m128i)b);
+#else
+  const auto low = [](Ints v) { return (Ints)((Words)v << 16) >> 16; };
+  return low(a) * low(b) + (a >> 16) * (b >> 16);
+#endif
+}
+
+// Multiplies signed bytes, and adds the two products of each half. `small` must hold only 0 to 127, since x86 takes it
+// as unsigned, and saturates.
+LIGHTOP_INLINE Halves dot_of_bytes(Ints small, Ints b) {
+#if defined(__AVX512F__)
+  return (Halves)_mm512_maddubs_epi16((__m512i)small, (__m512i)b);
+#elif defined(__AVX2__)
+  return (Halves)_mm256_maddubs_epi16((__m256i)small, (__m256i)b);
+#else
+  return ((Halves)small & 0xFF) * (Halves)even_bytes(b) + (Halves)odd_bytes(small) * (Halves)odd_bytes(b);
+#endif
+}
+
+}  // namespace lightop::LIGHTOP_ISA
