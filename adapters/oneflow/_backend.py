@@ -8,11 +8,12 @@ from .._adapter_build import AdapterBuild
 from .._argument_types import check_argument_types
 from .._core import dtype_name
 from .._ops import MUTABLE_INPUTS, OPS
-from .._ops.declaration import DTYPES, FLOATS
+from .._ops.declaration import DTYPES
 
 Tensor = Any
 Dtype = Any
 FLOAT32 = flow.float32
+FLOATS = (flow.float32, flow.float16, flow.bfloat16)
 
 _call = AdapterBuild("oneflow").import_module().call
 
@@ -62,12 +63,13 @@ def cast(tensor: Tensor, dtype: Dtype) -> Tensor:
     return tensor.to(dtype)
 
 
+def placed_like(x: Tensor) -> dict[str, Any]:
+    """The options that put the whole of a new tensor wherever `x` is."""
+    return {"placement": x.placement, "sbp": [flow.sbp.broadcast] * len(x.sbp)} if x.is_global else {"device": x.device}
+
+
 def draw_seed(x: Tensor) -> Tensor:
-    if x.is_global:
-        # All ranks share the seed, and the kernel offsets each shard within the one mask.
-        where = {"placement": x.placement, "sbp": [flow.sbp.broadcast] * len(x.sbp)}
-    else:
-        where = {"device": x.device}
+    where = placed_like(x)  # all ranks share the seed, and the kernel offsets each shard within the one mask
     if flow._oneflow_internal.lazy_mode.is_enabled():
         where["generator"] = _call_site_generator()
     return flow.randint(0, _SEED_LIMIT, (2,), **where)
@@ -95,6 +97,13 @@ def autocast_dtype(operator: str, x: Tensor, *others: Tensor | None) -> Dtype | 
     if not flow.is_autocast_enabled():
         return None
     tensors = [x, *(tensor for tensor in others if tensor is not None)]
-    if not all(is_tensor(tensor) and dtype_name(tensor.dtype) in FLOATS for tensor in tensors):
+    if not all(is_tensor(tensor) and tensor.dtype in FLOATS for tensor in tensors):
         return None
     return x.dtype if all(tensor.dtype == x.dtype for tensor in tensors) else flow.float32
+
+
+def autocast_operand_dtype(operator: str, x: Tensor) -> Dtype | None:
+    """What autocast would cast the operands of a "conv2d" or a "matmul" to. None outside it."""
+    if not flow.is_autocast_enabled():
+        return None
+    return flow.get_autocast_gpu_dtype() if x.is_cuda else flow.get_autocast_cpu_dtype()

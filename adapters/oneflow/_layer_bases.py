@@ -8,9 +8,11 @@ from typing import Any
 
 import oneflow as flow
 
+from .._module_buffers import GuardedBuffers
 from ._backend import Tensor
 
 Layer = flow.nn.Module
+Linear = flow.nn.Linear
 
 
 class LayerNormBase(flow.nn.LayerNorm):
@@ -64,6 +66,15 @@ class Conv2dBase(flow.nn.Conv2d):
         if self.channel_pos != "channels_first":
             raise ValueError("lightop.Conv2dBiasAct: ONEFLOW_ENABLE_NHWC must be off, since it reorders the weight")
         return {"stride": self.stride, "padding": self.padding, "dilation": self.dilation, "groups": self.groups}
+
+
+class QuantizedBase(GuardedBuffers, flow.nn.Module):
+    pass
+
+
+def linear_weight(linear: Linear) -> Tensor:
+    """[out, in], and no part of any gradient."""
+    return linear.weight.detach()
 
 
 def merge_last_axes(tensor: Tensor, count: int) -> Tensor:

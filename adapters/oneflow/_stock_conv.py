@@ -8,11 +8,10 @@ import oneflow.nn.functional as F
 
 from .._conv_options import ConvAttributes
 from .._stock_activations import stock_activations
-from ._backend import Dtype, Tensor, wants_gradient
+from ._backend import Tensor, placed_like, wants_gradient
 
 Function = TypeVar("Function")
 
-FLOATS = (flow.float32, flow.float16, flow.bfloat16)
 ACTIVATIONS = stock_activations(F) | {"relu6": lambda x, _: F.hardtanh(x, 0.0, 6.0)}
 
 
@@ -31,13 +30,6 @@ def describe(tensors: Sequence[Tensor | None], attrs: ConvAttributes) -> tuple[t
 
 def may_need_gradient(tensors: Sequence[Tensor | None]) -> bool:
     return any(map(wants_gradient, tensors))
-
-
-def autocast_operand_dtype(x: Tensor) -> Dtype | None:
-    """What autocast would cast a convolution's operands to. None outside it."""
-    if not flow.is_autocast_enabled():
-        return None
-    return flow.get_autocast_cpu_dtype() if _device(x).startswith("cpu") else flow.get_autocast_gpu_dtype()
 
 
 def computes_in_16_bits(x: Tensor) -> bool:
@@ -59,9 +51,7 @@ def shaped_like(residual: Tensor, y: Tensor) -> Tensor:
 
 
 def zeros(shape: Sequence[int], beside: Tensor) -> Tensor:
-    if beside.is_global:
-        return flow.zeros(shape, placement=beside.placement, sbp=[flow.sbp.broadcast] * len(beside.sbp))
-    return flow.zeros(shape, device=beside.device)
+    return flow.zeros(shape, **placed_like(beside))
 
 
 def laid_out(y: Tensor, attrs: ConvAttributes) -> Tensor:

@@ -12,11 +12,12 @@ from .._adapter_build import AdapterBuild
 from .._argument_types import check_argument_types
 from .._core import TensorType, dtype_name, output_dtypes
 from .._ops import MUTABLE_INPUTS, OPS
-from .._ops.declaration import DTYPES, FLOATS, FOR_BACKWARD, Op
+from .._ops.declaration import DTYPES, FOR_BACKWARD, Op
 
 Tensor = Any  # a paddle.Tensor, or in a static program a paddle.pir.Value
 Dtype = Any
 FLOAT32 = paddle.float32
+FLOATS = (paddle.float32, paddle.float16, paddle.bfloat16)
 
 load_op_meta_info_and_register_op(str(AdapterBuild("paddle").ensure()))
 
@@ -116,7 +117,7 @@ def wants_gradient(tensor: Tensor | None) -> bool:
 
 
 # Paddle has no RMS norm in its AMP lists: users compose it, and the mean decides.
-_AMP_NAMES = {"rms_norm": "mean", "softrelu": "softplus", "power": "pow"}
+_AMP_NAMES = {"rms_norm": "mean", "softrelu": "softplus", "power": "pow", "matmul": "matmul_v2"}
 
 
 def autocast_dtype(operator: str, x: Tensor, *others: Tensor | None) -> Dtype | None:
@@ -125,7 +126,7 @@ def autocast_dtype(operator: str, x: Tensor, *others: Tensor | None) -> Dtype | 
     if amp._amp_level == core.AmpLevel.O0:
         return None
     tensors = [x, *(tensor for tensor in others if tensor is not None)]
-    if not all(is_tensor(tensor) and dtype_name(tensor.dtype) in FLOATS for tensor in tensors):
+    if not all(is_tensor(tensor) and tensor.dtype in FLOATS for tensor in tensors):
         return None
     if _AMP_NAMES.get(operator, operator) in core._get_amp_op_list()[1]:
         return paddle.float32
@@ -133,3 +134,12 @@ def autocast_dtype(operator: str, x: Tensor, *others: Tensor | None) -> Dtype | 
         return x.dtype
     promotes = amp._amp_level != core.AmpLevel.O2 or amp._use_promote
     return paddle.float32 if promotes else getattr(paddle, amp._amp_dtype)
+
+
+def autocast_operand_dtype(operator: str, x: Tensor) -> Dtype | None:
+    """What AMP would cast the operands of a "conv2d" or a "matmul" to. None outside it."""
+    amp = core._get_amp_attrs()
+    if amp._amp_level == core.AmpLevel.O0:
+        return None
+    is_kept_wide = _AMP_NAMES.get(operator, operator) in core._get_amp_op_list()[1]
+    return paddle.float32 if is_kept_wide else getattr(paddle, amp._amp_dtype)

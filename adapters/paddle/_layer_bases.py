@@ -4,7 +4,8 @@ LayerNormBase keeps no state beyond the stock layer's, so that `optimize` can tu
 """
 
 import math
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
@@ -12,6 +13,7 @@ import paddle
 from ._backend import Tensor
 
 Layer = paddle.nn.Layer
+Linear = paddle.nn.Linear
 
 
 class LayerNormBase(paddle.nn.LayerNorm):
@@ -102,6 +104,25 @@ class Conv2dBase(paddle.nn.Conv2D):
             "groups": self._groups,
             "data_format": self._data_format,
         }
+
+
+class QuantizedBase(paddle.nn.Layer):
+    """Its buffers keep their dtypes, and `_check_loaded` sees each new value of `format`."""
+
+    def _apply(self, convert: Callable[..., Any], device: Any, dtype: Any, *arguments: Any, **options: Any) -> None:
+        super()._apply(convert, device, None, *arguments, **options)
+
+    def _state_dict_impl(self, *arguments: Any, **options: Any) -> Any:
+        # A model that loads a state lists its layers' tensors and sets each, and gives the layers no other say.
+        # A header that passes equals the one held, so there is nothing to set. Paddle checks the others' dtypes.
+        layer = weakref.proxy(self)
+        self._buffers["format"].set_value = lambda loaded: layer._check_loaded("format", loaded)
+        return super()._state_dict_impl(*arguments, **options)
+
+
+def linear_weight(linear: Linear) -> Tensor:
+    """[out, in], and no part of any gradient."""
+    return linear.weight.detach().T
 
 
 def merge_last_axes(tensor: Tensor, count: int) -> Tensor:

@@ -5,15 +5,13 @@ from typing import Any, TypeVar
 
 import paddle
 import paddle.nn.functional as F
-from paddle.base import core
 
 from .._conv_options import ConvAttributes
 from .._stock_activations import stock_activations
-from ._backend import Dtype, Tensor
+from ._backend import Tensor
 
 Function = TypeVar("Function")
 
-FLOATS = (paddle.float32, paddle.float16, paddle.bfloat16)
 ACTIVATIONS = stock_activations(F) | {
     "gelu_tanh": lambda x, _: F.gelu(x, approximate=True),
     "hardsigmoid": lambda x, slope: F.hardsigmoid(x, slope, 0.5),
@@ -37,14 +35,6 @@ def may_need_gradient(tensors: Sequence[Tensor | None]) -> bool:
     # A program that is built under no_grad may still be saved, and trained later.
     recording = paddle.is_grad_enabled() or not paddle.in_dynamic_mode()
     return recording and any(t is not None and not t.stop_gradient for t in tensors)
-
-
-def autocast_operand_dtype(x: Tensor) -> Dtype | None:
-    """What AMP would cast a convolution's operands to. None outside it."""
-    amp = core._get_amp_attrs()
-    if amp._amp_level == core.AmpLevel.O0:
-        return None
-    return paddle.float32 if "conv2d" in core._get_amp_op_list()[1] else getattr(paddle, amp._amp_dtype)
 
 
 def computes_in_16_bits(x: Tensor) -> bool:

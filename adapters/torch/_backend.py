@@ -14,9 +14,11 @@ from . import _fake
 
 __all__ = [
     "FLOAT32",
+    "FLOATS",
     "Dtype",
     "Tensor",
     "autocast_dtype",
+    "autocast_operand_dtype",
     "call",
     "cast",
     "draw_seed",
@@ -27,6 +29,7 @@ __all__ = [
 
 Dtype = torch.dtype
 FLOAT32 = torch.float32
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 _native = AdapterBuild("torch").import_module()
 _fake.register()
@@ -34,7 +37,6 @@ _fake.register()
 _OP_INDICES = {name: index for index, name in enumerate(OPS)}
 _OVERLOADS = {name: getattr(torch.ops.lightop, name).default for name in OPS}
 _HAVE_ONE_OUTPUT = frozenset(name for name, op in OPS.items() if len(op.outputs) == 1)
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _MAY_AUTOCAST_TO_FLOAT32 = {
     **{name: f"aten::{name}" for name in ("layer_norm", "rms_norm", "group_norm")},
     **{name: f"aten::{name}.int" for name in ("softmax", "log_softmax")},
@@ -88,9 +90,16 @@ def autocast_dtype(operator: str, x: Tensor, *others: Tensor | None) -> Dtype | 
     if not _is_any_autocast_enabled():
         return None
     tensors = [x, *(tensor for tensor in others if tensor is not None)]
-    if not all(isinstance(tensor, Tensor) and tensor.dtype in _FLOATS for tensor in tensors):
+    if not all(isinstance(tensor, Tensor) and tensor.dtype in FLOATS for tensor in tensors):
         return None
     if x.device.type not in ("cpu", "cuda") or not torch.is_autocast_enabled(x.device.type):
         return None
     mixed = any(tensor.dtype != x.dtype for tensor in tensors)
     return torch.float32 if mixed or (operator, x.device.type) in _AUTOCAST_TO_FLOAT32 else x.dtype
+
+
+def autocast_operand_dtype(operator: str, x: Tensor) -> Dtype | None:
+    """What autocast would cast the operands of a "conv2d" or a "matmul" to. None outside it."""
+    if _is_any_autocast_enabled() and x.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(x.device.type):
+        return torch.get_autocast_dtype(x.device.type)
+    return None

@@ -9,7 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._module_buffers import GuardedBuffers
+
 Layer = torch.nn.Module
+Linear = torch.nn.Linear
 
 
 class LayerNormBase(torch.nn.LayerNorm):
@@ -67,6 +70,15 @@ class Conv2dBase(torch.nn.Conv2d):
 
     def conv_arguments(self) -> dict[str, Any]:
         return {"stride": self.stride, "padding": self.padding, "dilation": self.dilation, "groups": self.groups}
+
+
+class QuantizedBase(GuardedBuffers, torch.nn.Module):
+    pass
+
+
+def linear_weight(linear: Linear) -> Tensor:
+    """[out, in], and no part of any gradient."""
+    return linear.weight.detach()
 
 
 def merge_last_axes(tensor: Tensor, count: int) -> Tensor:

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
 from .._conv_options import OP, ConvAttributes
@@ -15,7 +14,6 @@ from ._backend import wants_gradient
 
 Function = TypeVar("Function")
 
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 ACTIVATIONS = stock_activations(F)
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
 
@@ -42,13 +40,6 @@ def describe(tensors: Sequence[Tensor | None], attrs: ConvAttributes) -> tuple[t
 
 def may_need_gradient(tensors: Sequence[Tensor | None]) -> bool:
     return any(wants_gradient(tensor) for tensor in tensors)
-
-
-def autocast_operand_dtype(x: Tensor) -> torch.dtype | None:
-    """What autocast would cast a convolution's operands to. None outside it."""
-    if _is_any_autocast_enabled() and x.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(x.device.type):
-        return torch.get_autocast_dtype(x.device.type)
-    return None
 
 
 def computes_in_16_bits(x: Tensor) -> bool:

@@ -113,6 +113,17 @@ int64_t elements_if_known(const Tensor& tensor) {
   return tensor.has_known_shape() ? tensor.elements() : LIGHTOP_UNKNOWN;
 }
 
+Tensor transposed(const Tensor& matrix, lightop_tensor& view) {
+  if (!matrix || matrix.rank() == LIGHTOP_UNKNOWN) return matrix;
+  view = {sizeof view,
+          matrix.data(),
+          matrix.dtype(),
+          2,
+          {matrix.size(1), matrix.size(0)},
+          {matrix.stride(1), matrix.stride(0)}};
+  return Tensor(&view);
+}
+
 void Inference::match(size_t input, DtypeSet dtypes, Pattern pattern) const {
   const Tensor tensor = call_.input(input);
   if (!tensor) return;

@@ -27,6 +27,8 @@ using DtypeSet = std::initializer_list<Dtype>;
 
 int64_t extent_if_known(const Tensor& tensor, int axis);
 int64_t elements_if_known(const Tensor& tensor);
+// A matrix with its axes swapped, which `view` then describes.
+Tensor transposed(const Tensor& matrix, lightop_tensor& view);
 
 class Inference {
  public:

@@ -21,6 +21,7 @@ _TORCH_LAYERS = frozenset(
         *("GroupNorm", "GNSilu", "CeluGN"),
         *("FuseBatchNormRelu1d", "FuseBatchNormRelu2d", "FuseBatchNormRelu3d", "FuseBatchNormAct2d"),
         "Conv2dBiasAct",
+        *("W8A8Linear", "MoEGemm", "FusedExperts"),
     }
 )
 

@@ -31,3 +31,11 @@ def check_argument_types(
         accepted, expected = _SCALARS.get(attr.kind) or (dtype_types, "a dtype or None")
         if not isinstance(value, accepted) and not (attr.kind == "dtype" and value is None):
             raise type_error(op_name, attr.name, expected, value) from None
+
+
+def positive_integer(caller: str, argument: str, value: object) -> int:
+    if not isinstance(value, Integral):
+        raise type_error(caller, argument, "an integer", value)
+    if int(value) < 1:
+        raise ValueError(f"lightop.{caller}: {argument} must be at least 1, got {value}")
+    return int(value)

@@ -12,7 +12,7 @@ _CHANNEL_AXES = {"NCHW": 1, "NHWC": -1}
 _USES_TANH = {"none": False, "tanh": True}
 
 
-def _choose(op: str, argument: str, name: object, choices: Mapping[str, Value]) -> Value:
+def choose(op: str, argument: str, name: object, choices: Mapping[str, Value]) -> Value:
     if isinstance(name, str) and name in choices:
         return choices[name]
     error = ValueError if isinstance(name, str) else TypeError
@@ -21,15 +21,15 @@ def _choose(op: str, argument: str, name: object, choices: Mapping[str, Value]) 
 
 
 def channel_axis(op: str, data_format: str) -> int:
-    return _choose(op, "data_format", data_format, _CHANNEL_AXES)
+    return choose(op, "data_format", data_format, _CHANNEL_AXES)
 
 
 def uses_tanh(op: str, approximate: str) -> bool:
-    return _choose(op, "approximate", approximate, _USES_TANH)
+    return choose(op, "approximate", approximate, _USES_TANH)
 
 
 def activation_arguments(op: str, act: str, act_param: float | None) -> tuple[int, float]:
-    code = _choose(op, "act", act, _ACTIVATION_CODES)
+    code = choose(op, "act", act, _ACTIVATION_CODES)
     if act not in PARAMETER_DEFAULTS and act_param is not None:
         raise ValueError(f"lightop.{op}: act_param must be None for {act}, which has no parameter, got {act_param}")
     parameter = PARAMETER_DEFAULTS.get(act, 0.0) if act_param is None else act_param

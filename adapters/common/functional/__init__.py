@@ -6,6 +6,8 @@ This package is installed under each adapter, where `.._backend` is that framewo
 from ._channel_norm import bn_act, bn_relu, celu_gn, gn_silu, groupnorm
 from ._conv import conv2d_bias_act
 from ._elementwise import add_dropout, bias_dropout_add, bias_gelu, bias_swiglu, droppath, geglu, swiglu
+from ._expert_weights import ExpertWeights, pack_experts
+from ._quant_gemm import fused_experts, gemm_w8a8, moe_gemm_w4a8, moe_gemm_w4a16, moe_gemm_w8a8, quantize_per_token
 from ._row_norm import (
     layernorm,
     ln_add_dropout,
@@ -20,6 +22,7 @@ from ._row_norm import (
 from ._softmax import log_softmax, scale_mask_softmax_dropout, softmax
 
 __all__ = [
+    "ExpertWeights",
     "add_dropout",
     "bias_dropout_add",
     "bias_gelu",
@@ -29,7 +32,9 @@ __all__ = [
     "celu_gn",
     "conv2d_bias_act",
     "droppath",
+    "fused_experts",
     "geglu",
+    "gemm_w8a8",
     "gn_silu",
     "groupnorm",
     "layernorm",
@@ -38,6 +43,11 @@ __all__ = [
     "ln_dropout",
     "ln_droppath",
     "log_softmax",
+    "moe_gemm_w4a8",
+    "moe_gemm_w4a16",
+    "moe_gemm_w8a8",
+    "pack_experts",
+    "quantize_per_token",
     "rmsnorm",
     "rn_add_dropout",
     "rn_add_dropout_bias",
@@ -46,3 +56,6 @@ __all__ = [
     "softmax",
     "swiglu",
 ]
+
+# Pickles must not name the private file that it happens to be in.
+ExpertWeights.__module__ = __name__

@@ -11,7 +11,18 @@ from ..._argument_types import type_error
 from ..._conv_options import OP, ConvAttributes, conv_attributes
 from ..._ops import OPS
 from .. import _stock_conv as stock
-from .._backend import FLOAT32, Dtype, Tensor, autocast_dtype, call, cast, is_channels_last, is_tensor
+from .._backend import (
+    FLOAT32,
+    FLOATS,
+    Dtype,
+    Tensor,
+    autocast_dtype,
+    autocast_operand_dtype,
+    call,
+    cast,
+    is_channels_last,
+    is_tensor,
+)
 
 _INPUTS = tuple(tensor.name for tensor in OPS[OP].inputs)
 
@@ -39,7 +50,7 @@ def conv2d_bias_act(
     _require_tensors(x, weight, bias, residual)
     attrs = conv_attributes(stride, padding, dilation, groups, act, act_param, data_format, is_channels_last(x))
     dtype = x.dtype if residual is None else residual.dtype
-    if (narrow := stock.autocast_operand_dtype(x)) is not None:
+    if (narrow := autocast_operand_dtype("conv2d", x)) is not None:
         x, weight, bias = _autocast(x, narrow), _autocast(weight, narrow), _autocast(bias, narrow)
         dtype = autocast_dtype(act, x, residual) or dtype
 
@@ -66,7 +77,7 @@ def _require_tensors(x: object, weight: object, bias: object, residual: object) 
 
 
 def _autocast(tensor: Any, dtype: Dtype) -> Any:
-    return cast(tensor, dtype) if tensor is not None and tensor.dtype in stock.FLOATS else tensor
+    return cast(tensor, dtype) if tensor is not None and tensor.dtype in FLOATS else tensor
 
 
 @stock.constant_in_graphs

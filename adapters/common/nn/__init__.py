@@ -14,6 +14,7 @@ from ._channel_norm import (
 )
 from ._conv import Conv2dBiasAct
 from ._elementwise import AddDropout, DropPath, FuseBiasDropoutAdd, FuseBiasGelu, FuseBiasSwiGLU, GeGLU, SwiGLU
+from ._quant_gemm import FusedExperts, MoEGemm, W8A8Linear
 from ._row_norm import (
     LayerNorm,
     LnAddDropout,
@@ -41,6 +42,7 @@ __all__ = [
     "FuseBiasSwiGLU",
     "FuseLogSoftmax",
     "FuseSoftmax",
+    "FusedExperts",
     "FusedScaleMaskSoftmax",
     "FusedScaleMaskSoftmaxDropout",
     "GNSilu",
@@ -51,11 +53,13 @@ __all__ = [
     "LnAddDropoutBias",
     "LnDropPath",
     "LnDropout",
+    "MoEGemm",
     "RMSNorm",
     "RMSNormAddDropout",
     "RMSNormAddDropoutBias",
     "RMSNormDropout",
     "SwiGLU",
+    "W8A8Linear",
 ]
 
 # Pickled models name their classes, and must not name the private file that a class happens to be in.

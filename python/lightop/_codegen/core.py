@@ -109,7 +109,9 @@ def _rule_body(op: Op) -> Iterator[str]:
 
 def _arguments_body(op: Op) -> Iterator[str]:
     yield f"{_struct_name(op.kernel)} args;"
-    yield from (f"args.{t.name} = call.input({index});" for index, t in enumerate(op.inputs))
+    for index, t in enumerate(op.inputs):
+        given = f"call.input({index})"
+        yield f"args.{t.name} = {f'transposed({given}, {t.name}_view)' if t.transposed else given};"
     yield from (f"args.{t.name} = call.output({index});" for index, t in enumerate(op.outputs))
     yield from (f"args.{a.name} = {_attr_value(a, index)};" for index, a in enumerate(op.attrs))
     yield from (f"args.{name} = {literal(value)};" for name, value in op.switches.items())
@@ -118,9 +120,11 @@ def _arguments_body(op: Op) -> Iterator[str]:
 
 def _functions(op: Op) -> Iterator[str]:
     arguments = f"arguments_of_{op.name}"
+    # A default argument lives to the end of the caller's statement, and so outlasts the kernel.
+    views = "".join(f", lightop_tensor&& {t.name}_view = {{}}" for t in op.inputs if t.transposed)
     bodies = {
         f"void infer_{op.name}(const Call& call, Inference& rule)": _rule_body(op),
-        f"{_struct_name(op.kernel)} {arguments}(const Call& call)": _arguments_body(op),
+        f"{_struct_name(op.kernel)} {arguments}(const Call& call{views})": _arguments_body(op),
         f"void launch_{op.name}(const Call& call, Launch& launch)": [f"{op.kernel}_builds({arguments}(call), launch);"],
         f"Verdict tell_{op.name}(const Call& call, int32_t device)": [f"return judge({arguments}(call), device);"],
     }

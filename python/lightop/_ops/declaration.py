@@ -80,6 +80,8 @@ class Input:
     mutable: bool = False
     # A shape that it must broadcast to. Its own is then a run of axes that no other input has.
     broadcasts_to: Shape | None = None
+    # The kernel gets it with its two axes swapped.
+    transposed: bool = False
 
     @property
     def is_absent(self) -> Expr:

@@ -82,14 +82,15 @@ def _quantize() -> Op:
     return Op(name="quantize_per_token", kernel="quantize", inputs=(x,), outputs=outputs, shardable=(ROWS,))
 
 
-def _dense() -> Op:
+def _dense(transposed: bool) -> Op:
+    """linear_w8a8 takes `b` as layers store it, because Paddle and OneFlow would copy the view `weight.T`."""
     channels = Axes("channels")
     return Op(
-        name="gemm_w8a8",
+        name="linear_w8a8" if transposed else "gemm_w8a8",
         kernel="dense_gemm",
         inputs=(
             Input("a", (TOKENS, DEPTH), _INT8),
-            Input("b", (DEPTH, channels), _INT8),
+            Input("b", (channels, DEPTH) if transposed else (DEPTH, channels), _INT8, transposed=transposed),
             Input("scale_a", (Axes("scale_a_axes", True),), broadcasts_to=(TOKENS, 1)),
             Input("scale_b", (Axes("scale_b_axes", True),), broadcasts_to=(1, channels)),
             Input("bias", (channels,), optional=True),
@@ -172,4 +173,4 @@ def _fused_experts() -> Op:
     )
 
 
-OPS = (_quantize(), _dense(), _moe_gemm(8, 8), _moe_gemm(4, 8), _moe_gemm(4, 16), _fused_experts())
+OPS = (_quantize(), _dense(False), _dense(True), _moe_gemm(8, 8), _moe_gemm(4, 8), _moe_gemm(4, 16), _fused_experts())

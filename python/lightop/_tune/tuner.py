@@ -16,18 +16,20 @@ from .convolution import Convolution, Problem, on_trial
 from .devices import DEVICES, Cpu
 
 _BASELINE = "baseline"
+_NEVER_TUNED = "quant_gemm"  # its tiles follow from rules
 _ROUNDS = 11
 # A smaller gain over the rule's choice could be noise.
 _CLEAR_GAIN = 1.03
 
 
 def problems_of_command(command: Sequence[str]) -> list[Problem]:
-    """Runs it, and returns the problems that it gave lightop's kernels."""
+    """Runs it, and returns the convolutions that it gave lightop's kernels."""
     with tempfile.NamedTemporaryFile("r") as listing:
         status = subprocess.run(command, env=os.environ | {"LIGHTOP_LIST_PROBLEMS": listing.name}, check=False)
         if status.returncode != 0:
             raise ValueError(f"{command[0]} failed with status {status.returncode}, so nothing was tuned")
-        return [Problem.from_key(key) for key in dict.fromkeys(listing.read().splitlines())]
+        keys = dict.fromkeys(listing.read().splitlines())
+    return [Problem.from_key(key) for key in keys if not key.startswith(_NEVER_TUNED)]
 
 
 def sound_tactics(convolution: Convolution) -> list[str]:

@@ -1,0 +1,58 @@
+"""Making, moving and reading OneFlow's tensors, for the quantised ops."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import oneflow as flow
+
+from .._experts.layout import Array
+from ._backend import FLOAT32, Tensor, is_tensor, placed_like
+
+
+def zeros(shape: Sequence[int], dtype: str) -> Tensor:
+    return flow.zeros(shape, dtype=getattr(flow, dtype))
+
+
+def scalar(value: float, beside: Tensor) -> Tensor:
+    return flow.full((1,), value, dtype=FLOAT32, **placed_like(beside))
+
+
+def from_numpy(array: Array, beside: Tensor) -> Tensor:
+    return flow.tensor(array, **placed_like(beside))
+
+
+def to_numpy(tensor: Tensor) -> Array:
+    array: Array = (tensor.float() if tensor.is_floating_point() else tensor).numpy()
+    return array
+
+
+def values_at_hand(tensor: Tensor) -> Array | None:
+    """Those of a local eager CPU tensor. Others would have to be waited for, or do not exist yet."""
+    is_eager = not flow._oneflow_internal.lazy_mode.is_enabled()
+    return tensor.numpy() if is_eager and tensor.is_local and not tensor.is_cuda else None
+
+
+def device_of(tensor: Tensor) -> Any:
+    return tensor.placement if tensor.is_global else tensor.device
+
+
+def moved(tensor: Tensor, device: Any) -> Tensor:
+    if isinstance(device, flow.placement):
+        return tensor.to_global(device, [flow.sbp.broadcast] * device.ranks.ndim)
+    return tensor.to(device)
+
+
+def transpose_to_spare_a_copy(matrix: Tensor) -> Tensor | None:
+    """If that is the denser of the two. A user op's inputs are made dense."""
+    is_view = is_tensor(matrix) and matrix.ndim == 2 and not matrix.is_contiguous()
+    return matrix.T if is_view and matrix.stride(0) < matrix.stride(1) else None
+
+
+def as_rows(x: Tensor) -> Tensor:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def reshaped_like(rows: Tensor, x: Tensor) -> Tensor:
+    """A matrix, with the leading axes of `x` in place of its first."""
+    return rows.reshape(*x.shape[:-1], rows.shape[-1])

@@ -1,0 +1,59 @@
+"""Making, moving and reading Paddle's tensors, for the quantised ops."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+
+from .._experts.layout import Array
+from ._backend import FLOAT32, FLOATS, Tensor, cast
+
+
+def zeros(shape: Sequence[int], dtype: str) -> Tensor:
+    return paddle.zeros(shape, dtype)
+
+
+def scalar(value: float, beside: Tensor) -> Tensor:
+    return paddle.full([], value, FLOAT32, device=beside.place if paddle.in_dynamic_mode() else None)
+
+
+def from_numpy(array: Array, beside: Tensor) -> Tensor:
+    return paddle.to_tensor(array, place=beside.place)
+
+
+def to_numpy(tensor: Tensor) -> Array:
+    array: Array = (cast(tensor, FLOAT32) if tensor.dtype in FLOATS else tensor).numpy()
+    return array
+
+
+def values_at_hand(tensor: Tensor) -> Array | None:
+    """Those of an eager CPU tensor. Others would have to be waited for, or do not exist yet."""
+    return tensor.numpy() if paddle.in_dynamic_mode() and tensor.place.is_cpu_place() else None
+
+
+def device_of(tensor: Tensor) -> Any:
+    return tensor.place
+
+
+def moved(tensor: Tensor, device: Any) -> Tensor:
+    return tensor.to(device)
+
+
+def transpose_to_spare_a_copy(matrix: Tensor) -> Tensor | None:
+    """If that is dense, or was at hand before the matrix. A custom op's inputs are made dense."""
+    if isinstance(matrix, paddle.pir.Value):
+        source = matrix.get_defining_op()
+        is_transpose = source is not None and source.name() == "pd_op.transpose" and source.attrs()["perm"] == [1, 0]
+        return source.operand_source(0) if is_transpose else None
+    is_view = isinstance(matrix, paddle.Tensor) and matrix.ndim == 2 and not matrix.is_contiguous()
+    return matrix.T if is_view and matrix.strides[0] < matrix.strides[1] and paddle.in_dynamic_mode() else None
+
+
+def as_rows(x: Tensor) -> Tensor:
+    return x.unsqueeze(0) if x.ndim == 1 else x.flatten(0, -2)
+
+
+def reshaped_like(rows: Tensor, x: Tensor) -> Tensor:
+    """A matrix, with the leading axes of `x` in place of its first."""
+    leading = [extent if extent >= 0 else paddle.shape(x)[axis] for axis, extent in enumerate(x.shape[:-1])]
+    return rows.reshape([*leading, rows.shape[-1]])
