@@ -1,4 +1,4 @@
-"""Each op's layer against its oracle. The row norms' and the convolution's have files of their own."""
+"""Each op's layer against its oracle. The row norms', the convolution's and the quantised ones have their own files."""
 
 import copy
 import enum

@@ -11,8 +11,10 @@ import pytest
 import lightop.oneflow as ops
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+from harness import drivers
 from harness.arrays import Array
 from harness.cases import Result, assert_matches, expected
+from harness.checkpoints import Experts
 from harness.specs import SPECS, conv
 
 PLACEMENT = flow.placement("cpu", [0, 1])
@@ -70,6 +72,54 @@ def check_convolution(axis, data_format):
     assert_matches(Result([Array(y.numpy())], {}), expected(case), f"a convolution split on axis {axis}")
 
 
+def check_quantised_ops():
+    rng, local = np.random.default_rng(0), drivers.make(drivers.Key("oneflow", "eager", "cpu"))
+    w1, w2 = Experts.random((3, 64, 64), 4, 32, True, True).packed(local), Experts.random((3, 64, 32)).packed(local)
+    wide = Experts.random((3, 7, 64), 8).packed(local)
+    x, slot_rows, weights = (rng.standard_normal(shape) for shape in [(5, 64), (5, 2, 64), (5, 2)])
+    ids, b, channels = rng.integers(-1, 3, (5, 2)), rng.integers(-128, 128, (64, 7)), rng.standard_normal(7)
+
+    def check(function, arrays, axes, result_axis):
+        """Split along `axes`, the result must stay split and equal one process's."""
+        wanted = function(*(flow.tensor(np.float32(array)) for array in arrays))
+        sbps = [BROADCAST if axis is None else SPLIT(axis) for axis in axes]
+        y = function(*map(distributed, arrays, sbps))
+        assert result_axis is None or y.sbp == (SPLIT(result_axis),)
+        np.testing.assert_allclose(y.numpy(), wanted.numpy(), rtol=0, atol=1e-5 * np.abs(wanted.numpy()).max())
+
+    def dense(x, b, scale, bias):
+        a, scale_a = ops.quantize_per_token(x)
+        return ops.gemm_w8a8(a, b.to(flow.int8), scale_a, scale, out_dtype=flow.float32, bias=bias)
+
+    def routed(layer_class, experts, *options):
+        def function(x, weights, ids):
+            layer = layer_class(*experts, *options)
+            layer = layer.to_global(PLACEMENT, BROADCAST).half() if x.is_global else layer
+            return layer(x, topk_ids=ids.int(), topk_weights=weights)
+
+        return function
+
+    check(dense, (x, b, channels, channels), (0, None, None, None), 0)
+    check(dense, (x, b, channels, channels), (None, 1, 0, 0), 1)
+    check(dense, (x, b, channels, channels), (1, 0, None, None), None)
+    for experts, bits in [(w1, 16), (w1, 8), (wide, 8)]:
+        for rows, axis in [(x, 0), (slot_rows, 0), (slot_rows, 1), (x, 1)]:
+            check(routed(ops.nn.MoEGemm, [experts], bits), (rows, weights, ids), (axis,) * 3, None if axis else 0)
+    check(routed(ops.nn.FusedExperts, [w1, w2]), (x, weights, ids), (0, 0, 0), 0)
+
+    def packed_where_x_is(x, values, ids):
+        experts = ops.pack_experts(values.to(flow.int8), values[:, :, :1], bits=4)
+        return ops.moe_gemm_w4a16(x, (experts if x.is_local else experts.to(PLACEMENT)), ids.int())
+
+    def linear(x):
+        flow.manual_seed(0)
+        stock = flow.nn.Linear(64, 7)
+        return ops.nn.W8A8Linear.from_float(stock.to_global(PLACEMENT, BROADCAST) if x.is_global else stock)(x)
+
+    check(packed_where_x_is, (x, rng.integers(-8, 8, (3, 7, 64)), ids), (0, None, 0), 0)
+    check(linear, (rng.standard_normal((6, 3, 64)),), (0,), 0)
+
+
 def check_split_running_statistics_are_refused():
     with pytest.raises(ValueError, match="running_mean is updated in place, so it must be broadcast"):
         ops.bn_relu(distributed(np.ones((4, 2))), distributed(np.ones(2), SPLIT(0)), None, training=True)
@@ -121,6 +171,7 @@ for each_spec in SPECS.values():
         check_op(each_spec, each_axis, each_form)
 for each_axis, each_format in itertools.product((0, 1, 3), ("NHWC", "NCHW")):
     check_convolution(each_axis, each_format)
+check_quantised_ops()
 flow.manual_seed(flow.env.get_rank())  # ranks must agree on a mask even when their generators do not
 check_drawn_masks()
 check_split_running_statistics_are_refused()

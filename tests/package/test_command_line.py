@@ -7,6 +7,7 @@ import pytest
 
 import lightop
 from lightop._bench import report, runner
+from lightop._bench.quantized import QUANTIZED
 from lightop._bench.workloads import WORKLOADS
 from lightop._cli import main, parse_shapes
 from lightop._ops import FORWARD_OPS
@@ -61,6 +62,18 @@ def test_bench(eager_framework, tmp_path):
     assert all(0 < float(row["max_error"]) < 1e-5 and float(row["wall_us"]) > 0 for row in rows)
 
 
+@pytest.mark.cpu
+def test_bench_of_the_quantised_ops(eager_framework):
+    host = runner.make_host(eager_framework.framework, "cpu")
+    host.wall_seconds = lambda steps: [float(step() is not None) for step in steps]
+    host.bytes_per_second = 1.0
+    for workload in QUANTIZED:
+        ours, peer = runner.measure(host, runner.Problem(workload.op, (7, 160, 24)), "float32", ["eager"])
+        # A quotient near a tie may round either way.
+        assert max(ours.max_error, peer.max_error) < (0.008 if workload.op == "quantize_per_token" else 1e-5)
+        assert ours.floor_us > 0
+
+
 def test_a_shape_alone_times_the_ops_that_take_it(eager_framework, monkeypatch):
     timed = []
     monkeypatch.setattr(report, "measure_all", lambda host, problems, *options: timed.extend(problems))
@@ -72,6 +85,7 @@ def test_a_shape_alone_times_the_ops_that_take_it(eager_framework, monkeypatch):
 
 def test_every_op_has_a_benchmark():
     packed_forms = {"conv2d_pack", "conv2d_packed"}  # which benchmarks/paddle_models.py times
+    packed_forms.add("linear_w8a8")  # which gemm_w8a8 runs where a transposed view would be copied
     assert set(WORKLOADS) | packed_forms == {op.name.removesuffix("_eval") for op in FORWARD_OPS}
 
 
@@ -87,6 +101,7 @@ def test_shapes():
         ("bench --shape 4x0", "a shape must be positive extents"),
         ("bench --shape 4xx8", "a shape must be positive extents"),
         ("bench groupnorm --shape 64", "groupnorm needs a shape of at least 2 axes, got 64"),
+        ("bench gemm_w8a8 --shape 2x3x4x5", "gemm_w8a8 needs a shape of at most 3 axes, got 2x3x4x5"),
         ("bench --threads 0", "--threads must be at least 1"),
         ("bench --csv /no/such/folder/rows.csv", "its folder does not exist"),
         ("build jax", "there is no framework 'jax'"),

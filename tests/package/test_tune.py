@@ -76,6 +76,11 @@ def test_tuning_a_command_is_silent_and_stores_its_problems(path, convolution):
     assert choices.read(path)[convolution.key] in convolution.tactics[:-1]
 
 
+def test_quantised_products_are_passed_over():
+    lines = f"quant_gemm cuda sm_90 int8 rows=4\nconv cpu any float32 {FIELDS}"
+    assert tuner.problems_of_command(["sh", "-c", f'echo "{lines}" > "$LIGHTOP_LIST_PROBLEMS"']) == [PROBLEM]
+
+
 def test_tuning_one_shape_logs_when_asked(path):
     result = python("-m", "lightop", "tune", "-v", "--input", "1x8x8x16", "--weight", "16x1x3x3", "--padding", "1")
     ((key, tactic),) = choices.read(path).items()

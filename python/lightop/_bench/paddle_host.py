@@ -47,6 +47,9 @@ class PaddleHost(Host):
     def conv3x3(self, x: Any, weight: Any, bias: Any) -> Any:
         return self.functional.conv2d(x, weight, bias, padding=1, data_format="NHWC")
 
+    def linear(self, x: Any, weight: Any) -> Any:
+        return paddle.matmul(x, weight, transpose_y=True)
+
     def copier(self, source: Any) -> Step:
         target = source.clone()
         return lambda: paddle.assign(source, target)

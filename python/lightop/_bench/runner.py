@@ -52,8 +52,11 @@ def measure(host: Host, problem: Problem, dtype: str, peers: Sequence[str]) -> l
     """One row for lightop, then one for each peer that offers the op."""
     workload, shape = WORKLOADS[problem.op], problem.shape
     if not workload.takes(shape):
-        bound = "exactly" if workload.min_rank == workload.max_rank else "at least"
-        raise ValueError(f"{problem.op} needs a shape of {bound} {workload.min_rank} axes, got {problem.shape_text}")
+        least, most = workload.min_rank, workload.max_rank
+        bound = (
+            f"exactly {least}" if least == most else f"at least {least}" if len(shape) < least else f"at most {most}"
+        )
+        raise ValueError(f"{problem.op} needs a shape of {bound} axes, got {problem.shape_text}")
 
     def random(shape: Shape, dtype: str) -> Any:
         return host.channels_last(host.random(shape, dtype)) if problem.channels_last else host.random(shape, dtype)
@@ -85,7 +88,7 @@ def measure(host: Host, problem: Problem, dtype: str, peers: Sequence[str]) -> l
         steps.append(functools.partial(step, contender, tensors, _leaves(workload, tensors)))
     walls = host.wall_seconds(steps)
     gpus = [host.gpu_seconds(step) for step in steps]
-    floor = workload.floor_tensors * math.prod(shape) * DTYPE_BYTES[dtype] / host.bytes_per_second
+    floor = workload.bytes_moved(shape, DTYPE_BYTES[dtype]) / host.bytes_per_second
     return [
         make_row(host, workload.op, problem.shape_text, dtype, name, gpu, wall, floor, errors[name])
         for name, gpu, wall in zip(contenders, gpus, walls, strict=True)

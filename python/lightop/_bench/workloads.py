@@ -1,56 +1,17 @@
-"""What is timed for each op, in terms that every framework can supply."""
+"""What is timed for each op."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
-Shape = tuple[int, ...]
-Tensors = Mapping[str, Any]
+from .quantized import QUANTIZED
+from .workload import Primitives, Shape, Tensors, Workload
 
 DROP_PROBABILITY = 0.1
 EPS = 1e-5
 SOFTMAX_SCALE = 0.125
 TRANSFORMER_SHAPE = (1, 2048, 3072)
 SWIN_SHAPE = (128, 3136, 96)
-
-
-class Primitives(Protocol):
-    """The pieces that a peer composes an op from."""
-
-    @property
-    def functional(self) -> Any: ...  # the framework's nn.functional, for what all three spell alike
-    def layer_norm(self, x: Any, weight: Any, bias: Any) -> Any: ...
-    def rms_norm(self, x: Any, weight: Any) -> Any: ...
-    def group_norm(self, x: Any, groups: int, weight: Any, bias: Any) -> Any: ...
-    def batch_norm(self, x: Any, running_mean: Any, running_var: Any, weight: Any, bias: Any) -> Any: ...
-    def conv3x3(self, x: Any, weight: Any, bias: Any) -> Any: ...
-    def dropout(self, x: Any, p: float) -> Any: ...
-    def droppath(self, x: Any, p: float) -> Any: ...
-
-
-@dataclass(frozen=True)
-class Workload:
-    op: str
-    tensor_shapes: Callable[[Shape], dict[str, Shape]]
-    formula: Callable[[Primitives, Tensors, float], Any]
-    # Tensors of the first one's size that forward and backward must move between them.
-    floor_tensors: int
-    default_shape: Shape
-    # The keyword arguments of lightop's function, apart from tensors and `p`.
-    options: Callable[[Shape], dict[str, Any]] = lambda shape: {}
-    # Tensors that get no gradient, each with a function from normal values to its own. If all are, only forward runs.
-    constants: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
-    float32_tensors: tuple[str, ...] = ()
-    min_rank: int = 1
-    max_rank: float = math.inf
-
-    @property
-    def random(self) -> bool:
-        return "drop" in self.op
-
-    def takes(self, shape: Shape) -> bool:
-        return self.min_rank <= len(shape) <= self.max_rank
 
 
 def groups_for(shape: Shape) -> int:
@@ -182,5 +143,6 @@ _CONVOLUTION = Workload(
 
 ROW_NORMS = tuple(workload.op for workload in _ROW_NORMS)
 WORKLOADS = {
-    workload.op: workload for workload in (*_ROW_NORMS, *_ELEMENTWISE, *_SOFTMAXES, *_CHANNEL_NORMS, _CONVOLUTION)
+    workload.op: workload
+    for workload in (*_ROW_NORMS, *_ELEMENTWISE, *_SOFTMAXES, *_CHANNEL_NORMS, _CONVOLUTION, *QUANTIZED)
 }
