@@ -98,7 +98,7 @@ def fused_experts(
     if activation_bits is None:
         activation_bits = 16 if first.bits == second.bits == 4 else 8
     inputs = _autocast(x), topk_ids, topk_weights, *w1._tensors, *w2._tensors
-    y: Tensor = call(op, *inputs, *first.attributes(), *second.attributes(), PACK_VERSION, activation_bits)[0]
+    y: Tensor = call(op, *inputs, *first.attributes(), *second.attributes(), activation_bits, PACK_VERSION)[0]
     _check_ids(op, topk_ids, first.num_experts)
     return y
 

@@ -148,7 +148,7 @@ def _fused_experts() -> Op:
         kernel="fused_experts",
         inputs=(x, TOPK_IDS, Input("topk_weights", TOPK_IDS.shape), *first.inputs, *second.inputs),
         outputs=(Output("y", x.shape, (x,)),),
-        attrs=(*first.attrs, *second.attrs, VERSION, ACTIVATION_BITS),
+        attrs=(*first.attrs, *second.attrs, ACTIVATION_BITS, VERSION),
         checks=(
             *_VERSION_CHECKS,
             *first.checks,
