@@ -12,16 +12,17 @@ import lightop
 from harness.arrays import Array
 from harness.cases import assert_matches, expected
 from harness.specs import SPECS
-from harness.specs.layers import LAYERS, ROW_NORM_LAYERS
+from harness.specs.layers import LAYERS, QUANTISED_FUNCTIONS, QUANTISED_LAYERS, ROW_NORM_LAYERS
 
 each_layer = pytest.mark.parametrize("layer_spec", LAYERS.values(), ids=str)
 
 
 def test_every_op_has_a_function_and_a_layer(eager_framework):
     wrapped = {*ROW_NORM_LAYERS.values(), *(layer.op for layer in LAYERS.values())}
-    assert set(eager_framework.api.functional.__all__) == {*SPECS, "conv2d_bias_act"}
+    assert set(eager_framework.api.functional.__all__) == {*SPECS, "conv2d_bias_act", *QUANTISED_FUNCTIONS}
     assert set(SPECS) == wrapped
-    assert set(eager_framework.api.nn.__all__) == {*ROW_NORM_LAYERS, *LAYERS, "Conv2dBiasAct"} == lightop._TORCH_LAYERS
+    layers = {*ROW_NORM_LAYERS, *LAYERS, "Conv2dBiasAct", *QUANTISED_LAYERS}
+    assert set(eager_framework.api.nn.__all__) == layers == lightop._TORCH_LAYERS
 
 
 @each_layer

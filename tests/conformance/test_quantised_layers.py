@@ -62,8 +62,8 @@ def model(driver, empty=False, **changes):
     return driver.place(driver.library.nn.Sequential(linear, api.nn.FusedExperts(w1, w2)))
 
 
-def run(driver, layers):
-    x, weights, ids = map(driver.tensor, INPUTS.values())
+def run(driver, layers, inputs=None):
+    x, weights, ids = inputs or map(driver.tensor, INPUTS.values())
     return driver.to_numpy(layers[1](layers[0](x), weights, ids))
 
 
@@ -130,11 +130,12 @@ def test_an_empty_model_takes_a_saved_state(eager_framework, tmp_path):
     np.testing.assert_array_equal(run(eager_framework, empty), run(eager_framework, full))
 
 
-def test_the_stored_state_still_loads_and_is_still_what_is_written(eager_framework):
+def test_a_released_state_still_loads(eager_framework):
+    """The file has the state of `model`, its inputs and its result. It must never be written again."""
     state = dict(np.load(STORED))
-    y = state.pop("y")
-    assert_near(run(eager_framework, load(eager_framework, model(eager_framework, empty=True), state)), y)
-    np.testing.assert_equal(arrays_of(model(eager_framework)), state)
+    y, *inputs = (state.pop(name) for name in ("y", *INPUTS))
+    layers = load(eager_framework, model(eager_framework, empty=True), state)
+    assert_near(run(eager_framework, layers, [on_device(eager_framework, array) for array in inputs]), y)
 
 
 def test_copies_and_casts_change_nothing(eager_framework):

@@ -100,6 +100,7 @@ def check_quantised_ops():
         return function
 
     check(dense, (x, b, channels, channels), (0, None, None, None), 0)
+    check(lambda x, b: dense(x, b, 0.5, None), (x, b), (0, None), 0)
     check(dense, (x, b, channels, channels), (None, 1, 0, 0), 1)
     check(dense, (x, b, channels, channels), (1, 0, None, None), None)
     for experts, bits in [(w1, 16), (w1, 8), (wide, 8)]:

@@ -24,7 +24,6 @@ class Model(paddle.nn.Layer):
         self.norm, self.linear = paddle.nn.LayerNorm(64), ops.nn.W8A8Linear.from_float(paddle.nn.Linear(64, 64))
         self.block = ops.nn.FusedExperts(w1, Experts.random((3, 64, 40)).packed(CPU))
         self.narrow, self.wide = ops.nn.MoEGemm(w1, 8), ops.nn.MoEGemm(Experts.random((3, 8, 64), 8).packed(CPU))
-        self.loose = Experts.random((3, 8, 64), 4, 32).packed(CPU)  # which no layer holds
         self.eval()
 
     def forward(self, x, ids):
@@ -32,7 +31,7 @@ class Model(paddle.nn.Layer):
         rows = y[:, 0]
         quantized, scale = ops.quantize_per_token(rows)
         plain = ops.gemm_w8a8(quantized, self.linear.weight.T, scale, 0.5, out_dtype=paddle.float32)
-        products = self.narrow(rows, ids), self.wide(rows, ids), ops.moe_gemm_w4a16(rows, self.loose, ids)
+        products = self.narrow(rows, ids), self.wide(rows, ids), ops.moe_gemm_w4a16(rows, self.block.w1.experts, ids)
         return y, plain, self.block(rows, rows[:, :2], ids), *products
 
 
@@ -66,6 +65,15 @@ def test_to_static(full_graph):
     program = paddle.jit.to_static(model, input_spec=SPECS if full_graph else None, full_graph=full_graph)
     for inputs, results in wanted:
         assert_close(arrays(program(*inputs)), results)
+
+
+def test_experts_that_no_layer_holds_run_in_a_static_program():
+    experts, x, ids = Experts.random((3, 8, 64), 4, 32).packed(CPU), paddle.randn([2, 64]), paddle.randint(0, 3, [2, 2])
+
+    def product(x, ids):
+        return ops.moe_gemm_w4a16(x, experts, ids)
+
+    np.testing.assert_array_equal(paddle.jit.to_static(product, full_graph=True)(x, ids), product(x, ids))
 
 
 def test_a_static_program_refuses_to_give_a_gradient():

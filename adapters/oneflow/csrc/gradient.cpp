@@ -113,14 +113,39 @@ class GradientFunction final : public of::one::OpExprGradFunctionIf {
   std::vector<int> input_places_, output_places_;
 };
 
+// Fails in backward. Without it, OneFlow would refuse the forward call of any input that requires a gradient.
+class NoGradient final : public of::one::OpExprGradFunctionIf {
+ public:
+  explicit NoGradient(const OpSpec& op) : op_(op) {}
+
+  of::Maybe<void> Init(const of::one::OpExpr&) override { return of::Maybe<void>::Ok(); }
+
+  std::shared_ptr<of::one::AutoGradCaptureState> MakeCustomState() const override {
+    return std::make_shared<of::one::AutoGradCaptureState>();
+  }
+
+  of::Maybe<void> CaptureIf(of::one::AutoGradCaptureState*, const TensorTuple&, const TensorTuple&,
+                            const of::one::OpExprInterpContext&) const override {
+    return of::Maybe<void>::Ok();
+  }
+
+  of::Maybe<void> ApplyIf(const of::one::AutoGradCaptureState*, const TensorTuple&, TensorTuple*) const override {
+    return of::Error::RuntimeError() << no_gradient_message(op_);
+  }
+
+ private:
+  const OpSpec& op_;
+};
+
 }  // namespace
 
-// OneFlow itself refuses to differentiate an op that has no gradient function.
 void register_gradients() {
   using Factory = of::AutoRegistrationFactory<std::string, of::one::OpExprGradFunctionIf>;
   for (const OpSpec& op : op_specs()) {
-    if (op.gradient.op == kNone) continue;
-    Factory::CreatorRegisterType(type_name(op), [&op] { return new GradientFunction(op); });
+    Factory::CreatorRegisterType(type_name(op), [&op]() -> of::one::OpExprGradFunctionIf* {
+      if (op.gradient.op == kNone) return new NoGradient(op);
+      return new GradientFunction(op);
+    });
   }
 }
 

@@ -15,6 +15,11 @@ ROW_NORM_LAYERS = {
     "RMSNormAddDropout": "rn_add_dropout",
     "RMSNormAddDropoutBias": "rn_add_dropout_bias",
 }
+QUANTISED_LAYERS = ("W8A8Linear", "MoEGemm", "FusedExperts")
+QUANTISED_FUNCTIONS = (
+    *("quantize_per_token", "gemm_w8a8", "moe_gemm_w8a8", "moe_gemm_w4a8", "moe_gemm_w4a16"),
+    *("fused_experts", "pack_experts", "ExpertWeights"),
+)
 # Paddle's names for a batch norm's state.
 _ALIASES = {"running_mean": "_mean", "running_var": "_variance"}
 
