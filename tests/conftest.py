@@ -20,6 +20,7 @@ DRIVER_FIXTURES = {
     "eager": lambda key: key.mode != "graph",
     "c_abi": lambda key: key.framework == "c",
     "device_kernels": lambda key: key.framework == "c" and key.mode == drivers.driver_class("c").modes(key.device)[-1],
+    "gpu_c_abi": lambda key: key.framework == "c" and key.device != "cpu",
     "framework": lambda key: key.framework != "c",
     "eager_framework": lambda key: key.mode == "eager",
 }

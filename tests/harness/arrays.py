@@ -8,6 +8,7 @@ FLOATS = ("float32", "float16", "bfloat16")
 MANTISSA_BITS = {"float32": 23, "float16": 10, "bfloat16": 7}
 SMALLEST_EXPONENT = {"float32": -126, "float16": -14, "bfloat16": -126}
 LARGEST = {dtype: (2 - 2.0 ** -MANTISSA_BITS[dtype]) * 2.0 ** (1 - SMALLEST_EXPONENT[dtype]) for dtype in FLOATS}
+INTEGER_GAP = 101  # far from zero as a factor, and past the last expert as an id
 LAYOUTS = (
     *("dense", "transposed", "leading_swapped", "channels_last"),
     *("every_other", "packed_slice", "padded_rows", "misaligned"),
@@ -49,6 +50,7 @@ class Array:
     def storage(self):
         """A dense array, and the view steps that turn it into this one. Gaps hold NaN, to expose stray reads."""
         values, rank = self.values, self.values.ndim
+        gap = INTEGER_GAP if "int" in self.dtype else np.nan
         if self.layout == "dense" or values.size == 0 or rank == 0:
             return values, []
         if self.layout == "broadcast":
@@ -57,7 +59,7 @@ class Array:
         if self.layout == "reversed":  # only the C ABI takes negative strides
             return np.flip(values), [("index", (slice(None, None, -1),) * rank)]
         if self.layout == "misaligned":
-            return np.append(np.nan, values), [("index", (slice(1, None),)), ("reshape", self.shape)]
+            return np.append(gap, values), [("index", (slice(1, None),)), ("reshape", self.shape)]
         if self.layout in ("transposed", "leading_swapped"):
             axes = list(range(rank))
             axes = axes[::-1] if self.layout == "transposed" else axes[:2][::-1] + axes[2:]
@@ -71,7 +73,7 @@ class Array:
             "packed_slice": (3 * width, slice(width, 2 * width)),
             "padded_rows": (width + 8, slice(0, width)),
         }[self.layout]
-        stored = np.full((*self.shape[:-1], stored_width), np.nan)
+        stored = np.full((*self.shape[:-1], stored_width), gap, np.float64)
         stored[..., columns] = values
         return stored, [("index", (*[slice(None)] * (rank - 1), columns))]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from . import philox
-from .arrays import Array, last_place, random_array
+from .arrays import FLOATS, Array, last_place, random_array
 from .autodiff import ARITHMETIC_ERROR, Variable, gradients
 
 
@@ -39,7 +39,7 @@ class Spec:
     # Tensors that training changes, and (**tensors as Variables, **options) -> their new values by name
     updated: tuple[str, ...] = ()
     updates: Callable | None = None
-    # (case) -> the declared op and its attributes, as a C program would work them out
+    # (case) -> the declared op and its attributes, as a C program would work them out, and any Arrays that it packs
     lower: Callable = lambda case: (case.spec.name, case.options)
 
     def __str__(self):
@@ -138,7 +138,8 @@ def assert_matches(result, answers, context=""):
         assert (got.dtype, got.shape) == (dtype, want.value.shape), f"{name} of {context}"
         with np.errstate(invalid="ignore"):
             arithmetic = ARITHMETIC_ERROR * want.size
-            tolerance = arithmetic + last_place(np.abs(want.value) + arithmetic, dtype) / 2
+            rounding = last_place(np.abs(want.value) + arithmetic, dtype) / 2 if dtype in FLOATS else 0
+            tolerance = arithmetic + rounding
             close = (np.abs(got.values - want.value) <= tolerance) | (got.values == want.value)
         wrong = ~np.where(np.isfinite(want.value), close, ~np.isfinite(got.values))
         if wrong.any():

@@ -17,6 +17,7 @@ from . import Driver
 
 GUARD_BYTES = 256
 POISON = 0xFF  # NaN in every float format
+NEVER_QUANTIZED = -128
 EMULATED_CARDS = ("tiny_ampere", "small_hopper", "h100")  # by device index; see tests/emulator/runtime.cpp
 
 
@@ -126,7 +127,8 @@ class CDriver(Driver):
         buffers = {}
         for name, tensor in outputs.items():
             if tensor.dtype:
-                blank = encode(np.full(tensor.shape[: tensor.rank], np.nan), DTYPES[tensor.dtype])
+                unwritten = NEVER_QUANTIZED if DTYPES[tensor.dtype] == "int8" else np.nan
+                blank = encode(np.full(tensor.shape[: tensor.rank], unwritten), DTYPES[tensor.dtype])
                 buffers[name] = Buffer(self.device, blank, GUARD_BYTES, blank.itemsize * misalign_outputs)
                 tensor.data = buffers[name].address
         _core.check(core.lightop_run(byref(call), byref(context)))
@@ -144,14 +146,15 @@ class CDriver(Driver):
 
     def run(self, case, **settings):
         name, options = case.spec.lower(case)
-        op, attrs = OPS[name], dict(options)
+        op, packed = OPS[name], {key: value for key, value in options.items() if isinstance(value, Array)}
+        attrs = {key: value for key, value in options.items() if key not in packed}
         if not attrs.pop("training", True) and 0 <= attrs["p"] <= 1:
             attrs["p"] = 0.0
         if "seed" in attrs:
             attrs["fixed_seed"] = attrs.pop("seed")
         if FOR_BACKWARD in op.attrs:
             attrs["for_backward"] = bool(case.wanted)
-        produced = self.call(op, case.tensors, attrs, **settings)
+        produced = self.call(op, packed | case.tensors, attrs, **settings)
         visible = [
             output.name
             for output in op.outputs

@@ -6,6 +6,7 @@ from lightop import teller
 
 from ..arrays import Array
 from ..cases import Result
+from ..quantized import Weights
 from . import Driver
 
 
@@ -30,6 +31,7 @@ class FrameworkDriver(Driver):
             name: getattr(self.library, value) if name.endswith("dtype") and isinstance(value, str) else value
             for name, value in case.options.items()
         }
+        options |= {name: value.packed_by(self) for name, value in options.items() if isinstance(value, Weights)}
         options |= case.absent
 
         def call(**tensors):
