@@ -8,7 +8,6 @@ import copy
 import math
 import statistics
 import time
-from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -46,22 +45,15 @@ def quality(model: Any, windows: torch.Tensor) -> tuple[float, torch.Tensor]:
     return math.exp(statistics.mean(losses)), torch.cat(choices)
 
 
-def speed(model: Any, prompt: torch.Tensor) -> tuple[float, float]:
-    """Tokens a second when reading a prompt, and when writing after it."""
+def speed(model: Any, prompt: torch.Tensor) -> list[float]:
+    """Tokens a second when reading a prompt, and when writing."""
 
-    def timed(step: Callable[[], Any]) -> tuple[float, Any]:
-        started, output = time.perf_counter(), step()
-        output.logits[0, 0, 0].item()  # waits for a GPU
-        return time.perf_counter() - started, output
+    def seconds(ids: torch.Tensor, new_tokens: int) -> float:
+        started = time.perf_counter()
+        model.generate(ids[None], min_new_tokens=new_tokens, max_new_tokens=new_tokens, do_sample=False).cpu()
+        return time.perf_counter() - started
 
-    def write() -> Any:
-        output = first
-        for _ in range(NEW_TOKENS):
-            output = model(output.logits.argmax(-1), past_key_values=output.past_key_values)
-        return output
-
-    reading, first = timed(lambda: model(prompt[None], logits_to_keep=1))
-    return len(prompt) / reading, NEW_TOKENS / timed(write)[0]
+    return [len(prompt) / seconds(prompt, 1), NEW_TOKENS / seconds(prompt[:1], NEW_TOKENS)]
 
 
 @torch.no_grad()

@@ -72,7 +72,7 @@ class QuantizedBase(GuardedBuffers, flow.nn.Module):
     pass
 
 
-def linear_weight(linear: Linear) -> Tensor:
+def linear_weight(linear: Any) -> Tensor:
     """[out, in], and no part of any gradient."""
     return linear.weight.detach()
 

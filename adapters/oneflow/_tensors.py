@@ -16,7 +16,7 @@ def zeros(shape: Sequence[int], dtype: str) -> Tensor:
 
 def scalar(value: float, beside: Tensor) -> Tensor:
     constant = flow._C.global_constant if beside.is_global else flow._C.constant  # flow.full warns in a graph
-    return constant((1,), float(value), dtype=FLOAT32, **placed_like(beside))
+    return constant((1,), value, dtype=FLOAT32, **placed_like(beside))
 
 
 def from_numpy(array: Array, beside: Tensor) -> Tensor:
@@ -45,7 +45,7 @@ def moved(tensor: Tensor, device: Any) -> Tensor:
 
 
 def transpose_to_spare_a_copy(matrix: Tensor) -> Tensor | None:
-    """If that is the denser of the two. A user op's inputs are made dense."""
+    """The tensor that `matrix` is the transpose of, if any. A user op's inputs are made dense."""
     is_view = is_tensor(matrix) and matrix.ndim == 2 and not matrix.is_contiguous()
     return matrix.T if is_view and matrix.stride()[0] < matrix.stride()[1] else None
 

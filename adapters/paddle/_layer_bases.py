@@ -120,7 +120,7 @@ class QuantizedBase(paddle.nn.Layer):
         return super()._state_dict_impl(*arguments, **options)
 
 
-def linear_weight(linear: Linear) -> Tensor:
+def linear_weight(linear: Any) -> Tensor:
     """[out, in], and no part of any gradient."""
     return linear.weight.detach().T
 

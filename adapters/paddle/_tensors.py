@@ -40,13 +40,13 @@ def moved(tensor: Tensor, device: Any) -> Tensor:
 
 
 def transpose_to_spare_a_copy(matrix: Tensor) -> Tensor | None:
-    """If that is dense, or was at hand before the matrix. A custom op's inputs are made dense."""
+    """The tensor that `matrix` is the transpose of, if any. A custom op's inputs are made dense."""
     if isinstance(matrix, paddle.pir.Value):
         source = matrix.get_defining_op()
         is_transpose = source is not None and source.name() == "pd_op.transpose" and source.attrs()["perm"] == [1, 0]
         return source.operand_source(0) if is_transpose else None
     is_view = isinstance(matrix, paddle.Tensor) and matrix.ndim == 2 and not matrix.is_contiguous()
-    return matrix.T if is_view and matrix.strides[0] < matrix.strides[1] and paddle.in_dynamic_mode() else None
+    return matrix.T if is_view and matrix.strides[0] < matrix.strides[1] else None
 
 
 def as_rows(x: Tensor) -> Tensor:

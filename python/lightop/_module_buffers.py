@@ -10,9 +10,9 @@ class GuardedBuffers:
     _buffers: Any
     _check_loaded: Callable[..., None]
 
-    def _apply(self, convert: Callable[[Any], Any], *arguments: Any, **options: Any) -> Any:
+    def _apply(self, fn: Callable[[Any], Any], *arguments: Any, **options: Any) -> Any:
         def keeping_dtype(buffer: Any) -> Any:
-            converted = convert(buffer)
+            converted = fn(buffer)
             if converted.dtype == buffer.dtype:
                 return converted
             return buffer if getattr(buffer, "is_global", False) else buffer.to(converted.device)
@@ -20,7 +20,7 @@ class GuardedBuffers:
         return super()._apply(keeping_dtype, *arguments, **options)  # type: ignore[misc]
 
     def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *arguments: Any) -> None:
-        loaded = [name for name, buffer in self._buffers.items() if buffer is not None and prefix + name in state]
-        for name in loaded:
-            self._check_loaded(name, state[prefix + name])
+        for name, buffer in self._buffers.items():
+            if buffer is not None and prefix + name in state:
+                self._check_loaded(name, state[prefix + name])
         super()._load_from_state_dict(state, prefix, *arguments)  # type: ignore[misc]

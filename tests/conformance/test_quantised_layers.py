@@ -130,6 +130,13 @@ def test_an_empty_model_takes_a_saved_state(eager_framework, tmp_path):
     np.testing.assert_array_equal(run(eager_framework, empty), run(eager_framework, full))
 
 
+def test_layers_built_from_the_same_experts_load_apart(eager_framework):
+    nn, empty = eager_framework.api.nn, eager_framework.api.ExpertWeights.empty(3, HIDDEN, INNER, bits=4)
+    loaded, other = nn.MoEGemm(empty), nn.MoEGemm(empty)
+    load(eager_framework, loaded, arrays_of(nn.MoEGemm(W2.packed(eager_framework))))
+    assert [arrays_of(layer)["scales"].any() for layer in (loaded, other)] == [True, False]
+
+
 def test_a_released_state_still_loads(eager_framework):
     """The file has the state of `model`, its inputs and its result. It must never be written again."""
     state = dict(np.load(STORED))

@@ -84,10 +84,18 @@ def test_a_static_program_refuses_to_give_a_gradient():
 
 
 def test_amp_gives_a_linear_layers_dtype():
-    model = Model()
-    with paddle.amp.auto_cast(dtype="bfloat16"):
-        x = paddle.randn([2, 64])
-        y = model.linear(x)
-        wanted = paddle.nn.Linear(64, 64)(x).dtype
-    assert y.dtype == wanted
-    assert np.isfinite(y.astype("float32").numpy()).all()
+    """The CPU wheel applies AMP only while it builds a program."""
+    model, stock = Model(), paddle.nn.Linear(64, 64, bias_attr=False)
+
+    def under_amp(x, ids):
+        with paddle.amp.auto_cast(dtype="bfloat16"):
+            dtypes.extend(
+                y.dtype for y in (stock(x), model.linear(x), model.wide(x, ids), model.block(x, x[:, :2], ids))
+            )
+        return x
+
+    dtypes = []
+    paddle.jit.to_static(under_amp, full_graph=True).get_concrete_program(
+        paddle.ones([2, 64]), paddle.ones([2, 2], "int64")
+    )
+    assert dtypes == [paddle.bfloat16] * 4

@@ -75,6 +75,7 @@ def test_export(device, strict):
     assert_same(torch.export.load(io.BytesIO(file.getvalue())).module()(*arguments), model(*arguments))
 
 
+@pytest.mark.filterwarnings("ignore:Error detected in")
 def test_compiling_for_training_is_refused():
     torch.compiler.reset()
     layer = torch.compile(ops.nn.W8A8Linear(8, 8), fullgraph=True, backend="aot_eager")
@@ -84,8 +85,7 @@ def test_compiling_for_training_is_refused():
 
 def test_a_state_saved_on_the_cpu_loads_on_any_device(device):
     saved, model = Model(), Model(seed=1).to(device)
-    state = {name: tensor.clone() for name, tensor in saved.state_dict().items()}  # two layers share their experts
-    model.load_state_dict(safetensors.torch.load(safetensors.torch.save(state)))
+    model.load_state_dict(safetensors.torch.load(safetensors.torch.save(saved.state_dict())))
     arguments = inputs(9, device)
     assert_same(model(*arguments), saved.to(device)(*arguments))
 

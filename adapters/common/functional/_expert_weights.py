@@ -78,7 +78,7 @@ class ExpertWeights:
 
     def to(self, device: Any) -> ExpertWeights:
         """The same experts on another device."""
-        moved = [None if tensor is None else tensors.moved(tensor, device) for tensor in self._tensors]
+        moved: list[Any] = [None if tensor is None else tensors.moved(tensor, device) for tensor in self._tensors]
         if moved[0].dtype != self._tensors[0].dtype:
             raise TypeError(f"lightop.ExpertWeights.to: device must be a device, got {device}")
         return ExpertWeights._of(self._form, *moved)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from numbers import Real
 from typing import Any
 
 from ..._argument_types import type_error
@@ -43,7 +44,7 @@ def gemm_w8a8(
 
 def moe_gemm_w8a8(
     a: Tensor,
-    scale_a: Tensor,
+    scale_a: Tensor | float,
     experts: ExpertWeights,
     topk_ids: Tensor,
     *,
@@ -59,7 +60,7 @@ def moe_gemm_w8a8(
 
 def moe_gemm_w4a8(
     a: Tensor,
-    scale_a: Tensor,
+    scale_a: Tensor | float,
     experts: ExpertWeights,
     topk_ids: Tensor,
     *,
@@ -119,7 +120,7 @@ def _moe_gemm(
 
 
 def _check_ids(op: str, topk_ids: Tensor, count: int) -> None:
-    """After the op, which has checked the tensor's type, and which gives NaN for a wrong id."""
+    """Comes after the op, which checks the tensor's dtype and is safe with any id."""
     ids = tensors.values_at_hand(topk_ids)
     if ids is not None and ids.size:
         for extreme in (ids.min(), ids.max()):
@@ -128,7 +129,7 @@ def _check_ids(op: str, topk_ids: Tensor, count: int) -> None:
 
 
 def _as_scale(scale: Any, rows: Tensor) -> Any:
-    return tensors.scalar(scale, rows) if isinstance(scale, (float, int)) and is_tensor(rows) else scale
+    return tensors.scalar(float(scale), rows) if isinstance(scale, (float, Real)) and is_tensor(rows) else scale
 
 
 def _autocast(x: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ class _Stored(QuantizedBase):
     _VERSION: ClassVar[int]
     _numbers: tuple[int, ...]  # a plain tuple, so that pickles name no private class
 
-    def _hold(self, form: tuple[int, ...], **buffers: Tensor | None) -> None:
+    def _hold(self, form: tuple[int, ...], **buffers: Any) -> None:
         self._numbers = tuple(form)
         self.register_buffer("format", tensors.from_numpy(np.array(header(form), np.int32), buffers["weight"]))
         for name, buffer in buffers.items():
@@ -101,7 +101,7 @@ class W8A8Linear(_Stored):
 
 
 class MoEGemm(_Stored):
-    """Holds packed experts, and multiplies float rows by those that `topk_ids` names.
+    """Holds a copy of packed experts, and multiplies float rows by those that `topk_ids` names.
 
     With `activation_bits=8`, which is the default for 8-bit experts, it quantises the rows per token first.
     """
@@ -115,7 +115,8 @@ class MoEGemm(_Stored):
         super().__init__()
         require_experts(type(self).__name__, "experts", experts)
         self.activation_bits = _activation_bits(self, activation_bits, experts)
-        weight, scales, order = experts._tensors
+        # Copies, or loading a state would change every layer that was built from the same experts.
+        weight, scales, order = (None if tensor is None else tensor.clone() for tensor in experts._tensors)
         self._hold(experts._form, weight=weight, scales=scales, order=order)
 
     @property
