@@ -15,6 +15,22 @@ LIGHTOP_INLINE Ints splat_word(const void* word) {
   return value + Ints{};
 }
 
+LIGHTOP_INLINE Ints load_unsigned_bytes(const uint8_t* bytes) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_maskz_cvtepu8_epi32(0xFFFF, _mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes)));
+#elif defined(__AVX2__)
+  return (Ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(bytes)));
+#else
+  return Ints{bytes[0], bytes[1], bytes[2], bytes[3]};
+#endif
+}
+
+LIGHTOP_INLINE int32_t sum_of_lanes(Ints v) {
+  int32_t sum = 0;
+  for (int lane = 0; lane < kLanes; ++lane) sum += v[lane];
+  return sum;
+}
+
 // Every second signed byte, widened to 16 bits.
 LIGHTOP_INLINE Ints odd_bytes(Ints v) { return (Ints)((Halves)v >> 8); }
 LIGHTOP_INLINE Ints even_bytes(Ints v) { return odd_bytes((Ints)((UnsignedHalves)v << 8)); }

@@ -21,6 +21,14 @@ LIGHTOP_INLINE Value opaque(Value value) {
   return value;
 }
 
+template <class Vector>
+LIGHTOP_INLINE Vector opaque_vector(Vector vector) {
+#ifdef __x86_64__
+  asm volatile("" : "+v"(vector));
+#endif
+  return vector;
+}
+
 // In place and in program order. Left to itself, GCC interleaves the steps of a sum until the registers spill.
 LIGHTOP_INLINE void multiply_add(Vec& sum, Vec a, Vec b) {
 #ifdef __FMA__
@@ -29,6 +37,22 @@ LIGHTOP_INLINE void multiply_add(Vec& sum, Vec a, Vec b) {
   sum = result;
 #else
   sum += a * b;
+#endif
+}
+
+// The same for 16-bit or 32-bit integers, whose sums GCC would also reorder.
+template <class Vector>
+LIGHTOP_INLINE void add_in_place(Vector& sum, Vector addend) {
+#ifdef __AVX2__
+  Vector result = sum;
+  if constexpr (sizeof sum[0] == 2) {
+    asm volatile("vpaddw %1, %0, %0" : "+v"(result) : "v"(addend));
+  } else {
+    asm volatile("vpaddd %1, %0, %0" : "+v"(result) : "v"(addend));
+  }
+  sum = result;
+#else
+  sum = opaque_vector(sum + addend);
 #endif
 }
 
