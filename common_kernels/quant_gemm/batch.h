@@ -93,8 +93,9 @@ class BatchProduct {
           SlabSums sums;
           form_.multiply(matrix, slab, stored_ + block->first_row * row_bytes_, block->rows, sums);
           const int64_t channel = slab * kSlabChannels, count = std::min<int64_t>(kSlabChannels, channels_ - channel);
-          for (int row = 0; row < block->rows; ++row)
+          for (int row = 0; row < block->rows; ++row) {
             finish(Tile{block->first_row + row, channel, count}, sums.rows[row]);
+          }
         }
       }
     });

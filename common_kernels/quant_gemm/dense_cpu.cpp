@@ -24,15 +24,14 @@ void dense_gemm(const DenseGemmArgs& args, Launch& launch) {
       if (depth == 0) return;
       product.store_row(batch, row, args.a.data<int8_t>() + token * args.a.stride(0), args.a.stride(1), nullptr);
     });
-    product.run(
-        batch, launch, [&](int64_t) { return matrix; },
-        [&](const Tile& tile, float* sums) {
-          for_each_step(tile.count, [&](auto s) {
-            s.whole().store(sums, s.whole().load(sums) * s.load(channel_scales.at(tile)) * factors[tile.row] +
-                                      s.load(bias.at(tile)));
-          });
-          write(y, {batch.first + tile.row, tile.column, tile.count}, sums);
-        });
+    const auto finish = [&](const Tile& tile, float* sums) {
+      for_each_step(tile.count, [&](auto s) {
+        const Vec scaled = s.whole().load(sums) * s.load(channel_scales.at(tile)) * factors[tile.row];
+        s.whole().store(sums, scaled + s.load(bias.at(tile)));
+      });
+      write(y, {batch.first + tile.row, tile.column, tile.count}, sums);
+    };
+    product.run(batch, launch, [&](int64_t) { return matrix; }, finish);
   });
 }
 

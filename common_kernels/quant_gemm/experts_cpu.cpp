@@ -10,15 +10,16 @@
 namespace lightop::LIGHTOP_ISA {
 namespace {
 
+const Form& form_of(const Experts& experts, bool has_int8_rows) {
+  return experts.bits == 8 ? kW8A8 : has_int8_rows ? kW4A8 : kW4A16;
+}
+
 // Each row is stored with a factor, which its sums are multiplied by.
 class ExpertsProduct {
  public:
   ExpertsProduct(const Experts& experts, bool has_int8_rows, int64_t slots, Launch& launch)
       : experts_(experts),
-        product_(experts.bits == 8 ? kW8A8
-                 : has_int8_rows   ? kW4A8
-                                   : kW4A16,
-                 slots, experts.out_channels, experts.in_channels, launch) {
+        product_(form_of(experts, has_int8_rows), slots, experts.out_channels, experts.in_channels, launch) {
     experts.require_dense();
   }
 

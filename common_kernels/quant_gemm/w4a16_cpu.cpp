@@ -68,8 +68,9 @@ struct ByDepth {
   static constexpr auto kChannelOfQuad = [] {
     constexpr int kQuads = kLanes / 4;
     std::array<uint8_t, kSlabChannels> channels{};
-    for (int at = 0; at < kSlabChannels; ++at)
+    for (int at = 0; at < kSlabChannels; ++at) {
       channels[at] = at / kLanes * kLanes + at % kQuads * 4 + at % kLanes / kQuads;
+    }
     return channels;
   }();
 
@@ -93,7 +94,7 @@ struct ByDepth {
     constexpr int kChains = kRows == 1 ? 4 : kRows == 2 ? 2 : 1;  // or the sums would wait on their own latency
     for (int64_t quad = 0; quad < kSlabChannels; ++quad) {
       const int64_t channel = kChannelOfQuad[quad];
-      const Step* values = opaque(rows);
+      const Step* values = opaque(rows);  // or GCC would copy the rows to the stack
       const Expander expander((Vec)splat_quad(weights.zeros, quad));
       Vec sums[kRows][kChains];
       unrolled<kLineVectors>([&](auto v) {

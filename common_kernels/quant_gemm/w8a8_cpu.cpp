@@ -10,6 +10,7 @@ namespace lightop::LIGHTOP_ISA {
 namespace {
 
 constexpr int kStepWords = kStepDepth / 4;
+constexpr int kExactSteps = kMostExactDepth / kStepDepth;
 constexpr int kMostDotRows = 6;
 constexpr int kDepthAhead = 2 * kStepDepth;
 
@@ -30,47 +31,57 @@ void store_step(const void* values, void* target) {
 using Totals = Ints[kSlabVectors];
 using StepWords = Ints[kStepWords][kSlabVectors];
 
-// Reads nothing beyond the matrix.
-void load_step(const Matrix& matrix, int64_t slab, int64_t step, StepWords& words) {
-  const int64_t across = matrix.channel_stride, along = matrix.depth_stride;
-  const int64_t channels = std::min<int64_t>(kSlabChannels, matrix.channels - slab * kSlabChannels);
-  const int64_t depth = std::min<int64_t>(kStepDepth, matrix.depth - step * kStepDepth);
-  const int8_t* first = matrix.values + slab * kSlabChannels * across + step * kStepDepth * along;
-  const bool is_whole = channels == kSlabChannels && depth == kStepDepth;
-  const auto transpose = [&](const int8_t* lines, int64_t pitch) {
-    for (int line = 0; line < kStepDepth / kLineBytes; ++line) {
-      transpose_lines(lines + line * kLineBytes, pitch, words + line * kLineWords);
-    }
-  };
-  if (along == 1 && is_whole) {
-    transpose(first, across);
+// One step of a slab, which the matrix's edges may cut short.
+struct Patch {
+  Patch(const Matrix& matrix, int64_t slab, int64_t step)
+      : across(matrix.channel_stride),
+        along(matrix.depth_stride),
+        channels(std::min<int64_t>(kSlabChannels, matrix.channels - slab * kSlabChannels)),
+        depth(std::min<int64_t>(kStepDepth, matrix.depth - step * kStepDepth)),
+        first(matrix.values + slab * kSlabChannels * across + step * kStepDepth * along) {}
+
+  int64_t across, along, channels, depth;
+  const int8_t* first;
+};
+
+void transpose_step(const int8_t* first, int64_t pitch, StepWords& words) {
+  for (int line = 0; line < kStepDepth / kLineBytes; ++line) {
+    transpose_lines(first + line * kLineBytes, pitch, words + line * kLineWords);
+  }
+}
+
+void load_consecutive_depth(const Patch& patch, StepWords& words) {
+  if (patch.channels == kSlabChannels && patch.depth == kStepDepth) {
+    transpose_step(patch.first, patch.across, words);
     for (int channel = 0; channel < kSlabChannels; ++channel) {
-      for (int at = 0; at < kStepDepth; at += kLineBytes) fetch_ahead(first, channel * across + kDepthAhead + at);
+      for (int at = 0; at < kStepDepth; at += kLineBytes)
+        fetch_ahead(patch.first, channel * patch.across + kDepthAhead + at);
     }
-  } else if (along == 1) {
-    int8_t padded[kSlabChannels][kStepDepth] = {};
-    for (int64_t channel = 0; channel < channels; ++channel)
-      std::copy_n(first + channel * across, depth, padded[channel]);
-    transpose(padded[0], kStepDepth);
-  } else {
-    int8_t by_depth[kStepDepth][kSlabChannels] = {};
-    for (int64_t at = 0; at < depth; ++at) {
-      if (across == 1 && channels == kSlabChannels) {
-        std::memcpy(by_depth[at], first + at * along, kSlabChannels);
-      } else {
-        for (int64_t channel = 0; channel < channels; ++channel)
-          by_depth[at][channel] = first[channel * across + at * along];
-      }
+    return;
+  }
+  int8_t padded[kSlabChannels][kStepDepth] = {};
+  for (int64_t channel = 0; channel < patch.channels; ++channel) {
+    std::copy_n(patch.first + channel * patch.across, patch.depth, padded[channel]);
+  }
+  transpose_step(padded[0], kStepDepth, words);
+}
+
+void load_strided_depth(const Patch& patch, StepWords& words) {
+  uint8_t padded[kStepDepth][kSlabChannels] = {};
+  for (int64_t at = 0; at < patch.depth; ++at) {
+    const int8_t* source = patch.first + at * patch.along;
+    if (patch.across == 1 && patch.channels == kSlabChannels) {
+      std::memcpy(padded[at], source, kSlabChannels);
+    } else {
+      for (int64_t channel = 0; channel < patch.channels; ++channel)
+        padded[at][channel] = source[channel * patch.across];
     }
-    for (int word = 0; word < kStepWords; ++word) {
-      for (int v = 0; v < kSlabVectors; ++v) {
-        Words bytes{};
-        for (int byte = 0; byte < 4; ++byte) {
-          bytes |= (Words)load_unsigned_bytes(reinterpret_cast<uint8_t*>(by_depth[4 * word + byte]) + v * kLanes)
-                   << 8 * byte;
-        }
-        words[word][v] = (Ints)bytes;
-      }
+  }
+  for (int word = 0; word < kStepWords; ++word) {
+    for (int v = 0; v < kSlabVectors; ++v) {
+      Words bytes{};
+      for (int at = 0; at < 4; ++at) bytes |= (Words)load_unsigned_bytes(padded[4 * word + at] + v * kLanes) << 8 * at;
+      words[word][v] = (Ints)bytes;
     }
   }
 }
@@ -78,19 +89,21 @@ void load_step(const Matrix& matrix, int64_t slab, int64_t step, StepWords& word
 struct ByChannel {
   static constexpr int kTileRows = 12 / kPairVectors;
 
-  // A step of a slab, as pairs that match those of Step.
+  // As pairs that match those of Step.
   struct Weights {
-    Ints pairs[2 * kStepWords][kSlabVectors];
-  };
-
-  static void widen(const StepWords& words, Weights& weights) {
-    for (int word = 0; word < kStepWords; ++word) {
-      for (int v = 0; v < kSlabVectors; ++v) {
-        weights.pairs[word][v] = even_bytes(words[word][v]);
-        weights.pairs[kStepWords + word][v] = odd_bytes(words[word][v]);
+    explicit Weights(const Patch& patch) {
+      StepWords words;
+      patch.along == 1 ? load_consecutive_depth(patch, words) : load_strided_depth(patch, words);
+      for (int word = 0; word < kStepWords; ++word) {
+        for (int v = 0; v < kSlabVectors; ++v) {
+          pairs[word][v] = even_bytes(words[word][v]);
+          pairs[kStepWords + word][v] = odd_bytes(words[word][v]);
+        }
       }
     }
-  }
+
+    Ints pairs[2 * kStepWords][kSlabVectors];
+  };
 
   template <int kRows>
   [[gnu::flatten]] static void multiply(const Weights& weights, const Step* rows, Totals* totals) {
@@ -120,7 +133,7 @@ template <int kRows>
     for (int64_t step = 0; step < steps; ++step) {
       for (int at = 0; at < kStepDepth; at += sizeof(Ints)) {
         unrolled<kChannels>([&](auto c) {
-          const Step* values = opaque(rows + step * kRows);
+          const Step* values = opaque(rows + step * kRows);  // or GCC would keep the rows in registers, and spill
           const int64_t offset = c() * pitch + step * kStepDepth + at;
           if (at % kLineBytes == 0) fetch_ahead(weights, offset + kChannels * pitch);
           const Ints bytes = WholeStep{offset}.load<Ints>(weights), even = even_bytes(bytes), odd = odd_bytes(bytes);
@@ -143,24 +156,18 @@ void multiply(const Matrix& matrix, int64_t slab, const void* block, int rows, S
   const bool takes_dots =
       rows <= kMostDotRows && matrix.depth_stride == 1 && (slab + 1) * kSlabChannels <= matrix.channels;
   const RowTiles<ByChannel> tiles(rows);
-  sum_in_parts<Ints>(
-      matrix, slab, rows, kMostExactDepth / kStepDepth, sums, [&](int64_t step, int64_t end, Totals* totals) {
-        if (takes_dots) {
-          const int64_t steps = std::min(end, matrix.depth / kStepDepth) - step, pitch = matrix.channel_stride;
-          const int8_t* weights = matrix.values + slab * kSlabChannels * pitch + step * kStepDepth;
-          with_constant<1, 2, 3, 4, 5, 6>(rows, [&](auto count) {
-            add_dot_products<count()>(weights, pitch, values + step * rows, steps, totals);
-          });
-          step += steps;
-        }
-        for (; step < end; ++step) {
-          StepWords words;
-          ByChannel::Weights weights;
-          load_step(matrix, slab, step, words);
-          ByChannel::widen(words, weights);
-          tiles.multiply(weights, values + step * rows, totals);
-        }
+  sum_in_parts<Ints>(matrix, slab, rows, kExactSteps, sums, [&](int64_t step, int64_t end, Totals* totals) {
+    if (takes_dots) {
+      const int64_t steps = std::min(end, matrix.depth / kStepDepth) - step;
+      with_constant<1, 2, 3, 4, 5, 6>(rows, [&](auto count) {
+        add_dot_products<count()>(Patch(matrix, slab, step).first, matrix.channel_stride, values + step * rows, steps,
+                                  totals);
       });
+      step += steps;
+    }
+    for (; step < end; ++step)
+      tiles.multiply(ByChannel::Weights(Patch(matrix, slab, step)), values + step * rows, totals);
+  });
 }
 
 }  // namespace
