@@ -11,13 +11,6 @@ namespace lightop::gpu {
 // The fast kernels count pixels, and taps times channels, in 32 bits.
 constexpr int64_t kMostConvExtent = 1 << 30;
 
-template <int kSize>
-LIGHTOP_DEVICE Chunk<kSize> load_floats(const float* aligned) {
-  RawChunk<kSize> raw;
-  load_words<kSize>(reinterpret_cast<const char*>(aligned), raw.words);
-  return unpack(raw, LIGHTOP_FLOAT32);
-}
-
 // Activations are dense NHWC, of one dtype.
 struct DenseConv {
   // Enqueues the copies that x and the residual need, unless the launch is only sizing.
@@ -26,11 +19,11 @@ struct DenseConv {
   // Past the last channel it repeats the last.
   LIGHTOP_DEVICE float bias_at(int channel) const { return bias.value(bias.load_one(min(channel, out_channels - 1))); }
 
-  // These kernels are short of instruction slots, and without its slope SiLU needs only five.
+  // These kernels are short of instruction slots.
   template <int kSize>
   LIGHTOP_DEVICE Chunk<kSize> activate(Chunk<kSize> z) const {
     if (act != LIGHTOP_ACT_SILU) return activated(OtherActivations{}, act, z, act_param).value;
-    unrolled<kSize>([&](int i) { z[i] *= Math::reciprocal(1 + Math::exp(-z[i])); });
+    unrolled<kSize>([&](int i) { z[i] = silu(z[i]); });
     return z;
   }
 

@@ -159,6 +159,11 @@ LIGHTOP_DEVICE RawChunk<kSize> load_whole(const char* address, Dtype dtype) {
 }
 
 template <int kSize>
+LIGHTOP_DEVICE Chunk<kSize> load_floats(const float* aligned) {
+  return unpack(load_whole<kSize>(reinterpret_cast<const char*>(aligned), LIGHTOP_FLOAT32), LIGHTOP_FLOAT32);
+}
+
+template <int kSize>
 LIGHTOP_DEVICE void store_whole(char* address, Dtype dtype, const RawChunk<kSize>& raw) {
   if (dtype == LIGHTOP_FLOAT32) {
     store_words<kSize>(address, raw.words);

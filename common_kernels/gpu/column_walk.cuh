@@ -25,8 +25,7 @@ struct alignas(16) ColumnBoard {
     });
   }
   LIGHTOP_DEVICE Chunk<kSize> chunk(int plane, int lane) const {
-    const char* address = reinterpret_cast<const char*>(planes[plane] + lane * kSize);
-    return unpack(load_whole<kSize>(address, LIGHTOP_FLOAT32), LIGHTOP_FLOAT32);
+    return load_floats<kSize>(planes[plane] + lane * kSize);
   }
 };
 

@@ -32,6 +32,9 @@ struct Math {
   }
 };
 
+// Without its slope it needs only five instructions.
+LIGHTOP_DEVICE float silu(float x) { return x * Math::reciprocal(1 + Math::exp(-x)); }
+
 template <int kSize, class Function>
 LIGHTOP_DEVICE Activated<Chunk<kSize>> for_each_element(const Chunk<kSize>& x, Function function) {
   Activated<Chunk<kSize>> result;

@@ -31,6 +31,8 @@ __device__ __noinline__ RawChunk<kSize> load_each_out_of_line(const char* addres
 struct Vector {
   explicit Vector(const Tensor& tensor)
       : data(tensor.data()), stride(tensor ? tensor.stride(0) : 0), dtype(tensor.dtype()) {}
+  Vector() = default;
+  Vector(void* data, int64_t stride, Dtype dtype) : data(static_cast<char*>(data)), stride(stride), dtype(dtype) {}
 
   LIGHTOP_HOST_DEVICE explicit operator bool() const { return dtype != LIGHTOP_NONE; }
 
@@ -60,9 +62,9 @@ struct Vector {
   }
   LIGHTOP_DEVICE char* address(int64_t index) const { return data + index * stride * float_bytes(dtype); }
 
-  char* data;
-  int64_t stride;
-  Dtype dtype;
+  char* data = nullptr;
+  int64_t stride = 0;
+  Dtype dtype = LIGHTOP_NONE;
 };
 
 // Sees a tensor as a Matrix: in place where its strides allow, else through a copy in the workspace.

@@ -37,11 +37,46 @@ LIGHTOP_DEVICE void copy_async(uint32_t shared, const char* global, int source_b
   }
 }
 
+LIGHTOP_DEVICE void prefetch(const char* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
 LIGHTOP_DEVICE void end_copy_batch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kStillInFlight>
 LIGHTOP_DEVICE void await_copy_batches() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kStillInFlight) : "memory");
+}
+
+// (bits & mask) | others, which the compiler would make two instructions if both are constants.
+LIGHTOP_DEVICE uint32_t masked_or(uint32_t bits, uint32_t mask, uint32_t others) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(bits) : "r"(mask), "r"(others));
+  return bits;
+}
+
+// Each 8 lanes name the 16-byte rows of a matrix. A lane gets word (lane % 4) of row (lane / 4) of all four.
+LIGHTOP_DEVICE uint4 load_matrices(uint32_t shared_row) {
+  uint4 words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(shared_row)
+               : "memory");
+  return words;
+}
+
+// The warp adds the product of 16 rows and 8 columns, each of 32 bytes, to its four sums a lane.
+template <Dtype kDtype, class Sum>
+LIGHTOP_DEVICE void multiply_add(Sum* sums, uint4 a, uint2 b) {
+#define LIGHTOP_MMA(shape_and_types, sum)                                                                    \
+  asm("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : sum(sums[0]), sum(sums[1]), sum(sums[2]), sum(sums[3])                                               \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
+  if constexpr (kDtype == LIGHTOP_INT8) {
+    LIGHTOP_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
+  } else if constexpr (kDtype == LIGHTOP_FLOAT16) {
+    LIGHTOP_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+  } else {
+    LIGHTOP_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+  }
+#undef LIGHTOP_MMA
 }
 
 // A barrier for some whole warps of a block. Number 0 is that of __syncthreads.

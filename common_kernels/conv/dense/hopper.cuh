@@ -10,6 +10,7 @@
 #include <cute/tensor.hpp>
 
 #include "conv/dense/tensor_maps.h"
+#include "gpu/hopper/ring.cuh"
 #include "gpu/launch.cuh"
 #include "gpu/shared_memory.cuh"
 
@@ -40,19 +41,8 @@ struct HopperTile {
     Barrier filled[kMostStages], emptied[kMostStages];
   };
 
-  // A barrier's phase flips with each turn of the ring.
-  struct Ring {
-    char* memory;
-    int stages, stage = 0, phase = 0;
-
-    LIGHTOP_DEVICE char* current() const { return memory + stage * kStageBytes; }
-    LIGHTOP_DEVICE void advance() {
-      if (++stage == stages) stage = 0, phase ^= 1;
-    }
-  };
-
   LIGHTOP_DEVICE static void gather(const ImplicitGemm& p, const TensorMaps& maps, ImplicitGemm::Corner corner,
-                                    Shared& shared, Ring& ring) {
+                                    Shared& shared, StageRing& ring) {
     const auto [sample, top, left] = p.window_of(corner.pixel);
 #pragma unroll 1
     for (int ky = 0, kx = 0, channel = 0; ky < p.kernel_h; ring.advance()) {
@@ -78,7 +68,7 @@ struct HopperTile {
   }
 
   // One step is in flight while the next is issued.
-  LIGHTOP_DEVICE static void multiply(const ImplicitGemm& p, int warp, Shared& shared, Ring& ring, Sums& sums) {
+  LIGHTOP_DEVICE static void multiply(const ImplicitGemm& p, int warp, Shared& shared, StageRing& ring, Sums& sums) {
     using namespace cute;
     Mma mma;
     const auto own = mma.get_slice(warp / 4 * 4 * kWarpSize);
@@ -199,10 +189,8 @@ __global__ void __launch_bounds__((HopperTile<kDtype, kRows, kColumns>::kThreads
                            int stages) {
 #if LIGHTOP_HAS_WARPGROUPS
   using T = HopperTile<kDtype, kRows, kColumns>;
-  char* memory = ptx::dynamic_shared_memory();
-  memory += -static_cast<uint32_t>(__cvta_generic_to_shared(memory)) % kSwizzleBytes;
-  typename T::Ring ring{memory, stages};
-  auto& shared = *reinterpret_cast<typename T::Shared*>(memory + stages * T::kStageBytes);
+  StageRing ring(stages, T::kStageBytes);
+  auto& shared = *reinterpret_cast<typename T::Shared*>(ring.end());
   // The shuffle tells the compiler that it is uniform.
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
   if (threadIdx.x < T::kMostStages) shared.filled[threadIdx.x].init(1), shared.emptied[threadIdx.x].init(T::kWarps);

@@ -5,23 +5,6 @@
 namespace lightop::gpu {
 namespace {
 
-// Its limit tells whether the code that a device loads has wgmma, which PTX for later cards does not.
-constexpr int kThreadsWithWarpgroups = 64;
-__global__ void __launch_bounds__(LIGHTOP_HAS_WARPGROUPS ? kThreadsWithWarpgroups : kWarpSize) probe() {}
-
-bool has_warpgroups(const Launch& launch) {
-  static std::atomic<int> limits[kMaxDevices];
-  device_of(launch);  // checks the index
-  std::atomic<int>& limit = limits[launch.context().device_index];
-  if (limit == 0) {
-    const DeviceGuard guard(launch.context());
-    cudaFuncAttributes code;
-    check(cudaFuncGetAttributes(&code, probe), "querying a kernel");
-    limit = code.maxThreadsPerBlock;
-  }
-  return limit == kThreadsWithWarpgroups;
-}
-
 template <int kRows, int kColumns, bool kByWarpgroups>
 void run_tiles(const ConvArgs& args, const ConvShape& shape, Launch& launch) {
   ImplicitGemm p(args, shape, launch);

@@ -1,30 +1,8 @@
-#include <cuda_runtime_api.h>
-
 #include "conv/dense/tensor_maps.h"
-#include "gpu/device.h"
-#include "runtime/error.h"
+#include "gpu/hopper/tensor_map.h"
 
 namespace lightop::gpu {
 namespace {
-
-// The library does not link the driver, so that it loads without one.
-template <class Function>
-Function* driver_function(const char* name) {
-  constexpr int kSinceVersion = 12000;
-  void* function = nullptr;
-#if CUDART_VERSION >= 12050
-  check(cudaGetDriverEntryPointByVersion(name, &function, kSinceVersion, cudaEnableDefault),
-        "finding a driver function");
-#else
-  check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault), "finding a driver function");
-#endif
-  if (!function) fail(LIGHTOP_UNSUPPORTED, "the NVIDIA driver is too old to have ", name);
-  return reinterpret_cast<Function*>(function);
-}
-
-void check_map(CUresult result) {
-  if (result != CUDA_SUCCESS) fail(LIGHTOP_FAILED, "CUDA failed while describing a tensor, with error ", result);
-}
 
 // How far the last window begins after the image's last pixel.
 int64_t last_start(int64_t outputs, int64_t stride, int64_t padding, int64_t size) {
@@ -48,11 +26,7 @@ bool fits_tensor_maps(const ConvShape& s) {
 
 TensorMaps::TensorMaps(const ImplicitGemm& p, TileShape tile) {
   static const auto encode_windows = driver_function<decltype(cuTensorMapEncodeIm2col)>("cuTensorMapEncodeIm2col");
-  static const auto encode_tiles = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
-  // The driver needs a current context, which the runtime gives a thread only once it is used.
-  int device = 0;
-  check(cudaGetDevice(&device), "finding the current device");
-  check(cudaSetDevice(device), "selecting the device");
+  make_context_current();
 
   using Extent = cuuint64_t;
   const Extent channels = p.in_channels, pixel_bytes = 2 * channels, line_bytes = pixel_bytes * p.width;
@@ -67,12 +41,10 @@ TensorMaps::TensorMaps(const ImplicitGemm& p, TileShape tile) {
                            CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                            CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
 
-  const Extent filter_extents[] = {channels, Extent(p.kernel_h) * p.kernel_w, Extent(p.out_channels)};
-  const Extent filter_strides[] = {pixel_bytes, 2 * Extent(p.depth)};
-  const cuuint32_t box[] = {kTileDepth, 1, cuuint32_t(tile.columns)}, ones[] = {1, 1, 1};
-  check_map(encode_tiles(&filter, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<char*>(p.filter), filter_extents,
-                         filter_strides, box, ones, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                         CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+  filter = tiled_map(p.filter, CU_TENSOR_MAP_DATA_TYPE_UINT16, CU_TENSOR_MAP_SWIZZLE_128B,
+                     {{p.in_channels, 2, kTileDepth},
+                      {p.kernel_h * p.kernel_w, 2 * int64_t{p.in_channels}, 1},
+                      {p.out_channels, 2 * int64_t{p.depth}, tile.columns}});
 }
 
 }  // namespace lightop::gpu

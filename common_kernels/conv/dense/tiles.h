@@ -4,18 +4,12 @@
 
 #include "conv/dense/short_divisor.h"
 #include "conv/problem.cuh"
-
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-#define LIGHTOP_HAS_WARPGROUPS 1
-#else
-#define LIGHTOP_HAS_WARPGROUPS 0
-#endif
+#include "gpu/hopper/support.h"
 
 namespace lightop::gpu {
 
 // A stage of a pipeline is a tile's pixels and then its filters, each a swizzled row of kTileDepth elements.
-constexpr int kTileDepth = 64, kTileRowBytes = 2 * kTileDepth;
-constexpr int kSwizzleBytes = 1024;  // after which the pattern repeats
+constexpr int kTileDepth = kTileRowBytes / 2;
 
 struct ImplicitGemm : DenseConv {
   ImplicitGemm(const ConvArgs& args, const ConvShape& shape, Launch& launch);

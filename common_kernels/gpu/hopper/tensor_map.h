@@ -1,0 +1,60 @@
+// Describes tensors to Hopper's copy engine (TMA). The library does not link the driver, so that it loads without one.
+#pragma once
+
+#include <cuda.h>
+
+#include <initializer_list>
+
+#include "gpu/device.h"
+#include "runtime/error.h"
+
+namespace lightop::gpu {
+
+template <class Function>
+Function* driver_function(const char* name) {
+  constexpr int kSinceVersion = 12000;
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  check(cudaGetDriverEntryPointByVersion(name, &function, kSinceVersion, cudaEnableDefault),
+        "finding a driver function");
+#else
+  check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault), "finding a driver function");
+#endif
+  if (!function) fail(LIGHTOP_UNSUPPORTED, "the NVIDIA driver is too old to have ", name);
+  return reinterpret_cast<Function*>(function);
+}
+
+// The driver needs a current context, which the runtime gives a thread only once it is used.
+inline void make_context_current() {
+  int device = 0;
+  check(cudaGetDevice(&device), "finding the current device");
+  check(cudaSetDevice(device), "selecting the device");
+}
+
+inline void check_map(CUresult result) {
+  if (result != CUDA_SUCCESS) fail(LIGHTOP_FAILED, "CUDA failed while describing a tensor, with error ", result);
+}
+
+struct MapAxis {
+  int64_t extent, stride_bytes;
+  int box;
+};
+
+// Axes come innermost first, and that one is dense. Whatever is outside the tensor reads as zero.
+inline CUtensorMap tiled_map(const char* data, CUtensorMapDataType type, CUtensorMapSwizzle swizzle,
+                             std::initializer_list<MapAxis> axes) {
+  static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
+  constexpr int kMostAxes = 5;
+  cuuint64_t extents[kMostAxes], strides[kMostAxes];
+  cuuint32_t box[kMostAxes], steps[kMostAxes], rank = 0;
+  for (const MapAxis& axis : axes) {
+    extents[rank] = axis.extent, strides[rank] = axis.stride_bytes, box[rank] = axis.box, steps[rank++] = 1;
+  }
+  CUtensorMap map;
+  check_map(encode(&map, type, rank, const_cast<char*>(data), extents, strides + 1, box, steps,
+                   CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+  return map;
+}
+
+}  // namespace lightop::gpu
