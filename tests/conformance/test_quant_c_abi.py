@@ -83,11 +83,16 @@ def test_no_experts(c_abi, make_case, form):
 
 
 @one_form_of_each_width
-def test_packed_tensors_of_any_alignment(c_abi, form):
+def test_misaligned_packed_tensors_work_on_the_cpu_and_are_refused_on_a_gpu(c_abi, form):
     case = moe_case(form._replace(kind=form.kind._replace(shuffled=True)))
     packed = {name: a for name, a in case.options["experts"].lowered().items() if isinstance(a, Array)}
     for name, array in packed.items():
-        assert_matches(c_abi.run(case.with_tensors(**{name: array.laid_out("misaligned")})), expected(case), name)
+        misaligned = case.with_tensors(**{name: array.laid_out("misaligned")})
+        if c_abi.device == "cpu" or name == "order":
+            assert_matches(c_abi.run(misaligned), expected(case), name)
+        else:
+            with pytest.raises(ValueError, match="packed experts must be aligned to 16 bytes"):
+                c_abi.run(misaligned)
 
 
 @pytest.mark.parametrize("bits", [8, 16])

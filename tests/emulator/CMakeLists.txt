@@ -8,8 +8,8 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 set(kernels ${PROJECT_SOURCE_DIR}/../../common_kernels)
 add_subdirectory(${kernels} kernels)
 
-file(GLOB cuda_sources CONFIGURE_DEPENDS ${kernels}/*/*.cu)
-add_library(emulated OBJECT ${cuda_sources} no_tensor_cores.cpp scheduler.cpp runtime.cpp)
+file(GLOB cuda_sources CONFIGURE_DEPENDS ${kernels}/*/*.cu no_tensor_cores.cpp)
+add_library(emulated OBJECT ${cuda_sources} scheduler.cpp runtime.cpp)
 set_target_properties(emulated PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden CXX_STANDARD 17)
 set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "-include;cuda_language.h")
 # The first folder hides gpu/ptx.cuh.

@@ -26,7 +26,7 @@ struct Barrier {
 
 struct Warp {
   Barrier barrier;
-  uint32_t values[2][kLanes];
+  LaneWords values[2][kLanes];
 };
 
 struct Block {
@@ -160,12 +160,12 @@ void run_grid(dim3 blocks, dim3 threads, int cluster_size, size_t shared_bytes, 
 
 int own_lane() { return running->number % kLanes; }
 
-uint32_t exchange(uint32_t value, int source_lane) {
+const LaneWords* share(const LaneWords& own) {
   Warp& warp = running->block->warps[running->number / kLanes];
-  uint32_t* values = warp.values[warp.barrier.generation % 2];
-  values[own_lane()] = value;
+  LaneWords* values = warp.values[warp.barrier.generation % 2];
+  values[own_lane()] = own;
   meet(warp.barrier, kLanes);
-  return values[source_lane];
+  return values;
 }
 
 void sync_block(int barrier, int threads) {

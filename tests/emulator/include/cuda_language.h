@@ -10,6 +10,7 @@
 #include <numeric>
 #include <optional>
 #include <sstream>
+#include <vector>
 
 #include "scheduler.h"
 
@@ -52,6 +53,12 @@ inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, int shift) {
   return (uint64_t{high} << 32 | low) >> shift;
 }
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t bytes = 0;
+  for (int i = 0; i < 4; ++i) bytes |= ((uint64_t{high} << 32 | low) >> 8 * (selector >> 4 * i & 7) & 0xFF) << 8 * i;
+  return bytes;
+}
+inline int atomicAdd(int* total, int addend) { return (*total += addend) - addend; }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __frcp_rn(float x) { return 1 / x; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }

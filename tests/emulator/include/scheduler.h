@@ -7,6 +7,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <array>
 #include <cstdint>
 
 extern dim3 threadIdx, blockIdx, blockDim, gridDim;
@@ -19,8 +20,10 @@ void run_grid(dim3 blocks, dim3 threads, int cluster_size, size_t shared_bytes, 
 
 [[noreturn]] void crash(const char* reason);
 
-// Gives the `value` of another lane. The whole warp must call it.
-uint32_t exchange(uint32_t value, int source_lane);
+// Gives every lane's words, which last until this lane next shares. The whole warp must call it.
+using LaneWords = std::array<uint32_t, 6>;
+const LaneWords* share(const LaneWords& own);
+inline uint32_t exchange(uint32_t value, int source_lane) { return share({value})[source_lane][0]; }
 int own_lane();
 void sync_block(int barrier, int threads);
 void sync_cluster();

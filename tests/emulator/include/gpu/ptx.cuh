@@ -1,7 +1,7 @@
 // Stands in for common_kernels/gpu/ptx.cuh.
 #pragma once
 
-#include "gpu/warp.cuh"
+#include "gpu/chunk.cuh"
 
 #define LIGHTOP_HAS_CLUSTERS 1
 
@@ -31,6 +31,44 @@ void copy_async(uint32_t shared, const char* global, int source_bytes) {
 template <int kStillInFlight>
 void await_copy_batches() {
   emulator::finish_copies(kStillInFlight);
+}
+
+inline void prefetch(const char*) {}
+
+inline uint32_t masked_or(uint32_t bits, uint32_t mask, uint32_t others) { return (bits & mask) | others; }
+
+inline uint4 load_matrices(uint32_t shared_row) {
+  const uint4 row = *reinterpret_cast<const uint4*>(emulator::shared_pointer(shared_row));
+  const emulator::LaneWords* rows = emulator::share({row.x, row.y, row.z, row.w}) + emulator::own_lane() / 4;
+  const int word = emulator::own_lane() % 4;
+  return {rows[0][word], rows[8][word], rows[16][word], rows[24][word]};
+}
+
+template <Dtype kDtype>
+auto dot_of_words(uint32_t a, uint32_t b) {
+  if constexpr (kDtype == LIGHTOP_INT8) {
+    int sum = 0;
+    for (int shift = 0; shift < 32; shift += 8) sum += int8_t(a >> shift) * int8_t(b >> shift);
+    return sum;
+  } else {
+    const float2 x = unpack_pair(a, kDtype), y = unpack_pair(b, kDtype);
+    return double{x.x} * y.x + double{x.y} * y.y;
+  }
+}
+
+// Four lanes hold each row of the left operand, and each column of the right.
+template <Dtype kDtype, class Sum>
+[[gnu::noinline]] void multiply_add(Sum* sums, uint4 a, uint2 b) {
+  const emulator::LaneWords* lanes = emulator::share({a.x, a.y, a.z, a.w, b.x, b.y});
+  const int lane = emulator::own_lane();
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t *row = lanes[lane / 4 * 4].data() + i / 2, *column = lanes[(lane % 4 * 2 + i % 2) * 4].data() + 4;
+    decltype(dot_of_words<kDtype>(0, 0)) sum = 0;
+    for (int holder = 0; holder < 4; ++holder, row += 6, column += 6) {
+      sum += dot_of_words<kDtype>(row[0], column[0]) + dot_of_words<kDtype>(row[2], column[1]);
+    }
+    sums[i] += sum;
+  }
 }
 
 inline void sync_at_barrier(int number, int threads) { emulator::sync_block(number, threads); }

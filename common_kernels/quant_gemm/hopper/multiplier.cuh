@@ -1,0 +1,173 @@
+// A warpgroup's loops over the steps of one tile, of whose kRows rows it multiplies the first kWidth.
+//
+// Every other instruction costs the tensor cores most of a cycle, whichever warpgroup issues it, so the wider the
+// tile the better, and expanding ahead gains nothing. Nor is it safe: past a branch, ptxas reuses the registers of
+// weights that are still in flight.
+#pragma once
+
+#include "quant_gemm/hopper/pipeline.cuh"
+#include "quant_gemm/hopper/wgmma.cuh"
+#include "quant_gemm/nibbles.cuh"
+
+namespace lightop::gpu {
+
+// Two warpgroups with a multiprocessor to themselves fall into step, and would both wait for their sums at once.
+class Turns {
+ public:
+  LIGHTOP_DEVICE explicit Turns(int warp) : group_(warp / kGroupWarps) {
+    if (group_ == 1) pass();
+  }
+  LIGHTOP_DEVICE ~Turns() {
+    if (group_ == 0) await();
+  }
+
+  LIGHTOP_DEVICE void await() const { ptx::sync_at_barrier(kTurnBarriers + group_, kMultiplyingThreads); }
+  LIGHTOP_DEVICE void pass() const {
+    asm volatile("bar.arrive %0, %1;" ::"r"(kTurnBarriers + 1 - group_), "n"(kMultiplyingThreads) : "memory");
+  }
+
+ private:
+  int group_;
+};
+
+template <Form kForm, int kRows, int kWidth>
+class Multiplier {
+  using S = Stage<kForm, kRows>;
+  // Sums that are scaled group by group need registers beside the totals, so the widest tile takes two passes.
+  static constexpr int kPassRows = scales_groups(kForm) ? std::min(kWidth, 128) : kWidth;
+  using Mma = Wgmma<kForm, kPassRows>;
+  using Weights = Nibbles<kForm, kRows>;
+  using Filled = typename Pipeline<kForm, kRows>::Filled;
+
+ public:
+  LIGHTOP_DEVICE Multiplier(const Product& p, Pipeline<kForm, kRows>& pipeline, int warp, int steps)
+      : p_(p), pipeline_(pipeline), warp_(warp), steps_(steps) {}
+
+  // The totals begin as zeros.
+  LIGHTOP_DEVICE void multiply(Total<kForm>* totals) {
+    if constexpr (kForm == Form::kW8A8) {
+      multiply_bytes(totals);
+    } else if constexpr (kForm == Form::kW4A8) {
+      multiply_nibbles(totals);
+    } else if (p_.step_groups == 1) {
+      if constexpr (row_planes(kForm) == 2 && kWidth >= 64) {
+        multiply_in_turns(totals);
+      } else {
+        multiply_groups<1>(totals);
+      }
+    } else if (p_.step_groups == 2) {
+      multiply_groups<2>(totals);
+    } else {
+      multiply_groups<4>(totals);
+    }
+  }
+
+ private:
+  // One step is in flight while the next is issued.
+  LIGHTOP_DEVICE void multiply_bytes(uint32_t* sums) {
+    Filled spent{};
+    Mma::fence(sums);
+#pragma unroll 1
+    for (int step = 0; step < steps_; ++step) {
+      const Filled stage = pipeline_.take();
+      const uint64_t rows = describe_rows(stage.memory);
+      const uint64_t weights = rows + (S::kWeights + warp_ / kGroupWarps * kGroupWarps * S::kSlabBytes) / 16;
+      cute::warpgroup_arrive();
+      unrolled<S::kSlices>([&](int slice) {
+        const int offset = S::slice_offset(slice) / 16;
+        Mma::issue(weights + offset, rows + offset, sums, true);
+      });
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<1>();
+      if (step > 0) pipeline_.release(spent);
+      spent = stage;
+    }
+    cute::warpgroup_wait<0>();
+    Mma::fence(sums);
+    pipeline_.release(spent);
+  }
+
+  LIGHTOP_DEVICE void multiply_nibbles(uint32_t* sums) {
+    const Weights nibbles(p_, warp_);
+#pragma unroll 1
+    for (int step = 0; step < steps_; ++step) {
+      const Filled stage = pipeline_.take();
+      const auto words = nibbles.load_step(stage.memory);
+      const auto group = nibbles.load_group(stage.memory, 0);
+      add_slices<S::kSlices>(describe_rows(stage.memory), 0, true, sums,
+                             [&](int slice) { return nibbles.operand(words, group, slice); });
+      pipeline_.release(stage);
+    }
+  }
+
+  template <int kGroups>
+  LIGHTOP_DEVICE void multiply_groups(float* totals) {
+    constexpr int kSlices = S::kSlices / kGroups, kPasses = kWidth / kPassRows;
+    const Weights nibbles(p_, warp_);
+    Sum<kForm> sums[kPassRows / 2];
+#pragma unroll 1
+    for (int step = 0; step < steps_; ++step) {
+      const Filled stage = pipeline_.take();
+      const auto words = nibbles.load_step(stage.memory);
+      unrolled<kGroups>([&](int index) {
+        const auto group = nibbles.load_group(stage.memory, index);
+        uint4 weights[kSlices];
+        unrolled<kPasses>([&](int pass) {
+          const uint64_t rows = describe_rows(stage.memory) + pass * kPassRows * kTileRowBytes / 16;
+          add_slices<kSlices>(rows, index * kSlices, false, sums, [&](int i) {
+            return pass == 0 ? weights[i] = nibbles.operand(words, group, index * kSlices + i) : weights[i];
+          });
+          if (index + 1 == kGroups && pass + 1 == kPasses) pipeline_.release(stage);
+          nibbles.add_scaled(group, sums, totals + pass * kPassRows / 2);
+        });
+      });
+    }
+  }
+
+  // For 16-bit rows and one group to a step, whose turn is long enough to repay the barriers.
+  LIGHTOP_DEVICE void multiply_in_turns(float* totals) {
+    const Weights nibbles(p_, warp_);
+    const Turns turns(warp_);
+    float sums[kWidth / 2];
+#pragma unroll 1
+    for (int step = 0; step < steps_; ++step) {
+      const Filled stage = pipeline_.take();
+      const auto words = nibbles.load_step(stage.memory);
+      const auto group = nibbles.load_group(stage.memory, 0);
+      uint4 weights[S::kSlices];
+      unrolled<S::kSlices>([&](int i) { weights[i] = nibbles.operand(words, group, i), Mma::fence(weights[i]); });
+      turns.await();
+      Mma::fence(sums);
+      cute::warpgroup_arrive();
+      unrolled<S::kSlices>(
+          [&](int i) { Mma::issue(weights[i], describe_rows(stage.memory) + S::slice_offset(i) / 16, sums, i > 0); });
+      cute::warpgroup_commit_batch();
+      turns.pass();
+      cute::warpgroup_wait<0>();
+      Mma::fence(sums);
+      pipeline_.release(stage);
+      nibbles.add_scaled(group, sums, totals);
+    }
+  }
+
+  // Issues each slice as soon as `weights_of` has expanded it, and waits for them all.
+  template <int kCount, class WeightsOf>
+  LIGHTOP_DEVICE static void add_slices(uint64_t rows, int first, bool adds, Sum<kForm>* sums, WeightsOf weights_of) {
+    Mma::fence(sums);
+    unrolled<kCount>([&](int i) {
+      uint4 weights = weights_of(i);
+      Mma::fence(weights);
+      cute::warpgroup_arrive();
+      Mma::issue(weights, rows + S::slice_offset(first + i) / 16, sums, adds || i > 0);
+    });
+    cute::warpgroup_commit_batch();
+    cute::warpgroup_wait<0>();
+    Mma::fence(sums);
+  }
+
+  const Product& p_;
+  Pipeline<kForm, kRows>& pipeline_;
+  int warp_, steps_;
+};
+
+}  // namespace lightop::gpu
