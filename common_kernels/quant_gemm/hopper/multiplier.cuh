@@ -11,24 +11,17 @@
 
 namespace lightop::gpu {
 
-// Two warpgroups with a multiprocessor to themselves fall into step, and would both wait for their sums at once.
-class Turns {
- public:
-  LIGHTOP_DEVICE explicit Turns(int warp) : group_(warp / kGroupWarps) {
-    if (group_ == 1) pass();
-  }
-  LIGHTOP_DEVICE ~Turns() {
-    if (group_ == 0) await();
-  }
+// Two warpgroups with a multiprocessor to themselves fall into step, and would both wait for their sums at once. So
+// they hand a turn back and forth, from the kernel's beginning to its end.
+LIGHTOP_HOST_DEVICE constexpr bool takes_turns(Form form, int rows) { return row_planes(form) == 2 && rows >= 64; }
 
-  LIGHTOP_DEVICE void await() const { ptx::sync_at_barrier(kTurnBarriers + group_, kMultiplyingThreads); }
-  LIGHTOP_DEVICE void pass() const {
-    asm volatile("bar.arrive %0, %1;" ::"r"(kTurnBarriers + 1 - group_), "n"(kMultiplyingThreads) : "memory");
-  }
+LIGHTOP_DEVICE void await_turn(int warp) {
+  ptx::sync_at_barrier(kTurnBarriers + warp / kGroupWarps, kMultiplyingThreads);
+}
 
- private:
-  int group_;
-};
+LIGHTOP_DEVICE void pass_turn(int warp) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(kTurnBarriers + 1 - warp / kGroupWarps), "n"(kMultiplyingThreads) : "memory");
+}
 
 template <Form kForm, int kRows, int kWidth>
 class Multiplier {
@@ -50,7 +43,7 @@ class Multiplier {
     } else if constexpr (kForm == Form::kW4A8) {
       multiply_nibbles(totals);
     } else if (p_.step_groups == 1) {
-      if constexpr (row_planes(kForm) == 2 && kWidth >= 64) {
+      if constexpr (takes_turns(kForm, kWidth)) {
         multiply_in_turns(totals);
       } else {
         multiply_groups<1>(totals);
@@ -127,7 +120,6 @@ class Multiplier {
   // For 16-bit rows and one group to a step, whose turn is long enough to repay the barriers.
   LIGHTOP_DEVICE void multiply_in_turns(float* totals) {
     const Weights nibbles(p_, warp_);
-    const Turns turns(warp_);
     float sums[kWidth / 2];
 #pragma unroll 1
     for (int step = 0; step < steps_; ++step) {
@@ -136,13 +128,13 @@ class Multiplier {
       const auto group = nibbles.load_group(stage.memory, 0);
       uint4 weights[S::kSlices];
       unrolled<S::kSlices>([&](int i) { weights[i] = nibbles.operand(words, group, i), Mma::fence(weights[i]); });
-      turns.await();
+      await_turn(warp_);
       Mma::fence(sums);
       cute::warpgroup_arrive();
       unrolled<S::kSlices>(
           [&](int i) { Mma::issue(weights[i], describe_rows(stage.memory) + S::slice_offset(i) / 16, sums, i > 0); });
       cute::warpgroup_commit_batch();
-      turns.pass();
+      pass_turn(warp_);
       cute::warpgroup_wait<0>();
       Mma::fence(sums);
       pipeline_.release(stage);

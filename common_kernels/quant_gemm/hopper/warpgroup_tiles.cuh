@@ -119,6 +119,7 @@ __global__ void __launch_bounds__((WarpgroupTile<kForm, kRows>::kThreads), (Warp
     });
   } else {
     if constexpr (T::kBorrowsRegisters) cutlass::arch::warpgroup_reg_alloc<240>();
+    if (takes_turns(kForm, kRows) && warp >= kGroupWarps) pass_turn(warp);
     T::for_each_tile(p, [&](const Tile& tile) {
       const Finisher<kRows> finisher(p, tile, warp);
       Total<kForm> totals[T::kSums] = {};
@@ -129,6 +130,7 @@ __global__ void __launch_bounds__((WarpgroupTile<kForm, kRows>::kThreads), (Warp
       }
       finisher.finish(totals, shared.finishers, is_split ? T::add_up_splits(splits, rank, warp, shared, totals) : ~0u);
     });
+    if (takes_turns(kForm, kRows) && warp < kGroupWarps) await_turn(warp);
   }
 #endif
 }
