@@ -5,6 +5,7 @@ Usage: python benchmarks/quantised.py [CSV_FILE]
 
 import functools
 import sys
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +25,8 @@ DENSE_ROWS = {
     (4096, 4096): (128, 512, 2048),
 }
 FEWEST_INT_MM_ROWS = 17
+# Without a rest, the card is still throttled by whatever ran before, by up to a third.
+REST_SECONDS = 0.3
 
 
 class Mixture(NamedTuple):
@@ -60,6 +63,7 @@ def timed(
     host: Host, op: str, shape: str, name: str, step: Callable[[], Tensor], exact: Tensor, weight_bytes: float
 ) -> runner.Row:
     error = ((step().view_as(exact) - exact).abs().max() / exact.abs().max()).item()
+    time.sleep(REST_SECONDS)
     times = host.gpu_seconds(step), host.wall_seconds([step])[0], weight_bytes / host.bytes_per_second
     return runner.make_row(host, op, shape, "bfloat16", name, *times, error)
 

@@ -43,11 +43,7 @@ class Multiplier {
     } else if constexpr (kForm == Form::kW4A8) {
       multiply_nibbles(totals);
     } else if (p_.step_groups == 1) {
-      if constexpr (takes_turns(kForm, kWidth)) {
-        multiply_in_turns(totals);
-      } else {
-        multiply_groups<1>(totals);
-      }
+      multiply_groups<1>(totals);
     } else if (p_.step_groups == 2) {
       multiply_groups<2>(totals);
     } else {
@@ -87,8 +83,9 @@ class Multiplier {
       const Filled stage = pipeline_.take();
       const auto words = nibbles.load_step(stage.memory);
       const auto group = nibbles.load_group(stage.memory, 0);
-      add_slices<S::kSlices>(describe_rows(stage.memory), 0, true, sums,
-                             [&](int slice) { return nibbles.operand(words, group, slice); });
+      uint4 weights[S::kSlices];
+      auto expand = [&](int i) { weights[i] = nibbles.operand(words, group, i); };
+      add_slices(describe_rows(stage.memory), 0, weights, expand, true, sums);
       pipeline_.release(stage);
     }
   }
@@ -105,11 +102,10 @@ class Multiplier {
       unrolled<kGroups>([&](int index) {
         const auto group = nibbles.load_group(stage.memory, index);
         uint4 weights[kSlices];
+        auto expand = [&](int i) { weights[i] = nibbles.operand(words, group, index * kSlices + i); };
         unrolled<kPasses>([&](int pass) {
           const uint64_t rows = describe_rows(stage.memory) + pass * kPassRows * kTileRowBytes / 16;
-          add_slices<kSlices>(rows, index * kSlices, false, sums, [&](int i) {
-            return pass == 0 ? weights[i] = nibbles.operand(words, group, index * kSlices + i) : weights[i];
-          });
+          add_slices(rows, index * kSlices, weights, [&](int i) { pass == 0 ? expand(i) : void(); }, false, sums);
           if (index + 1 == kGroups && pass + 1 == kPasses) pipeline_.release(stage);
           nibbles.add_scaled(group, sums, totals + pass * kPassRows / 2);
         });
@@ -117,42 +113,22 @@ class Multiplier {
     }
   }
 
-  // For 16-bit rows and one group to a step, whose turn is long enough to repay the barriers.
-  LIGHTOP_DEVICE void multiply_in_turns(float* totals) {
-    const Weights nibbles(p_, warp_);
-    float sums[kWidth / 2];
-#pragma unroll 1
-    for (int step = 0; step < steps_; ++step) {
-      const Filled stage = pipeline_.take();
-      const auto words = nibbles.load_step(stage.memory);
-      const auto group = nibbles.load_group(stage.memory, 0);
-      uint4 weights[S::kSlices];
-      unrolled<S::kSlices>([&](int i) { weights[i] = nibbles.operand(words, group, i), Mma::fence(weights[i]); });
-      await_turn(warp_);
-      Mma::fence(sums);
-      cute::warpgroup_arrive();
-      unrolled<S::kSlices>(
-          [&](int i) { Mma::issue(weights[i], describe_rows(stage.memory) + S::slice_offset(i) / 16, sums, i > 0); });
-      cute::warpgroup_commit_batch();
-      pass_turn(warp_);
-      cute::warpgroup_wait<0>();
-      Mma::fence(sums);
-      pipeline_.release(stage);
-      nibbles.add_scaled(group, sums, totals);
-    }
-  }
-
-  // Issues each slice as soon as `weights_of` has expanded it, and waits for them all.
-  template <int kCount, class WeightsOf>
-  LIGHTOP_DEVICE static void add_slices(uint64_t rows, int first, bool adds, Sum<kForm>* sums, WeightsOf weights_of) {
+  // Multiplies some slices from `first` on, and waits for them. Each is issued as soon as `expand` has made its
+  // weights, but a turn is taken only when all are ready.
+  template <int kCount, class Expand>
+  LIGHTOP_DEVICE void add_slices(uint64_t rows, int first, uint4 (&weights)[kCount], Expand expand, bool adds,
+                                 Sum<kForm>* sums) const {
+    constexpr bool kTakesTurns = takes_turns(kForm, kWidth);
+    auto prepare = [&](int i) { expand(i), Mma::fence(weights[i]); };
+    if (kTakesTurns) unrolled<kCount>(prepare), await_turn(warp_);
     Mma::fence(sums);
     unrolled<kCount>([&](int i) {
-      uint4 weights = weights_of(i);
-      Mma::fence(weights);
-      cute::warpgroup_arrive();
-      Mma::issue(weights, rows + S::slice_offset(first + i) / 16, sums, adds || i > 0);
+      if (!kTakesTurns) prepare(i);
+      if (!kTakesTurns || i == 0) cute::warpgroup_arrive();
+      Mma::issue(weights[i], rows + S::slice_offset(first + i) / 16, sums, adds || i > 0);
     });
     cute::warpgroup_commit_batch();
+    if (kTakesTurns) pass_turn(warp_);
     cute::warpgroup_wait<0>();
     Mma::fence(sums);
   }
