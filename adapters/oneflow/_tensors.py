@@ -1,9 +1,10 @@
-"""Making, moving and reading OneFlow's tensors, for the quantised ops."""
+"""Making, moving and reading OneFlow's tensors, for the quantised ops and the losses."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import oneflow as flow
 
 from .._experts.layout import Array
@@ -21,6 +22,17 @@ def scalar(value: float, beside: Tensor) -> Tensor:
 
 def from_numpy(array: Array, beside: Tensor) -> Tensor:
     return flow.tensor(array, **placed_like(beside))
+
+
+def from_integers(values: Sequence[Any], beside: Tensor) -> Tensor:
+    return from_numpy(np.array(values, np.int64), beside)
+
+
+def sent_from_host(tensor: Tensor, beside: Tensor) -> Tensor:
+    """A CPU tensor's copy on the GPU of `beside`. Any other stays as it is."""
+    if tensor.is_cuda or not beside.is_cuda:
+        return tensor
+    return tensor.to(beside.device if beside.is_local else "cuda")
 
 
 def to_numpy(tensor: Tensor) -> Array:

@@ -1,8 +1,9 @@
-"""Making, moving and reading Paddle's tensors, for the quantised ops."""
+"""Making, moving and reading Paddle's tensors, for the quantised ops and the losses."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import paddle
 
 from .._experts.layout import Array
@@ -19,6 +20,18 @@ def scalar(value: float, beside: Tensor) -> Tensor:
 
 def from_numpy(array: Array, beside: Tensor) -> Tensor:
     return paddle.to_tensor(array, place=beside.place)
+
+
+def from_integers(values: Sequence[Any], beside: Tensor) -> Tensor:
+    if not paddle.in_dynamic_mode():
+        return paddle.assign(np.array(values, np.int64))
+    return sent_from_host(paddle.to_tensor(values, paddle.int64, paddle.CPUPlace()), beside)
+
+
+def sent_from_host(tensor: Tensor, beside: Tensor) -> Tensor:
+    """A host tensor's copy on the GPU of `beside`, which the host does not wait for. A program makes its own copies."""
+    is_apart = paddle.in_dynamic_mode() and beside.place.is_gpu_place() and not tensor.place.is_gpu_place()
+    return tensor.to(beside.place, blocking=False) if is_apart else tensor
 
 
 def to_numpy(tensor: Tensor) -> Array:

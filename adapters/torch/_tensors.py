@@ -1,4 +1,4 @@
-"""Making, moving and reading PyTorch's tensors, for the quantised ops."""
+"""Making, moving and reading PyTorch's tensors, for the quantised ops and the losses."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,13 +22,22 @@ def from_numpy(array: Array, beside: Tensor) -> Tensor:
     return torch.from_numpy(array).to(beside.device)
 
 
+def from_integers(values: Sequence[Any], beside: Tensor) -> Tensor:
+    return sent_from_host(torch.tensor(values, dtype=torch.int64, device="cpu"), beside)
+
+
+def sent_from_host(tensor: Tensor, beside: Tensor) -> Tensor:
+    """A CPU tensor's copy on the device of `beside`, which the host does not wait for. Any other stays as it is."""
+    return tensor.to(beside.device, non_blocking=True) if tensor.is_cpu and not beside.is_cpu else tensor
+
+
 def to_numpy(tensor: Tensor) -> Array:
     return (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True)
 
 
 def values_at_hand(tensor: Tensor) -> Array | None:
     """Those of an eager CPU tensor. Others would have to be waited for, or do not exist yet."""
-    return tensor.numpy() if not is_compiling() and type(tensor) is Tensor and tensor.is_cpu else None
+    return tensor.numpy(force=True) if tensor.is_cpu and not is_compiling() and type(tensor) is Tensor else None
 
 
 def device_of(tensor: Tensor) -> Any:

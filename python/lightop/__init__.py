@@ -20,6 +20,7 @@ _TORCH_LAYERS = frozenset(
         *("FuseSoftmax", "FuseLogSoftmax", "FusedScaleMaskSoftmax", "FusedScaleMaskSoftmaxDropout"),
         *("GroupNorm", "GNSilu", "CeluGN"),
         *("FuseBatchNormRelu1d", "FuseBatchNormRelu2d", "FuseBatchNormRelu3d", "FuseBatchNormAct2d"),
+        *("CTCLoss", "RNNTLoss"),
         "Conv2dBiasAct",
         *("W8A8Linear", "MoEGemm", "FusedExperts"),
     }

@@ -10,6 +10,7 @@ Value = TypeVar("Value")
 _ACTIVATION_CODES = {name: code for code, name in enumerate(ACTIVATIONS)}
 _CHANNEL_AXES = {"NCHW": 1, "NHWC": -1}
 _USES_TANH = {"none": False, "tanh": True}
+_REDUCTIONS = {"none": (0, False), "sum": (1, False), "mean": (1, True)}
 
 
 def choose(op: str, argument: str, name: object, choices: Mapping[str, Value]) -> Value:
@@ -26,6 +27,11 @@ def channel_axis(op: str, data_format: str) -> int:
 
 def uses_tanh(op: str, approximate: str) -> bool:
     return choose(op, "approximate", approximate, _USES_TANH)
+
+
+def reduction_arguments(op: str, reduction: str) -> tuple[int, bool]:
+    """Which of a loss op's results to return, and its `mean`."""
+    return choose(op, "reduction", reduction, _REDUCTIONS)
 
 
 def activation_arguments(op: str, act: str, act_param: float | None) -> tuple[int, float]:

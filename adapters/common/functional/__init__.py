@@ -7,6 +7,7 @@ from ._channel_norm import bn_act, bn_relu, celu_gn, gn_silu, groupnorm
 from ._conv import conv2d_bias_act
 from ._elementwise import add_dropout, bias_dropout_add, bias_gelu, bias_swiglu, droppath, geglu, swiglu
 from ._expert_weights import ExpertWeights, pack_experts
+from ._losses import loss_ctc, loss_rnnt
 from ._quant_gemm import fused_experts, gemm_w8a8, moe_gemm_w4a8, moe_gemm_w4a16, moe_gemm_w8a8, quantize_per_token
 from ._row_norm import (
     layernorm,
@@ -43,6 +44,8 @@ __all__ = [
     "ln_dropout",
     "ln_droppath",
     "log_softmax",
+    "loss_ctc",
+    "loss_rnnt",
     "moe_gemm_w4a8",
     "moe_gemm_w4a16",
     "moe_gemm_w8a8",

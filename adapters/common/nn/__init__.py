@@ -14,6 +14,7 @@ from ._channel_norm import (
 )
 from ._conv import Conv2dBiasAct
 from ._elementwise import AddDropout, DropPath, FuseBiasDropoutAdd, FuseBiasGelu, FuseBiasSwiGLU, GeGLU, SwiGLU
+from ._losses import CTCLoss, RNNTLoss
 from ._quant_gemm import FusedExperts, MoEGemm, W8A8Linear
 from ._row_norm import (
     LayerNorm,
@@ -30,6 +31,7 @@ from ._softmax import FusedScaleMaskSoftmax, FusedScaleMaskSoftmaxDropout, FuseL
 
 __all__ = [
     "AddDropout",
+    "CTCLoss",
     "CeluGN",
     "Conv2dBiasAct",
     "DropPath",
@@ -58,6 +60,7 @@ __all__ = [
     "RMSNormAddDropout",
     "RMSNormAddDropoutBias",
     "RMSNormDropout",
+    "RNNTLoss",
     "SwiGLU",
     "W8A8Linear",
 ]

@@ -61,7 +61,10 @@ of::Maybe<void> list_signatures(const OpSpec& op, user_op::SbpContext* context) 
 
 std::shared_ptr<Shard> find_shard(const OpSpec& op, user_op::KernelCacheContext* context) {
   if (op.shards.empty() || context->parallel_ctx().parallel_num() == 1) return nullptr;
-  const char* name = op.inputs[op.shards[0].reference].name;
+  // The core is told about the first result. A gradient op may leave that out, and its reference then stands in.
+  const bool has_result = std::any_of(context->outputs().begin(), context->outputs().end(),
+                                      [&](const auto& output) { return output.first == op.outputs[0].name; });
+  const char* name = has_result ? op.outputs[0].name : op.inputs[op.shards[0].reference].name;
   const of::Shape& shape = context->LogicalTensorDesc4ArgNameAndIndex(name, 0)->shape();
   const of::NdSbp& nd_sbp = context->NdSbp4ArgNameAndIndex(name, 0);
   const of::Shape& mesh = *context->parallel_desc().hierarchy();
