@@ -4,6 +4,7 @@
 // wider one is built twice. Backward takes the rows that share a row of the bias together, and sums that
 // row's gradient as it goes.
 #include "simd/dropout.h"
+#include "simd/largest.h"
 #include "simd/math.h"
 #include "simd/row_bands.h"
 #include "softmax/cpu.h"
@@ -69,16 +70,6 @@ class Scores {
   GlobalRows global_;
   Causality causality_;
 };
-
-float largest(const float* values, int64_t count, float start) {
-  Vec best = splat(start), other = best;
-  // Two chains, since one would wait on its own latency.
-  for_each_step(count, [&](auto s) {
-    const Vec next = larger(other, s.without_padding(s.load(values), start));
-    other = best, best = next;
-  });
-  return largest_of_lanes(larger(best, other));
-}
 
 class Forward {
  public:
