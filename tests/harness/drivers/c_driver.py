@@ -17,7 +17,6 @@ from . import Driver
 
 GUARD_BYTES = 256
 POISON = 0xFF  # NaN in every float format
-NEVER_QUANTIZED = -128
 EMULATED_CARDS = ("tiny_ampere", "small_hopper", "h100")  # by device index; see tests/emulator/runtime.cpp
 
 
@@ -127,8 +126,9 @@ class CDriver(Driver):
         buffers = {}
         for name, tensor in outputs.items():
             if tensor.dtype:
-                unwritten = NEVER_QUANTIZED if DTYPES[tensor.dtype] == "int8" else np.nan
-                blank = encode(np.full(tensor.shape[: tensor.rank], unwritten), DTYPES[tensor.dtype])
+                dtype = DTYPES[tensor.dtype]
+                unwritten = np.iinfo(dtype).min if "int" in dtype else np.nan  # no kernel gives either by choice
+                blank = encode(np.full(tensor.shape[: tensor.rank], unwritten), dtype)
                 buffers[name] = Buffer(self.device, blank, GUARD_BYTES, blank.itemsize * misalign_outputs)
                 tensor.data = buffers[name].address
         _core.check(core.lightop_run(byref(call), byref(context)))
