@@ -74,6 +74,19 @@ def test_bench_of_the_quantised_ops(eager_framework):
         assert ours.floor_us > 0
 
 
+@pytest.mark.parametrize(
+    ("op", "shape"),
+    [("loss_ctc", (12, 3, 7)), ("loss_ctc", (8, 9)), ("loss_rnnt", (2, 5, 4, 7)), ("loss_rnnt", (8, 9))],
+)
+def test_bench_of_the_losses(eager_framework, op, shape):
+    host = runner.make_host(eager_framework.framework, eager_framework.device)
+    host.wall_seconds = lambda steps: [float(step() is not None) for step in steps]
+    host.bytes_per_second = 1.0
+    ours, peer = runner.measure(host, runner.Problem(op, shape), "float32", ["eager"])
+    assert 0 < ours.max_error < 1e-5
+    assert peer.max_error < 1e-4
+
+
 def test_a_shape_alone_times_the_ops_that_take_it(eager_framework, monkeypatch):
     timed = []
     monkeypatch.setattr(report, "measure_all", lambda host, problems, *options: timed.extend(problems))
@@ -86,6 +99,7 @@ def test_a_shape_alone_times_the_ops_that_take_it(eager_framework, monkeypatch):
 def test_every_op_has_a_benchmark():
     packed_forms = {"conv2d_pack", "conv2d_packed"}  # which benchmarks/paddle_models.py times
     packed_forms.add("linear_w8a8")  # which gemm_w8a8 runs where a transposed view would be copied
+    packed_forms |= {"loss_ctc_batch_major", "loss_ctc_concatenated", "loss_ctc_concatenated_batch_major"}  # one kernel
     assert set(WORKLOADS) | packed_forms == {op.name.removesuffix("_eval") for op in FORWARD_OPS}
 
 

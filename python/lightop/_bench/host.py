@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import teller
+from .losses import composed_rnnt_loss
 from .workloads import EPS, Shape, Tensors, Workload
 
 Contender = Callable[[Tensors, float], Any]
@@ -36,6 +37,7 @@ class Composed:
     def __init__(self, host: "Host") -> None:
         self.functional, self.dropout, self.droppath = host.functional, host.dropout, host.droppath
         self.conv3x3, self.linear, self.library = host.conv3x3, host.linear, host.library
+        self.ctc_loss, self.rnnt_loss = host.ctc_loss, functools.partial(composed_rnnt_loss, host)
 
     def layer_norm(self, x: Any, weight: Any, bias: Any) -> Any:
         return self.rms_norm(x - x.mean(-1, keepdim=True), weight) + bias
@@ -93,6 +95,9 @@ class Host:
     def random(self, shape: Shape, dtype: str) -> Any:
         raise NotImplementedError
 
+    def integers(self, array: Any) -> Any:
+        return self.library.tensor(array, device=self.device)
+
     def channels_last(self, tensor: Any) -> Any:
         raise ValueError(f"{self.framework} has no channels_last memory format")
 
@@ -128,6 +133,17 @@ class Host:
     def linear(self, x: Any, weight: Any) -> Any:
         """With an [out, in] weight."""
         return self.functional.linear(x, weight)
+
+    def ctc_loss(self, logits: Any, targets: Any, logit_lengths: Any, target_lengths: Any) -> Any:
+        """Of each sample, like the next."""
+        log_probs = self.functional.log_softmax(self.widened(logits), -1)
+        return self.functional.ctc_loss(log_probs, targets, logit_lengths, target_lengths, reduction="none")
+
+    def rnnt_loss(self, logits: Any, targets: Any, logit_lengths: Any, target_lengths: Any) -> Any:
+        return composed_rnnt_loss(self, logits, targets, logit_lengths, target_lengths)
+
+    def widened(self, x: Any) -> Any:
+        return x if x.dtype == self.library.float64 else x.to(self.library.float32)
 
     def dropout(self, x: Any, p: float) -> Any:
         return self.functional.dropout(x, p)

@@ -32,6 +32,9 @@ class PaddleHost(Host):
     def random(self, shape: Shape, dtype: str) -> Any:
         return paddle.randn(shape).astype(dtype)
 
+    def integers(self, array: Any) -> Any:
+        return paddle.to_tensor(array)
+
     def leaf(self, tensor: Any, dtype: str) -> Any:
         tensor = tensor.astype(dtype).detach()
         tensor.stop_gradient = False
@@ -49,6 +52,16 @@ class PaddleHost(Host):
 
     def linear(self, x: Any, weight: Any) -> Any:
         return paddle.matmul(x, weight, transpose_y=True)
+
+    def ctc_loss(self, logits: Any, targets: Any, logit_lengths: Any, target_lengths: Any) -> Any:
+        lengths = logit_lengths.astype("int64"), target_lengths.astype("int64")
+        return self.functional.ctc_loss(self.widened(logits), targets, *lengths, reduction="none")
+
+    def rnnt_loss(self, logits: Any, targets: Any, logit_lengths: Any, target_lengths: Any) -> Any:
+        # Only its GPU kernel applies the log-softmax itself.
+        x = self.widened(logits) if self.device == "cuda" else self.functional.log_softmax(self.widened(logits), -1)
+        options = {"fastemit_lambda": 0.0, "reduction": "none"}
+        return self.functional.rnnt_loss(x, targets, logit_lengths, target_lengths, **options)
 
     def copier(self, source: Any) -> Step:
         target = source.clone()

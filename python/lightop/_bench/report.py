@@ -29,7 +29,7 @@ def measure_all(
 
 def table(groups: Sequence[Sequence[Row]]) -> str:
     first = groups[0][0]
-    on_gpu = first.gpu_us is not None
+    on_gpu = any(group[0].gpu_us is not None for group in groups)
     lines = [
         ["op", "shape", "", *(["GPU us"] if on_gpu else []), "wall us", "floor us", "/ floor", "/ lightop", "max error"]
     ]
@@ -40,7 +40,7 @@ def table(groups: Sequence[Sequence[Row]]) -> str:
                 [
                     *([row.op, row.shape] if ours else ["", ""]),
                     row.contender,
-                    *([f"{row.gpu_us:.1f}"] if on_gpu else []),
+                    *(["" if row.gpu_us is None else f"{row.gpu_us:.1f}"] if on_gpu else []),
                     f"{row.wall_us:.1f}",
                     f"{row.floor_us:.1f}" if ours else "",
                     f"{row.time_us / row.floor_us:.2f}" if row.floor_us else "",

@@ -63,6 +63,7 @@ def measure(host: Host, problem: Problem, dtype: str, peers: Sequence[str]) -> l
 
     dtypes = {name: "float32" if name in workload.float32_tensors else dtype for name in workload.tensor_shapes(shape)}
     values = {name: random(own_shape, dtypes[name]) for name, own_shape in workload.tensor_shapes(shape).items()}
+    integers = {name: host.integers(array) for name, array in workload.integers(shape).items()}
 
     def inputs(dtype: str | None = None) -> Tensors:
         """Each contender gets its own, since some write to them."""
@@ -71,11 +72,11 @@ def measure(host: Host, problem: Problem, dtype: str, peers: Sequence[str]) -> l
             if name in workload.constants
             else host.leaf(value.clone(), dtype or dtypes[name])
             for name, value in values.items()
-        }
+        } | integers
 
     offered = {name: host.contender(name, workload, shape) for name in ("lightop", *peers)}
     contenders = {name: contender for name, contender in offered.items() if contender}
-    incoming = random(tuple(contenders["lightop"](inputs(), 0.0).shape), dtype)
+    incoming = random(tuple(contenders["lightop"](inputs(), 0.0).shape), workload.result_dtype or dtype)
     errors = _errors(host, workload, contenders, inputs, incoming)
 
     def step(contender: Contender, tensors: Tensors, leaves: list[Any]) -> object:
@@ -87,7 +88,7 @@ def measure(host: Host, problem: Problem, dtype: str, peers: Sequence[str]) -> l
         tensors = inputs()
         steps.append(functools.partial(step, contender, tensors, _leaves(workload, tensors)))
     walls = host.wall_seconds(steps)
-    gpus = [host.gpu_seconds(step) for step in steps]
+    gpus = [None if workload.peers_synchronize else host.gpu_seconds(step) for step in steps]
     floor = workload.bytes_moved(shape, DTYPE_BYTES[dtype]) / host.bytes_per_second
     return [
         make_row(host, workload.op, problem.shape_text, dtype, name, gpu, wall, floor, errors[name])
@@ -114,7 +115,7 @@ def make_row(
 
 
 def _leaves(workload: Workload, tensors: Tensors) -> list[Any]:
-    return [tensor for name, tensor in tensors.items() if name not in workload.constants]
+    return [tensor for name, tensor in tensors.items() if name not in workload.constants and tensor.is_floating_point()]
 
 
 def _errors(

@@ -56,6 +56,12 @@ class TorchHost(Host):
     def rms_norm(self, x: Any, weight: Any) -> Any:
         return torch.nn.functional.rms_norm(x, weight.shape, weight, EPS)
 
+    def rnnt_loss(self, logits: Any, targets: Any, logit_lengths: Any, target_lengths: Any) -> Any:
+        if not importlib.util.find_spec("torchaudio"):
+            return super().rnnt_loss(logits, targets, logit_lengths, target_lengths)
+        stock = importlib.import_module("torchaudio.functional").rnnt_loss
+        return stock(self.widened(logits), targets, logit_lengths, target_lengths, blank=0, reduction="none")
+
     def default_peers(self) -> list[str]:
         if self.device == "cpu":
             return ["eager"]
@@ -63,6 +69,8 @@ class TorchHost(Host):
 
     def contender(self, name: str, workload: Workload, shape: Shape) -> Contender | None:
         if name == "compile":
+            if workload.peers_synchronize:
+                return None
             torch.compiler.reset()
             return torch.compile(functools.partial(workload.formula, self), dynamic=False, fullgraph=True)
         if name == "liger":

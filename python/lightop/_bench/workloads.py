@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from .losses import LOSSES
 from .quantized import QUANTIZED
 from .workload import Primitives, Shape, Tensors, Workload
 
@@ -144,5 +145,5 @@ _CONVOLUTION = Workload(
 ROW_NORMS = tuple(workload.op for workload in _ROW_NORMS)
 WORKLOADS = {
     workload.op: workload
-    for workload in (*_ROW_NORMS, *_ELEMENTWISE, *_SOFTMAXES, *_CHANNEL_NORMS, _CONVOLUTION, *QUANTIZED)
+    for workload in (*_ROW_NORMS, *_ELEMENTWISE, *_SOFTMAXES, *_CHANNEL_NORMS, *LOSSES, _CONVOLUTION, *QUANTIZED)
 }
