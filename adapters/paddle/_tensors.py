@@ -1,4 +1,7 @@
-"""Making, moving and reading Paddle's tensors, for the quantised ops and the losses."""
+"""Making, moving and reading Paddle's tensors, for the quantised ops and the losses.
+
+They ask `is_cuda`, because to_static's bytecode translator fails on the methods of a tensor's place.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -30,7 +33,7 @@ def from_integers(values: Sequence[Any], beside: Tensor) -> Tensor:
 
 def sent_from_host(tensor: Tensor, beside: Tensor) -> Tensor:
     """A host tensor's copy on the GPU of `beside`, which the host does not wait for. A program makes its own copies."""
-    is_apart = paddle.in_dynamic_mode() and beside.place.is_gpu_place() and not tensor.place.is_gpu_place()
+    is_apart = paddle.in_dynamic_mode() and beside.is_cuda and not tensor.is_cuda
     return tensor.to(beside.place, blocking=False) if is_apart else tensor
 
 
@@ -41,7 +44,7 @@ def to_numpy(tensor: Tensor) -> Array:
 
 def values_at_hand(tensor: Tensor) -> Array | None:
     """Those of an eager CPU tensor. Others would have to be waited for, or do not exist yet."""
-    return tensor.numpy() if paddle.in_dynamic_mode() and tensor.place.is_cpu_place() else None
+    return tensor.numpy() if paddle.in_dynamic_mode() and not tensor.is_cuda else None
 
 
 def device_of(tensor: Tensor) -> Any:

@@ -1,4 +1,4 @@
-"""Each op's layer against its oracle. The row norms', the convolution's and the quantised ones have their own files."""
+"""Each op's layer against its oracle. Row norms, losses, the convolution and quantised ops have their own files."""
 
 import copy
 import enum
@@ -12,16 +12,17 @@ import lightop
 from harness.arrays import Array
 from harness.cases import assert_matches, expected
 from harness.specs import SPECS
-from harness.specs.layers import LAYERS, QUANTISED_FUNCTIONS, QUANTISED_LAYERS, ROW_NORM_LAYERS
+from harness.specs.layers import LAYERS, LOSS_LAYERS, QUANTISED_FUNCTIONS, QUANTISED_LAYERS, ROW_NORM_LAYERS
 
 each_layer = pytest.mark.parametrize("layer_spec", LAYERS.values(), ids=str)
 
 
 def test_every_op_has_a_function_and_a_layer(eager_framework):
     wrapped = {*ROW_NORM_LAYERS.values(), *(layer.op for layer in LAYERS.values())}
-    assert set(eager_framework.api.functional.__all__) == {*SPECS, "conv2d_bias_act", *QUANTISED_FUNCTIONS}
+    functions = {*SPECS, *LOSS_LAYERS.values(), "conv2d_bias_act", *QUANTISED_FUNCTIONS}
+    assert set(eager_framework.api.functional.__all__) == functions
     assert set(SPECS) == wrapped
-    layers = {*ROW_NORM_LAYERS, *LAYERS, "Conv2dBiasAct", *QUANTISED_LAYERS}
+    layers = {*ROW_NORM_LAYERS, *LAYERS, *LOSS_LAYERS, "Conv2dBiasAct", *QUANTISED_LAYERS}
     assert set(eager_framework.api.nn.__all__) == layers == lightop._TORCH_LAYERS
 
 

@@ -15,6 +15,7 @@ from harness import drivers
 from harness.arrays import Array
 from harness.cases import Result, assert_matches, expected
 from harness.checkpoints import Experts
+from harness.ragged import LOSS_FUNCTIONS, REDUCTIONS, ragged_batch
 from harness.specs import SPECS, conv
 
 PLACEMENT = flow.placement("cpu", [0, 1])
@@ -167,12 +168,64 @@ def check_graph_training():
     np.testing.assert_allclose(losses(ops.optimize, SPLIT(0)), losses(lambda model: model, BROADCAST), rtol=1e-5)
 
 
+def check_loss(name, batch, axis, **options):
+    """Split on the batch, whose axis in the logits is `axis`. A mean must be over the samples of both ranks."""
+
+    def outcome(logits, *integers):
+        loss = getattr(ops, name)(logits.requires_grad_(), *integers, blank=0, **options)
+        (loss * loss).sum().backward()
+        return loss, logits.grad
+
+    logits, *integers = batch
+    tensors = [distributed(logits, SPLIT(axis)), *(distributed(array, SPLIT(0)).int() for array in integers)]
+    got = outcome(*tensors)
+    if batch.targets.ndim == 2:
+        assert got[0].sbp == (SPLIT(0) if options["reduction"] == "none" else flow.sbp.partial_sum,)
+    with_lists = outcome(tensors[0].detach(), *(array.tolist() for array in integers))
+    for own, wanted in zip(got + with_lists, outcome(*map(flow.tensor, batch)) * 2, strict=True):
+        np.testing.assert_allclose(own.numpy(), wanted.numpy(), rtol=1e-5, equal_nan=False, err_msg=f"{name} {options}")
+
+
+class LossTraining(flow.nn.Graph):
+    def __init__(self, model, loss):
+        super().__init__()
+        self.model, self.loss = model, loss
+        self.add_optimizer(flow.optim.SGD(model.parameters(), lr=0.1))
+
+    def build(self, x, *integers):
+        loss = self.loss(self.model(x), *integers)
+        loss.backward()
+        return loss
+
+
+def check_graph_training_on_a_loss(name):
+    def losses(logits_sbp, sbp):
+        flow.manual_seed(0)
+        model = flow.nn.Linear(7, 7).to_global(PLACEMENT, BROADCAST)
+        graph = LossTraining(model, ops.nn.CTCLoss() if name == "loss_ctc" else ops.nn.RNNTLoss())
+        x, *integers = ragged_batch(name, samples=6)
+        tensors = distributed(x, logits_sbp), *(distributed(array, sbp).int() for array in integers)
+        return [graph(*tensors).numpy().item() for _ in range(3)]
+
+    whole = losses(BROADCAST, BROADCAST)
+    assert whole[-1] < whole[0]
+    np.testing.assert_allclose(losses(SPLIT(int(name == "loss_ctc")), SPLIT(0)), whole, rtol=1e-5)
+
+
 for each_spec in SPECS.values():
     for each_axis, each_form in itertools.product((0, 1, 2, None), each_spec.forms):
         check_op(each_spec, each_axis, each_form)
 for each_axis, each_format in itertools.product((0, 1, 3), ("NHWC", "NCHW")):
     check_convolution(each_axis, each_format)
 check_quantised_ops()
+for each_reduction in REDUCTIONS:
+    each_batch = ragged_batch("loss_ctc")
+    check_loss("loss_ctc", each_batch, 1, reduction=each_reduction)
+    check_loss("loss_ctc", each_batch.batch_major(), 0, reduction=each_reduction, time_major=False)
+    check_loss("loss_ctc", each_batch.concatenated(), 1, reduction=each_reduction)
+    check_loss("loss_rnnt", ragged_batch("loss_rnnt"), 0, reduction=each_reduction)
+for each_name in LOSS_FUNCTIONS:
+    check_graph_training_on_a_loss(each_name)
 flow.manual_seed(flow.env.get_rank())  # ranks must agree on a mask even when their generators do not
 check_drawn_masks()
 check_split_running_statistics_are_refused()

@@ -137,7 +137,7 @@ class Host:
     def ctc_loss(self, logits: Any, targets: Any, logit_lengths: Any, target_lengths: Any) -> Any:
         """Of each sample, like the next."""
         log_probs = self.functional.log_softmax(self.widened(logits), -1)
-        return self.functional.ctc_loss(log_probs, targets, logit_lengths, target_lengths, reduction="none")
+        return self.library.nn.CTCLoss(reduction="none")(log_probs, targets, logit_lengths, target_lengths)
 
     def rnnt_loss(self, logits: Any, targets: Any, logit_lengths: Any, target_lengths: Any) -> Any:
         return composed_rnnt_loss(self, logits, targets, logit_lengths, target_lengths)

@@ -15,6 +15,7 @@ ROW_NORM_LAYERS = {
     "RMSNormAddDropout": "rn_add_dropout",
     "RMSNormAddDropoutBias": "rn_add_dropout_bias",
 }
+LOSS_LAYERS = {"CTCLoss": "loss_ctc", "RNNTLoss": "loss_rnnt"}
 QUANTISED_LAYERS = ("W8A8Linear", "MoEGemm", "FusedExperts")
 QUANTISED_FUNCTIONS = (
     *("quantize_per_token", "gemm_w8a8", "moe_gemm_w8a8", "moe_gemm_w4a8", "moe_gemm_w4a16"),
