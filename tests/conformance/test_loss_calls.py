@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from harness.arrays import Array
-from harness.ragged import LOSS_FUNCTIONS, REDUCTIONS, assert_same, loss_and_gradient, ragged_batch
+from harness.ragged import LOSS_FUNCTIONS, assert_same, loss_and_gradient, ragged_batch
+from harness.specs.losses import REDUCTIONS
 
 each_loss = pytest.mark.parametrize("name", LOSS_FUNCTIONS)
 

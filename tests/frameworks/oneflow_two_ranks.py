@@ -15,8 +15,9 @@ from harness import drivers
 from harness.arrays import Array
 from harness.cases import Result, assert_matches, expected
 from harness.checkpoints import Experts
-from harness.ragged import LOSS_FUNCTIONS, REDUCTIONS, ragged_batch
+from harness.ragged import LOSS_FUNCTIONS, ragged_batch
 from harness.specs import SPECS, conv
+from harness.specs.losses import REDUCTIONS
 
 PLACEMENT = flow.placement("cpu", [0, 1])
 BROADCAST, SPLIT = flow.sbp.broadcast, flow.sbp.split

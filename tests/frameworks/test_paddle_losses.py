@@ -12,7 +12,8 @@ from paddle.static import InputSpec
 
 import lightop.paddle as ops
 from harness import drivers
-from harness.ragged import LOSS_FUNCTIONS, REDUCTIONS, assert_agrees, assert_same, loss_and_gradient, ragged_batch
+from harness.ragged import LOSS_FUNCTIONS, assert_agrees, assert_same, loss_and_gradient, ragged_batch
+from harness.specs.losses import REDUCTIONS
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "recogniser.py"
 DRIVER = drivers.make(drivers.Key("paddle", "eager", "cpu"))

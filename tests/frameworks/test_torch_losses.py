@@ -14,7 +14,8 @@ import torch
 import lightop
 import lightop.torch as ops
 from harness import drivers
-from harness.ragged import LOSS_FUNCTIONS, REDUCTIONS, assert_agrees, assert_same, loss_and_gradient, ragged_batch
+from harness.ragged import LOSS_FUNCTIONS, assert_agrees, assert_same, loss_and_gradient, ragged_batch
+from harness.specs.losses import REDUCTIONS
 from lightop._ops import losses
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "recogniser.py"

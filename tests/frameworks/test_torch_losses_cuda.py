@@ -8,7 +8,8 @@ import torch
 
 import lightop.torch as ops
 from harness import drivers
-from harness.ragged import LOSS_FUNCTIONS, REDUCTIONS, assert_agrees, assert_same, loss_and_gradient, ragged_batch
+from harness.ragged import LOSS_FUNCTIONS, assert_agrees, assert_same, loss_and_gradient, ragged_batch
+from harness.specs.losses import REDUCTIONS
 
 pytestmark = pytest.mark.cuda
 each_loss = pytest.mark.parametrize("name", LOSS_FUNCTIONS)

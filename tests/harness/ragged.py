@@ -10,7 +10,6 @@ import numpy as np
 from .arrays import random_array
 
 LOSS_FUNCTIONS = ("loss_ctc", "loss_rnnt")
-REDUCTIONS = ("none", "sum", "mean")
 
 
 class Batch(NamedTuple):
