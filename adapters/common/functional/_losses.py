@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
-
-import numpy as np
 
 from ..._argument_types import type_error
 from ..._loss_samples import check_ctc_samples, check_rnnt_samples
@@ -42,7 +41,7 @@ def loss_ctc(
         outputs = call(op, logits, *integers, blank, mean, zero_infinity)
     except (TypeError, ValueError) as error:
         raise type(error)(str(error).replace(f"lightop.{op}:", "lightop.loss_ctc:")) from None
-    if _is_seen_to_hold_nan(outputs[0]):
+    if _is_seen_to_be_nan(outputs[1]):
         frames = logits.shape[0 if time_major else 1]
         check_ctc_samples(frames, logits.shape[2], blank, *map(tensors.to_numpy, integers))
     loss: Tensor = outputs[result]
@@ -69,17 +68,17 @@ def loss_rnnt(
     result, mean = reduction_arguments("loss_rnnt", reduction)
     integers = _beside_logits("loss_rnnt", logits, targets, logit_lengths, target_lengths)
     outputs = call("loss_rnnt", logits, *integers, blank, mean, clamp, fastemit_lambda)
-    if _is_seen_to_hold_nan(outputs[0]):
+    if _is_seen_to_be_nan(outputs[1]):
         _, frames, positions, classes = logits.shape
         check_rnnt_samples(frames, positions, classes, blank, *map(tensors.to_numpy, integers))
     loss: Tensor = outputs[result]
     return loss
 
 
-def _is_seen_to_hold_nan(losses: Tensor) -> bool:
+def _is_seen_to_be_nan(total: Tensor) -> bool:
     """The kernels give an invalid sample NaN, so only then are the samples searched for a mistake."""
-    values = tensors.values_at_hand(losses)
-    return values is not None and bool(np.isnan(values).any())
+    value = tensors.values_at_hand(total)
+    return value is not None and math.isnan(value.item())
 
 
 def _beside_logits(
