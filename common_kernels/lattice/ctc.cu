@@ -100,6 +100,10 @@ __global__ void __launch_bounds__(kDescribingThreads) describe(const __grid_cons
     classes[column] = value;
     if (p.spans) p.column_classes[first_column + column] = value;
   }
+  for (int column = columns + threadIdx.x; p.spans && !layout.is_concatenated && column < layout.line;
+       column += kDescribingThreads) {
+    p.column_classes[first_column + column] = kNoColumn;
+  }
   if (is_bad) atomicAdd(&has_bad_label, 1);
   __syncthreads();
   const bool is_valid = fits && !has_bad_label;
@@ -203,11 +207,13 @@ __global__ void __launch_bounds__(kRowThreads) occupy(const __grid_constant__ Fo
     const float weight = sample.gradient_weight(place.frame >= sample.frames, p.zero_infinity);
     const int64_t line = p.layout.cell_of(sample.first_column, place.frame);
     const int labels = exists && weight == 1 ? sample.labels : 0, lane = p.rows.own_lane();
+    const int columns = !exists ? 0 : p.layout.is_concatenated ? labels + 1 : p.layout.line;
     float of_labels = 0;
-    for (int column = lane + 1; column <= labels; column += p.rows.lanes) {
-      if (p.column_classes[sample.first_column + column] == kNoColumn) continue;
+    for (int column = lane + 1; column < columns; column += p.rows.lanes) {
+      const bool heads_chain = column <= labels && p.column_classes[sample.first_column + column] != kNoColumn;
       float occupancy = 0;
-      for (int repeat = column; repeat != kNoColumn; repeat = p.next_repeats[sample.first_column + repeat]) {
+      for (int repeat = heads_chain ? column : kNoColumn; repeat != kNoColumn;
+           repeat = p.next_repeats[sample.first_column + repeat]) {
         const Wide onwards = p.betas[line + repeat] / Wide::from_log2(p.emissions[line + repeat]);
         occupancy += (p.alphas[line + repeat] / sample.likelihood * onwards).as_probability();
       }
@@ -215,11 +221,8 @@ __global__ void __launch_bounds__(kRowThreads) occupy(const __grid_constant__ Fo
     }
     sum_over_lanes(p.rows.lanes, of_labels);
     if (!exists || lane != 0) return;
-    if (weight == 1) {
-      p.occupancy[line] = fmaxf(1 - of_labels, 0);
-    } else {
-      p.stats[2 * index] = 0, p.stats[2 * index + 1] = weight;
-    }
+    if (weight == 1 || !p.layout.is_concatenated) p.occupancy[line] = fmaxf(1 - of_labels, 0);
+    if (weight != 1) p.stats[2 * index] = 0, p.stats[2 * index + 1] = weight;
   });
 }
 
@@ -262,7 +265,7 @@ void ctc(const CtcArgs& args, Launch& launch) {
   const bool saves = static_cast<bool>(args.stats);
   const int64_t columns = layout.columns(), cells = columns * layout.frames;
   const Forward p{layout,
-                  LogitRows(args.logits, layout.mean_labels()),
+                  LogitRows(args.logits, launch, layout.mean_labels()),
                   Integers(args.targets),
                   Integers(args.logit_lengths),
                   Integers(args.target_lengths),
@@ -280,7 +283,8 @@ void ctc(const CtcArgs& args, Launch& launch) {
                   args.spans.data<int64_t>()};
   if (launch.sizing()) return;
 
-  fill_zero(args.occupancy, launch), fill_zero(args.column_classes, launch);
+  // No sample owns the columns of concatenated labels that are left over.
+  if (layout.is_concatenated) fill_zero(args.occupancy, launch), fill_zero(args.column_classes, launch);
   if (layout.samples > 0) enqueue<describe>({dim3(layout.samples), dim3(kDescribingThreads)}, launch, p);
   if (p.rows.rows > 0) {
     with_float_dtype(args.logits.dtype(),
@@ -299,7 +303,7 @@ void ctc_backward(const CtcBackwardArgs& args, Launch& launch) {
   const Layout layout(args.logits, args.targets, args.time_major);
   if (launch.sizing() || !args.grad_logits || args.logits.elements() == 0) return;
   const Backward p{layout,
-                   LogitRows(args.logits, layout.mean_labels()),
+                   LogitRows(args.logits, launch, layout.mean_labels()),
                    Incoming(args, args.time_major, launch),
                    args.stats.data<float>(),
                    args.occupancy.data<float>(),

@@ -1,9 +1,9 @@
 // The two passes over the logits, which are all of a loss's traffic that matters. Forward reads each row once, for its
 // softmax's statistics and the few log-probabilities that the lattice needs. Backward reads it again and writes its
-// gradient. Neither reads padding.
+// gradient. Neither reads rows that are padding.
 //
-// Up to a warp takes a row, and each lane has four 16-byte chunks in flight. Chunks are cut at aligned addresses, so an
-// odd width costs only two ragged ones a row.
+// Up to a warp takes a row, and each lane has four 16-byte chunks in flight. Chunks are cut at aligned addresses. In a
+// dense tensor those at a row's ends are loaded whole, and what belongs to its neighbours is ignored.
 #pragma once
 
 #include <cfloat>
@@ -16,13 +16,17 @@ constexpr int kRowThreads = 256, kChunksAtOnce = 4;
 
 struct LogitRows {
   // Besides its logits, a row's lanes share about `other_items` pieces of work.
-  LogitRows(const Tensor& tensor, int64_t other_items = 0)
+  LogitRows(const Tensor& tensor, const Launch& launch, int64_t other_items = 0)
       : logits(tensor),
+        dense_bytes(tensor.is_dense() ? tensor.elements() * float_bytes(tensor.dtype()) : 0),
         rows(tensor.rows()),
-        classes(tensor.width()),
-        lanes(next_power_of_two(std::clamp<int64_t>(
-            ceil_div(std::max(ceil_div(tensor.width() * float_bytes(tensor.dtype()), 16), other_items), kChunksAtOnce),
-            2, kWarpSize))) {}
+        classes(tensor.width()) {
+    // Every lane repeats the row's set-up, so it takes two batches or more unless that would leave the card idle.
+    constexpr int kBusyThreads = 2048;
+    const int64_t items = std::max(ceil_div(tensor.width() * float_bytes(tensor.dtype()), 16), other_items);
+    const int64_t busy = kBusyThreads * device_of(launch).multiprocessors;
+    while (lanes < kWarpSize && lanes * (rows * lanes < busy ? kChunksAtOnce : 4 * kChunksAtOnce) <= items) lanes *= 2;
+  }
 
   Grid grid() const { return task_grid(ceil_div(rows, kRowThreads / lanes), kRowThreads); }
 
@@ -40,8 +44,8 @@ struct LogitRows {
   }
 
   StridedRows logits;
-  int64_t rows;
-  int classes, lanes;
+  int64_t dense_bytes, rows;
+  int classes, lanes = 2;
 };
 
 template <Dtype kDtype>
@@ -53,7 +57,9 @@ struct LogitRow {
         stride(all.logits.column_stride),
         classes(all.classes),
         lanes(all.lanes),
-        lane(all.own_lane()) {}
+        lane(all.own_lane()),
+        has_margins(data >= all.logits.data + 16 &&
+                    data + int64_t{classes} * kBytes + 16 <= all.logits.data + all.dense_bytes) {}
 
   LIGHTOP_DEVICE float operator[](int column) const {
     return unpack(load_whole<1>(data + column * stride * kBytes, kDtype), kDtype)[0];
@@ -64,16 +70,22 @@ struct LogitRow {
   template <class Body>
   LIGHTOP_DEVICE void for_each_batch(const char* aligning, bool reads, Body body) const {
     const int lead = reinterpret_cast<uintptr_t>(aligning) % 16 / kBytes, spacing = lanes * kSize;
+    const bool loads_whole = has_margins && is_aligned(data - lead * kBytes, 16);
 #pragma unroll 1
     for (int first = lane * kSize - lead; first < classes; first += kChunksAtOnce * spacing) {
       ElementSet elements[kChunksAtOnce];
-      RawChunk<kSize> raws[kChunksAtOnce];
-      unrolled<kChunksAtOnce>([&](int i) {
-        const int column = first + i * spacing;
-        elements[i] = elements_within<kSize>(column, classes);
-        raws[i] = reads && elements[i] ? load_some<kSize>(data + column * stride * kBytes, kDtype, elements[i], stride)
-                                       : RawChunk<kSize>{};
-      });
+      RawChunk<kSize> raws[kChunksAtOnce] = {};
+      unrolled<kChunksAtOnce>([&](int i) { elements[i] = elements_within<kSize>(first + i * spacing, classes); });
+      if (reads && loads_whole) {
+        unrolled<kChunksAtOnce>([&](int i) {
+          if (elements[i]) raws[i] = load_whole<kSize>(data + int64_t{first + i * spacing} * kBytes, kDtype);
+        });
+      } else if (reads) {
+        unrolled<kChunksAtOnce>([&](int i) {
+          if (elements[i])
+            raws[i] = load_some<kSize>(data + (first + i * spacing) * stride * kBytes, kDtype, elements[i], stride);
+        });
+      }
       body(first, spacing, elements, raws);
     }
   }
@@ -81,6 +93,7 @@ struct LogitRow {
   const char* data;
   int64_t stride;
   int classes, lanes, lane;
+  bool has_margins;  // of a chunk on each side, inside a dense tensor
 };
 
 LIGHTOP_DEVICE float exp_below(float value, float largest) { return ptx::exp2((value - largest) * kLog2OfE); }
@@ -103,12 +116,14 @@ LIGHTOP_DEVICE Softmax measure(const LogitRow<kDtype>& row, bool reads) {
       const float before = own_largest;
       unrolled<kChunksAtOnce>([&](int i) {
         chunks[i] = unpack(raws[i], kDtype);
+        if (!elements[i]) return;
         if (elements[i] != kAllElements<kSize>) keep_only(elements[i], chunks[i], -INFINITY);
         own_largest = fmaxf(own_largest, largest(chunks[i]));
       });
       Chunk<kSize> sums{};
-      unrolled<kChunksAtOnce>(
-          [&](int i) { unrolled<kSize>([&](int j) { sums[j] += exp_below(chunks[i][j], own_largest); }); });
+      unrolled<kChunksAtOnce>([&](int i) {
+        if (elements[i]) unrolled<kSize>([&](int j) { sums[j] += exp_below(chunks[i][j], own_largest); });
+      });
       float batch = 0;
       unrolled<kSize>([&](int j) { batch += sums[j]; });
       sum = sum * exp_below(before, own_largest) + batch;
@@ -132,7 +147,7 @@ struct RowGradient {
 };
 
 // The whole warp calls it. `for_each_occupied` calls its argument with this lane's share of (class, occupancy). Those
-// few elements are stored a second time, while their sectors are still in L2.
+// few elements are stored a second time.
 template <Dtype kDtype, class ForEachOccupied>
 LIGHTOP_DEVICE void write_gradient(const LogitRow<kDtype>& row, bool exists, const RowGradient& gradient, char* target,
                                    Dtype dtype, ForEachOccupied for_each_occupied) {
