@@ -322,7 +322,7 @@ class LossChecks:
             allowed = "int32 or int64" if name in INTEGERS else "float32, float16 or bfloat16"
             for dtype in ("float64", "uint8"):
                 wrong = case.with_tensors(**{name: Array(np.ones(array.shape), dtype)})
-                assert_refused(eager, wrong, TypeError, f"{name} must be {allowed}, got {dtype}")
+                assert_refused(eager, replace(wrong, wanted=()), TypeError, f"{name} must be {allowed}, got {dtype}")
 
     @pytest.mark.parametrize(
         ("name", "shape"),
