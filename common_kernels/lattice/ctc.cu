@@ -265,7 +265,7 @@ void ctc(const CtcArgs& args, Launch& launch) {
   const bool saves = static_cast<bool>(args.stats);
   const int64_t columns = layout.columns(), cells = columns * layout.frames;
   const Forward p{layout,
-                  LogitRows(args.logits, launch, layout.mean_labels()),
+                  LogitRows(args.logits, LogitRows::kRead, layout.mean_labels()),
                   Integers(args.targets),
                   Integers(args.logit_lengths),
                   Integers(args.target_lengths),
@@ -303,7 +303,7 @@ void ctc_backward(const CtcBackwardArgs& args, Launch& launch) {
   const Layout layout(args.logits, args.targets, args.time_major);
   if (launch.sizing() || !args.grad_logits || args.logits.elements() == 0) return;
   const Backward p{layout,
-                   LogitRows(args.logits, launch, layout.mean_labels()),
+                   LogitRows(args.logits, LogitRows::kWrite, layout.mean_labels()),
                    Incoming(args, args.time_major, launch),
                    args.stats.data<float>(),
                    args.occupancy.data<float>(),

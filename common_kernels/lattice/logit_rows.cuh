@@ -15,17 +15,22 @@ namespace lightop::gpu {
 constexpr int kRowThreads = 256, kChunksAtOnce = 4;
 
 struct LogitRows {
+  enum Use { kRead, kWrite };
+
   // Besides its logits, a row's lanes share about `other_items` pieces of work.
-  LogitRows(const Tensor& tensor, const Launch& launch, int64_t other_items = 0)
+  LogitRows(const Tensor& tensor, Use use, int64_t other_items = 0)
       : logits(tensor),
         dense_bytes(tensor.is_dense() ? tensor.elements() * float_bytes(tensor.dtype()) : 0),
         rows(tensor.rows()),
         classes(tensor.width()) {
-    // Every lane repeats the row's set-up, so it takes two batches or more unless that would leave the card idle.
-    constexpr int kBusyThreads = 2048;
-    const int64_t items = std::max(ceil_div(tensor.width() * float_bytes(tensor.dtype()), 16), other_items);
-    const int64_t busy = kBusyThreads * device_of(launch).multiprocessors;
-    while (lanes < kWarpSize && lanes * (rows * lanes < busy ? kChunksAtOnce : 4 * kChunksAtOnce) <= items) lanes *= 2;
+    // Every lane repeats the row's set-up, so where it only reads, and rows are plenty, it takes several batches.
+    // Writing needs the longer runs of more lanes.
+    constexpr int64_t kPlentyOfLanes = 1 << 18;
+    const int64_t chunks = ceil_div(tensor.width() * float_bytes(tensor.dtype()), 16);
+    for (; lanes < kWarpSize; lanes *= 2) {
+      const int most_batches = use == kRead && rows * lanes >= kPlentyOfLanes ? 4 : 1;
+      if (chunks <= lanes * kChunksAtOnce * most_batches && other_items <= lanes * kChunksAtOnce) break;
+    }
   }
 
   Grid grid() const { return task_grid(ceil_div(rows, kRowThreads / lanes), kRowThreads); }

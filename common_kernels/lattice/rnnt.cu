@@ -230,7 +230,7 @@ void rnnt(const RnntArgs& args, Launch& launch) {
   const bool saves = static_cast<bool>(args.stats);
   const int64_t cells = args.logits.rows();
   const Forward p{layout,
-                  LogitRows(args.logits, launch),
+                  LogitRows(args.logits, LogitRows::kRead),
                   Integers(args.logit_lengths),
                   Integers(args.target_lengths),
                   1 + args.fastemit_lambda,
@@ -256,7 +256,7 @@ void rnnt_backward(const RnntBackwardArgs& args, Launch& launch) {
   const Layout layout(args.logits, args.targets, args.blank);
   if (launch.sizing() || !args.grad_logits || args.logits.elements() == 0) return;
   const Backward p{layout,
-                   LogitRows(args.logits, launch),
+                   LogitRows(args.logits, LogitRows::kWrite),
                    Incoming(args, 0, launch),
                    args.clamp > 0 ? args.clamp : INFINITY,
                    args.stats.data<CellStats>(),
