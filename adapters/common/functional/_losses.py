@@ -36,7 +36,7 @@ def loss_ctc(
     """
     result, mean = reduction_arguments("loss_ctc", reduction)
     integers = _beside_logits("loss_ctc", logits, targets, logit_lengths, target_lengths)
-    op = _CTC_OPS[integers[0].ndim == 1][1 if time_major else 0]
+    op = _CTC_OPS[1 if integers[0].ndim == 1 else 0][1 if time_major else 0]
     try:
         outputs = call(op, logits, *integers, blank, mean, zero_infinity)
     except (TypeError, ValueError) as error:
