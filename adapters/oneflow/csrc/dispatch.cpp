@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "adapter.h"
+#include "oneflow/core/framework/autocast.h"
 #include "oneflow/core/framework/mutable_attr_map.h"
 #include "oneflow/core/framework/op_builder.h"
 #include "oneflow/core/framework/op_interpreter/op_interpreter_util.h"
@@ -11,6 +12,13 @@ namespace lightop {
 namespace {
 
 using of::one::TensorTuple;
+
+// Autocast would narrow float32 parameters, scales and saved statistics. The front end has chosen every dtype already.
+struct AutocastPause {
+  AutocastPause() { of::autocast::set_enabled(false); }
+  ~AutocastPause() { of::autocast::set_enabled(was_enabled); }
+  const bool was_enabled = of::autocast::is_enabled();
+};
 
 // An op expression fixes which tensors are present, so there is one for each combination that is used.
 const of::one::OpExpr& expression_for(Frame& frame) {
@@ -88,6 +96,7 @@ of::Maybe<TensorTuple> dispatch(Frame& frame, const TensorTuple& inputs) {
   for (const auto& tensor : inputs) {
     if (tensor) given.push_back(tensor);
   }
+  const AutocastPause pause;
   JUST(of::one::OpInterpUtil::Dispatch(expression, given, &produced, of::one::OpExprInterpContext(attr_map(frame))));
 
   auto outputs = std::make_shared<TensorTuple>(frame.op().outputs.size());

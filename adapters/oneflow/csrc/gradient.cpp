@@ -1,6 +1,5 @@
 // One gradient function for all operators, wired by each one's GradientSpec. It serves eager mode and nn.Graph.
 #include "adapter.h"
-#include "oneflow/core/framework/autocast.h"
 #include "oneflow/core/framework/op_expr.h"
 #include "oneflow/core/framework/op_expr_grad_function.h"
 #include "oneflow/core/framework/op_interpreter.h"
@@ -9,13 +8,6 @@ namespace lightop {
 namespace {
 
 using of::one::TensorTuple;
-
-// When backward is called under autocast, that would narrow a gradient op's float32 statistics.
-struct AutocastPause {
-  AutocastPause() { of::autocast::set_enabled(false); }
-  ~AutocastPause() { of::autocast::set_enabled(was_enabled); }
-  const bool was_enabled = of::autocast::is_enabled();
-};
 
 class GradientFunction final : public of::one::OpExprGradFunctionIf {
  public:
@@ -99,7 +91,6 @@ class GradientFunction final : public of::one::OpExprGradFunctionIf {
     }
     if (!needs_kernel) return of::Maybe<void>::Ok();
 
-    const AutocastPause pause;
     const auto grads = JUST(dispatch(frame, inputs));
     for (size_t i = 0; i < grads->size(); ++i) {
       if ((*grads)[i]) (*input_grads)[input_places_[op_.gradient.targets[i]]] = (*grads)[i];
