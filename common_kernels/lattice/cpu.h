@@ -93,8 +93,4 @@ const float* incoming_gradients(const Args& args, int axis, Launch& launch, Labe
   return scales;
 }
 
-inline void require_dense(const Tensor& saved, const char* name) {
-  if (!saved.is_dense()) fail(LIGHTOP_INVALID_VALUE, name, " must be dense, as forward made it");
-}
-
 }  // namespace lightop::LIGHTOP_ISA

@@ -299,7 +299,10 @@ void ctc(const CtcArgs& args, Launch& launch) {
 }
 
 void ctc_backward(const CtcBackwardArgs& args, Launch& launch) {
-  require_dense_saved({args.stats, args.occupancy, args.column_classes, args.spans});
+  require_dense(args.stats, "stats");
+  require_dense(args.occupancy, "occupancy");
+  require_dense(args.column_classes, "column_classes");
+  require_dense(args.spans, "spans");
   const Layout layout(args.logits, args.targets, args.time_major);
   if (launch.sizing() || !args.grad_logits || args.logits.elements() == 0) return;
   const Backward p{layout,

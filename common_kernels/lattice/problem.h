@@ -2,10 +2,11 @@
 //
 // A sample is invalid if a length is out of range, or if one of its labels is no class or is the blank. Its loss is
 // then NaN, and so is its whole gradient. A row within its lengths that holds NaN or +inf, or only -inf, makes its loss
-// NaN too. A valid sample's padding is never read, and gets a gradient of zero. The rest of its gradient is NaN unless
-// the loss is finite, or zero_infinity has made both zero.
+// NaN too. A valid sample's padding may hold anything, and gets a gradient of zero. The rest of its gradient is NaN
+// unless the loss is finite, or zero_infinity has made both zero.
 #pragma once
 
+#include "runtime/error.h"
 #include "runtime/tensor.h"
 
 namespace lightop {
@@ -27,6 +28,10 @@ struct Integers {
   int64_t row_stride, stride;
   bool is_wide;
 };
+
+inline void require_dense(const Tensor& saved, const char* name) {
+  if (!saved.is_dense()) fail(LIGHTOP_INVALID_VALUE, name, " must be dense, as forward made it");
+}
 
 inline int64_t blank_class(int64_t blank, int64_t classes) { return blank < 0 ? blank + classes : blank; }
 

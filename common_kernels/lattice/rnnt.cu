@@ -252,7 +252,7 @@ void rnnt(const RnntArgs& args, Launch& launch) {
 }
 
 void rnnt_backward(const RnntBackwardArgs& args, Launch& launch) {
-  require_dense_saved({args.stats});
+  require_dense(args.stats, "stats");
   const Layout layout(args.logits, args.targets, args.blank);
   if (launch.sizing() || !args.grad_logits || args.logits.elements() == 0) return;
   const Backward p{layout,

@@ -32,12 +32,6 @@ inline void require_loss_extents(std::initializer_list<int64_t> extents) {
   if (std::max(extents) > kMostExtent) fail(LIGHTOP_UNSUPPORTED, "on CUDA, no axis may be longer than ", kMostExtent);
 }
 
-inline void require_dense_saved(std::initializer_list<Tensor> tensors) {
-  for (const Tensor& tensor : tensors) {
-    if (!tensor.is_dense()) fail(LIGHTOP_INVALID_VALUE, "the tensors that forward saved must be dense");
-  }
-}
-
 struct Reduction {
   bool mean, divides_by_labels, zero_infinity;
 };
