@@ -27,8 +27,9 @@ execute_process(COMMAND ${Python_EXECUTABLE} -B -m lightop._codegen.core ${PROJE
 file(STRINGS ${python_root}/lightop/_version.py version REGEX "^__version__")
 string(REGEX MATCH "\".*\"" version "${version}")
 
-file(GLOB runtime_sources CONFIGURE_DEPENDS runtime/*.cpp)
-add_library(lightop SHARED ${runtime_sources} ${PROJECT_BINARY_DIR}/generated/ops.cpp)
+file(GLOB host_sources CONFIGURE_DEPENDS */*.cpp)
+list(FILTER host_sources EXCLUDE REGEX "_cpu\\.cpp$")
+add_library(lightop SHARED ${host_sources} ${PROJECT_BINARY_DIR}/generated/ops.cpp)
 set_source_files_properties(runtime/api.cpp PROPERTIES COMPILE_DEFINITIONS "LIGHTOP_VERSION=${version}")
 # Export lightop.h alone, and keep the static CUDA runtime apart from a framework's own.
 target_link_options(lightop PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)

@@ -45,6 +45,8 @@ def _fake_outputs(op: Op, *arguments: Any) -> Any:
             )
         _bind(spec.shape, tuple(tensor.shape), known)
     known |= {axes.name: (axes.derived.value(known),) for axes in op.axes if axes.derived}
+    if op.reordering:
+        known |= op.reordering.missing_extents(known)
 
     def allocate(output: Output, dtype: str) -> torch.Tensor:
         shape = [n for axes in output.shape for n in ((axes,) if isinstance(axes, int) else known[axes.name])]

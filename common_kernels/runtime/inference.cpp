@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "runtime/axis_order.h"
+
 namespace lightop {
 namespace {
 
@@ -173,6 +175,27 @@ void Inference::update(size_t input) const {
 Dtype Inference::dtype_attr(const char* name, int64_t value, DtypeSet dtypes) const {
   if (value != LIGHTOP_NONE) check_dtype(name, value, dtypes);
   return static_cast<Dtype>(value);
+}
+
+Dtype Inference::kept_dtype_attr(const char* name, int64_t value, Dtype dtype) const {
+  const bool may_match = dtype == LIGHTOP_UNKNOWN && value > LIGHTOP_NONE && value < LIGHTOP_OTHER_DTYPE;
+  return may_match ? static_cast<Dtype>(value) : dtype_attr(name, value, {dtype});
+}
+
+void Inference::reorder(int64_t order, Axes& source, Axes& result) const {
+  const bool knows_source = source.count != LIGHTOP_UNKNOWN;
+  const int rank = source.count = result.count = knows_source ? source.count : result.count;
+  if (rank == LIGHTOP_UNKNOWN) return;
+  uint32_t named = 0;
+  for (int place = 0; place < rank; ++place) named |= 1u << axis_at(order, place);
+  const bool has_more = rank < LIGHTOP_MAX_RANK && static_cast<uint64_t>(order) >> 4 * rank != 0;
+  if (named != (1u << rank) - 1 || has_more) {
+    refuse("order must name each of the ", rank, " axes once, in four bits each, got ", order);
+  }
+  for (int place = 0; place < rank; ++place) {
+    int64_t &before = source.extents[axis_at(order, place)], &after = result.extents[place];
+    (knows_source ? after : before) = knows_source ? before : after;
+  }
 }
 
 void Inference::output(size_t index, Dtype dtype, Pattern pattern, bool channels_last) const {

@@ -46,6 +46,10 @@ class Inference {
   void update(size_t input) const;
   // Returns `value` if it is one of `dtypes` or LIGHTOP_NONE.
   Dtype dtype_attr(const char* name, int64_t value, DtypeSet dtypes) const;
+  // The same for an op that converts nothing, whose input has `dtype`.
+  Dtype kept_dtype_attr(const char* name, int64_t value, Dtype dtype) const;
+  // Binds either run of axes from the other. `result` is `source` in `order`, as runtime/axis_order.h packs it.
+  void reorder(int64_t order, Axes& source, Axes& result) const;
   // An output of dtype LIGHTOP_NONE is not produced.
   void output(size_t index, Dtype dtype, Pattern pattern, bool channels_last) const;
 

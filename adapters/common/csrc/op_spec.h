@@ -51,8 +51,12 @@ struct GradientSpec {
 // Where a tensor has some axes.
 struct Place {
   // A tensor that broadcasts lines up with the reference at the last axis, and may lack any of them.
-  enum Kind { kNowhere, kAt, kBroadcasts } kind;
-  int first_axis;  // from the end, if negative
+  // One that is reordered has them in the order that an attribute holds, and one that is restored undoes that.
+  enum Kind { kNowhere, kAt, kBroadcasts, kReordered, kRestored } kind;
+  union {
+    int first_axis;  // from the end, if negative
+    int order_attr;
+  };
 };
 
 // An axis, or a run of axes, that may be split across devices. An input that lacks the split axis is

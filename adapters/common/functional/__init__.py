@@ -8,6 +8,7 @@ from ._conv import conv2d_bias_act
 from ._elementwise import add_dropout, bias_dropout_add, bias_gelu, bias_swiglu, droppath, geglu, swiglu
 from ._expert_weights import ExpertWeights, pack_experts
 from ._losses import loss_ctc, loss_rnnt
+from ._permute import permute
 from ._quant_gemm import fused_experts, gemm_w8a8, moe_gemm_w4a8, moe_gemm_w4a16, moe_gemm_w8a8, quantize_per_token
 from ._row_norm import (
     layernorm,
@@ -50,6 +51,7 @@ __all__ = [
     "moe_gemm_w4a16",
     "moe_gemm_w8a8",
     "pack_experts",
+    "permute",
     "quantize_per_token",
     "rmsnorm",
     "rn_add_dropout",

@@ -14,9 +14,20 @@ int matching_axis(const lightop_tensor& tensor, Place place, const lightop_tenso
   return place.kind == Place::kBroadcasts && axis >= 0 && tensor.shape[axis] != 1 ? axis : kNone;
 }
 
+// The same where an op moves axes. Each has four bits of `order`.
+int moved_axis(Place place, uint64_t order, int index) {
+  if (place.kind == Place::kRestored) return order >> 4 * index & 15;
+  int axis = 0;
+  while (static_cast<int>(order >> 4 * axis & 15) != index) ++axis;
+  return axis;
+}
+
 void add_signature(Frame& frame, const ShardSpec& shard, int index, user_op::SbpContext* context) {
   const OpSpec& op = frame.op();
   auto axis_of = [&](const lightop_tensor& tensor, Place place) {
+    if (place.kind == Place::kReordered || place.kind == Place::kRestored) {
+      return moved_axis(place, frame.attr(place.order_attr).integer, index);
+    }
     return matching_axis(tensor, place, frame.input(shard.reference), shard.inputs[shard.reference], index);
   };
   auto signature = context->NewBuilder();

@@ -118,7 +118,7 @@ void run_and_record(size_t op_index, c10::DispatchKeySet keys, c10::Stack* stack
   for (size_t i = 0; i < op.outputs.size(); ++i) {
     // An op without a gradient is recorded too, so that differentiating it raises instead of giving zero.
     const bool tracked = is_given(outputs[i]) && (op.outputs[i].differentiable || op.gradient.op == kNone) &&
-                         outputs[i].toTensor().is_floating_point();
+                         torch::autograd::isDifferentiableType(outputs[i].toTensor().scalar_type());
     node->grad_places[i] = tracked ? static_cast<int>(node->num_inputs()) : kNone;
     if (tracked) torch::autograd::set_history(outputs[i].toTensor(), node);
   }

@@ -65,6 +65,14 @@ def _shard(op: Op, axes: Axes) -> str:
     return braces([reference, other_axes, *places])
 
 
+def _shards(op: Op) -> str:
+    if (moved := op.reordering) is None:
+        return braces(_shard(op, axes) for axes in op.shardable)
+    kind = "Place::kReordered" if moved.source in op.inputs[0].shape else "Place::kRestored"
+    places = braces(["Place::kAt", 0]), braces([kind, _attr_index(op, moved.order)])
+    return braces([braces([0, 0, *(braces([place]) for place in places)])])
+
+
 def _row(op: Op) -> str:
     def output(t: Output) -> str:
         return braces([quoted(t.name), _is_conditional(t), bool(t.differentiable), _attr_index(op, t.differentiable)])
@@ -79,7 +87,7 @@ def _row(op: Op) -> str:
             _attr_index(op, FOR_BACKWARD),
             op not in FORWARD_OPS,
             _gradient(op),
-            braces(_shard(op, axes) for axes in op.shardable),
+            _shards(op),
             _attr_index(op, op.whole_axis),
             list(OPS).index(op.evaluation.name) if op.evaluation else _NONE,
         ]

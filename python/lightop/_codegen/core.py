@@ -94,10 +94,14 @@ def _rule_body(op: Op) -> Iterator[str]:
     yield from (line for tensor in op.inputs if tensor not in later for line in _match(op, tensor))
     for index, attr in enumerate(op.attrs):
         value = _attr_value(attr, index)
-        if attr.kind == "dtype":
+        if attr.kind == "dtype" and op.reordering:
+            value = f'rule.kept_dtype_attr("{attr.name}", {value}, {op.inputs[0].name}.dtype())'
+        elif attr.kind == "dtype":
             value = f'rule.dtype_attr("{attr.name}", {value}, {_FLOAT_SET})'
         yield f"[[maybe_unused]] const {_CPP_TYPES[attr.kind]} {attr.name} = {value};"
     yield from (_require(check) for check in op.checks if check.condition.names().isdisjoint(derived))
+    if moved := op.reordering:
+        yield f"rule.reorder({moved.order.name}, {moved.source.name}, {moved.result.name});"
     for name, extent in derived.items():
         yield f"if (!({extent.cpp_is_unknown()})) {name}.extents[0] = {extent.cpp()};"
     yield from (_require(check) for check in op.checks if not check.condition.names().isdisjoint(derived))

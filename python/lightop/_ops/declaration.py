@@ -137,6 +137,27 @@ class Backward:
     addend: Input | None = None
 
 
+@dataclass(frozen=True)
+class Reordering:
+    """Says that an op only moves its one input's axes, so that any may be split and any dtype is kept.
+
+    `result` is `source` in the order that the attribute holds, as common_kernels/runtime/axis_order.h packs it.
+    """
+
+    order: Attr
+    source: Axes
+    result: Axes
+
+    def missing_extents(self, known: Known) -> Known:
+        """Those of either run of axes, from those of the other."""
+        given = self.source if self.source.name in known else self.result
+        extents = known[given.name]
+        axes = [known[self.order.name] >> 4 * place & 15 for place in range(len(extents))]
+        if given is self.source:
+            return {self.result.name: tuple(extents[axis] for axis in axes)}
+        return {self.source.name: tuple(extents[axes.index(axis)] for axis in range(len(axes)))}
+
+
 # Autograd sets this when it records a call, so outputs that only backward reads cost inference nothing.
 FOR_BACKWARD = Attr("for_backward", "bool", False)
 
@@ -158,6 +179,7 @@ class Op:
     shardable: tuple[Axes, ...] = ()
     # An attribute that names one of those axes, which must stay whole.
     whole_axis: Attr | None = None
+    reordering: Reordering | None = None
     backward: Backward | None = None
     # What runs instead in a program that has been switched to evaluation, if the inputs that it needs are there.
     # It has the same tensors, and the first few of these attributes.
@@ -174,7 +196,8 @@ class Op:
         if self.backward is None:
             return None
         results = [output for output in self.outputs if output.differentiable]
-        incoming = [Input(f"grad_{o.name}", o.shape, optional=len(results) > 1) for o in results]
+        dtypes = self.inputs[0].dtypes if self.reordering else FLOATS
+        incoming = [Input(f"grad_{o.name}", o.shape, dtypes, optional=len(results) > 1) for o in results]
         saved = [_saved_input(tensor) for tensor in self.backward.saves]
         wanted = {i: Attr(f"grad_{i.name}_dtype", "dtype") for i in self.inputs if i.differentiable}
         layouts = {output.shape: output.channels_last for output in results}
@@ -190,6 +213,7 @@ class Op:
             switches=self.switches,
             shardable=self.shardable,
             whole_axis=self.whole_axis,
+            reordering=self.reordering,
         )
         names = {item.name for group in (gradient.inputs, gradient.attrs, gradient.axes) for item in group}
         return replace(gradient, checks=tuple(check for check in self.checks if check.condition.names() <= names))

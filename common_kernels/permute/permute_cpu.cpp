@@ -1,0 +1,158 @@
+// Copies tile by tile. A tile is a stack of planes, each spanned by the innermost axes of the two tensors.
+#include <utility>
+
+#include "permute/strided_copy.h"
+#include "runtime/launch.h"
+#include "simd/tasks.h"
+#include "simd/vec.h"
+
+namespace lightop::LIGHTOP_ISA {
+namespace {
+
+constexpr int kTileBytes = 32 << 10;
+constexpr int kVectorBytes = 16;
+
+using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
+
+// Part of an axis, with steps in bytes.
+struct Span {
+  int64_t count = 1, source_step = 0, target_step = 0;
+};
+
+// Elements of `a` and `b` in turn, from the low or the high half of each.
+template <int kBytes, int kHalf, int... kByte>
+LIGHTOP_INLINE Bytes interleaved(Bytes a, Bytes b, std::integer_sequence<int, kByte...>) {
+  constexpr auto pick = [](int byte) {
+    return byte / kBytes % 2 * kVectorBytes + kHalf * kVectorBytes / 2 + byte / (2 * kBytes) * kBytes + byte % kBytes;
+  };
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, pick(kByte)...);
+#else
+  return __builtin_shuffle(a, b, Bytes{pick(kByte)...});
+#endif
+}
+
+// A square whose rows are one vector each. Every round of interleaving rotates the bits of an element's index by one.
+template <int kBytes>
+LIGHTOP_INLINE void transpose_square(const char* source, int64_t source_pitch, char* target, int64_t target_pitch) {
+  constexpr int kSide = kVectorBytes / kBytes;
+  constexpr auto kAllBytes = std::make_integer_sequence<int, kVectorBytes>{};
+  Bytes rows[kSide], mixed[kSide];
+#pragma GCC unroll 16
+  for (int row = 0; row < kSide; ++row) std::memcpy(&rows[row], source + row * source_pitch, kVectorBytes);
+#pragma GCC unroll 4
+  for (int round = 1; round < kSide; round *= 2) {
+#pragma GCC unroll 8
+    for (int row = 0; row < kSide / 2; ++row) {
+      mixed[2 * row] = interleaved<kBytes, 0>(rows[row], rows[row + kSide / 2], kAllBytes);
+      mixed[2 * row + 1] = interleaved<kBytes, 1>(rows[row], rows[row + kSide / 2], kAllBytes);
+    }
+#pragma GCC unroll 16
+    for (int row = 0; row < kSide; ++row) rows[row] = mixed[row];
+  }
+#pragma GCC unroll 16
+  for (int row = 0; row < kSide; ++row) std::memcpy(target + row * target_pitch, &rows[row], kVectorBytes);
+}
+
+// The source is dense along `across`, and the target along `along`. The last squares overlap their neighbours.
+template <int kBytes>
+void transpose_plane(const char* source, char* target, Span along, Span across) {
+  constexpr int kSide = kVectorBytes / kBytes;
+  // Rows far apart tend to share a cache set, and would evict one another between visits.
+  alignas(64) char staged[kTileBytes];
+  if (const int64_t row_bytes = across.count * kBytes; along.source_step != row_bytes) {
+    for (int64_t row = 0; row < along.count; ++row) {
+      std::memcpy(staged + row * row_bytes, source + row * along.source_step, row_bytes);
+    }
+    source = staged;
+    along.source_step = row_bytes;
+  }
+  for (int64_t next_column = 0; next_column < across.count; next_column += kSide) {
+    const int64_t column = std::min(next_column, across.count - kSide);
+    for (int64_t next_row = 0; next_row < along.count; next_row += kSide) {
+      const int64_t row = std::min(next_row, along.count - kSide);
+      transpose_square<kBytes>(source + row * along.source_step + column * kBytes, along.source_step,
+                               target + column * across.target_step + row * kBytes, across.target_step);
+    }
+  }
+}
+
+template <int kBytes>
+void copy_plane(const char* source, char* target, Span along, Span across) {
+  constexpr int kLongRun = 64;
+  if (along.source_step == kBytes && along.count * kBytes >= kLongRun) {
+    for (int64_t run = 0; run < across.count; ++run) {
+      std::memcpy(target + run * across.target_step, source + run * across.source_step, along.count * kBytes);
+    }
+    return;
+  }
+  if constexpr (kBytes < kVectorBytes) {
+    if (across.source_step == kBytes && std::min(along.count, across.count) * kBytes >= kVectorBytes) {
+      return transpose_plane<kBytes>(source, target, along, across);
+    }
+  }
+  if (along.count * kBytes < kLongRun && along.count < across.count) std::swap(along, across);
+  for (int64_t outer = 0; outer < across.count; ++outer, source += across.source_step, target += across.target_step) {
+#pragma GCC unroll 4
+    for (int64_t inner = 0; inner < along.count; ++inner) {
+      std::memcpy(target + inner * along.target_step, source + inner * along.source_step, kBytes);
+    }
+  }
+}
+
+// The first two spans make a plane.
+template <int kBytes>
+void copy_box(const char* source, char* target, const Span* spans, int rank) {
+  if (rank == 2) return copy_plane<kBytes>(source, target, spans[0], spans[1]);
+  const Span outer = spans[rank - 1];
+  for (int64_t index = 0; index < outer.count; ++index) {
+    copy_box<kBytes>(source + index * outer.source_step, target + index * outer.target_step, spans, rank - 1);
+  }
+}
+
+template <int kBytes>
+void copy_tile(const StridedCopy& copy, int64_t tile) {
+  const int across = copy.source_order[0] != 0 ? copy.source_order[0] : 1;
+  const char* source = copy.source;
+  char* target = copy.target;
+  Span spans[StridedCopy::kMaxAxes];
+  int rank = 2;
+  for (int index = 0; index < copy.rank; ++index) {
+    const CopyAxis& axis = copy.axes[index];
+    const int64_t first = tile % axis.tiles() * axis.tile_extent;
+    tile /= axis.tiles();
+    const Span span{std::min<int64_t>(axis.tile_extent, axis.extent - first), axis.source_step * kBytes,
+                    axis.target_step * kBytes};
+    source += first * span.source_step;
+    target += first * span.target_step;
+    if (index == 0 || index == across) {
+      spans[index != 0] = span;
+    } else if (span.count > 1) {
+      spans[rank++] = span;
+    }
+  }
+  copy_box<kBytes>(source, target, spans, rank);
+}
+
+void run(StridedCopy copy, const Launch& launch) {
+  copy.choose_tile(kTileBytes / copy.element_bytes);
+  const int64_t tiles = copy.tiles(), tasks = task_count(static_cast<double>(tiles) * kTileBytes, tiles);
+  launch.parallel_for(tasks, [&](int64_t task) {
+    const int64_t first = part_begin(tiles, tasks, task), end = part_begin(tiles, tasks, task + 1);
+    with_constant<1, 2, 4, 8, 16>(copy.element_bytes, [&](auto bytes) {
+      for (int64_t tile = first; tile < end; ++tile) copy_tile<bytes()>(copy, tile);
+    });
+  });
+}
+
+}  // namespace
+
+void permute(const PermuteArgs& args, Launch& launch) {
+  if (!launch.sizing() && args.y.elements() > 0) run(StridedCopy(args), launch);
+}
+
+void permute_backward(const PermuteBackwardArgs& args, Launch& launch) {
+  if (!launch.sizing() && args.grad_x && args.grad_x.elements() > 0) run(StridedCopy(args), launch);
+}
+
+}  // namespace lightop::LIGHTOP_ISA
