@@ -146,6 +146,13 @@ void Inference::match(size_t input, DtypeSet dtypes, Pattern pattern) const {
   bind(tensor, pattern, spare_axes);
 }
 
+void Inference::same_dtype(size_t input, size_t model) const {
+  const Dtype given = call_.input(input).dtype(), wanted = call_.input(model).dtype();
+  if (given == wanted || given == LIGHTOP_NONE || given == LIGHTOP_UNKNOWN || wanted == LIGHTOP_UNKNOWN) return;
+  fail(LIGHTOP_INVALID_TYPE, call_.input_name(input), " must be ", dtype_name(wanted), " like ",
+       call_.input_name(model), ", got ", dtype_name(given));
+}
+
 void Inference::broadcast(size_t input, Pattern target) const {
   const Tensor tensor = call_.input(input);
   lightop_tensor whole;

@@ -41,6 +41,7 @@ class Inference {
   Inference(const Call& call, Mode mode) : call_(call), mode_(mode) {}
 
   void match(size_t input, DtypeSet dtypes, Pattern pattern) const;
+  void same_dtype(size_t input, size_t model) const;
   void broadcast(size_t input, Pattern target) const;
   // For an input that the op writes to.
   void update(size_t input) const;

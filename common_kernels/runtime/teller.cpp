@@ -1,5 +1,6 @@
 #include "runtime/teller.h"
 
+#include "attention/problem.h"
 #include "conv/gpu_coverage.h"
 #include "generated/row_norm_args.h"
 #include "runtime/inference.h"
@@ -86,6 +87,14 @@ Verdict judge(const RowNormArgs& args, int32_t device) {
     return {true, false, "on the CPU, oneDNN's layer norm is faster on many rows of fewer than 64 elements"};
   }
   return kCovered;
+}
+
+Verdict judge(const AttentionArgs& args, int32_t device) {
+  if (device != LIGHTOP_CUDA) return kCovered;
+  const Tensor& first = args.qkv ? args.qkv : args.q;
+  const int64_t depth = extent_if_known(first, 3) / (args.qkv ? 3 : 1);
+  if (suits_tensor_cores(first.dtype(), depth)) return kCovered;
+  return {true, false, "on CUDA attention is fast only in float16 or bfloat16, with heads of up to 128 elements"};
 }
 
 Verdict judge(const ConvArgs& args, int32_t device) {

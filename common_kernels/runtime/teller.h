@@ -23,6 +23,9 @@ Verdict judge(const Args&, int32_t /*device*/) {
 struct RowNormArgs;
 Verdict judge(const RowNormArgs& args, int32_t device);
 
+struct AttentionArgs;
+Verdict judge(const AttentionArgs& args, int32_t device);
+
 struct ConvArgs;
 Verdict judge(const ConvArgs& args, int32_t device);
 

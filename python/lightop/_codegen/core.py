@@ -77,6 +77,8 @@ def _require(check: Check) -> str:
 def _match(op: Op, tensor: Input) -> Iterator[str]:
     index = op.inputs.index(tensor)
     yield f"rule.match({index}, {braces(map(_dtype_constant, tensor.dtypes))}, {_pattern(tensor.shape)});"
+    if tensor.dtype_of:
+        yield f"rule.same_dtype({index}, {[t.name for t in op.inputs].index(tensor.dtype_of.name)});"
     if tensor.broadcasts_to:
         yield f"rule.broadcast({index}, {_pattern(tensor.broadcasts_to)});"
     if tensor.mutable:

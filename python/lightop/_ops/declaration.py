@@ -82,6 +82,8 @@ class Input:
     broadcasts_to: Shape | None = None
     # The kernel gets it with its two axes swapped.
     transposed: bool = False
+    # An earlier input, whose dtype it must have.
+    dtype_of: Input | None = None
 
     @property
     def is_absent(self) -> Expr:
