@@ -12,7 +12,7 @@ HeadRows along_axes(const Tensor& tensor, int batch, int head, int row, int colu
 }
 
 HeadRows rows_of_offsets(const Tensor& relative_bias, int64_t queries) {
-  HeadRows rows = along_axes(relative_bias, -1, 0, -1, 1);
+  HeadRows rows = rows_of_heads(relative_bias);
   rows.data += std::max<int64_t>(queries - 1, 0) * rows.column_bytes;
   rows.row_bytes = -rows.column_bytes;
   return rows;
@@ -37,6 +37,10 @@ HeadRows rows_of_scores(const Tensor& tensor) {
   const int rank = tensor ? tensor.rank() : 0;
   return along_axes(tensor, rank - 4, rank - 3, rank - 2, rank - 1);
 }
+
+int64_t score_extent(const Tensor& tensor, int axis) { return tensor.rank() + axis < 4 ? 1 : tensor.size(axis - 4); }
+
+HeadRows rows_of_heads(const Tensor& tensor) { return along_axes(tensor, -1, 0, -1, 1); }
 
 template <class Args>
 void AttentionProblem::read(const Args& args, const lightop_context& context) {

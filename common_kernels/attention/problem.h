@@ -49,6 +49,10 @@ struct AttentionLayout {
 
 // A mask, a bias or its gradient, with a row for each query and a column for each key.
 HeadRows rows_of_scores(const Tensor& tensor);
+// Its extent along an axis of [batch, heads, queries, keys], which is 1 if it lacks that.
+int64_t score_extent(const Tensor& tensor, int axis);
+// A relative bias or its gradient, with one row for each head.
+HeadRows rows_of_heads(const Tensor& tensor);
 
 struct AttentionProblem {
   AttentionProblem(const AttentionArgs& args, const lightop_context& context);

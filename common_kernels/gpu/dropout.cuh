@@ -12,9 +12,13 @@ struct MaskChunk {
   uint32_t words[kSize / 2];
 
   // Compares in the top half of a word, where the other field cannot change the outcome.
-  LIGHTOP_DEVICE float multiplier(int i, const Dropout& dropout) const {
+  LIGHTOP_DEVICE bool keeps(int i, const Dropout& dropout) const {
     const uint32_t field = i % 2 ? words[i / 2] : words[i / 2] << 16;
-    return field >= dropout.threshold << 16 ? dropout.kept_scale : 0.f;
+    return field >= dropout.threshold << 16;
+  }
+
+  LIGHTOP_DEVICE float multiplier(int i, const Dropout& dropout) const {
+    return keeps(i, dropout) ? dropout.kept_scale : 0.f;
   }
 
   LIGHTOP_DEVICE void apply(const Dropout& dropout, Chunk<kSize>& chunk) const {

@@ -62,6 +62,22 @@ LIGHTOP_DEVICE uint4 load_matrices(uint32_t shared_row) {
   return words;
 }
 
+// The same, with each matrix of 8 by 8 halves transposed.
+LIGHTOP_DEVICE uint4 load_matrices_transposed(uint32_t shared_row) {
+  uint4 words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(shared_row)
+               : "memory");
+  return words;
+}
+
+// Of such a matrix that the warp holds already.
+LIGHTOP_DEVICE uint32_t transpose_matrix(uint32_t word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
+}
+
 // The warp adds the product of 16 rows and 8 columns, each of 32 bytes, to its four sums a lane.
 template <Dtype kDtype, class Sum>
 LIGHTOP_DEVICE void multiply_add(Sum* sums, uint4 a, uint2 b) {

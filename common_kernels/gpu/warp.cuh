@@ -24,6 +24,13 @@ LIGHTOP_DEVICE float first_of_lanes(float value, int lanes = kWarpSize) {
 
 LIGHTOP_DEVICE uint32_t own_lane_value(uint32_t value) { return __shfl_sync(kWholeWarp, value, thread_in_block()); }
 
+// The first of a group gets the last one's value.
+LIGHTOP_DEVICE float from_previous_lane(int lanes, float value) {
+  return __shfl_sync(kWholeWarp, value, lane_id() + lanes - 1, lanes);
+}
+
+LIGHTOP_DEVICE bool in_any_lane(bool condition) { return __any_sync(kWholeWarp, condition); }
+
 // Sums several values at once, so that their shuffles overlap.
 template <class... Floats>
 LIGHTOP_DEVICE void sum_over_lanes(int lanes, Floats&... values) {

@@ -59,6 +59,7 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
   return bytes;
 }
 inline int atomicAdd(int* total, int addend) { return (*total += addend) - addend; }
+inline void atomicAdd(float* total, float addend) { *total += addend; }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __frcp_rn(float x) { return 1 / x; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
@@ -72,6 +73,10 @@ T __shfl_sync(unsigned, T value, int lane, int width = emulator::kLanes) {
 template <class T>
 T __shfl_xor_sync(unsigned mask, T value, int distance) {
   return __shfl_sync(mask, value, emulator::own_lane() ^ distance);
+}
+inline bool __any_sync(unsigned, bool condition) {
+  const emulator::LaneWords* lanes = emulator::share({condition});
+  return std::any_of(lanes, lanes + emulator::kLanes, [](const auto& words) { return words[0]; });
 }
 inline void __syncwarp() { emulator::exchange(0, 0); }
 inline void __syncthreads() { emulator::sync_block(0, blockDim.x * blockDim.y); }

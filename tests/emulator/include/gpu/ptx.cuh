@@ -44,6 +44,18 @@ inline uint4 load_matrices(uint32_t shared_row) {
   return {rows[0][word], rows[8][word], rows[16][word], rows[24][word]};
 }
 
+inline uint32_t transpose_matrix(uint32_t word) {
+  const emulator::LaneWords* lanes = emulator::share({word});
+  const int row = emulator::own_lane() % 4 * 2, column = emulator::own_lane() / 4;
+  auto half = [&](int own_row) { return lanes[4 * own_row + column / 2][0] >> column % 2 * 16 & 0xFFFF; };
+  return half(row) | half(row + 1) << 16;
+}
+
+inline uint4 load_matrices_transposed(uint32_t shared_row) {
+  const uint4 words = load_matrices(shared_row);
+  return {transpose_matrix(words.x), transpose_matrix(words.y), transpose_matrix(words.z), transpose_matrix(words.w)};
+}
+
 template <Dtype kDtype>
 auto dot_of_words(uint32_t a, uint32_t b) {
   if constexpr (kDtype == LIGHTOP_INT8) {

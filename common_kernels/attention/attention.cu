@@ -1,0 +1,97 @@
+// Chooses attention's GPU kernels, and lays out their workspace.
+#include "attention/gpu_plan.h"
+#include "gpu/launch.cuh"
+
+namespace lightop::gpu {
+namespace {
+
+void prepare_tiles(AttentionPlan& plan, Launch& launch) {
+  auto is_aligned = [&](const HeadRows& rows) { return has_whole_chunks(rows, plan.depth); };
+  plan.operands_are_aligned = is_aligned(plan.q) && is_aligned(plan.k) && is_aligned(plan.v);
+  plan.bias_is_aligned = plan.bias.dtype == plan.y.dtype && has_whole_chunks(plan.bias, 0);
+  if (!plan.relative_bias) return;
+  plan.relative_table = launch.take<float>(plan.heads * plan.table_width());
+  if (!launch.sizing()) enqueue_relative_table(plan, launch);
+}
+
+// The logits' gradient goes straight to a bias of their own shape and dtype. Any other needs the returned sum.
+BroadcastSum route_bias_gradient(AttentionBackwardPlan& plan, const Tensor& grad_bias, Launch& launch) {
+  if (!grad_bias) return {};
+  const int64_t rows = plan.query_rows();
+  BroadcastSum sum{{}, rows_of_scores(grad_bias), {plan.batch, plan.heads, plan.queries}, {}, plan.keys};
+  int64_t pitch = plan.keys;
+  if (grad_bias.dtype() == plan.y.dtype && grad_bias.rows() == rows) {
+    plan.grad_logits = sum.target;
+    sum = {};
+  } else {
+    for (int axis = 0; axis < 3; ++axis) sum.target_extents[axis] = score_extent(grad_bias, axis);
+    pitch = round_up(plan.keys, kPatch);
+    const int64_t row_bytes = 2 * pitch, head_bytes = plan.queries * row_bytes;
+    plan.grad_logits = sum.source = {
+        launch.take<char>(rows * row_bytes), plan.heads * head_bytes, head_bytes, row_bytes, 2, plan.y.dtype};
+  }
+  plan.grad_logits_are_aligned = has_whole_chunks(plan.grad_logits, 0);
+  if (plan.causal) fill_zero(plan.grad_logits.data, 2 * rows * pitch, launch);  // hidden patches are never visited
+  return sum;
+}
+
+// Only as many blocks as keep the device busy have partial rows, so that memory is linear in the length.
+BroadcastSum route_relative_gradient(AttentionBackwardPlan& plan, const Tensor& grad_relative_bias, Launch& launch) {
+  constexpr int kBlocksPerMultiprocessor = 4;
+  const int64_t tiles = plan.blocks_per_head = plan.batch * ceil_div(plan.queries, kBlockRows);
+  if (!grad_relative_bias) return {};
+  const int64_t most = ceil_div(int64_t{kBlocksPerMultiprocessor} * device_of(launch).multiprocessors, plan.heads);
+  plan.blocks_per_head = ceil_div(tiles, ceil_div(tiles, most));
+  const int64_t rows = plan.blocks_per_head * kPatchWarps, row_bytes = plan.table_width() * sizeof(float);
+  char* partials = launch.take<char>(plan.heads * rows * row_bytes);
+  plan.relative_partials = reinterpret_cast<float*>(partials);
+  return {{partials, 0, rows * row_bytes, row_bytes, sizeof(float), LIGHTOP_FLOAT32},
+          rows_of_heads(grad_relative_bias),
+          {1, plan.heads, rows},
+          {1, plan.heads, 1},
+          plan.offsets(),
+          plan.padded_queries() - plan.queries};
+}
+
+}  // namespace
+
+void attention(const AttentionArgs& args, Launch& launch) {
+  AttentionPlan plan(args, launch.context());
+  if (plan.query_rows() == 0) return;
+  if (plan.uses_tensor_cores()) prepare_tiles(plan, launch);
+  if (!launch.sizing()) (plan.uses_tensor_cores() ? enqueue_tiled_forward : enqueue_baseline_forward)(plan, launch);
+}
+
+void attention_backward(const AttentionBackwardArgs& args, Launch& launch) {
+  AttentionBackwardPlan plan(args, launch.context());
+  if (plan.query_rows() == 0 || plan.keys == 0) {
+    for (const Tensor& grad :
+         {args.grad_q, args.grad_k, args.grad_v, args.grad_qkv, args.grad_bias, args.grad_relative_bias}) {
+      fill_zero(grad, launch);
+    }
+    return;
+  }
+  // A bias that is the same for all keys changes no probability.
+  const bool bias_is_idle = args.grad_bias && args.grad_bias.width() == 1;
+  const Tensor grad_bias = bias_is_idle ? Tensor() : args.grad_bias;
+  plan.facts = launch.take<QueryFacts>(plan.batch * plan.heads * plan.padded_queries());
+  BroadcastSum sums[2] = {};
+  if (plan.uses_tensor_cores()) {
+    sums[0] = route_relative_gradient(plan, args.grad_relative_bias, launch);
+    sums[1] = route_bias_gradient(plan, grad_bias, launch);
+    prepare_tiles(plan, launch);
+  }
+  if (launch.sizing()) return;
+
+  if (bias_is_idle) fill_zero(args.grad_bias, launch);
+  enqueue_query_facts(plan, launch);
+  if (!plan.uses_tensor_cores()) return enqueue_baseline_backward(plan, grad_bias, args.grad_relative_bias, launch);
+  plan.operands_are_aligned &= has_whole_chunks(plan.grad.y, plan.depth);
+  if (plan.grad.k || plan.grad.v) enqueue_key_gradients(plan, launch);
+  if (plan.grad.q || grad_bias || args.grad_relative_bias) enqueue_query_gradients(plan, launch);
+  for (const BroadcastSum& sum : sums) {
+    if (sum.target) enqueue_broadcast_sum(sum, launch);
+  }
+}
+
+}  // namespace lightop::gpu

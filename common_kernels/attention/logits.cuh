@@ -1,0 +1,200 @@
+// A patch's logits and dropout mask, which all three tiled kernels make alike.
+#pragma once
+
+#include "attention/bands.cuh"
+#include "gpu/dropout.cuh"
+
+namespace lightop::gpu {
+
+// Where a warp's patch begins.
+struct Corner {
+  LIGHTOP_DEVICE int lane_query() const { return query + first_lane_query(); }
+  LIGHTOP_DEVICE int lane_key() const { return key + first_lane_key(); }
+  LIGHTOP_DEVICE char* lane_address(const HeadRows& scores) const {
+    return scores.address(sample, head, lane_query(), lane_key());
+  }
+  // The index, in a table over relative positions, of the patch's last query and first key. A multiple of 32.
+  LIGHTOP_DEVICE int first_diagonal(const AttentionPlan& plan) const {
+    return key - query + static_cast<int>(plan.padded_queries()) - kPatch;
+  }
+  LIGHTOP_DEVICE bool is_inside(const AttentionPlan& plan) const {
+    return query + kPatch <= static_cast<int>(plan.queries) && key + kPatch <= static_cast<int>(plan.keys);
+  }
+  LIGHTOP_DEVICE bool sees_any_key(const AttentionPlan& plan) const {
+    return query < static_cast<int>(plan.queries) && key < plan.visible_keys(query + kPatch - 1);
+  }
+  // Those of one of the lane's rows that lie within the scores.
+  LIGHTOP_DEVICE ElementSet existing_keys(int row, const AttentionPlan& plan) const {
+    const int keys = lane_query() + row < static_cast<int>(plan.queries) ? plan.keys : 0;
+    return elements_within<kChunk>(lane_key(), keys);
+  }
+
+  int64_t sample, head;
+  int query, key;
+};
+
+// A lane's 11 diagonals, and one more to make whole float4s.
+constexpr int kLaneDiagonals = 12;
+LIGHTOP_DEVICE int first_lane_diagonal() { return first_lane_key() - first_lane_query() + kPatch - kLaneRows; }
+LIGHTOP_DEVICE constexpr int diagonal_of(int row, int column) { return column - row + kLaneRows - 1; }
+
+static __device__ __noinline__ ElementSet unmasked_among(ElementSet keys, const char* mask, int64_t column_bytes) {
+  if (keys == kAllElements<kChunk> && column_bytes == 1 && is_aligned(mask, kChunk)) {
+    const uint2 bytes = *reinterpret_cast<const uint2*>(mask);
+    if ((bytes.x | bytes.y) == 0) return keys;
+  }
+  ElementSet hidden = 0;
+  unrolled<kChunk>([&](int i) { hidden |= (keys >> i & 1 && mask[i * column_bytes]) << i; });
+  return keys & ~hidden;
+}
+
+LIGHTOP_DEVICE void hide_keys(Patch& logits, const Corner& corner, const AttentionPlan& plan) {
+  if (!plan.masked_out && corner.key + kPatch <= plan.visible_keys(corner.query)) return;
+  ElementSet unmasked = kAllElements<kChunk>;
+  unrolled<kLaneRows>([&](int row) {
+    const HeadRows& mask = plan.masked_out;
+    if (mask && (row == 0 || mask.row_bytes != 0)) {
+      unmasked = unmasked_among(corner.existing_keys(row, plan), corner.lane_address(mask) + row * mask.row_bytes,
+                                mask.column_bytes);
+    }
+    const ElementSet seen =
+        unmasked & elements_within<kChunk>(corner.lane_key(), plan.visible_keys(corner.lane_query() + row));
+    if (seen == kAllElements<kChunk>) return;
+    unrolled<kChunk>([&](int column) { logits(row, column) = seen >> column & 1 ? logits(row, column) : -INFINITY; });
+  });
+}
+
+template <Dtype kDtype, int kDepth>
+LIGHTOP_DEVICE Patch logits_of(const Corner& corner, uint32_t query_band, uint32_t key_band,
+                               const AttentionPlan& plan) {
+  // The usual bias is on its way while the tensor cores work.
+  const bool loads_early = plan.bias_is_aligned && corner.is_inside(plan);
+  RawChunk<kChunk> early[kLaneRows];
+  if (loads_early) {
+    const char* first = plan.bias.address(corner.sample, corner.head, corner.lane_query()) + 2 * corner.lane_key();
+    unrolled<kLaneRows>([&](int row) { early[row] = load_whole<kChunk>(first + row * plan.bias.row_bytes, kDtype); });
+  }
+  Patch logits = Bands<kDtype, kDepth>::dot_rows(query_band, key_band);
+
+  auto add_bias = [&](int row, const Chunk<kChunk>& bias) {
+    unrolled<kChunk>([&](int column) { logits(row, column) = fmaf(logits(row, column), plan.scale, bias[column]); });
+  };
+  if (loads_early) {
+    unrolled<kLaneRows>([&](int row) { add_bias(row, unpack(early[row], kDtype)); });
+  } else if (const HeadRows& bias = plan.bias) {
+    unrolled<kLaneRows>([&](int row) {
+      add_bias(row, load_any_chunk(corner.lane_address(bias) + row * bias.row_bytes, bias.column_bytes, bias.dtype,
+                                   corner.existing_keys(row, plan)));
+    });
+  }
+  const float scale = plan.bias ? 1 : plan.scale;
+  if (plan.relative_bias) {
+    const float* table = plan.relative_table + corner.head * plan.table_width();
+    const auto diagonals = load_floats<kLaneDiagonals>(table + corner.first_diagonal(plan) + first_lane_diagonal());
+    logits.for_each(
+        [&](int row, int column, float& logit) { logit = fmaf(logit, scale, diagonals[diagonal_of(row, column)]); });
+  } else if (scale != 1) {
+    logits.for_each([&](int, int, float& logit) { logit *= scale; });
+  }
+  hide_keys(logits, corner, plan);
+  return logits;
+}
+
+static __device__ __noinline__ MaskChunk<kChunk> straddling_mask(uint64_t first, uint64_t seed) {
+  return unaligned_mask(first, seed);
+}
+
+// Calls drop(row, column) for each element that dropout zeroes. It must be cheap enough to be predicated.
+template <class Drop>
+LIGHTOP_DEVICE void for_each_dropped(const Corner& corner, uint64_t seed, const AttentionPlan& plan, Drop drop) {
+  if (!plan.dropout.active) return;
+  const uint64_t first = plan.mask_index(corner.sample, corner.head, corner.lane_query()) + corner.lane_key();
+  auto apply = [&](int row, const MaskChunk<kChunk>& mask) {
+    unrolled<kChunk>([&](int column) {
+      if (!mask.keeps(column, plan.dropout)) drop(row, column);
+    });
+  };
+  if (plan.keys % kChunk == 0) {
+    const uint32_t row_blocks = plan.keys / kChunk;
+    unrolled<kLaneRows>([&](int row) { apply(row, aligned_mask<kChunk>(first / kChunk + row * row_blocks, seed)); });
+  } else {
+    unrolled<kLaneRows>([&](int row) { apply(row, straddling_mask(first + row * plan.keys, seed)); });
+  }
+}
+
+// A patch as backward makes it again.
+template <Dtype kDtype, int kDepth>
+struct RecalledPatch {
+  LIGHTOP_DEVICE RecalledPatch(const Corner& corner, uint32_t q, uint32_t k, uint64_t seed,
+                               const AttentionBackwardPlan& plan) {
+    const QueryFacts* stored = plan.facts_of(corner.sample, corner.head, corner.lane_query());
+    unrolled<kLaneRows>([&](int row) { facts[row] = stored[row]; });
+    probabilities = logits_of<kDtype, kDepth>(corner, q, k, plan);
+    probabilities.for_each(
+        [&](int row, int, float& value) { value = exp_below(value, facts[row].peak, facts[row].log2_share); });
+    for_each_dropped(corner, seed, plan,
+                     [&](int row, int column) { probabilities(row, column) = -probabilities(row, column); });
+  }
+
+  // Without dropout's scale.
+  LIGHTOP_DEVICE PackedPatch kept_probabilities() {
+    return PackedPatch::of(kDtype, [&](int row, int column) { return kept(row, column); });
+  }
+
+  LIGHTOP_DEVICE Patch grad_logits(uint32_t grad_y, uint32_t v, const AttentionPlan& plan) {
+    Patch grads = Bands<kDtype, kDepth>::dot_rows(grad_y, v);
+    grads.for_each([&](int row, int column, float& grad) {
+      const float probability = probabilities(row, column), mean = facts[row].mean_grad;
+      grad = fabsf(probability) * (probability < 0 ? -mean : fmaf(grad, plan.dropout.kept_scale, -mean));
+    });
+    return grads;
+  }
+
+ private:
+  LIGHTOP_DEVICE float kept(int row, int column) {
+    return probabilities(row, column) < 0 ? 0 : probabilities(row, column);
+  }
+
+  QueryFacts facts[kLaneRows];
+  Patch probabilities;  // negated where dropped, which spares registers for the mask
+};
+
+// A block's queries, which stay in shared memory while the keys and values stream past.
+struct QueryTile {
+  // Later queries see more keys, so they start first.
+  LIGHTOP_DEVICE QueryTile(int64_t head, int64_t index, const AttentionPlan& plan) {
+    const int tiles = ceil_div(plan.queries, kBlockRows);
+    first = (tiles - 1 - index % tiles) * kBlockRows;
+    corner = {index / tiles, head, first + static_cast<int>(threadIdx.x) / kWarpSize * kPatch, 0};
+  }
+
+  LIGHTOP_DEVICE BandRows of_block(const HeadRows& tensor, const AttentionPlan& plan) const {
+    return {tensor, corner.sample, corner.head, first, plan.queries};
+  }
+  LIGHTOP_DEVICE BandRows of_warp(const HeadRows& tensor, const AttentionPlan& plan) const {
+    return {tensor, corner.sample, corner.head, corner.query, plan.queries};
+  }
+
+  // Calls use(k, v) at each corner from which the warp sees a key.
+  template <class Bands, class Use>
+  LIGHTOP_DEVICE void sweep_keys(const Stream& stream, uint32_t shared, const AttentionPlan& plan, Use use) {
+    const int64_t kv_head = corner.head / plan.group;
+    int next_key = 0;
+    auto fetch = [&](uint32_t stage) {
+      Bands::template fetch<Side::kKeys>(stage, {plan.k, corner.sample, kv_head, next_key, plan.keys}, plan);
+      Bands::template fetch<Side::kKeys>(stage + Bands::kBytes, {plan.v, corner.sample, kv_head, next_key, plan.keys},
+                                         plan);
+      next_key += kPatch;
+    };
+    stream.run(shared, ceil_div(plan.visible_keys(first + kBlockRows - 1), kPatch), fetch, [&](uint32_t stage) {
+      if (!corner.sees_any_key(plan)) return;
+      use(stage, stage + Bands::kBytes);
+      corner.key += kPatch;
+    });
+  }
+
+  int first;
+  Corner corner;
+};
+
+}  // namespace lightop::gpu

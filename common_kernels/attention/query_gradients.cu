@@ -1,0 +1,134 @@
+// The gradients of q and of both biases, on tensor cores. A block keeps its queries, and the keys stream past.
+#include "attention/logits.cuh"
+
+namespace lightop::gpu {
+namespace {
+
+// Sums a warp's patches along their diagonals, as it moves along the keys.
+//
+// Four lanes hold the same queries. They join their sums into 32 consecutive diagonals, and lay those in a ring of
+// their own, each group 4 further back than the last. Each step completes 32 places of all eight rings.
+class DiagonalSums {
+  static constexpr int kRings = kPatch / kLaneRows, kRingSize = 2 * kPatch;
+  static constexpr int kOverhang = kLaneRows - 1;  // of a lane's diagonals, past its 8 keys
+
+ public:
+  static constexpr int kBytes = kRings * kRingSize * sizeof(float);
+
+  LIGHTOP_DEVICE DiagonalSums(uint32_t rings, float* totals) : rings_(rings), totals_(totals) {}
+
+  LIGHTOP_DEVICE void start() {
+    for (int offset = lane_id() * 16; offset < kBytes; offset += kWarpSize * 16)
+      *shared_at<float4>(rings_ + offset) = {};
+  }
+
+  // The warp must have synchronised since the last call.
+  LIGHTOP_DEVICE void add(Patch& patch, int first_diagonal) {
+    float sums[kLaneDiagonals];
+    unrolled<kLaneDiagonals>([&](int i) { sums[i] = -0.f; });
+    patch.for_each([&](int row, int column, float value) { sums[diagonal_of(row, column)] += value; });
+    // The last lane's overhang belongs to the first lane's next patch.
+    unrolled<kOverhang>([&](int i) {
+      const float passed = from_previous_lane(4, sums[kChunk + i]);
+      sums[i] += first_lane_key() == 0 ? carried_[i] : passed;
+      carried_[i] = passed;
+    });
+    auto address = [&](int ring, int diagonal) {
+      return rings_ + (ring * kRingSize + ((first_diagonal + diagonal) & (kRingSize - 1))) * sizeof(float);
+    };
+    unrolled<2>([&](int half) {
+      const float* four = sums + 4 * half;
+      *shared_at<float4>(address(lane_id() / 4, first_lane_diagonal() + 4 * half)) = {four[0], four[1], four[2],
+                                                                                      four[3]};
+    });
+    __syncwarp();
+    float total = 0;
+    unrolled<kRings>([&](int ring) { total += *shared_at<float>(address(ring, lane_id())); });
+    // No other thread ever adds here. The atomic only spares waiting for the old value.
+    atomicAdd(totals_ + first_diagonal + lane_id(), total);
+  }
+
+  LIGHTOP_DEVICE void finish(int first_diagonal) {
+    Patch nothing;
+    add(nothing, first_diagonal);
+  }
+
+ private:
+  uint32_t rings_;
+  float* totals_;
+  float carried_[kOverhang] = {};
+};
+
+static __device__ __noinline__ void store_any_chunk(char* address, ElementSet elements, uint4 words) {
+  store_some(address, LIGHTOP_FLOAT16, elements, RawChunk<kChunk>{{words.x, words.y, words.z, words.w}});
+}
+
+LIGHTOP_DEVICE void store_patch(const PackedPatch& patch, const Corner& corner, const AttentionBackwardPlan& plan) {
+  const HeadRows& target = plan.grad_logits;
+  char* first = target.address(corner.sample, corner.head, corner.lane_query()) + 2 * corner.lane_key();
+  const bool is_whole = plan.grad_logits_are_aligned && corner.is_inside(plan);
+  unrolled<kLaneRows>([&](int row) {
+    const uint32_t* words = patch.words[row];
+    if (is_whole) {
+      store_words<4>(first + row * target.row_bytes, words);
+    } else {
+      store_any_chunk(first + row * target.row_bytes, corner.existing_keys(row, plan),
+                      {words[0], words[1], words[2], words[3]});
+    }
+  });
+}
+
+template <Dtype kDtype, int kDepth>
+__global__ void __launch_bounds__(kPatchThreads, kDepth <= 32 ? 3 : 2)
+    sweep_for_queries(const __grid_constant__ AttentionBackwardPlan plan, const Stream stream) {
+  using Bands = gpu::Bands<kDtype, kDepth>;
+  constexpr int kKeptBytes = kPatchWarps * Bands::kBytes;
+  const int warp = threadIdx.x / kWarpSize;
+  const uint32_t shared = pinned_address(ptx::dynamic_shared_memory());
+  const uint32_t q = shared + warp * Bands::kBytes, grad_y = q + kKeptBytes;
+  const uint64_t seed = plan.dropout.seed();
+  const int64_t tiles_per_head = plan.batch * ceil_div(plan.queries, kBlockRows);
+  for_each_block_task(plan.heads * plan.blocks_per_head, [&](int64_t task) {
+    float* const partials = plan.relative_partials + (task * kPatchWarps + warp) * plan.table_width();
+    if (plan.relative_partials) {
+      for (int place = lane_id(); place < plan.table_width(); place += kWarpSize) partials[place] = 0;
+    }
+#pragma unroll 1
+    for (int64_t index = task % plan.blocks_per_head; index < tiles_per_head; index += plan.blocks_per_head) {
+      QueryTile tile(task / plan.blocks_per_head, index, plan);
+      const Corner& corner = tile.corner;
+      Bands::template fetch_for_each_warp<Side::kQueries>(shared, tile.of_block(plan.q, plan), plan);
+      Bands::template fetch_for_each_warp<Side::kQueries>(shared + kKeptBytes, tile.of_block(plan.grad.y, plan), plan);
+      DiagonalSums diagonals(shared + 2 * kKeptBytes + warp * DiagonalSums::kBytes, partials);
+      if (plan.relative_partials) diagonals.start();
+
+      Sums<kDepth> grad_q;
+      tile.sweep_keys<Bands>(stream, shared, plan, [&](uint32_t k, uint32_t v) {
+        Patch grads = RecalledPatch<kDtype, kDepth>(corner, q, k, seed, plan).grad_logits(grad_y, v, plan);
+        if (plan.relative_partials) diagonals.add(grads, corner.first_diagonal(plan));
+        const PackedPatch packed = PackedPatch::of(kDtype, grads);
+        if (plan.grad_logits) store_patch(packed, corner, plan);
+        Bands::add_weighted_rows(grad_q, packed, k);
+      });
+
+      if (plan.relative_partials) diagonals.finish(corner.first_diagonal(plan));
+      if (plan.grad.q) {
+        auto scale = [&](int) { return plan.scale; };
+        Bands::template store<Side::kQueries>(grad_q, scale, q, tile.of_warp(plan.grad.q, plan), plan.depth);
+      }
+      __syncthreads();
+    }
+  });
+}
+
+}  // namespace
+
+void enqueue_query_gradients(const AttentionBackwardPlan& plan, const Launch& launch) {
+  const int ring_bytes = plan.relative_partials ? kPatchWarps * DiagonalSums::kBytes : 0;
+  with_bands(plan, [&](auto dtype, auto depth) {
+    const Stream stream(Bands<dtype, depth>::kBytes, 2, ring_bytes, launch);
+    enqueue<sweep_for_queries<dtype, depth>>(stream.grid(plan.heads * plan.blocks_per_head), launch, plan, stream);
+  });
+}
+
+}  // namespace lightop::gpu
