@@ -21,7 +21,7 @@ struct OwnPacks {
     uint32_t rest[kPacks];
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
-      rest[i] = min<int>(threadIdx.x + i * kTileThreads, walk.packs - 1);
+      rest[i] = min(static_cast<int>(threadIdx.x) + i * kTileThreads, walk.packs - 1);
       offsets[i] = 0;
       shared[i] = shared_base;
     }

@@ -213,6 +213,21 @@ def check_graph_training_on_a_loss(name):
     np.testing.assert_allclose(losses(SPLIT(int(name == "loss_ctc")), SPLIT(0)), whole, rtol=1e-5)
 
 
+def check_permute(axis, dims):
+    values = np.arange(np.prod(SHAPE)).reshape(SHAPE)
+    x = distributed(values, SPLIT(axis)).requires_grad_()
+    incoming = []
+    x.register_hook(lambda grad: incoming.append(grad.sbp))
+    y = ops.permute(x, dims)
+    y.backward(y.detach())
+    assert y.sbp == (SPLIT(dims.index(axis)),)
+    assert incoming == [x.sbp]
+    np.testing.assert_array_equal(y.numpy(), values.transpose(dims))
+    np.testing.assert_array_equal(x.grad.numpy(), values)
+
+
+for each_axis, each_order in itertools.product(range(3), itertools.permutations(range(3))):
+    check_permute(each_axis, each_order)
 for each_spec in SPECS.values():
     for each_axis, each_form in itertools.product((0, 1, 2, None), each_spec.forms):
         check_op(each_spec, each_axis, each_form)

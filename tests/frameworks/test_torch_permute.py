@@ -1,0 +1,55 @@
+"""permute with what only PyTorch has: symbolic shapes, complex gradients, 16 axes and a GPU."""
+
+import pytest
+import torch
+
+import lightop.torch as ops
+
+
+def test_opcheck(device):
+    x = torch.randn(2, 3, 4, device=device)
+    torch.library.opcheck(torch.ops.lightop.permute.default, (x.clone().requires_grad_(), 0x102))
+    torch.library.opcheck(torch.ops.lightop.permute_backward.default, (x, 0x102, x.dtype))
+
+
+def test_the_result_is_a_dense_copy(device):
+    x = torch.randn(4, 6, device=device).t()
+    for dims in ((0, 1), (1, 0)):
+        y = ops.permute(x, dims)
+        assert y.is_contiguous()
+        assert y.data_ptr() != x.data_ptr()
+
+
+def test_one_graph_serves_all_sizes(device):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: ops.permute(x, (2, 0, 1)), fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled(torch.randn(2, 3, 4, device=device))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        x = torch.randn(7, 5, 6, device=device)
+        assert torch.equal(compiled(x), x.permute(2, 0, 1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex64, torch.complex128], ids=str)
+def test_wide_gradients_and_lazy_conjugates(device, dtype):
+    x = torch.randn(2, 3, 4, dtype=dtype, device=device, requires_grad=True)
+    y, grad = ops.permute(x.conj(), (1, 2, 0)), torch.randn(3, 4, 2, dtype=dtype, device=device)
+    assert torch.equal(y, x.conj().permute(1, 2, 0))
+    assert torch.equal(torch.autograd.grad(y, x, grad)[0], grad.permute(2, 0, 1).conj())
+
+
+def test_sixteen_axes_and_no_more(device):
+    x, dims = torch.randn((2,) * 16, device=device, requires_grad=True), (*range(1, 8), 0, *range(9, 16), 8)
+    y = ops.permute(x, dims)
+    assert torch.equal(y, x.permute(dims))
+    assert torch.equal(torch.autograd.grad(y, x, y)[0], x)
+    with pytest.raises(ValueError, match="x must have at most 16 axes, got 17"):
+        ops.permute(x[None], range(17))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("shape", [(3, (1 << 30) + 1), (46349, 46351)], ids=str)
+def test_past_two_to_the_31(device, shape):
+    x = torch.randint(256, shape, dtype=torch.uint8, device=device)
+    y = ops.permute(x, (1, 0))
+    assert torch.equal(y, x.t())
+    assert torch.equal(ops.permute(y, (1, 0)), x)
