@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(kPatchThreads, kDepth <= 64 ? 3 : 2)
     Bands::template store<Side::kQueries>(softmax.weighted, normaliser, q, tile.of_warp(plan.y, plan), plan.depth);
     unrolled<kLaneRows>([&](int row) {
       const int query = corner.lane_query() + row;
-      if (plan.stats && lane_id() % kLanesPerRow == row && query < plan.queries) {
+      if (plan.stats && first_lane_key() == 0 && query < plan.queries) {
         save_stats(plan, corner.sample, corner.head, query, softmax.peaks[row], totals[row]);
       }
     });
