@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 from harness import drivers
 from harness.arrays import FLOATS, LAYOUTS, Array
 from harness.cases import assert_same_bits, check
-from harness.specs import INFERENCE_SPECS, SPECS, losses
+from harness.specs import INFERENCE_SPECS, SPECS, attention, losses
 from lightop._ops import FORWARD_OPS
 
 each_op = pytest.mark.parametrize("spec", SPECS.values(), ids=str)
 
 
 def test_every_declared_op_has_a_spec():
-    assert {op.name.removesuffix("_eval") for op in FORWARD_OPS if op.backward} == set(SPECS) | losses.OP_NAMES
+    assert {op.name.removesuffix("_eval") for op in FORWARD_OPS if op.backward} == set(SPECS) | losses.OP_NAMES | attention.OP_NAMES
     assert {op.name for op in FORWARD_OPS if not op.backward} == set(INFERENCE_SPECS)
 
 

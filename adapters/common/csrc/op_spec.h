@@ -50,9 +50,10 @@ struct GradientSpec {
 
 // Where a tensor has some axes.
 struct Place {
-  // A tensor that broadcasts lines up with the reference at the last axis, and may lack any of them.
+  // A tensor that broadcasts may lack any of them. Its place is that of the last of them, from the end.
+  // One with groups has a shorter axis there, each of whose positions serves an equal run of the reference's.
   // One that is reordered has them in the order that an attribute holds, and one that is restored undoes that.
-  enum Kind { kNowhere, kAt, kBroadcasts, kReordered, kRestored } kind;
+  enum Kind { kNowhere, kAt, kBroadcasts, kGroups, kReordered, kRestored } kind;
   union {
     int first_axis;  // from the end, if negative
     int order_attr;

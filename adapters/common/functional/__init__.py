@@ -3,6 +3,7 @@
 This package is installed under each adapter, where `.._backend` is that framework's side of it.
 """
 
+from ._attention import attention, fused_self_attention
 from ._channel_norm import bn_act, bn_relu, celu_gn, gn_silu, groupnorm
 from ._conv import conv2d_bias_act
 from ._elementwise import add_dropout, bias_dropout_add, bias_gelu, bias_swiglu, droppath, geglu, swiglu
@@ -26,6 +27,7 @@ from ._softmax import log_softmax, scale_mask_softmax_dropout, softmax
 __all__ = [
     "ExpertWeights",
     "add_dropout",
+    "attention",
     "bias_dropout_add",
     "bias_gelu",
     "bias_swiglu",
@@ -35,6 +37,7 @@ __all__ = [
     "conv2d_bias_act",
     "droppath",
     "fused_experts",
+    "fused_self_attention",
     "geglu",
     "gemm_w8a8",
     "gn_silu",

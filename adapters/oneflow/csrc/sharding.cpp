@@ -7,11 +7,12 @@ namespace {
 
 int from_start(int axis, int rank) { return axis < 0 ? axis + rank : axis; }
 
-// The axis of `tensor` that matches the `index`-th of a run in `reference`, or kNone.
-int matching_axis(const lightop_tensor& tensor, Place place, const lightop_tensor& reference, Place run, int index) {
-  if (place.kind == Place::kAt) return from_start(place.first_axis, tensor.rank) + index;
-  const int axis = from_start(run.first_axis, reference.rank) + index - (reference.rank - tensor.rank);
-  return place.kind == Place::kBroadcasts && axis >= 0 && tensor.shape[axis] != 1 ? axis : kNone;
+// The axis of `tensor` that matches the `index`-th of a run of `count`, or kNone.
+int matching_axis(const lightop_tensor& tensor, Place place, int index, int count) {
+  if (place.kind == Place::kNowhere) return kNone;
+  const int axis =
+      from_start(place.first_axis, tensor.rank) + index - (place.kind == Place::kBroadcasts ? count - 1 : 0);
+  return place.kind == Place::kAt || (axis >= 0 && tensor.shape[axis] != 1) ? axis : kNone;
 }
 
 // The same where an op moves axes. Each has four bits of `order`.
@@ -22,13 +23,24 @@ int moved_axis(Place place, uint64_t order, int index) {
   return axis;
 }
 
-void add_signature(Frame& frame, const ShardSpec& shard, int index, user_op::SbpContext* context) {
+// Whether each rank would get just the groups that its part of the axis needs. Any levels of a mesh may split it.
+bool keeps_groups_whole(Frame& frame, const ShardSpec& shard, int64_t extent, int64_t ranks) {
+  for (size_t i = 0; i < shard.inputs.size(); ++i) {
+    const lightop_tensor& tensor = frame.input(i);
+    if (shard.inputs[i].kind != Place::kGroups || tensor.dtype == LIGHTOP_NONE) continue;
+    const int64_t groups = tensor.shape[from_start(shard.inputs[i].first_axis, tensor.rank)];
+    if (groups != 1 && groups != extent && groups % ranks != 0) return false;
+  }
+  return true;
+}
+
+void add_signature(Frame& frame, const ShardSpec& shard, int index, int count, user_op::SbpContext* context) {
   const OpSpec& op = frame.op();
   auto axis_of = [&](const lightop_tensor& tensor, Place place) {
     if (place.kind == Place::kReordered || place.kind == Place::kRestored) {
       return moved_axis(place, frame.attr(place.order_attr).integer, index);
     }
-    return matching_axis(tensor, place, frame.input(shard.reference), shard.inputs[shard.reference], index);
+    return matching_axis(tensor, place, index, count);
   };
   auto signature = context->NewBuilder();
   for (size_t i = 0; i < op.inputs.size(); ++i) {
@@ -63,8 +75,11 @@ of::Maybe<void> list_signatures(const OpSpec& op, user_op::SbpContext* context) 
     const int rank = frame.input(shard.reference).rank,
               first = from_start(shard.inputs[shard.reference].first_axis, rank);
     const int whole = op.whole_axis == kNone ? kNone : from_start(frame.attr(op.whole_axis).integer, rank);
-    for (int index = 0; index < (shard.other_axes == kNone ? 1 : rank - shard.other_axes); ++index) {
-      if (first + index != whole) add_signature(frame, shard, index, context);
+    const int count = shard.other_axes == kNone ? 1 : rank - shard.other_axes;
+    for (int index = 0; index < count; ++index) {
+      const int64_t extent = frame.input(shard.reference).shape[first + index];
+      if (first + index == whole || !keeps_groups_whole(frame, shard, extent, context->parallel_num())) continue;
+      add_signature(frame, shard, index, count, context);
     }
   }
   return of::Maybe<void>::Ok();

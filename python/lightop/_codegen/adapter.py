@@ -50,14 +50,17 @@ def _gradient(op: Op) -> str:
 
 
 def _shard(op: Op, axes: Axes) -> str:
-    broadcasting = {t.shape for t in op.inputs if axes in (t.broadcasts_to or ())}
+    targets = {t.shape: t.broadcasts_to for t in op.inputs if t.broadcasts_to and axes in t.broadcasts_to}
 
     def place(shape: Shape) -> str:
-        if axes not in shape:
-            return braces(["Place::kBroadcasts" if shape in broadcasting else "Place::kNowhere", 0])
-        index = shape.index(axes)
-        follows_a_run = any(isinstance(before, Axes) and before.variadic for before in shape[:index])
-        return braces(["Place::kAt", index - len(shape) if follows_a_run else index])
+        if target := targets.get(shape):
+            return braces(["Place::kBroadcasts", target.index(axes) - len(target)])
+        for index, own in enumerate(shape):
+            if isinstance(own, Axes) and axes in (own, own.groups):
+                follows_a_run = any(isinstance(before, Axes) and before.variadic for before in shape[:index])
+                kind = "Place::kAt" if own is axes else "Place::kGroups"
+                return braces([kind, index - len(shape) if follows_a_run else index])
+        return braces(["Place::kNowhere", 0])
 
     reference = next(i for i, t in enumerate(op.inputs) if axes in t.shape and not t.optional)
     other_axes = len(op.inputs[reference].shape) - 1 if axes.variadic else _NONE

@@ -12,7 +12,8 @@ PACKED_LAYOUTS = ("BSHD", "SBHD")
 
 # Without `has_scale` the scale is 1 / sqrt(depth), which a graph may not know yet.
 SCALE, HAS_SCALE = Attr("scale", "float", 1.0), Attr("has_scale", "bool", False)
-BATCH, HEADS, KV_HEADS, QUERIES, KEYS = map(Axes, ("batch", "heads", "kv_heads", "queries", "keys"))
+BATCH, HEADS, QUERIES, KEYS = map(Axes, ("batch", "heads", "queries", "keys"))
+KV_HEADS = Axes("kv_heads", groups=HEADS)
 
 
 def _shape(layout: str, length: Axes, heads: Axes, depth: Axes) -> Shape:

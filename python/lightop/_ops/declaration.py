@@ -30,6 +30,8 @@ class Axes:
     variadic: bool = False
     # An extent that follows from other axes or from attributes, instead of from the first tensor that has it.
     derived: Expr | None = None
+    # Each of its positions serves an equal run of that axis's, so the two are split together.
+    groups: Axes | None = None
 
     @property
     def extent(self) -> Expr:

@@ -1,0 +1,51 @@
+"""Attention from the framework's matmul and our softmax, which draws the fused kernels' dropout mask.
+
+It computes in float32, since 16 bits are too few for logits. Every reshape spells out its extents, so that a mismatch
+which a graph could not check beforehand fails there instead of broadcasting.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .. import _stock_attention as stock
+from .._backend import FLOAT32, Tensor, call, cast
+
+
+def composed_attention(
+    layout: str, operands: tuple[Tensor, ...], extras: tuple[Any, ...], options: tuple[Any, ...]
+) -> Tensor:
+    """Takes the arguments of a declared attention op, none of them empty."""
+    masked_out, bias, relative_bias, seed = extras
+    p, fixed_seed, scale, has_scale, causal = options
+    wide = [stock.permuted(cast(tensor, FLOAT32), [layout.index(axis) for axis in "BHSD"]) for tensor in operands]
+    q, k, v = wide if len(wide) == 3 else wide[0].chunk(3, 3)
+    batch, heads, queries, depth = stock.extents(q)
+    _, kv_heads, keys, _ = stock.extents(k)
+    k, v = k.reshape([batch, kv_heads, keys, depth]), v.reshape([batch, kv_heads, keys, depth])
+    # The heads that share k and v are stacked, so that those need not be repeated.
+    stacked = [batch, kv_heads, heads // kv_heads * queries]
+    scores = stock.matmul(q.reshape([*stacked, depth]), k, transpose_b=True).reshape([batch, heads, queries, keys])
+    if relative_bias is not None:
+        by_position = _by_position(cast(relative_bias, FLOAT32), heads, queries, keys)
+        bias = by_position if bias is None else by_position + cast(bias, FLOAT32)
+
+    scale = scale if has_scale else stock.constant(q.shape[3]) ** -0.5
+    if p == 0:
+        weights = call("scale_mask_softmax_dropout_eval", scores, masked_out, bias, scale, causal, None)[0]
+    else:
+        mask = seed, p, fixed_seed
+        weights = call("scale_mask_softmax_dropout", scores, masked_out, bias, *mask, scale, causal, None)[0]
+    y = stock.matmul(weights.reshape([*stacked, keys]), v).reshape([batch, heads, queries, depth])
+    return cast(stock.permuted(y, ["BHSD".index(axis) for axis in layout]), operands[0].dtype).contiguous()
+
+
+def _by_position(relative_bias: Tensor, heads: Any, queries: Any, keys: Any) -> Tensor:
+    """As [heads, queries, keys]. A gather would do, but its gradient adds in no fixed order.
+
+    Copies laid end to end, and cut into rows that are one longer, shift by one from each row to the next.
+    """
+    offsets = queries + keys - 1
+    copies = relative_bias.reshape([heads, offsets]).tile([1, queries + 1])
+    rows = copies[:, : queries * (offsets + 1)].reshape([heads, queries, offsets + 1])
+    return rows[:, :, :keys].flip([1])

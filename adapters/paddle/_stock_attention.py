@@ -1,0 +1,34 @@
+"""Paddle's own operators that attention needs round its kernels, or in their place."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+
+from ._backend import Tensor
+
+
+def describe(tensors: Sequence[Tensor | None]) -> tuple[Any, ...]:
+    """Each tensor's (shape, dtype, device)."""
+    return tuple([None if t is None else (tuple(t.shape), t.dtype, device(t)) for t in tensors])
+
+
+def constant(number: Any) -> Any:
+    return number
+
+
+def device(tensor: Tensor) -> Any:
+    return str(tensor.place if paddle.in_dynamic_mode() else paddle.get_device())
+
+
+def extents(tensor: Tensor) -> list[Any]:
+    """Those that a program does not know yet are tensors."""
+    return [extent if extent >= 0 else paddle.shape(tensor)[axis] for axis, extent in enumerate(tensor.shape)]
+
+
+def permuted(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    return tensor.transpose(list(order))
+
+
+def matmul(a: Tensor, b: Tensor, transpose_b: bool = False) -> Tensor:
+    return paddle.matmul(a, b, transpose_y=transpose_b)

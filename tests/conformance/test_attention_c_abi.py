@@ -1,0 +1,65 @@
+"""What only a caller of lightop.h can ask of attention."""
+
+import ctypes
+
+import pytest
+
+from harness import philox
+from harness.cases import assert_same_bits
+from harness.drivers.c_driver import backwards_on_three_threads
+from harness.specs.attention import LAYOUTS, case, check, run
+from lightop._ops import OPS
+
+EVERYTHING = {"bias": "1HQK", "relative": True, "mask": "B11K", "p": 0.2}
+
+
+def shard_of(layout, whole, offset):
+    """Both are given as [B, H, S, D]."""
+
+    def int64s(values):
+        return (ctypes.c_int64 * 4)(*(values["BHSD".index(axis)] for axis in layout))
+
+    return {"shard_rank": 4, "global_shape": int64s(whole), "shard_offset": int64s(offset)}
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_misaligned_outputs(c_abi, packed):
+    check(c_abi, case((2, 2, 24, 24, 32), "float16", packed=packed, **EVERYTHING), misalign_outputs=True)
+
+
+def test_negative_strides(c_abi):
+    call = case((2, 2, 19, 24, 32), **EVERYTHING)
+    check(c_abi, call.with_tensors(**{name: array.laid_out("reversed") for name, array in call.tensors.items()}))
+
+
+def test_backward_reads_what_forward_saved_in_any_layout(c_abi):
+    call, op = case((2, 2, 19, 24, 32)), OPS["attention_bshd"]
+    saved = c_abi.call(op, call.tensors, {"for_backward": True})
+    attrs = {f"grad_{name}_dtype": "bfloat16" for name in "qkv"}
+    want = check(c_abi, call).grads
+    for layout in ("transposed", "misaligned"):
+        inputs = call.tensors | {"grad_y": call.grads[0]} | {name: a.laid_out(layout) for name, a in saved.items()}
+        grads = c_abi.call(op.gradient, inputs, attrs)
+        assert all((grads[f"grad_{name}"].values == want[name].values).all() for name in "qkv")
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("bias", ["1HQK", "111K"])
+def test_bits_do_not_depend_on_the_threads(c_abi, bias):
+    call = case((3, 4, 130, 140, 24), "float32", kv_heads=2, **EVERYTHING | {"bias": bias})
+    assert_same_bits(run(c_abi, call, parallel_for=backwards_on_three_threads), check(c_abi, call))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_shard_draws_its_part_of_the_whole_mask(c_abi, layout):
+    kept = philox.kept((5, 7, 9, 21), 0.2, 7)[3:5, 2:5]
+    call = case((2, 3, 9, 21, 32), layout=layout, **EVERYTHING)
+    check(c_abi, call, kept, **shard_of(layout, (5, 7, 9, 32), (3, 2, 0, 0)))
+
+
+@pytest.mark.parametrize("keys", [64, 67])
+def test_mask_indices_past_32_bits(c_abi, keys):
+    first_sample = 2**30
+    kept = philox.kept((1, 2, 9, keys), 0.2, 7, first=first_sample * 2 * 9 * keys)
+    shard = shard_of("BSHD", (2**31, 2, 9, 32), (first_sample, 0, 0, 0))
+    check(c_abi, case((1, 2, 9, keys, 32), p=0.2), kept, **shard)
