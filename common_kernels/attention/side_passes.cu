@@ -94,8 +94,9 @@ __global__ void __launch_bounds__(kThreads) sum_broadcast_axes(const __grid_cons
       }
     }
     if (threadIdx.y > 0 || index >= plan.target_chunks) return;
-    store_some(plan.target.address(head.quotient, head.remainder, row.remainder, column - plan.first_column),
-               plan.target.dtype, elements, pack(total, plan.target.dtype));
+    const Dtype dtype = plan.target.dtype;
+    char* target = plan.target.address(head.quotient, head.remainder, row.remainder);
+    store_some(target + (column - plan.first_column) * float_bytes(dtype), dtype, elements, pack(total, dtype));
   });
 }
 
