@@ -11,6 +11,7 @@ from pathlib import Path
 from . import __version__, _info
 from ._adapter_build import FRAMEWORKS
 from ._bench.workloads import WORKLOADS, Shape
+from ._einsum.explain import explain_einsum
 from ._explain_model import explain_model
 from ._tune import command as tune
 
@@ -58,10 +59,16 @@ def _parser() -> argparse.ArgumentParser:
 
     tune.add_arguments(commands.add_parser("tune", help="find and store the fastest way to run each convolution"))
 
-    explain = commands.add_parser("explain", help="show what is fused in a Paddle Inference model, and why")
-    explain.add_argument("model", help="a .json or .pdmodel file, that path less its suffix, or its folder")
-    explain.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    explain.add_argument("--dtype", choices=("float32", "float16", "bfloat16"), default="float32")
+    explain = commands.add_parser("explain", help="show an einsum's plan, or what is fused in a Paddle Inference model")
+    explain.add_argument(
+        "subject",
+        metavar="MODEL|EQUATION",
+        help="a .json or .pdmodel file, that path less its suffix, or its folder; or an einsum equation",
+    )
+    explain.add_argument("shapes", nargs="*", metavar="SHAPE", help="of each operand, such as 384x128, or scalar")
+    explain.add_argument("--framework", choices=FRAMEWORKS, default="torch", help="for an equation; default: torch")
+    explain.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="for a model")
+    explain.add_argument("--dtype", choices=("float32", "float16", "bfloat16"), default="float32", help="for a model")
     explain.set_defaults(run=_explain)
     return parser
 
@@ -88,7 +95,13 @@ def _build(arguments: argparse.Namespace) -> int:
 
 
 def _explain(arguments: argparse.Namespace) -> int:
-    print(explain_model(Path(arguments.model), arguments.device, arguments.dtype))
+    subject = arguments.subject
+    if arguments.shapes:
+        print(explain_einsum(subject, arguments.shapes, arguments.framework))
+    elif re.fullmatch(r"[A-Za-z., ]*->[A-Za-z. ]*", subject):
+        raise ValueError('an equation needs its operands\' shapes, as in: lightop explain "ik,kj->ij" 8x64 64x32')
+    else:
+        print(explain_model(Path(subject), arguments.device, arguments.dtype))
     return 0
 
 
