@@ -1,0 +1,34 @@
+"""Runs an einsum's plan on OneFlow, whose operators want dense tensors."""
+
+import sys
+from collections.abc import Sequence
+
+import oneflow as flow
+
+from .._einsum.layout import ABILITIES
+from .._einsum.planner import Strides, make_plan
+from ._backend import Tensor, placed_like
+from .functional._permute import permute  # noqa: F401 (a step)
+
+_KIT = sys.modules[__name__]
+_ABILITIES = ABILITIES["oneflow"]
+
+reshape, view, diagonal, multiply, matmul = flow.reshape, flow.permute, flow.diagonal, flow.mul, flow._C.matmul
+
+
+def evaluate(equation: str, operands: Sequence[Tensor]) -> Tensor:
+    shapes = tuple([tuple(x.shape) for x in operands])
+    return make_plan(equation, shapes, tuple(map(_strides, operands)), _ABILITIES).run(_KIT, operands)
+
+
+def _strides(x: Tensor) -> Strides:
+    return None if x.is_global or x.is_lazy or x.is_contiguous() else tuple(x.stride())
+
+
+def sum_over(x: Tensor, dims: tuple[int, ...]) -> Tensor:
+    return flow.sum(x, list(dims)).to(x.dtype)
+
+
+def zeros_from(operands: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+    first, *others = (sum_over(x.flatten()[:0], (0,)) for x in operands)
+    return flow.zeros(shape, dtype=first.dtype, **placed_like(first)) + sum(others, first)

@@ -1,0 +1,54 @@
+"""Runs an einsum's plan on Paddle, whose operators want dense tensors."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+from paddle import _C_ops
+from paddle.static.nn.control_flow import Assert
+
+from .._einsum.layout import ABILITIES
+from .._einsum.planner import make_plan
+from ._backend import Tensor
+from .functional._permute import permute  # noqa: F401 (a step)
+
+_KIT = sys.modules[__name__]
+_ABILITIES = ABILITIES["paddle"]
+
+view, diagonal, multiply, matmul = _C_ops.transpose, _C_ops.diagonal, _C_ops.multiply, _C_ops.matmul
+
+
+def evaluate(equation: str, operands: Sequence[Tensor]) -> Tensor:
+    if paddle.in_dynamic_mode():
+        strides = tuple([None if x.is_contiguous() else tuple(x.strides) for x in operands])
+        return make_plan(equation, tuple([tuple(x.shape) for x in operands]), strides, _ABILITIES).run(_KIT, operands)
+    shapes = tuple(tuple(None if extent < 0 else extent for extent in x.shape) for x in operands)
+    plan = make_plan(equation, shapes, (None,) * len(shapes), _ABILITIES)
+    return plan.resized([_extents(x) for x in operands], _unify).run(_KIT, operands)
+
+
+def _extents(x: Tensor) -> list[Any]:
+    return [paddle.shape(x)[axis] if extent < 0 else extent for axis, extent in enumerate(x.shape)]
+
+
+def _unify(extent: Any, other: Any) -> Any:
+    """Merged axes could hide a clash, so the program checks what is unknown until it runs."""
+    unknown = [each for each in (extent, other) if not isinstance(each, int)]
+    if unknown:
+        Assert(extent == other, unknown)
+    return other if isinstance(other, int) else extent
+
+
+def reshape(x: Tensor, shape: Sequence[Any]) -> Tensor:
+    return _C_ops.reshape(x, shape) if paddle.in_dynamic_mode() else paddle.reshape(x, list(shape))
+
+
+def sum_over(x: Tensor, dims: tuple[int, ...]) -> Tensor:
+    total = paddle.sum(x, dims)
+    return total if total.dtype == x.dtype else total.astype(x.dtype)  # AMP widens a sum, as Paddle does integers
+
+
+def zeros_from(operands: Sequence[Tensor], shape: Sequence[Any]) -> Tensor:
+    first, *others = (sum_over(x.flatten()[:0], (0,)) for x in operands)
+    return paddle.zeros(list(shape), first.dtype) + sum(others, first)
