@@ -8,12 +8,12 @@ import oneflow as flow
 from .._einsum.layout import ABILITIES
 from .._einsum.planner import Strides, make_plan
 from ._backend import Tensor, placed_like
-from .functional._permute import permute  # noqa: F401 (a step)
+from .functional._permute import permute
 
 _KIT = sys.modules[__name__]
 _ABILITIES = ABILITIES["oneflow"]
 
-reshape, view, diagonal, multiply, matmul = flow.reshape, flow.permute, flow.diagonal, flow.mul, flow._C.matmul
+view, multiply, matmul = flow.permute, flow.mul, flow._C.matmul
 
 
 def evaluate(equation: str, operands: Sequence[Tensor]) -> Tensor:
@@ -25,10 +25,20 @@ def _strides(x: Tensor) -> Strides:
     return None if x.is_global or x.is_lazy or x.is_contiguous() else tuple(x.stride())
 
 
+def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
+    return flow.reshape(x.contiguous(), shape)  # OneFlow's fails on some views
+
+
+def diagonal(x: Tensor, offset: int, first: int, second: int) -> Tensor:
+    """OneFlow's own has a wrong gradient unless the two axes are the first."""
+    others = [axis for axis in range(x.ndim) if axis not in (first, second)]
+    return flow.diagonal(permute(x, (first, second, *others)), offset, 0, 1).contiguous()
+
+
 def sum_over(x: Tensor, dims: tuple[int, ...]) -> Tensor:
     return flow.sum(x, list(dims)).to(x.dtype)
 
 
 def zeros_from(operands: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
-    first, *others = (sum_over(x.flatten()[:0], (0,)) for x in operands)
+    first, *others = (sum_over(reshape(x, (x.numel(),))[:0], (0,)) for x in operands)
     return flow.zeros(shape, dtype=first.dtype, **placed_like(first)) + sum(others, first)

@@ -19,13 +19,15 @@ _ABILITIES = ABILITIES["paddle"]
 view, diagonal, multiply, matmul = _C_ops.transpose, _C_ops.diagonal, _C_ops.multiply, _C_ops.matmul
 
 
+# The bytecode translator then takes it for one operator. It would be slow on the planner, and gets it wrong.
+@paddle.jit.marker.unified
 def evaluate(equation: str, operands: Sequence[Tensor]) -> Tensor:
     if paddle.in_dynamic_mode():
         strides = tuple([None if x.is_contiguous() else tuple(x.strides) for x in operands])
         return make_plan(equation, tuple([tuple(x.shape) for x in operands]), strides, _ABILITIES).run(_KIT, operands)
     shapes = tuple(tuple(None if extent < 0 else extent for extent in x.shape) for x in operands)
     plan = make_plan(equation, shapes, (None,) * len(shapes), _ABILITIES)
-    return plan.resized([_extents(x) for x in operands], _unify).run(_KIT, operands)
+    return plan.resized([_extents(x) for x in operands], _unify, _broadcast).run(_KIT, operands)
 
 
 def _extents(x: Tensor) -> list[Any]:
@@ -38,6 +40,11 @@ def _unify(extent: Any, other: Any) -> Any:
     if unknown:
         Assert(extent == other, unknown)
     return other if isinstance(other, int) else extent
+
+
+def _broadcast(extent: Any, other: Any) -> Any:
+    known = [each for each in (extent, other) if isinstance(each, int)]  # which is not 1
+    return known[0] if known else paddle.where(extent == 1, other, extent)
 
 
 def reshape(x: Tensor, shape: Sequence[Any]) -> Tensor:

@@ -30,7 +30,8 @@ def _plan_and_run(equation: str, operands: Sequence[Tensor]) -> Any:
         plan = make_plan(equation, shapes, strides, _ABILITIES)
     except TypeError:  # a symbolic extent has no hash
         examples = tuple(None if None in (example := _examples(each)) else example for each in strides)
-        plan = make_plan(equation, tuple(map(_examples, shapes)), examples, _ABILITIES).resized(shapes, _unify)
+        plan = make_plan(equation, tuple(map(_examples, shapes)), examples, _ABILITIES)
+        plan = plan.resized(shapes, _unify, _unify)  # an extent of 1 is never a symbol
     return plan.run(_KIT, operands)
 
 

@@ -31,7 +31,21 @@ def test_any_equation(eager_framework, problem):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("equation", ["bikc,bjkc->bijc", "bij,bjk->bik", "iji,jk->k", "ij,ij->ji"])
 def test_strided_operands(eager_framework, equation, layout):
-    check(eager_framework, with_extents(equation, i=3, j=4, k=5), layout)
+    driver, problem = eager_framework, with_extents(equation, i=3, j=4, k=5)
+
+    def strided(values):
+        """A view of a leaf, because OneFlow's views of a detached slice begin at the wrong element."""
+        stored, steps = Array(values, layout=layout).storage()
+        tensor = driver.tensor(Array(stored), requires_grad=True)
+        for step, argument in steps:
+            tensor = driver.view(tensor, step, argument)
+        return tensor
+
+    operands = [strided(values) for values in problem.operands()]
+    y = driver.api.einsum(equation, *operands)
+    gradients = driver.grad([y], operands, [driver.tensor(Array(problem.incoming()))])
+    for got, wanted in zip([y, *gradients], [problem.result(problem.operands()), *problem.gradients()], strict=True):
+        np.testing.assert_array_equal(driver.array(got).values, wanted, strict=True)
 
 
 @pytest.mark.parametrize("dtype", ["float64", "int32", "int64"])

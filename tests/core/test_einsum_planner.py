@@ -104,7 +104,7 @@ def test_a_plan_for_unknown_extents_fits_any(abilities, problem):
         return extent
 
     unknown = tuple(tuple(1 if extent == 1 else None for extent in shape) for shape in problem.shapes)
-    plan = make_plan(problem.equation, unknown, (None,) * len(unknown), abilities).resized(problem.shapes, unify)
+    plan = make_plan(problem.equation, unknown, (None,) * len(unknown), abilities).resized(problem.shapes, unify, unify)
     got = plan.run(StrictKit(abilities), problem.operands())
     np.testing.assert_array_equal(got, problem.result(problem.operands()), strict=True)
 

@@ -10,17 +10,31 @@ import oneflow as flow
 import pytest
 
 import lightop.oneflow as ops
+from harness.einsum import published_problems
 
 
-def test_two_ranks():
+def run_on_two_ranks(name, *arguments):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     launch = f"-m oneflow.distributed.launch --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {port}".split()
-    script = Path(__file__).with_name("oneflow_two_ranks.py")
-    result = subprocess.run([sys.executable, *launch, script], capture_output=True, text=True, timeout=300, check=False)
+    command = [sys.executable, *launch, Path(__file__).with_name(name), *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
     assert result.stdout.count("all checks passed") == 2
+
+
+def test_two_ranks():
+    run_on_two_ranks("oneflow_two_ranks.py")
+
+
+def test_einsum_on_two_ranks():
+    run_on_two_ranks("oneflow_einsum_two_ranks.py", "listed")
+
+
+def test_published_einsums_on_two_ranks():
+    published_problems()  # skips here, where pytest can say why
+    run_on_two_ranks("oneflow_einsum_two_ranks.py", "published")
 
 
 @pytest.mark.filterwarnings("ignore:nn.RMSLayerNorm has been deprecated")

@@ -126,9 +126,9 @@ def problems(draw, letters="abcdeAZ", most_operands=4, most_axes=5, extents=(1, 
     return Problem(equation, shapes)
 
 
-def check(driver, problem, layout="dense", dtype="float32"):
+def check(driver, problem, dtype="float32"):
     """Forward and backward."""
-    arrays = {f"x{n}": Array(values, dtype, layout) for n, values in enumerate(problem.operands())}
+    arrays = {f"x{n}": Array(values, dtype) for n, values in enumerate(problem.operands())}
 
     def call(**tensors):
         return driver.api.einsum(problem.equation, *tensors.values())

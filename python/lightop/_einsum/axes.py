@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .equation import ELLIPSIS, MAX_AXES, Equation, Term, refusal
 
 Labels = tuple[str, ...]
-Shape = tuple[int | None, ...]  # None is an extent that only a run will know, and which does not broadcast
+Shape = tuple[int | None, ...]  # None is an extent that only a run will know
 
 
 class Axes(NamedTuple):

@@ -5,17 +5,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .axes import Labels, Shape, bind
-from .draft import Draft, among, flat
+from .draft import Draft, among, flat, singly
 from .equation import MAX_AXES, parse, refusal
 from .layout import Abilities, Layout
 from .order import contraction_order
 from .products import contract, multiply
-from .steps import Groups, Reshape, Shaped, Step, Zeros, shape_of
+from .steps import Groups, Matmul, Product, Reshape, Shaped, Step, Zeros, shape_of
 
 _CACHED_PLANS = 4096
 _NOMINAL_EXTENT = 64  # stands for an unknown one when costs are compared
 
 Strides = tuple[int, ...] | None  # None is dense
+Merge = Callable[[Any, Any], Any]
 
 
 class Plan(NamedTuple):
@@ -29,17 +30,37 @@ class Plan(NamedTuple):
             tensors[step.slot] = step.run(kit, tensors)
         return tensors[0]
 
-    def resized(self, shapes: Sequence[Sequence[Any]], unify: Callable[[Any, Any], Any]) -> "Plan":
-        """For a trace's symbolic extents. `unify` requires two of them to be equal, and returns either."""
-        extents: dict[str, Any] = {}
-        for axes, shape in zip(self.inputs, shapes, strict=True):
-            for axis, extent in zip(axes, shape, strict=True):
-                for label in axis:
-                    extents[label] = unify(extents[label], extent) if label in extents else extent
-        extents = {**self.extents, **extents}
-        extents |= {twin: extents[twin.rstrip("'")] for twin in extents}
-        steps = (step.resized(extents) if isinstance(step, Shaped) else step for step in self.steps)
-        return Plan(self.inputs, tuple(steps), extents)
+    def resized(self, shapes: Sequence[Sequence[Any]], unify: Merge, broadcast: Merge) -> "Plan":
+        """For a trace's symbolic extents.
+
+        Where two extents meet, `broadcast` gives the result's if the framework's operator will itself broadcast them.
+        Elsewhere `unify` requires them to be equal.
+        """
+        held = [_own_extents(axes, shape, unify) for axes, shape in zip(self.inputs, shapes, strict=True)]
+
+        def absorb(extents: dict[str, Any], others: dict[str, Any], broadcasting: Groups) -> None:
+            for label, extent in others.items():
+                merge = broadcast if (label,) in broadcasting else unify
+                extents[label] = merge(extents[label], extent) if label in extents else extent
+
+        steps = []
+        for step in self.steps:
+            if isinstance(step, Product):
+                other = step.right if step.left == step.slot else step.left
+                absorb(held[step.slot], held[other], step.axes[:-2] if isinstance(step, Matmul) else step.axes)
+            elif isinstance(step, Zeros):
+                for others in held[1:]:
+                    absorb(held[0], others, singly(others))
+            steps.append(step.resized(held[step.slot]) if isinstance(step, Shaped) else step)
+        return self._replace(steps=tuple(steps))
+
+
+def _own_extents(axes: Groups, shape: Sequence[Any], unify: Merge) -> dict[str, Any]:
+    extents: dict[str, Any] = {}
+    for axis, twin, extent in zip(axes, _primed(axes), shape, strict=True):
+        if axis:
+            extents[twin[0]] = extent if axis == twin else unify(extents[axis[0]], extent)
+    return extents
 
 
 @functools.lru_cache(maxsize=_CACHED_PLANS)
@@ -67,11 +88,16 @@ def _axes_of(labels: Labels, shape: Sequence[int | None]) -> Groups:
     return tuple(() if extent == 1 else (label,) for label, extent in zip(labels, shape, strict=True))
 
 
+def _primed(axes: Groups) -> Groups:
+    """Tells the repeats of a label apart, as i, i' and i''."""
+    return tuple(tuple(label + "'" * axes[:dim].count(axis) for label in axis) for dim, axis in enumerate(axes))
+
+
 def _start(
     slot: int, axes: Groups, strides: Strides, extents: dict[str, int], abilities: Abilities, steps: list[Step]
 ) -> Draft:
-    """An operand with its diagonals taken. Until then a repeated label is primed, and `extents` gains such twins."""
-    axes = tuple(tuple(label + "'" * axes[:dim].count(axis) for label in axis) for dim, axis in enumerate(axes))
+    """An operand with its diagonals taken. `extents` gains the primed twins of its repeated labels."""
+    axes = _primed(axes)
     twins = {label: label.rstrip("'") for label in flat(axes) if label.endswith("'")}
     extents |= {twin: extents[label] for twin, label in twins.items()}
 
@@ -82,7 +108,7 @@ def _start(
             draft.layout = given
         elif given.is_dense(given.order):  # undoing a transpose spares the copy that the framework would make
             draft.layout = given
-            draft.view(tuple((label,) for label in given.order))
+            draft.view(singly(given.order))
     for twin, label in twins.items():
         draft.take_diagonal(label, twin)
     return draft
