@@ -34,8 +34,8 @@ def test_negative_strides(c_abi):
 
 def test_backward_reads_what_forward_saved_in_any_layout(c_abi):
     call, op = case((2, 2, 19, 24, 32)), OPS["attention_bshd"]
-    saved = c_abi.call(op, call.tensors, {"for_backward": True})
-    attrs = {f"grad_{name}_dtype": "bfloat16" for name in "qkv"}
+    saved = c_abi.call(op, call.tensors, {"p": 0.0, "for_backward": True})
+    attrs = {"p": 0.0} | {f"grad_{name}_dtype": "bfloat16" for name in "qkv"}
     want = check(c_abi, call).grads
     for layout in ("transposed", "misaligned"):
         inputs = call.tensors | {"grad_y": call.grads[0]} | {name: a.laid_out(layout) for name, a in saved.items()}

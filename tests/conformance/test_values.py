@@ -18,7 +18,9 @@ each_op = pytest.mark.parametrize("spec", SPECS.values(), ids=str)
 
 
 def test_every_declared_op_has_a_spec():
-    assert {op.name.removesuffix("_eval") for op in FORWARD_OPS if op.backward} == set(SPECS) | losses.OP_NAMES | attention.OP_NAMES
+    assert {op.name.removesuffix("_eval") for op in FORWARD_OPS if op.backward} == set(
+        SPECS
+    ) | losses.OP_NAMES | attention.OP_NAMES
     assert {op.name for op in FORWARD_OPS if not op.backward} == set(INFERENCE_SPECS)
 
 

@@ -12,12 +12,13 @@ import pytest
 import lightop.oneflow as ops
 
 
-def test_two_ranks():
+@pytest.mark.parametrize("name", ["oneflow_two_ranks.py", "oneflow_attention_two_ranks.py"])
+def test_two_ranks(name):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     launch = f"-m oneflow.distributed.launch --nproc_per_node 2 --master_addr 127.0.0.1 --master_port {port}".split()
-    script = Path(__file__).with_name("oneflow_two_ranks.py")
+    script = Path(__file__).with_name(name)
     result = subprocess.run([sys.executable, *launch, script], capture_output=True, text=True, timeout=300, check=False)
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
     assert result.stdout.count("all checks passed") == 2

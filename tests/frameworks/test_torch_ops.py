@@ -14,7 +14,7 @@ from harness.specs import SPECS, row_norm
 from lightop._bench.host import Composed
 from lightop._bench.torch_host import TorchHost
 from lightop._bench.workloads import WORKLOADS
-from lightop._ops import FORWARD_OPS, losses
+from lightop._ops import FORWARD_OPS, attention, losses
 
 each_op = pytest.mark.parametrize("spec", SPECS.values(), ids=str)
 
@@ -24,9 +24,9 @@ def tensors_for(case, device):
     return {name: driver.tensor(array, name in case.wanted) for name, array in case.tensors.items()}
 
 
-# test_torch_losses.py checks the losses.
+# test_torch_losses.py checks the losses, and test_torch_attention.py attention.
 @pytest.mark.parametrize(
-    "op", [op for op in FORWARD_OPS if op.backward and op not in losses.OPS], ids=lambda op: op.name
+    "op", [op for op in FORWARD_OPS if op.backward and op not in (*losses.OPS, *attention.OPS)], ids=lambda op: op.name
 )
 @pytest.mark.parametrize("with_optional", [True, False])
 def test_opcheck(device, op, with_optional):

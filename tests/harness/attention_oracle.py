@@ -62,7 +62,9 @@ def _sum_to(x, shape):
     return _summed(x, lambda array: array.sum(axes).reshape(shape), terms)
 
 
-def attention(q, k, v, grad_y, dtype, *, narrow_products, scale, bias, relative_bias, masked_out, causal, p, seed, kept):
+def attention(
+    q, k, v, grad_y, dtype, *, narrow_products, scale, bias, relative_bias, masked_out, causal, p, seed, kept
+):
     """Returns y and every gradient, by name. q, k, v and grad_y are [B, H, S, D].
 
     Backward reads y as it was stored. With `narrow_products`, the probabilities and the logits' gradient are rounded

@@ -10,7 +10,7 @@ from lightop._bench import report, runner
 from lightop._bench.quantized import QUANTIZED
 from lightop._bench.workloads import WORKLOADS
 from lightop._cli import main, parse_shapes
-from lightop._ops import FORWARD_OPS
+from lightop._ops import FORWARD_OPS, attention
 
 
 def run(*arguments, **environment):
@@ -100,6 +100,7 @@ def test_every_op_has_a_benchmark():
     packed_forms = {"conv2d_pack", "conv2d_packed"}  # which benchmarks/paddle_models.py times
     packed_forms.add("linear_w8a8")  # which gemm_w8a8 runs where a transposed view would be copied
     packed_forms |= {"loss_ctc_batch_major", "loss_ctc_concatenated", "loss_ctc_concatenated_batch_major"}  # one kernel
+    packed_forms |= {op.name for op in attention.OPS}  # which benchmarks/attention.py times
     assert set(WORKLOADS) | packed_forms == {op.name.removesuffix("_eval") for op in FORWARD_OPS}
 
 

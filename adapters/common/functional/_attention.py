@@ -19,6 +19,7 @@ from ._dropout import mask_arguments
 
 _SEPARATE_OPS = {layout: f"attention_{layout.lower()}" for layout in LAYOUTS}
 _PACKED_OPS = {layout: f"self_attention_{layout.lower()}" for layout in PACKED_LAYOUTS}
+_NO_DROPOUT = {"p": 0.0}
 
 
 def attention(
@@ -137,12 +138,13 @@ def _ask_teller(op: str, width: int, dtype: Any, device: Any) -> bool:
     """A call that is invalid or unsupported goes to the op too, which says why."""
     operand = _core.TensorType((None, None, None, width), _core.dtype_name(dtype))
     operands = [operand for tensor in OPS[op].inputs if not tensor.optional]
-    verdict = _core.tell(OPS[op], operands, {}, _core.device_kind(device))
+    verdict = _core.tell(OPS[op], operands, _NO_DROPOUT, _core.device_kind(device))
     return bool(verdict.profitable or not verdict.supported)
 
 
 @constant_in_graphs
 def _is_composable(op: str, tensors: tuple[Any, ...]) -> bool:
     """Checks a call's tensors, given each one's (shape, dtype, device). Frameworks refuse most empty operands."""
-    _core.infer(OPS[op], [tensor and _core.TensorType(tensor[0], _core.dtype_name(tensor[1])) for tensor in tensors], {})
+    types = [tensor and _core.TensorType(tensor[0], _core.dtype_name(tensor[1])) for tensor in tensors]
+    _core.infer(OPS[op], types, _NO_DROPOUT)
     return all(0 not in tensor[0] and tensor[2] == tensors[0][2] for tensor in tensors if tensor)
