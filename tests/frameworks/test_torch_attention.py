@@ -12,6 +12,7 @@ from transformers.models.t5.modeling_t5 import T5Attention
 import lightop.torch as ops
 from lightop import _core
 from lightop._ops import OPS, attention
+from lightop.torch.functional import _attention
 
 
 def leaves(device, dtype, *shapes):
@@ -46,14 +47,17 @@ def test_opcheck(device, op, with_optional):
     torch.library.opcheck(getattr(torch.ops.lightop, op.gradient.name).default, arguments(op.gradient))
 
 
+@pytest.mark.parametrize("composed", [False, True])
 @pytest.mark.parametrize("packed", [False, True])
-def test_one_compiled_graph_serves_every_length(device, packed):
+def test_one_compiled_graph_serves_every_length(monkeypatch, device, packed, composed):
     def attend(x, memory, relative_bias):
         options = {"layout": "BSHD", "relative_bias": relative_bias, "causal": True, "p": 0.1, "seed": 3}
         if packed:
             return ops.fused_self_attention(x.flatten(2), 2, **options)
         return ops.attention(x, memory, memory, **options)
 
+    if composed:
+        monkeypatch.setattr(_attention, "_ask_teller", lambda *problem: False)
     torch.compiler.reset()
     compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
     for index, (batch, queries, keys) in enumerate([(3, 5, 7), (4, 11, 6)]):
