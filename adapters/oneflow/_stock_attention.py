@@ -25,6 +25,12 @@ def extents(tensor: Tensor) -> list[Any]:
     return list(tensor.shape)
 
 
+def viewable(tensor: Tensor) -> Tensor:
+    """A detached slice forgets its offset, so its views read other memory. Nothing tells it from any other leaf."""
+    is_eager = not flow._oneflow_internal.lazy_mode.is_enabled()
+    return tensor.clone() if is_eager and tensor.is_local and tensor.is_leaf else tensor
+
+
 def permuted(tensor: Tensor, order: Sequence[int]) -> Tensor:
     return tensor.permute(*order)
 

@@ -26,6 +26,10 @@ def extents(tensor: Tensor) -> list[Any]:
     return [extent if extent >= 0 else paddle.shape(tensor)[axis] for axis, extent in enumerate(tensor.shape)]
 
 
+def viewable(tensor: Tensor) -> Tensor:
+    return tensor
+
+
 def permuted(tensor: Tensor, order: Sequence[int]) -> Tensor:
     return tensor.transpose(list(order))
 

@@ -38,8 +38,12 @@ def extents(tensor: Tensor) -> list[Any]:
     return list(tensor.shape)
 
 
+def viewable(tensor: Tensor) -> Tensor:
+    return tensor
+
+
 def permuted(tensor: Tensor, order: Sequence[int]) -> Tensor:
-    return tensor.permute(order)
+    return tensor.permute(*order)
 
 
 def matmul(a: Tensor, b: Tensor, transpose_b: bool = False) -> Tensor:

@@ -125,6 +125,13 @@ def test_the_composition(framework, compositions, call):
     assert seen
 
 
+@pytest.mark.parametrize("layout", ["misaligned", "packed_slice", "transposed"])
+def test_the_composition_takes_any_strides(eager_framework, compositions, layout):
+    seen = compositions(eager_framework)
+    check(eager_framework, GOOD.with_tensors(**{name: array.laid_out(layout) for name, array in GOOD.tensors.items()}))
+    assert seen
+
+
 def test_empty_tensors_are_not_composed(eager_framework, compositions):
     seen = compositions(eager_framework)
     check(eager_framework, case((2, 2, 5, 0, 8), "float32", **EVERYTHING))

@@ -50,7 +50,7 @@ struct GradientSpec {
 
 // Where a tensor has some axes.
 struct Place {
-  // A tensor that broadcasts may lack any of them. Its place is that of the last of them, from the end.
+  // A tensor that broadcasts may lack any of them. Its place is in its target, which has the reference's rank.
   // One with groups has a shorter axis there, each of whose positions serves an equal run of the reference's.
   // One that is reordered has them in the order that an attribute holds, and one that is restored undoes that.
   enum Kind { kNowhere, kAt, kBroadcasts, kGroups, kReordered, kRestored } kind;

@@ -82,8 +82,8 @@ def fused_self_attention(
             f"lightop.{name}: the last axis of qkv must be a multiple of 3 * num_heads, {3 * heads}, got {qkv.shape[2]}"
         )
     outer, inner, width = stock.extents(qkv)
-    y = _attend(op, layout, (qkv.reshape([outer, inner, heads, width // heads]),), extras, options)
-    return y.reshape([outer, inner, width // 3])
+    by_head = stock.viewable(qkv).reshape([outer, inner, heads, width // heads])
+    return _attend(op, layout, (by_head,), extras, options).reshape([outer, inner, width // 3])
 
 
 def _require_tensors(name: str, **tensors: object) -> None:

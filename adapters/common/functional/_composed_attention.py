@@ -18,7 +18,7 @@ def composed_attention(
     """Takes the arguments of a declared attention op, none of them empty."""
     masked_out, bias, relative_bias, seed = extras
     p, fixed_seed, scale, has_scale, causal = options
-    wide = [stock.permuted(cast(tensor, FLOAT32), [layout.index(axis) for axis in "BHSD"]) for tensor in operands]
+    wide = [stock.permuted(_widened(tensor), [layout.index(axis) for axis in "BHSD"]) for tensor in operands]
     q, k, v = wide if len(wide) == 3 else wide[0].chunk(3, 3)
     batch, heads, queries, depth = stock.extents(q)
     _, kv_heads, keys, _ = stock.extents(k)
@@ -27,7 +27,7 @@ def composed_attention(
     stacked = [batch, kv_heads, heads // kv_heads * queries]
     scores = stock.matmul(q.reshape([*stacked, depth]), k, transpose_b=True).reshape([batch, heads, queries, keys])
     if relative_bias is not None:
-        by_position = _by_position(cast(relative_bias, FLOAT32), heads, queries, keys)
+        by_position = _by_position(_widened(relative_bias), heads, queries, keys)
         bias = by_position if bias is None else by_position + cast(bias, FLOAT32)
 
     scale = scale if has_scale else stock.constant(q.shape[3]) ** -0.5
@@ -38,6 +38,10 @@ def composed_attention(
         weights = call("scale_mask_softmax_dropout", scores, masked_out, bias, *mask, scale, causal, None)[0]
     y = stock.matmul(weights.reshape([*stacked, keys]), v).reshape([batch, heads, queries, depth])
     return cast(stock.permuted(y, ["BHSD".index(axis) for axis in layout]), operands[0].dtype).contiguous()
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return stock.viewable(cast(tensor, FLOAT32))
 
 
 def _by_position(relative_bias: Tensor, heads: Any, queries: Any, keys: Any) -> Tensor:

@@ -7,11 +7,11 @@ namespace {
 
 int from_start(int axis, int rank) { return axis < 0 ? axis + rank : axis; }
 
-// The axis of `tensor` that matches the `index`-th of a run of `count`, or kNone.
-int matching_axis(const lightop_tensor& tensor, Place place, int index, int count) {
+// The axis of `tensor` that matches the `index`-th of a run in `reference`, or kNone.
+int matching_axis(const lightop_tensor& tensor, Place place, const lightop_tensor& reference, int index) {
   if (place.kind == Place::kNowhere) return kNone;
-  const int axis =
-      from_start(place.first_axis, tensor.rank) + index - (place.kind == Place::kBroadcasts ? count - 1 : 0);
+  const int full_rank = place.kind == Place::kBroadcasts ? reference.rank : tensor.rank;
+  const int axis = from_start(place.first_axis, full_rank) + index - (full_rank - tensor.rank);
   return place.kind == Place::kAt || (axis >= 0 && tensor.shape[axis] != 1) ? axis : kNone;
 }
 
@@ -34,13 +34,13 @@ bool keeps_groups_whole(Frame& frame, const ShardSpec& shard, int64_t extent, in
   return true;
 }
 
-void add_signature(Frame& frame, const ShardSpec& shard, int index, int count, user_op::SbpContext* context) {
+void add_signature(Frame& frame, const ShardSpec& shard, int index, user_op::SbpContext* context) {
   const OpSpec& op = frame.op();
   auto axis_of = [&](const lightop_tensor& tensor, Place place) {
     if (place.kind == Place::kReordered || place.kind == Place::kRestored) {
       return moved_axis(place, frame.attr(place.order_attr).integer, index);
     }
-    return matching_axis(tensor, place, index, count);
+    return matching_axis(tensor, place, frame.input(shard.reference), index);
   };
   auto signature = context->NewBuilder();
   for (size_t i = 0; i < op.inputs.size(); ++i) {
@@ -79,7 +79,7 @@ of::Maybe<void> list_signatures(const OpSpec& op, user_op::SbpContext* context) 
     for (int index = 0; index < count; ++index) {
       const int64_t extent = frame.input(shard.reference).shape[first + index];
       if (first + index == whole || !keeps_groups_whole(frame, shard, extent, context->parallel_num())) continue;
-      add_signature(frame, shard, index, count, context);
+      add_signature(frame, shard, index, context);
     }
   }
   return of::Maybe<void>::Ok();

@@ -53,13 +53,12 @@ def _shard(op: Op, axes: Axes) -> str:
     targets = {t.shape: t.broadcasts_to for t in op.inputs if t.broadcasts_to and axes in t.broadcasts_to}
 
     def place(shape: Shape) -> str:
-        if target := targets.get(shape):
-            return braces(["Place::kBroadcasts", target.index(axes) - len(target)])
-        for index, own in enumerate(shape):
+        pattern = targets.get(shape, shape)
+        for index, own in enumerate(pattern):
             if isinstance(own, Axes) and axes in (own, own.groups):
-                follows_a_run = any(isinstance(before, Axes) and before.variadic for before in shape[:index])
-                kind = "Place::kAt" if own is axes else "Place::kGroups"
-                return braces([kind, index - len(shape) if follows_a_run else index])
+                follows_a_run = any(isinstance(before, Axes) and before.variadic for before in pattern[:index])
+                kind = "kBroadcasts" if shape in targets else "kAt" if own is axes else "kGroups"
+                return braces([f"Place::{kind}", index - len(pattern) if follows_a_run else index])
         return braces(["Place::kNowhere", 0])
 
     reference = next(i for i, t in enumerate(op.inputs) if axes in t.shape and not t.optional)
