@@ -27,8 +27,18 @@ def extents(tensor: Tensor) -> list[Any]:
 
 def viewable(tensor: Tensor) -> Tensor:
     """A detached slice forgets its offset, so its views read other memory. Nothing tells it from any other leaf."""
-    is_eager = not flow._oneflow_internal.lazy_mode.is_enabled()
-    return tensor.clone() if is_eager and tensor.is_local and tensor.is_leaf else tensor
+    return tensor.clone() if _has_views(tensor) and tensor.is_leaf else tensor
+
+
+def with_viewable_gradient(result: Tensor) -> Tensor:
+    """For the result of a view, whose backward takes a view of the incoming gradient."""
+    if _has_views(result) and result.requires_grad:
+        result.register_hook(viewable)
+    return result
+
+
+def _has_views(tensor: Tensor) -> bool:
+    return tensor.is_local and not flow._oneflow_internal.lazy_mode.is_enabled()
 
 
 def permuted(tensor: Tensor, order: Sequence[int]) -> Tensor:

@@ -42,6 +42,10 @@ def viewable(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def with_viewable_gradient(result: Tensor) -> Tensor:
+    return result
+
+
 def permuted(tensor: Tensor, order: Sequence[int]) -> Tensor:
     return tensor.permute(*order)
 

@@ -128,7 +128,8 @@ def test_the_composition(framework, compositions, call):
 @pytest.mark.parametrize("layout", ["misaligned", "packed_slice", "transposed"])
 def test_the_composition_takes_any_strides(eager_framework, compositions, layout):
     seen = compositions(eager_framework)
-    check(eager_framework, GOOD.with_tensors(**{name: array.laid_out(layout) for name, array in GOOD.tensors.items()}))
+    tensors = {name: array.laid_out(layout) for name, array in GOOD.tensors.items()}
+    check(eager_framework, replace(GOOD, tensors=tensors, grads=(GOOD.grads[0].laid_out(layout),)))
     assert seen
 
 

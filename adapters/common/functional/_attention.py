@@ -83,7 +83,8 @@ def fused_self_attention(
         )
     outer, inner, width = stock.extents(qkv)
     by_head = stock.viewable(qkv).reshape([outer, inner, heads, width // heads])
-    return _attend(op, layout, (by_head,), extras, options).reshape([outer, inner, width // 3])
+    y = _attend(op, layout, (by_head,), extras, options)
+    return stock.with_viewable_gradient(y.reshape([outer, inner, width // 3]))
 
 
 def _require_tensors(name: str, **tensors: object) -> None:

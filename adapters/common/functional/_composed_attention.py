@@ -37,7 +37,8 @@ def composed_attention(
         mask = seed, p, fixed_seed
         weights = call("scale_mask_softmax_dropout", scores, masked_out, bias, *mask, scale, causal, None)[0]
     y = stock.matmul(weights.reshape([*stacked, keys]), v).reshape([batch, heads, queries, depth])
-    return cast(stock.permuted(y, ["BHSD".index(axis) for axis in layout]), operands[0].dtype).contiguous()
+    y = cast(stock.permuted(y, ["BHSD".index(axis) for axis in layout]), operands[0].dtype)
+    return stock.with_viewable_gradient(y.contiguous())
 
 
 def _widened(tensor: Tensor) -> Tensor:
