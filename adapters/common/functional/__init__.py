@@ -5,6 +5,7 @@ This package is installed under each adapter, where `.._backend` is that framewo
 
 from ._channel_norm import bn_act, bn_relu, celu_gn, gn_silu, groupnorm
 from ._conv import conv2d_bias_act
+from ._einsum import einsum
 from ._elementwise import add_dropout, bias_dropout_add, bias_gelu, bias_swiglu, droppath, geglu, swiglu
 from ._expert_weights import ExpertWeights, pack_experts
 from ._losses import loss_ctc, loss_rnnt
@@ -34,6 +35,7 @@ __all__ = [
     "celu_gn",
     "conv2d_bias_act",
     "droppath",
+    "einsum",
     "fused_experts",
     "geglu",
     "gemm_w8a8",
