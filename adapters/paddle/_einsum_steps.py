@@ -11,10 +11,11 @@ from paddle.static.nn.control_flow import Assert
 from .._einsum.layout import ABILITIES
 from .._einsum.planner import make_plan
 from ._backend import Tensor
-from .functional._permute import permute  # noqa: F401 (a step)
+from .functional import _permute
 
 _KIT = sys.modules[__name__]
 _ABILITIES = ABILITIES["paddle"]
+_SMALL_COPY = 1 << 15  # elements that Paddle transposes in the time it takes to start a custom op eagerly
 
 view, diagonal, multiply, matmul = _C_ops.transpose, _C_ops.diagonal, _C_ops.multiply, _C_ops.matmul
 
@@ -49,6 +50,12 @@ def _broadcast(extent: Any, other: Any) -> Any:
 
 def reshape(x: Tensor, shape: Sequence[Any]) -> Tensor:
     return _C_ops.reshape(x, shape) if paddle.in_dynamic_mode() else paddle.reshape(x, list(shape))
+
+
+def permute(x: Tensor, dims: tuple[int, ...]) -> Tensor:
+    if paddle.in_dynamic_mode() and x.size < _SMALL_COPY:
+        return view(x, dims).contiguous()
+    return _permute.permute(x, dims)
 
 
 def sum_over(x: Tensor, dims: tuple[int, ...]) -> Tensor:

@@ -9,7 +9,7 @@ import oneflow as flow
 from lightop.oneflow import einsum
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from harness.einsum import EMPTY, NOTATION, published_problems, with_extents
+from harness.einsum import EMPTY, NOTATION, multipliable, published_problems, with_extents
 
 PLACEMENT = flow.placement("cpu", [0, 1])
 BROADCAST, SPLIT = flow.sbp.broadcast, flow.sbp.split
@@ -22,7 +22,7 @@ def distributed(values, sbp=BROADCAST):
 def check(problem, sbps):
     operands = [distributed(values, sbp).requires_grad_() for values, sbp in zip(problem.operands(), sbps, strict=True)]
     y = einsum(problem.equation, *operands)
-    (y * distributed(problem.incoming())).sum().backward()
+    (multipliable(y) * distributed(multipliable(problem.incoming()))).sum().backward()
     wanted = [problem.result(problem.operands()), *problem.gradients()]
     for got, own in zip([y, *(x.grad for x in operands)], wanted, strict=True):
         assert tuple(got.shape) == own.shape

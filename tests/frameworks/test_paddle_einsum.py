@@ -3,6 +3,7 @@
 import numpy as np
 import paddle
 import pytest
+from paddle.jit.sot.utils import InnerError
 from paddle.static import InputSpec
 
 from harness.einsum import Problem, with_extents
@@ -52,12 +53,20 @@ def test_unknown_extents_that_clash_are_refused_when_the_program_runs():
         program(paddle.ones([2, 3, 4]), paddle.ones([3, 2, 5]))
 
 
+def test_copies_too_large_for_paddles_own_transpose():
+    problem = with_extents("bikc,bjkc->bijc", i=32, j=33, k=34, c=35)
+    operands, incoming = tensors_of(problem), paddle.to_tensor(np.float32(problem.incoming()))
+    results = einsum(problem.equation, *operands), paddle.einsum(problem.equation, *operands)
+    for got, wanted in zip(*([y, *paddle.grad([y], operands, [incoming])] for y in results), strict=True):
+        np.testing.assert_array_equal(got.numpy(), wanted.numpy(), strict=True)
+
+
 def test_the_bytecode_translator():
     program = traced("bikc,bjkc->bijc", full_graph=False)
     for batch in (2, 3, 4):
         check(program, with_extents("bikc,bjkc->bijc", b=batch, i=3, j=4))
     check(program, Problem("bikc,bjkc->bijc", [[1, 3, 2, 2], [4, 4, 2, 2]]))
-    with pytest.raises(ValueError, match="the result's 'k' is in no operand"):
+    with pytest.raises(InnerError, match="the result's 'k' is in no operand"):
         traced("ij,ij->k", full_graph=False)(paddle.ones([2, 2]), paddle.ones([2, 2]))
 
 

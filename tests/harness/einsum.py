@@ -126,15 +126,24 @@ def problems(draw, letters="abcdeAZ", most_operands=4, most_axes=5, extents=(1, 
     return Problem(equation, shapes)
 
 
-def check(driver, problem, dtype="float32"):
+def multipliable(x):
+    """A loss is the result times its gradient, and OneFlow multiplies at most 8 axes."""
+    return x.flatten() if len(x.shape) > 8 else x
+
+
+def check(driver, problem):
     """Forward and backward."""
-    arrays = {f"x{n}": Array(values, dtype) for n, values in enumerate(problem.operands())}
+    arrays = {f"x{n}": Array(values) for n, values in enumerate(problem.operands())}
+    wanted = problem.result(problem.operands())
+    shape = wanted.shape
 
     def call(**tensors):
-        return driver.api.einsum(problem.equation, *tensors.values())
+        y = driver.api.einsum(problem.equation, *tensors.values())
+        assert tuple(y.shape) == shape
+        return multipliable(y)
 
-    result = driver.prepare(call, arrays, [Array(problem.incoming(), dtype)], list(arrays))()
+    result = driver.prepare(call, arrays, [Array(multipliable(problem.incoming()))], list(arrays))()
     got = [*result.outputs, *result.grads.values()]
-    for own, wanted in zip(got, [problem.result(problem.operands()), *problem.gradients()], strict=True):
-        assert (own.shape, own.dtype) == (wanted.shape, dtype), problem
-        np.testing.assert_array_equal(own.values, wanted, f"{problem.equation} of {problem.shapes}")
+    for own, values in zip(got, [multipliable(wanted), *problem.gradients()], strict=True):
+        assert own.dtype == "float32"
+        np.testing.assert_array_equal(own.values, values, f"{problem} of {problem.shapes}", strict=True)
