@@ -126,24 +126,28 @@ def problems(draw, letters="abcdeAZ", most_operands=4, most_axes=5, extents=(1, 
     return Problem(equation, shapes)
 
 
-def multipliable(x):
-    """A loss is the result times its gradient, and OneFlow multiplies at most 8 axes."""
+def flat_if_wide(x):
+    """OneFlow multiplies, fills and shards at most 8 axes, and the tests do those to operands and results."""
     return x.flatten() if len(x.shape) > 8 else x
+
+
+def restored(x, shape):
+    return x if len(x.shape) == len(shape) else x.reshape(shape)
 
 
 def check(driver, problem):
     """Forward and backward."""
-    arrays = {f"x{n}": Array(values) for n, values in enumerate(problem.operands())}
+    arrays = {f"x{n}": Array(flat_if_wide(values)) for n, values in enumerate(problem.operands())}
     wanted = problem.result(problem.operands())
     shape = wanted.shape
 
     def call(**tensors):
-        y = driver.api.einsum(problem.equation, *tensors.values())
+        y = driver.api.einsum(problem.equation, *map(restored, tensors.values(), problem.shapes))
         assert tuple(y.shape) == shape
-        return multipliable(y)
+        return flat_if_wide(y)
 
-    result = driver.prepare(call, arrays, [Array(multipliable(problem.incoming()))], list(arrays))()
+    result = driver.prepare(call, arrays, [Array(flat_if_wide(problem.incoming()))], list(arrays))()
     got = [*result.outputs, *result.grads.values()]
-    for own, values in zip(got, [multipliable(wanted), *problem.gradients()], strict=True):
+    for own, values in zip(got, map(flat_if_wide, [wanted, *problem.gradients()]), strict=True):
         assert own.dtype == "float32"
         np.testing.assert_array_equal(own.values, values, f"{problem} of {problem.shapes}", strict=True)

@@ -77,12 +77,14 @@ class Draft:
     def _within_one_copy(self, target: Labels) -> Labels:
         """The order that begins with the most of `target`, of those that the framework's rank limit allows."""
         orders = (target[:n] + among(self.labels, target[n:]) for n in range(len(target), -1, -1))
-        return next(order for order in orders if len(_shared_runs(self.labels, order)) <= self.abilities.max_rank)
+        limit = self.abilities.max_working_rank
+        return next(order for order in orders if len(_shared_runs(self.labels, order)) <= limit)
 
     def _dims_for(self, order: Labels) -> tuple[int, ...]:
-        """The permutation that gives `order`, after a reshape if that parts the labels of some axis."""
-        if any(len(_shared_runs(axis, order)) > 1 for axis in self.axes):
-            fits = len(order) <= self.abilities.max_rank  # merging could cost a view a copy, or a shard its split
+        """The permutation that gives `order`, after a reshape if the present axes do not suit it."""
+        limit = self.abilities.max_working_rank
+        if len(self.axes) > limit or any(len(_shared_runs(axis, order)) > 1 for axis in self.axes):
+            fits = len(order) <= limit  # merging could cost a view a copy, or a shard its split
             self.reshape(singly(self.labels) if fits else _shared_runs(self.labels, order))
         places = [order.index(axis[0]) if axis else -1 for axis in self.axes]
         return tuple(sorted(range(len(places)), key=places.__getitem__))

@@ -16,12 +16,14 @@ class Abilities(NamedTuple):
     # Whether its operators read views in place. If not, every tensor is kept dense, and matmul has only its flags.
     reads_strides: bool
     max_rank: int
+    max_working_rank: int  # above it, a tensor's axes are merged before it is moved
 
 
 ABILITIES = {
-    "torch": Abilities(reads_strides=True, max_rank=MAX_AXES),
-    "paddle": Abilities(reads_strides=False, max_rank=9),
-    "oneflow": Abilities(reads_strides=False, max_rank=MAX_AXES),
+    "torch": Abilities(reads_strides=True, max_rank=MAX_AXES, max_working_rank=MAX_AXES),
+    "paddle": Abilities(reads_strides=False, max_rank=9, max_working_rank=9),
+    # OneFlow ends the process if it has to shard a tensor of more than 8 axes anew.
+    "oneflow": Abilities(reads_strides=False, max_rank=MAX_AXES, max_working_rank=8),
 }
 
 

@@ -106,7 +106,8 @@ def _start(
         given = Layout(extents, {axis[0]: stride for axis, stride in zip(axes, strides, strict=True) if axis})
         if abilities.reads_strides:
             draft.layout = given
-        elif given.is_dense(given.order):  # undoing a transpose spares the copy that the framework would make
+        elif given.is_dense(given.order) and len(axes) <= abilities.max_working_rank:
+            # Undoing a transpose spares the copy that the framework would make.
             draft.layout = given
             draft.view(singly(given.order))
     for twin, label in twins.items():
