@@ -44,13 +44,13 @@ struct OwnPacks {
   uint32_t shared[kPacks];
 };
 
+// In bytes. Were these pointers, nvcc 13.0 would never finish optimising the kernel.
 struct Origin {
-  const char* source;
-  char* target;
+  int64_t source, target;
 };
 
 LIGHTOP_DEVICE Origin origin_of(int64_t tile, const TilePlan& plan) {
-  Origin origin{plan.source, plan.target};
+  Origin origin{};
 #pragma unroll 1
   for (int index = 0; index < plan.rank; ++index) {
     const TilePlan::Axis& axis = plan.axes[index];
@@ -93,15 +93,15 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(Offset) == 4 ? kBlocksPer
     const Origin origin = origin_of(tile, plan);
 #pragma unroll
     for (int i = 0; i < kReads; ++i) {
-      if (i < reads.count) arriving[i] = reinterpret_cast<const Read*>(origin.source)[reads.offsets[i]];
+      if (i < reads.count) arriving[i] = reinterpret_cast<const Read*>(plan.source + origin.source)[reads.offsets[i]];
     }
-    return reinterpret_cast<Written*>(origin.target);
+    return origin.target;
   };
-  Written* next_target = fetch(blockIdx.x);
+  int64_t next_target = fetch(blockIdx.x);
   const OwnPacks<Offset, kWrites> writes(plan.write, shared_base);
 
   for_each_block_task(plan.tiles, [&](int64_t tile) {
-    Written* const target = next_target;
+    Written* const target = reinterpret_cast<Written*>(plan.target + next_target);
 #pragma unroll
     for (int i = 0; i < kReads; ++i) {
       if (i < reads.count) *shared_at<Read>(reads.shared[i]) = arriving[i];
