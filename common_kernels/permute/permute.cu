@@ -91,9 +91,10 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(Offset) == 4 ? kBlocksPer
   Read arriving[kReads];
   auto fetch = [&](int64_t tile) {
     const Origin origin = origin_of(tile, plan);
+    const char* source = plan.source + origin.source;
 #pragma unroll
     for (int i = 0; i < kReads; ++i) {
-      if (i < reads.count) arriving[i] = reinterpret_cast<const Read*>(plan.source + origin.source)[reads.offsets[i]];
+      if (i < reads.count) arriving[i] = *reinterpret_cast<const Read*>(source + reads.offsets[i]);
     }
     return origin.target;
   };
@@ -101,7 +102,7 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(Offset) == 4 ? kBlocksPer
   const OwnPacks<Offset, kWrites> writes(plan.write, shared_base);
 
   for_each_block_task(plan.tiles, [&](int64_t tile) {
-    Written* const target = reinterpret_cast<Written*>(plan.target + next_target);
+    char* const target = plan.target + next_target;
 #pragma unroll
     for (int i = 0; i < kReads; ++i) {
       if (i < reads.count) *shared_at<Read>(reads.shared[i]) = arriving[i];
@@ -111,7 +112,7 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(Offset) == 4 ? kBlocksPer
 #pragma unroll
     for (int i = 0; i < kWrites; ++i) {
       const Written pack = gather_pack<kBytes, kWritePack>(writes.shared[i], plan.written_element_step);
-      if (i < writes.count) target[writes.offsets[i]] = pack;
+      if (i < writes.count) *reinterpret_cast<Written*>(target + writes.offsets[i]) = pack;
     }
     __syncthreads();
   });
@@ -124,7 +125,7 @@ void enqueue_tiles(const TilePlan& plan, const Launch& launch) {
   if (plan.has_far_offsets) {
     enqueue<move_tiles<kBytes, kReadPack, kWritePack, int64_t>>(grid, launch, plan);
   } else {
-    enqueue<move_tiles<kBytes, kReadPack, kWritePack, int32_t>>(grid, launch, plan);
+    enqueue<move_tiles<kBytes, kReadPack, kWritePack, uint32_t>>(grid, launch, plan);
   }
 }
 

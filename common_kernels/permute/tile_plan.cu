@@ -1,5 +1,3 @@
-#include <cstdlib>
-
 #include "gpu/warp.cuh"
 #include "permute/tile_plan.h"
 
@@ -28,14 +26,17 @@ int padded_step(int step, int lanes, int bank_bytes) {
 
 void add_axis(TileWalk& walk, int count, int64_t step, int shared_step) {
   if (count == 1) return;
-  walk.axes[walk.rank++] = {static_cast<uint32_t>(count), UINT32_MAX / count + 1, shared_step, step / walk.pack};
+  walk.axes[walk.rank++] = {static_cast<uint32_t>(count), UINT32_MAX / count + 1, shared_step, step};
   walk.packs *= count;
 }
 
 bool reaches_far(const TileWalk& walk) {
   int64_t reach = 0;
-  for (int axis = 0; axis < walk.rank; ++axis) reach += (walk.axes[axis].count - 1) * std::abs(walk.axes[axis].step);
-  return reach > INT32_MAX;
+  for (int axis = 0; axis < walk.rank; ++axis) {
+    if (walk.axes[axis].step < 0) return true;
+    reach += (walk.axes[axis].count - 1) * walk.axes[axis].step;
+  }
+  return reach > UINT32_MAX;
 }
 
 }  // namespace
@@ -68,13 +69,13 @@ TilePlan::TilePlan(StridedCopy copy) : source(copy.source), target(copy.target) 
   for (int place = 0; place < copy.rank; ++place) {
     const int axis = copy.source_order[place], read_pack = place == 0 ? read.pack : 1;
     const int layers = axis == 0 ? write.pack : 1;
-    const int64_t source_step = copy.axes[axis].source_step;
+    const int64_t source_step = copy.axes[axis].source_step * bytes;
     add_axis(read, layers, source_step, written_element_step);
     add_axis(read, counts[axis] / read_pack, source_step * layers * read_pack, shared_steps[axis] * read_pack);
   }
   for (int index = 0; index < copy.rank; ++index) {
     const CopyAxis& axis = copy.axes[index];
-    add_axis(write, counts[index], index == 0 ? write.pack : axis.target_step, shared_steps[index]);
+    add_axis(write, counts[index], (index == 0 ? write.pack : axis.target_step) * bytes, shared_steps[index]);
     if (axis.tiles() == 1) continue;
     axes[rank++] = {Divisor(axis.tiles()), axis.tile_extent, axis.extent - axis.tile_extent, axis.source_step * bytes,
                     axis.target_step * bytes};

@@ -23,8 +23,8 @@ constexpr int tile_capacity(int element_bytes, int smaller_pack) {
 struct TileWalk {
   struct Axis {
     uint32_t count, inverse;  // the inverse is 2^32 / count, rounded up
-    int shared_step;          // in bytes
-    int64_t step;             // in packs
+    int shared_step;          // in bytes, like the next
+    int64_t step;
   };
 
   int pack = 1;  // elements
@@ -48,7 +48,7 @@ struct TilePlan {
   TileWalk read, write;
   int written_element_step = 0;  // in shared memory, between the elements of a pack
   int shared_bytes;
-  bool has_far_offsets = false;  // within a tile, and too far for 32 bits
+  bool has_far_offsets = false;  // within a tile: negative, or too far for 32 bits
   int64_t tiles;
   int rank = 0;
   Axis axes[StridedCopy::kMaxAxes];

@@ -47,7 +47,7 @@ def test_sixteen_axes_and_no_more(device):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("shape", [(3, (1 << 30) + 1), (46349, 46351)], ids=str)
+@pytest.mark.parametrize("shape", [(3, (1 << 31) + 1), (46349, 46351)], ids=str)
 def test_past_two_to_the_31(device, shape):
     x = torch.randint(256, shape, dtype=torch.uint8, device=device)
     y = ops.permute(x, (1, 0))
