@@ -26,7 +26,13 @@ def _strides(x: Tensor) -> Strides:
 
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
-    return flow.reshape(x.contiguous(), shape)  # OneFlow's fails on some views
+    if x.is_local:
+        return flow.reshape(x.contiguous(), shape)  # OneFlow's fails on some views
+    # Above the working rank nothing can be sharded anew, so a result is whole and a gradient comes back as x is split.
+    if len(shape) > _ABILITIES.max_working_rank >= x.ndim:
+        x = x.to_global(**placed_like(x))
+    y = flow.reshape(x, shape)
+    return y.to_global(sbp=y.sbp, grad_sbp=y.sbp) if x.ndim > _ABILITIES.max_working_rank else y
 
 
 def diagonal(x: Tensor, offset: int, first: int, second: int) -> Tensor:

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from .._axis_order import packed_order
 from .._einsum.layout import ABILITIES, is_matrix_batch
 from .._einsum.planner import make_plan
-from .functional._permute import permute
+from ._backend import call
 
 _KIT = sys.modules[__name__]
 _ABILITIES = ABILITIES["torch"]
+_packed_order = functools.lru_cache(maxsize=1024)(packed_order)  # its checks cost as much as a small copy
 
 reshape, view, diagonal, multiply = torch.reshape, torch.permute, torch.diagonal, torch.mul
 
@@ -52,6 +54,10 @@ def _unify(extent: Any, other: Any) -> Any:
     return extent
 
 
+def permute(x: Tensor, dims: tuple[int, ...]) -> Any:
+    return call("permute", x, _packed_order(dims, len(dims)))[0]
+
+
 def sum_over(x: Tensor, dims: tuple[int, ...]) -> Tensor:
     return x.sum(dims, dtype=x.dtype)  # or autocast would widen it, as PyTorch does integers
 
@@ -74,7 +80,7 @@ def guard_gradient(product: Tensor, batch_rank: int, row_rank: int) -> Tensor:
     return product
 
 
-def _readable_by_matmul(batch_rank: int, row_rank: int, gradient: Tensor | None) -> Tensor | None:
+def _readable_by_matmul(batch_rank: int, row_rank: int, gradient: Tensor | None) -> Any:
     if gradient is None:
         return None
     shape, strides = _examples(gradient.shape), _examples(gradient.stride())

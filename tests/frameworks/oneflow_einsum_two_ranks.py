@@ -13,6 +13,7 @@ from harness.einsum import EMPTY, NOTATION, WIDE_INTERMEDIATES, flat_if_wide, pu
 
 PLACEMENT = flow.placement("cpu", [0, 1])
 BROADCAST, SPLIT = flow.sbp.broadcast, flow.sbp.split
+SPLITTABLE_AXES = 6  # OneFlow splits no later one
 
 
 def distributed(values, sbp=BROADCAST):
@@ -34,7 +35,7 @@ def check(problem, axis=None):
 
 def check_each_split(problem):
     """Odd extents make uneven shards, and operands are split on unrelated axes as often as not."""
-    for axis in [None, *range(max(map(len, problem.shapes)))]:
+    for axis in [None, *range(max(map(len, problem.shapes)))[:SPLITTABLE_AXES]]:
         check(problem, axis)
 
 

@@ -127,8 +127,8 @@ def problems(draw, letters="abcdeAZ", most_operands=4, most_axes=5, extents=(1, 
 
 
 def flat_if_wide(x):
-    """OneFlow multiplies, fills and shards at most 8 axes, and the tests do those to operands and results."""
-    return x.flatten() if len(x.shape) > 8 else x
+    """Above 7 axes, OneFlow fails at what the tests do to operands and results: to fill, multiply or shard them."""
+    return x.flatten() if len(x.shape) > 7 else x
 
 
 def restored(x, shape):

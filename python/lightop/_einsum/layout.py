@@ -22,8 +22,8 @@ class Abilities(NamedTuple):
 ABILITIES = {
     "torch": Abilities(reads_strides=True, max_rank=MAX_AXES, max_working_rank=MAX_AXES),
     "paddle": Abilities(reads_strides=False, max_rank=9, max_working_rank=9),
-    # OneFlow ends the process if it has to shard a tensor of more than 8 axes anew.
-    "oneflow": Abilities(reads_strides=False, max_rank=MAX_AXES, max_working_rank=8),
+    # OneFlow ends the process if it has to split a tensor of more than 7 axes on another axis.
+    "oneflow": Abilities(reads_strides=False, max_rank=MAX_AXES, max_working_rank=7),
 }
 
 
