@@ -27,7 +27,7 @@ def _strides(x: Tensor) -> Strides:
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
     if x.is_local:
-        return flow.reshape(x.contiguous(), shape)  # OneFlow's fails on some views
+        return flow.reshape(x, shape)
     # Above the working rank nothing can be sharded anew, so a result is whole and a gradient comes back as x is split.
     if len(shape) > _ABILITIES.max_working_rank >= x.ndim:
         x = x.to_global(**placed_like(x))
