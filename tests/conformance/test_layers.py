@@ -20,7 +20,7 @@ each_layer = pytest.mark.parametrize("layer_spec", LAYERS.values(), ids=str)
 def test_every_op_has_a_function_and_a_layer(eager_framework):
     wrapped = {*ROW_NORM_LAYERS.values(), *(layer.op for layer in LAYERS.values())}
     functions = {*SPECS, *LOSS_LAYERS.values(), "conv2d_bias_act", *QUANTISED_FUNCTIONS}
-    functions |= {"attention", "fused_self_attention"}
+    functions |= {"permute", "einsum", "attention", "fused_self_attention"}
     assert set(eager_framework.api.functional.__all__) == functions
     assert set(SPECS) == wrapped
     layers = {*ROW_NORM_LAYERS, *LAYERS, *LOSS_LAYERS, "Conv2dBiasAct", *QUANTISED_LAYERS}

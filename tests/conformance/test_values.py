@@ -18,9 +18,8 @@ each_op = pytest.mark.parametrize("spec", SPECS.values(), ids=str)
 
 
 def test_every_declared_op_has_a_spec():
-    assert {op.name.removesuffix("_eval") for op in FORWARD_OPS if op.backward} == set(
-        SPECS
-    ) | losses.OP_NAMES | attention.OP_NAMES
+    checked_in_own_files = {*losses.OP_NAMES, *attention.OP_NAMES, "permute"}
+    assert {op.name.removesuffix("_eval") for op in FORWARD_OPS if op.backward} == set(SPECS) | checked_in_own_files
     assert {op.name for op in FORWARD_OPS if not op.backward} == set(INFERENCE_SPECS)
 
 

@@ -100,8 +100,8 @@ def test_every_op_has_a_benchmark():
     packed_forms = {"conv2d_pack", "conv2d_packed"}  # which benchmarks/paddle_models.py times
     packed_forms.add("linear_w8a8")  # which gemm_w8a8 runs where a transposed view would be copied
     packed_forms |= {"loss_ctc_batch_major", "loss_ctc_concatenated", "loss_ctc_concatenated_batch_major"}  # one kernel
-    packed_forms |= {op.name for op in attention.OPS}  # which benchmarks/attention.py times
-    assert set(WORKLOADS) | packed_forms == {op.name.removesuffix("_eval") for op in FORWARD_OPS}
+    have_own_scripts = {op.name for op in attention.OPS} | {"permute"}
+    assert set(WORKLOADS) | packed_forms | have_own_scripts == {op.name.removesuffix("_eval") for op in FORWARD_OPS}
 
 
 def test_shapes():
