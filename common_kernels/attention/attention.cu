@@ -87,8 +87,12 @@ void attention_backward(const AttentionBackwardArgs& args, Launch& launch) {
   enqueue_query_facts(plan, launch);
   if (!plan.uses_tensor_cores()) return enqueue_baseline_backward(plan, grad_bias, args.grad_relative_bias, launch);
   plan.operands_are_aligned &= has_whole_chunks(plan.grad.y, plan.depth);
-  if (plan.grad.k || plan.grad.v) enqueue_key_gradients(plan, launch);
-  if (plan.grad.q || grad_bias || args.grad_relative_bias) enqueue_query_gradients(plan, launch);
+  if (plan.grad.k || plan.grad.v || grad_bias) enqueue_key_gradients(plan, launch);
+  if (args.grad_relative_bias || (plan.grad.q && !grad_bias)) {
+    enqueue_query_gradients(plan, launch);
+  } else if (plan.grad.q) {
+    enqueue_query_product(plan, launch);
+  }
   for (const BroadcastSum& sum : sums) {
     if (sum.target) enqueue_broadcast_sum(sum, launch);
   }

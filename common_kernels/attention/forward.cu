@@ -1,5 +1,6 @@
 // Attention's result on tensor cores, by an online softmax.
 #include "attention/logits.cuh"
+#include "attention/query_tile.cuh"
 
 namespace lightop::gpu {
 namespace {

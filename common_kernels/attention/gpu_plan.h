@@ -70,6 +70,7 @@ void enqueue_broadcast_sum(const BroadcastSum& sum, const Launch& launch);
 
 void enqueue_tiled_forward(const AttentionPlan& plan, const Launch& launch);
 void enqueue_query_gradients(const AttentionBackwardPlan& plan, const Launch& launch);
+void enqueue_query_product(const AttentionBackwardPlan& plan, const Launch& launch);
 void enqueue_key_gradients(const AttentionBackwardPlan& plan, const Launch& launch);
 
 // These take any valid call, slowly.

@@ -1,5 +1,6 @@
-// The gradients of k and v, on tensor cores. A block keeps its keys, and the queries of all their heads stream past.
+// The gradients of k, v and the logits, on tensor cores. A block keeps its keys, and their heads' queries stream past.
 #include "attention/logits.cuh"
+#include "attention/stored_patch.cuh"
 
 namespace lightop::gpu {
 namespace {
@@ -41,7 +42,9 @@ __global__ void __launch_bounds__(kPatchThreads, kDepth <= 32 ? 3 : 2)
           if constexpr (kMakesV) Bands::add_weighted_rows(grad_v, patch.kept_probabilities().transposed(), grad_y);
           if constexpr (kMakesK) {
             Patch grads = patch.grad_logits(grad_y, v, plan);
-            Bands::add_weighted_rows(grad_k, PackedPatch::of(kDtype, grads).transposed(), q);
+            const PackedPatch packed = PackedPatch::of(kDtype, grads);
+            Bands::add_weighted_rows(grad_k, packed.transposed(), q);
+            if (plan.grad_logits) store_patch(packed, corner, plan);
           }
         }
         corner.query += kPatch;
@@ -70,7 +73,8 @@ void enqueue_key_gradients(const AttentionBackwardPlan& plan, const Launch& laun
     if constexpr (depth <= 64) {
       enqueue<sweep_for_keys<dtype, depth, true, true>>(grid, launch, plan, stream);
     } else {
-      if (plan.grad.k) enqueue<sweep_for_keys<dtype, depth, true, false>>(grid, launch, plan, stream);
+      if (plan.grad.k || plan.grad_logits)
+        enqueue<sweep_for_keys<dtype, depth, true, false>>(grid, launch, plan, stream);
       if (plan.grad.v) enqueue<sweep_for_keys<dtype, depth, false, true>>(grid, launch, plan, stream);
     }
   });

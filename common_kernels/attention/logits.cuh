@@ -1,37 +1,10 @@
 // A patch's logits and dropout mask, which all three tiled kernels make alike.
 #pragma once
 
-#include "attention/bands.cuh"
+#include "attention/corner.cuh"
 #include "gpu/dropout.cuh"
 
 namespace lightop::gpu {
-
-// Where a warp's patch begins.
-struct Corner {
-  LIGHTOP_DEVICE int lane_query() const { return query + first_lane_query(); }
-  LIGHTOP_DEVICE int lane_key() const { return key + first_lane_key(); }
-  LIGHTOP_DEVICE char* lane_address(const HeadRows& scores) const {
-    return scores.address(sample, head, lane_query(), lane_key());
-  }
-  // The index, in a table over relative positions, of the patch's last query and first key. A multiple of 32.
-  LIGHTOP_DEVICE int first_diagonal(const AttentionPlan& plan) const {
-    return key - query + static_cast<int>(plan.padded_queries()) - kPatch;
-  }
-  LIGHTOP_DEVICE bool is_inside(const AttentionPlan& plan) const {
-    return query + kPatch <= static_cast<int>(plan.queries) && key + kPatch <= static_cast<int>(plan.keys);
-  }
-  LIGHTOP_DEVICE bool sees_any_key(const AttentionPlan& plan) const {
-    return query < static_cast<int>(plan.queries) && key < plan.visible_keys(query + kPatch - 1);
-  }
-  // Those of one of the lane's rows that lie within the scores.
-  LIGHTOP_DEVICE ElementSet existing_keys(int row, const AttentionPlan& plan) const {
-    const int keys = lane_query() + row < static_cast<int>(plan.queries) ? plan.keys : 0;
-    return elements_within<kChunk>(lane_key(), keys);
-  }
-
-  int64_t sample, head;
-  int query, key;
-};
 
 // A lane's 11 diagonals, and one more to make whole float4s.
 constexpr int kLaneDiagonals = 12;
@@ -157,44 +130,6 @@ struct RecalledPatch {
 
   QueryFacts facts[kLaneRows];
   Patch probabilities;  // negated where dropped, which spares registers for the mask
-};
-
-// A block's queries, which stay in shared memory while the keys and values stream past.
-struct QueryTile {
-  // Later queries see more keys, so they start first.
-  LIGHTOP_DEVICE QueryTile(int64_t head, int64_t index, const AttentionPlan& plan) {
-    const int tiles = ceil_div(plan.queries, kBlockRows);
-    first = (tiles - 1 - index % tiles) * kBlockRows;
-    corner = {index / tiles, head, first + static_cast<int>(threadIdx.x) / kWarpSize * kPatch, 0};
-  }
-
-  LIGHTOP_DEVICE BandRows of_block(const HeadRows& tensor, const AttentionPlan& plan) const {
-    return {tensor, corner.sample, corner.head, first, plan.queries};
-  }
-  LIGHTOP_DEVICE BandRows of_warp(const HeadRows& tensor, const AttentionPlan& plan) const {
-    return {tensor, corner.sample, corner.head, corner.query, plan.queries};
-  }
-
-  // Calls use(k, v) at each corner from which the warp sees a key.
-  template <class Bands, class Use>
-  LIGHTOP_DEVICE void sweep_keys(const Stream& stream, uint32_t shared, const AttentionPlan& plan, Use use) {
-    const int64_t kv_head = corner.head / plan.group;
-    int next_key = 0;
-    auto fetch = [&](uint32_t stage) {
-      Bands::template fetch<Side::kKeys>(stage, {plan.k, corner.sample, kv_head, next_key, plan.keys}, plan);
-      Bands::template fetch<Side::kKeys>(stage + Bands::kBytes, {plan.v, corner.sample, kv_head, next_key, plan.keys},
-                                         plan);
-      next_key += kPatch;
-    };
-    stream.run(shared, ceil_div(plan.visible_keys(first + kBlockRows - 1), kPatch), fetch, [&](uint32_t stage) {
-      if (!corner.sees_any_key(plan)) return;
-      use(stage, stage + Bands::kBytes);
-      corner.key += kPatch;
-    });
-  }
-
-  int first;
-  Corner corner;
 };
 
 }  // namespace lightop::gpu

@@ -1,5 +1,6 @@
-// The gradients of q and of both biases, on tensor cores. A block keeps its queries, and the keys stream past.
+// The gradients of q and of the relative bias, on tensor cores. A block keeps its queries, and the keys stream past.
 #include "attention/logits.cuh"
+#include "attention/query_tile.cuh"
 
 namespace lightop::gpu {
 namespace {
@@ -59,25 +60,6 @@ class DiagonalSums {
   float carried_[kOverhang] = {};
 };
 
-static __device__ __noinline__ void store_any_chunk(char* address, ElementSet elements, uint4 words) {
-  store_some(address, LIGHTOP_FLOAT16, elements, RawChunk<kChunk>{{words.x, words.y, words.z, words.w}});
-}
-
-LIGHTOP_DEVICE void store_patch(const PackedPatch& patch, const Corner& corner, const AttentionBackwardPlan& plan) {
-  const HeadRows& target = plan.grad_logits;
-  char* first = target.address(corner.sample, corner.head, corner.lane_query()) + 2 * corner.lane_key();
-  const bool is_whole = plan.grad_logits_are_aligned && corner.is_inside(plan);
-  unrolled<kLaneRows>([&](int row) {
-    const uint32_t* words = patch.words[row];
-    if (is_whole) {
-      store_words<4>(first + row * target.row_bytes, words);
-    } else {
-      store_any_chunk(first + row * target.row_bytes, corner.existing_keys(row, plan),
-                      {words[0], words[1], words[2], words[3]});
-    }
-  });
-}
-
 template <Dtype kDtype, int kDepth>
 __global__ void __launch_bounds__(kPatchThreads, kDepth <= 32 ? 3 : 2)
     sweep_for_queries(const __grid_constant__ AttentionBackwardPlan plan, const Stream stream) {
@@ -106,9 +88,7 @@ __global__ void __launch_bounds__(kPatchThreads, kDepth <= 32 ? 3 : 2)
       tile.sweep_keys<Bands>(stream, shared, plan, [&](uint32_t k, uint32_t v) {
         Patch grads = RecalledPatch<kDtype, kDepth>(corner, q, k, seed, plan).grad_logits(grad_y, v, plan);
         if (plan.relative_partials) diagonals.add(grads, corner.first_diagonal(plan));
-        const PackedPatch packed = PackedPatch::of(kDtype, grads);
-        if (plan.grad_logits) store_patch(packed, corner, plan);
-        Bands::add_weighted_rows(grad_q, packed, k);
+        Bands::add_weighted_rows(grad_q, PackedPatch::of(kDtype, grads), k);
       });
 
       if (plan.relative_partials) diagonals.finish(corner.first_diagonal(plan));

@@ -7,7 +7,7 @@ namespace lightop::gpu {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kLanesPerQuery = 8;
+constexpr int kLanesPerQuery = 4;
 
 __global__ void __launch_bounds__(kThreads) fill_relative_table(const __grid_constant__ AttentionPlan plan) {
   const int64_t width = plan.table_width();
@@ -27,23 +27,22 @@ __global__ void __launch_bounds__(kThreads)
   constexpr int kQueries = kThreads / kLanesPerQuery;
   for_each_block_task(plan.batch * heads * padded_queries / kQueries, [&](int64_t task) {
     const int64_t row = task * kQueries + threadIdx.x / kLanesPerQuery;
-    const auto [sample_and_head, query] = padded_queries.divide(row);
-    const auto [sample, head] = heads.divide(sample_and_head);
+    const Divisor::Result in_head = padded_queries.divide(row), in_sample = heads.divide(in_head.quotient);
+    const int64_t sample = in_sample.quotient, head = in_sample.remainder, query = in_head.remainder;
     const int part = threadIdx.x % kLanesPerQuery;
     QueryFacts facts{FLT_MAX, -INFINITY, 0};
     if (query < plan.queries) {
       facts.peak = load_element(plan.stats.address(sample, head, query, 0), LIGHTOP_FLOAT32);
       facts.log2_share = load_element(plan.stats.address(sample, head, query, 1), LIGHTOP_FLOAT32);
       for (int64_t column = part * kChunk; column < plan.depth; column += kLanesPerQuery * kChunk) {
-        Chunk<kChunk> factors[2];
-        for (int which = 0; which < 2; ++which) {
-          const HeadRows& rows = which ? plan.y : plan.grad.y;
+        auto load = [&](const HeadRows& rows) {
           const int64_t stride = rows.column_bytes >> (rows.dtype == LIGHTOP_FLOAT32 ? 2 : 1);
-          factors[which] = unpack(load_some<kChunk>(rows.address(sample, head, query, column), rows.dtype,
-                                                    elements_within<kChunk>(column, plan.depth), stride),
-                                  rows.dtype);
-        }
-        unrolled<kChunk>([&](int i) { facts.mean_grad += factors[0][i] * factors[1][i]; });
+          return load_some<kChunk>(rows.address(sample, head, query, column), rows.dtype,
+                                   elements_within<kChunk>(column, plan.depth), stride);
+        };
+        const RawChunk<kChunk> raw_y = load(plan.y), raw_grad = load(plan.grad.y);
+        const Chunk<kChunk> y = unpack(raw_y, plan.y.dtype), grad = unpack(raw_grad, plan.grad.y.dtype);
+        unrolled<kChunk>([&](int i) { facts.mean_grad += y[i] * grad[i]; });
       }
     }
     sum_over_lanes(kLanesPerQuery, facts.mean_grad);

@@ -212,3 +212,12 @@ def test_bits_equal_the_c_abis(framework):
 )
 def test_large_shapes(device_kernels, shape, dtype, options):
     check(device_kernels, case(shape, dtype, **options))
+
+
+@pytest.mark.parametrize("depth", [32, 128])
+@pytest.mark.parametrize("axes", ["1HQK", "BHQK"])
+def test_gradients_that_follow_from_the_stored_logits(eager, axes, depth):
+    """With a trainable bias and no relative one, the GPU makes q's gradient from the bias's."""
+    call = case((2, 2, 75, 136, depth), kv_heads=1, bias=axes, causal=True, p=0.2)
+    for wanted in (call.wanted, ("q", "bias")):
+        check(eager, replace(call, wanted=wanted))
