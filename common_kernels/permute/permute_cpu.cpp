@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kTileBytes = 32 << 10;
 constexpr int kVectorBytes = 16;
+constexpr int kLongRun = 64;  // bytes
 
 using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
 
@@ -77,18 +78,60 @@ void transpose_plane(const char* source, char* target, Span along, Span across) 
   }
 }
 
+// Between a few planes, `pitch` bytes apart, and pixels that have an element of each. The compiler finds the shuffles.
+template <int kBytes, int kPlanes, bool kMakesPixels>
+void regroup(const char* __restrict source, char* __restrict target, int64_t pitch, int64_t pixels) {
+#pragma GCC ivdep
+  for (int64_t pixel = 0; pixel < pixels; ++pixel) {
+#pragma GCC unroll 4
+    for (int plane = 0; plane < kPlanes; ++plane) {
+      const int64_t in_pixels = (pixel * kPlanes + plane) * kBytes, in_planes = plane * pitch + pixel * kBytes;
+      std::memcpy(target + (kMakesPixels ? in_pixels : in_planes), source + (kMakesPixels ? in_planes : in_pixels),
+                  kBytes);
+    }
+  }
+}
+
+// Takes a plane as transpose_plane does, with one side too short for a square. Returns whether it could.
+template <int kBytes>
+bool try_regroup(const char* source, char* target, Span along, Span across) {
+  bool done = false;
+  with_constant<2, 3, 4>(static_cast<int>(std::min(along.count, across.count)), [&](auto planes) {
+    if (along.count == planes && across.target_step == planes * kBytes) {
+      regroup<kBytes, planes, true>(source, target, along.source_step, across.count), done = true;
+    } else if (across.count == planes && along.source_step == planes * kBytes) {
+      regroup<kBytes, planes, false>(source, target, across.target_step, along.count), done = true;
+    }
+  });
+  return done;
+}
+
+// At least kLongRun bytes. A call to memcpy would cost more than a few lines do.
+LIGHTOP_INLINE void copy_run(const char* source, char* target, int64_t bytes) {
+  auto copy_line = [&](int64_t at) {
+#pragma GCC unroll 4
+    for (int part = 0; part < kLongRun; part += sizeof(Vec)) {
+      Words words;
+      std::memcpy(&words, source + at + part, sizeof words);
+      std::memcpy(target + at + part, &words, sizeof words);
+    }
+  };
+  for (int64_t at = 0; at < bytes; at += kLongRun) copy_line(std::min(at, bytes - kLongRun));
+}
+
 template <int kBytes>
 void copy_plane(const char* source, char* target, Span along, Span across) {
-  constexpr int kLongRun = 64;
   if (along.source_step == kBytes && along.count * kBytes >= kLongRun) {
     for (int64_t run = 0; run < across.count; ++run) {
-      std::memcpy(target + run * across.target_step, source + run * across.source_step, along.count * kBytes);
+      copy_run(source + run * across.source_step, target + run * across.target_step, along.count * kBytes);
     }
     return;
   }
   if constexpr (kBytes < kVectorBytes) {
-    if (across.source_step == kBytes && std::min(along.count, across.count) * kBytes >= kVectorBytes) {
-      return transpose_plane<kBytes>(source, target, along, across);
+    if (across.source_step == kBytes) {
+      const bool has_squares = std::min(along.count, across.count) * kBytes >= kVectorBytes;
+      if (has_squares) return transpose_plane<kBytes>(source, target, along, across);
+      if (try_regroup<kBytes>(source, target, along, across)) return;
     }
   }
   if (along.count * kBytes < kLongRun && along.count < across.count) std::swap(along, across);
@@ -135,7 +178,14 @@ void copy_tile(const StridedCopy& copy, int64_t tile) {
 }
 
 void run(StridedCopy copy, const Launch& launch) {
-  copy.choose_tile(kTileBytes / copy.element_bytes);
+  const int capacity = kTileBytes / copy.element_bytes;
+  // Runs of whole cache lines need no blocking, and are better written in the target's order.
+  if (CopyAxis* axes = copy.axes; copy.rank > 1 && axes[0].source_step == 1 && axes[0].extent <= capacity &&
+                                  axes[0].extent * copy.element_bytes >= 2 * kLongRun) {
+    axes[0].tile_extent = axes[0].extent;
+    axes[1].tile_extent = std::min(axes[1].extent, capacity / axes[0].extent);
+  }
+  copy.choose_tile(capacity);
   const int64_t tiles = copy.tiles(), tasks = task_count(static_cast<double>(tiles) * kTileBytes, tiles);
   launch.parallel_for(tasks, [&](int64_t task) {
     const int64_t first = part_begin(tiles, tasks, task), end = part_begin(tiles, tasks, task + 1);
