@@ -1,8 +1,23 @@
 import paddle
+from paddle.jit.dy2static.pir_partial_program import RunnableProgram
 
 import lightop.paddle
 
 from .framework import FrameworkDriver
+
+
+def values_without_a_cycle(program, all_values=RunnableProgram._get_program_all_values):
+    """Paddle 3.3 leaves this list in a reference cycle, with wrappers that point into the program.
+
+    If they outlive it, pybind11 hands them out for other values at those addresses, and a later `to_static` crashes.
+    """
+    values = all_values(program)
+    copy = list(values)
+    values.clear()
+    return copy
+
+
+RunnableProgram._get_program_all_values = staticmethod(values_without_a_cycle)
 
 
 class PaddleDriver(FrameworkDriver):
