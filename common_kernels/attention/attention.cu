@@ -75,8 +75,9 @@ void attention_backward(const AttentionBackwardArgs& args, Launch& launch) {
   const bool bias_is_idle = args.grad_bias && args.grad_bias.width() == 1;
   const Tensor grad_bias = bias_is_idle ? Tensor() : args.grad_bias;
   plan.facts = launch.take<QueryFacts>(plan.batch * plan.heads * plan.padded_queries());
+  const bool is_tiled = plan.uses_tensor_cores() && plan.y.dtype == plan.q.dtype && plan.grad.y.dtype == plan.q.dtype;
   BroadcastSum sums[2] = {};
-  if (plan.uses_tensor_cores()) {
+  if (is_tiled) {
     sums[0] = route_relative_gradient(plan, args.grad_relative_bias, launch);
     sums[1] = route_bias_gradient(plan, grad_bias, launch);
     prepare_tiles(plan, launch);
@@ -85,7 +86,7 @@ void attention_backward(const AttentionBackwardArgs& args, Launch& launch) {
 
   if (bias_is_idle) fill_zero(args.grad_bias, launch);
   enqueue_query_facts(plan, launch);
-  if (!plan.uses_tensor_cores()) return enqueue_baseline_backward(plan, grad_bias, args.grad_relative_bias, launch);
+  if (!is_tiled) return enqueue_baseline_backward(plan, grad_bias, args.grad_relative_bias, launch);
   plan.operands_are_aligned &= has_whole_chunks(plan.grad.y, plan.depth);
   if (plan.grad.k || plan.grad.v || grad_bias) enqueue_key_gradients(plan, launch);
   if (args.grad_relative_bias || (plan.grad.q && !grad_bias)) {

@@ -1,10 +1,12 @@
 """What only a caller of lightop.h can ask of attention."""
 
 import ctypes
+from dataclasses import replace
 
 import pytest
 
 from harness import philox
+from harness.arrays import Array
 from harness.cases import assert_same_bits
 from harness.drivers.c_driver import backwards_on_three_threads
 from harness.specs.attention import LAYOUTS, case, check, run
@@ -63,3 +65,16 @@ def test_mask_indices_past_32_bits(c_abi, keys):
     kept = philox.kept((1, 2, 9, keys), 0.2, 7, first=first_sample * 2 * 9 * keys)
     shard = shard_of("BSHD", (2**31, 2, 9, 32), (first_sample, 0, 0, 0))
     check(c_abi, case((1, 2, 9, keys, 32), p=0.2), kept, **shard)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_backward_reads_each_tensor_in_its_own_dtype(c_abi, dtype):
+    call, op = case((2, 2, 19, 24, 32)), OPS["attention_bshd"]
+    check(c_abi, replace(call, grads=(Array.of(call.grads[0].values, dtype),)))
+
+    saved = c_abi.call(op, call.tensors, {"p": 0.0, "for_backward": True})
+    y = Array.of(saved["y"].values, dtype)
+    inputs = call.tensors | saved | {"grad_y": call.grads[0]}
+    attrs = {"p": 0.0, "grad_q_dtype": "float32"}
+    got, want = (c_abi.call(op.gradient, inputs | {"y": each}, attrs)["grad_q"] for each in (y, Array(y.values)))
+    assert (got.values == want.values).all()
