@@ -7,6 +7,7 @@ import numpy as np
 import oneflow as flow
 
 import lightop.oneflow as ops
+from lightop.oneflow.functional import _attention
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from harness.arrays import Array
@@ -34,7 +35,7 @@ class Forward(flow.nn.Graph):
 
 
 def check(call, letter, stays_split=True, in_graph=False):
-    """Splits every tensor that has the axis `letter`, which is B or H."""
+    """Splits every tensor that has the axis `letter`, which is B or H. With `stays_split=None` OneFlow may choose."""
     axis = call.options["layout"].index(letter)
     axes = dict.fromkeys(("bias", "masked_out"), "BH".index(letter)) | {"relative_bias": 0 if letter == "H" else None}
     tensors = {name: distributed(array, axes.get(name, axis)) for name, array in call.tensors.items()}
@@ -56,7 +57,7 @@ def check(call, letter, stays_split=True, in_graph=False):
         (y * distributed(call.grads[0], axis)).sum().backward()
         grads = {name: Array(tensors[name].grad.numpy()) for name in call.wanted}
         assert_matches(Result([Array(y.numpy())], grads), answers, context)
-    assert (y.sbp == (SPLIT(axis),)) == stays_split, f"{context} gave {y.sbp}"
+    assert stays_split is None or (y.sbp == (SPLIT(axis),)) == stays_split, f"{context} gave {y.sbp}"
 
 
 def grouped(heads, kv_heads, layout="BSHD", **options):
@@ -73,4 +74,11 @@ for each_letter in "BH":
     check(grouped(4, 2), each_letter, in_graph=True)
 # Two ranks would have 3 heads each, but 2 and 1 of k and v.
 check(grouped(6, 3), "H", stays_split=False)
+
+_attention._ask_teller = lambda *problem: False  # as for float32 on a GPU
+for each_letter in "BH":
+    for each_heads in [(4, 4), (8, 4), (6, 2), (5, 1), (6, 3), (3, 3)]:
+        check(grouped(*each_heads), each_letter, stays_split=None)
+    check(case((4, 4, 5, 5, 8), "float32", packed=True, layout="SBHD", **EVERYTHING), each_letter)
+    check(case((4, 8, 5, 7, 8), "float32", kv_heads=4, **EVERYTHING), each_letter)
 print("all checks passed")
