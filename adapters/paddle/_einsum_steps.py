@@ -11,6 +11,7 @@ from paddle.static.nn.control_flow import Assert
 from .._einsum.layout import ABILITIES
 from .._einsum.planner import make_plan
 from ._backend import Tensor
+from ._tensors import extents
 from .functional import _permute
 
 _KIT = sys.modules[__name__]
@@ -28,11 +29,7 @@ def evaluate(equation: str, operands: Sequence[Tensor]) -> Tensor:
         return make_plan(equation, tuple([tuple(x.shape) for x in operands]), strides, _ABILITIES).run(_KIT, operands)
     shapes = tuple(tuple(None if extent < 0 else extent for extent in x.shape) for x in operands)
     plan = make_plan(equation, shapes, (None,) * len(shapes), _ABILITIES)
-    return plan.resized([_extents(x) for x in operands], _unify, _broadcast).run(_KIT, operands)
-
-
-def _extents(x: Tensor) -> list[Any]:
-    return [paddle.shape(x)[axis] if extent < 0 else extent for axis, extent in enumerate(x.shape)]
+    return plan.resized([extents(x) for x in operands], _unify, _broadcast).run(_KIT, operands)
 
 
 def _unify(extent: Any, other: Any) -> Any:

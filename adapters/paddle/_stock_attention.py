@@ -6,6 +6,7 @@ from typing import Any
 import paddle
 
 from ._backend import Tensor
+from ._tensors import extents as extents
 
 
 def describe(tensors: Sequence[Tensor | None]) -> tuple[Any, ...]:
@@ -19,11 +20,6 @@ def constant(number: Any) -> Any:
 
 def device(tensor: Tensor) -> Any:
     return str(tensor.place if paddle.in_dynamic_mode() else paddle.get_device())
-
-
-def extents(tensor: Tensor) -> list[Any]:
-    """Those that a program does not know yet are tensors."""
-    return [extent if extent >= 0 else paddle.shape(tensor)[axis] for axis, extent in enumerate(tensor.shape)]
 
 
 def viewable(tensor: Tensor) -> Tensor:

@@ -12,8 +12,9 @@ from ..._named_options import choose
 from ..._ops import OPS
 from ..._ops.attention import LAYOUTS, PACKED_LAYOUTS
 from .. import _stock_attention as stock
-from .._backend import FLOATS, Tensor, autocast_operand_dtype, call, cast, is_tensor
+from .._backend import Tensor, call, is_tensor
 from .._stock_conv import constant_in_graphs
+from ._autocast import as_matmul_operands
 from ._composed_attention import composed_attention
 from ._dropout import mask_arguments
 
@@ -119,8 +120,7 @@ def _arguments(
 def _attend(
     op: str, layout: str, operands: tuple[Tensor, ...], extras: tuple[Any, ...], options: tuple[Any, ...]
 ) -> Tensor:
-    if (narrow := autocast_operand_dtype("matmul", operands[0])) is not None:
-        operands = tuple([cast(tensor, narrow) if tensor.dtype in FLOATS else tensor for tensor in operands])
+    operands = tuple(as_matmul_operands(operands))
     first, tensors = operands[0], (*operands, *extras)
     width = stock.constant(first.shape[3]) if len(first.shape) == 4 else 0
     if _fusing_pays(op, width, first.dtype, stock.device(first)) or not _is_composable(op, stock.describe(tensors)):

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
+from ..._argument_types import type_error
 from .. import _einsum_steps
-from .._backend import FLOATS, Tensor, autocast_operand_dtype, cast, is_tensor
+from .._backend import Tensor, is_tensor
+from ._autocast import as_matmul_operands
 
 
 def einsum(equation: str, *operands: Tensor) -> Tensor:
@@ -13,20 +15,18 @@ def einsum(equation: str, *operands: Tensor) -> Tensor:
     and on PyTorch it may be strided.
     """
     if not isinstance(equation, str):
-        raise TypeError(f"lightop.einsum: equation must be a string, got {type(equation).__name__}")
+        raise type_error("einsum", "equation", "a string", equation)
     if not operands:
         raise ValueError("lightop.einsum: there must be at least one operand")
     for index, operand in enumerate(operands):
         if not is_tensor(operand):
-            raise TypeError(f"lightop.einsum: operand {index} must be a tensor, got {type(operand).__name__}")
+            raise type_error("einsum", f"operand {index}", "a tensor", operand)
     return _einsum_steps.evaluate(equation, _of_one_dtype(operands) if len(operands) > 1 else operands)
 
 
 def _of_one_dtype(operands: Sequence[Tensor]) -> Sequence[Tensor]:
     # Casting first halves the copies, and gives one dtype whichever steps the plan has.
-    narrow = autocast_operand_dtype("matmul", operands[0])
-    if narrow is not None:
-        operands = [cast(operand, narrow) if operand.dtype in FLOATS else operand for operand in operands]
+    operands = as_matmul_operands(operands)
     dtype = operands[0].dtype
     for index, operand in enumerate(operands):
         if operand.dtype != dtype:
