@@ -5,43 +5,72 @@
 namespace lightop::gpu {
 namespace {
 
+// 16-bit scores in the workspace, with these extents before the keys, which are padded to whole patches.
+HeadRows take_scores(const int64_t* extents, const AttentionPlan& plan, Launch& launch) {
+  const int64_t row_bytes = 2 * round_up(plan.keys, kPatch), head_bytes = extents[2] * row_bytes;
+  const int64_t batch_bytes = extents[1] * head_bytes;
+  auto step = [&](int axis, int64_t bytes) { return extents[axis] == 1 ? 0 : bytes; };
+  char* data = launch.take<char>(extents[0] * batch_bytes);
+  return {data, step(0, batch_bytes), step(1, head_bytes), step(2, row_bytes), 2, plan.y.dtype};
+}
+
+// Copying a bias whose rows are not whole chunks costs less than reading it an element at a time for each sample.
+void pad_ragged_bias(AttentionPlan& plan, Launch& launch) {
+  const HeadRows& bias = plan.bias;
+  if (bias.dtype != plan.y.dtype || bias.column_bytes == 0 || plan.queries < kPatch || has_chunk_steps(bias)) return;
+  const int64_t extents[3] = {bias.batch_bytes ? plan.batch : 1, bias.head_bytes ? plan.heads : 1,
+                              bias.row_bytes ? round_up(plan.queries, kPatch) : 1};
+  const HeadRows padded = take_scores(extents, plan, launch);
+  if (!launch.sizing() && plan.keys > 0) enqueue_bias_padding(plan, padded, extents, launch);
+  plan.bias = padded;
+  plan.bias_is_padded = true;
+}
+
 void prepare_tiles(AttentionPlan& plan, Launch& launch) {
   auto is_aligned = [&](const HeadRows& rows) { return has_whole_chunks(rows, plan.depth); };
   plan.operands_are_aligned = is_aligned(plan.q) && is_aligned(plan.k) && is_aligned(plan.v);
+  pad_ragged_bias(plan, launch);
   plan.bias_is_aligned = plan.bias.dtype == plan.y.dtype && has_whole_chunks(plan.bias, 0);
   if (!plan.relative_bias) return;
   plan.relative_table = launch.take<float>(plan.heads * plan.table_width());
   if (!launch.sizing()) enqueue_relative_table(plan, launch);
 }
 
-// The logits' gradient goes straight to a bias of their own shape and dtype. Any other needs the returned sum.
+// The logits' gradient goes straight to a bias of their own shape and dtype, if its rows are whole chunks. Any other
+// needs the returned sum.
 BroadcastSum route_bias_gradient(AttentionBackwardPlan& plan, const Tensor& grad_bias, Launch& launch) {
   if (!grad_bias) return {};
-  const int64_t rows = plan.query_rows();
   BroadcastSum sum{{}, rows_of_scores(grad_bias), {plan.batch, plan.heads, plan.queries}, {}, plan.keys};
-  int64_t pitch = plan.keys;
-  if (grad_bias.dtype() == plan.y.dtype && grad_bias.rows() == rows) {
+  int64_t elements = grad_bias.elements();
+  if (grad_bias.dtype() == plan.y.dtype && grad_bias.rows() == plan.query_rows() && has_chunk_steps(sum.target)) {
     plan.grad_logits = sum.target;
+    plan.grad_logits_are_aligned = has_whole_chunks(plan.grad_logits, 0);
     sum = {};
   } else {
     for (int axis = 0; axis < 3; ++axis) sum.target_extents[axis] = score_extent(grad_bias, axis);
-    pitch = round_up(plan.keys, kPatch);
-    const int64_t row_bytes = 2 * pitch, head_bytes = plan.queries * row_bytes;
-    plan.grad_logits = sum.source = {
-        launch.take<char>(rows * row_bytes), plan.heads * head_bytes, head_bytes, row_bytes, 2, plan.y.dtype};
+    const int64_t extents[3] = {plan.batch, plan.heads, round_up(plan.queries, kPatch)};
+    plan.grad_logits = sum.source = take_scores(extents, plan, launch);
+    plan.grad_logits_are_padded = true;
+    elements = extents[0] * extents[1] * extents[2] * round_up(plan.keys, kPatch);
   }
-  plan.grad_logits_are_aligned = has_whole_chunks(plan.grad_logits, 0);
-  if (plan.causal) fill_zero(plan.grad_logits.data, 2 * rows * pitch, launch);  // hidden patches are never visited
+  if (plan.causal) fill_zero(plan.grad_logits.data, 2 * elements, launch);  // hidden patches are never visited
   return sum;
 }
 
-// Only as many blocks as keep the device busy have partial rows, so that memory is linear in the length.
+// Only as many blocks as keep the device busy have partial rows, so that memory is linear in the length. They make one
+// wave or two, whichever ends sooner.
+int64_t blocks_for_relative_gradient(const AttentionPlan& plan, const Launch& launch) {
+  const int64_t resident = query_gradient_blocks_per_multiprocessor(plan.depth) * device_of(launch).multiprocessors;
+  const int64_t tiles = plan.tiles_per_head();
+  auto tiles_per_block = [&](int waves) {
+    return ceil_div(tiles, std::max<int64_t>(waves * resident / plan.heads, 1));
+  };
+  return ceil_div(tiles, tiles_per_block(tiles_per_block(1) < 2 * tiles_per_block(2) ? 1 : 2));
+}
+
 BroadcastSum route_relative_gradient(AttentionBackwardPlan& plan, const Tensor& grad_relative_bias, Launch& launch) {
-  constexpr int kBlocksPerMultiprocessor = 4;
-  const int64_t tiles = plan.blocks_per_head = plan.batch * ceil_div(plan.queries, kBlockRows);
+  plan.blocks_per_head = grad_relative_bias ? blocks_for_relative_gradient(plan, launch) : plan.tiles_per_head();
   if (!grad_relative_bias) return {};
-  const int64_t most = ceil_div(int64_t{kBlocksPerMultiprocessor} * device_of(launch).multiprocessors, plan.heads);
-  plan.blocks_per_head = ceil_div(tiles, ceil_div(tiles, most));
   const int64_t rows = plan.blocks_per_head * kPatchWarps, row_bytes = plan.table_width() * sizeof(float);
   char* partials = launch.take<char>(plan.heads * rows * row_bytes);
   plan.relative_partials = reinterpret_cast<float*>(partials);

@@ -22,11 +22,15 @@ LIGHTOP_DEVICE void store_element(char* address, Dtype dtype, float value) {
   store_whole(address, dtype, pack(Chunk<1>{value}, dtype));
 }
 
+LIGHTOP_DEVICE RawChunk<kChunk> load_strided(const char* address, int64_t column_bytes, Dtype dtype,
+                                             ElementSet elements) {
+  return load_some<kChunk>(address, dtype, elements, column_bytes >> (dtype == LIGHTOP_FLOAT32 ? 2 : 1));
+}
+
 // Out of line, because a tiled kernel has no registers to spare for a path that it rarely takes.
 static __device__ __noinline__ Chunk<kChunk> load_any_chunk(const char* address, int64_t column_bytes, Dtype dtype,
                                                             ElementSet elements) {
-  const int64_t stride = column_bytes >> (dtype == LIGHTOP_FLOAT32 ? 2 : 1);
-  return unpack(load_some<kChunk>(address, dtype, elements, stride), dtype);
+  return unpack(load_strided(address, column_bytes, dtype, elements), dtype);
 }
 
 // The difference comes first: a logit may be the lowest finite number, as frameworks write masks.

@@ -5,8 +5,6 @@
 namespace lightop::gpu {
 namespace {
 
-constexpr int kLanesPerRow = 4;
-
 template <int kDepth>
 struct RunningSoftmax {
   LIGHTOP_DEVICE RunningSoftmax() {
@@ -54,7 +52,8 @@ __global__ void __launch_bounds__(kPatchThreads, kDepth <= 64 ? 3 : 2)
     tile.sweep_keys<Bands>(stream, shared, plan, [&](uint32_t k, uint32_t v) {
       Patch patch = logits_of<kDtype, kDepth>(corner, q, k, plan);
       softmax.absorb(patch);
-      for_each_dropped(corner, seed, plan, [&](int row, int column) { patch(row, column) = 0; });
+      for_each_dropped(corner, seed, plan.has_ragged_rows(), plan,
+                       [&](int row, int column) { patch(row, column) = 0; });
       Bands::add_weighted_rows(softmax.weighted, PackedPatch::of(kDtype, patch), v);
     });
 
@@ -75,7 +74,7 @@ __global__ void __launch_bounds__(kPatchThreads, kDepth <= 64 ? 3 : 2)
 }  // namespace
 
 void enqueue_tiled_forward(const AttentionPlan& plan, const Launch& launch) {
-  const int64_t tiles_per_head = plan.batch * ceil_div(plan.queries, kBlockRows);
+  const int64_t tiles_per_head = plan.tiles_per_head();
   with_bands(plan, [&](auto dtype, auto depth) {
     const Stream stream(Bands<dtype, depth>::kBytes, 1, 0, launch);
     enqueue<attend<dtype, depth>>(stream.grid(plan.heads * tiles_per_head), launch, plan, stream, tiles_per_head);

@@ -14,10 +14,15 @@ constexpr int kPatch = 32;
 constexpr int kPatchWarps = 4;
 constexpr int kBlockRows = kPatch * kPatchWarps;
 
+constexpr int query_gradient_blocks_per_multiprocessor(int64_t depth) { return depth <= 32 ? 3 : 2; }
+
+inline bool has_chunk_steps(const HeadRows& rows) {
+  return rows.column_bytes == 2 && (rows.batch_bytes | rows.head_bytes | rows.row_bytes) % 16 == 0;
+}
+
 // Whether each 16 bytes of a 16-bit tensor's rows can move at once.
 inline bool has_whole_chunks(const HeadRows& rows, int64_t width) {
-  const uint64_t steps = rows.batch_bytes | rows.head_bytes | rows.row_bytes | reinterpret_cast<uintptr_t>(rows.data);
-  return rows.column_bytes == 2 && width % 8 == 0 && steps % 16 == 0;
+  return has_chunk_steps(rows) && width % 8 == 0 && reinterpret_cast<uintptr_t>(rows.data) % 16 == 0;
 }
 
 struct AttentionPlan : AttentionProblem {
@@ -25,12 +30,16 @@ struct AttentionPlan : AttentionProblem {
 
   bool uses_tensor_cores() const { return suits_tensor_cores(y.dtype, depth) && queries + keys < 1 << 30; }
   LIGHTOP_HOST_DEVICE int64_t padded_queries() const { return round_up(queries, kBlockRows); }
+  LIGHTOP_HOST_DEVICE int64_t tiles_per_head() const { return batch * ceil_div(queries, kBlockRows); }
+  // Whether rows of the dropout mask begin within Philox's blocks.
+  LIGHTOP_HOST_DEVICE bool has_ragged_rows() const { return keys % philox::kFields != 0; }
   // Tables over relative positions are indexed by key - query + padded_queries() - 1, and cover every patch.
   LIGHTOP_HOST_DEVICE int64_t table_width() const { return padded_queries() + round_up(keys, kBlockRows); }
 
   float* relative_table = nullptr;  // [heads, table_width()]
   bool operands_are_aligned = false;
   bool bias_is_aligned = false;  // and has the operands' dtype
+  bool bias_is_padded = false;   // to whole patches
 };
 
 // What backward knows of a query. The probability of a logit is exp2((logit - peak) * log2(e) + log2_share).
@@ -50,7 +59,7 @@ struct AttentionBackwardPlan : AttentionPlan {
   AttentionGradients grad;
   QueryFacts* facts = nullptr;
   HeadRows grad_logits;  // wanted only for a bias
-  bool grad_logits_are_aligned = false;
+  bool grad_logits_are_aligned = false, grad_logits_are_padded = false;
   // The blocks that share each head's queries. Each of their warps sums the relative gradient in a row of its own.
   int64_t blocks_per_head = 0;
   float* relative_partials = nullptr;  // [heads, blocks_per_head, kPatchWarps, table_width()]
@@ -65,6 +74,9 @@ struct BroadcastSum {
 };
 
 void enqueue_relative_table(const AttentionPlan& plan, const Launch& launch);
+// `extents` are those of the first three axes of `padded`, whose rows are dense.
+void enqueue_bias_padding(const AttentionPlan& plan, const HeadRows& padded, const int64_t* extents,
+                          const Launch& launch);
 void enqueue_query_facts(const AttentionBackwardPlan& plan, const Launch& launch);
 void enqueue_broadcast_sum(const BroadcastSum& sum, const Launch& launch);
 

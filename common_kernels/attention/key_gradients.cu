@@ -5,8 +5,9 @@
 namespace lightop::gpu {
 namespace {
 
-template <Dtype kDtype, int kDepth, bool kMakesK, bool kMakesV>
-__global__ void __launch_bounds__(kPatchThreads, kDepth <= 32 ? 3 : 2)
+// It is short of registers, so each way of making the mask has a kernel to itself.
+template <Dtype kDtype, int kDepth, bool kMakesK, bool kMakesV, bool kRaggedRows>
+__global__ void __launch_bounds__(kPatchThreads, 2)
     sweep_for_keys(const __grid_constant__ AttentionBackwardPlan plan, const Stream stream) {
   using Bands = gpu::Bands<kDtype, kDepth>;
   constexpr int kKeptBytes = kPatchWarps * Bands::kBytes;
@@ -38,7 +39,7 @@ __global__ void __launch_bounds__(kPatchThreads, kDepth <= 32 ? 3 : 2)
       stream.run(shared, ceil_div(queries - first_query, kPatch), fetch, [&](uint32_t q) {
         const uint32_t grad_y = q + Bands::kBytes;
         if (corner.sees_any_key(plan)) {
-          RecalledPatch<kDtype, kDepth> patch(corner, q, k, seed, plan);
+          RecalledPatch<kDtype, kDepth> patch(corner, q, k, seed, kRaggedRows, plan);
           if constexpr (kMakesV) Bands::add_weighted_rows(grad_v, patch.kept_probabilities().transposed(), grad_y);
           if constexpr (kMakesK) {
             Patch grads = patch.grad_logits(grad_y, v, plan);
@@ -62,20 +63,25 @@ __global__ void __launch_bounds__(kPatchThreads, kDepth <= 32 ? 3 : 2)
   });
 }
 
+template <Dtype kDtype, int kDepth, bool kMakesK, bool kMakesV>
+void enqueue_sweep(const AttentionBackwardPlan& plan, const Launch& launch) {
+  const Stream stream(Bands<kDtype, kDepth>::kBytes, 2, 0, launch);
+  const Grid grid = stream.grid(plan.kv_heads * plan.batch * ceil_div(plan.keys, kBlockRows));
+  with_constant<false, true>(plan.has_ragged_rows(), [&](auto ragged) {
+    enqueue<sweep_for_keys<kDtype, kDepth, kMakesK, kMakesV, ragged()>>(grid, launch, plan, stream);
+  });
+}
+
 }  // namespace
 
 void enqueue_key_gradients(const AttentionBackwardPlan& plan, const Launch& launch) {
-  const int64_t tasks = plan.kv_heads * plan.batch * ceil_div(plan.keys, kBlockRows);
   with_bands(plan, [&](auto dtype, auto depth) {
-    const Stream stream(Bands<dtype, depth>::kBytes, 2, 0, launch);
-    const Grid grid = stream.grid(tasks);
     // Registers hold both gradients only up to this depth.
     if constexpr (depth <= 64) {
-      enqueue<sweep_for_keys<dtype, depth, true, true>>(grid, launch, plan, stream);
+      enqueue_sweep<dtype, depth, true, true>(plan, launch);
     } else {
-      if (plan.grad.k || plan.grad_logits)
-        enqueue<sweep_for_keys<dtype, depth, true, false>>(grid, launch, plan, stream);
-      if (plan.grad.v) enqueue<sweep_for_keys<dtype, depth, false, true>>(grid, launch, plan, stream);
+      if (plan.grad.k || plan.grad_logits) enqueue_sweep<dtype, depth, true, false>(plan, launch);
+      if (plan.grad.v) enqueue_sweep<dtype, depth, false, true>(plan, launch);
     }
   });
 }

@@ -6,6 +6,8 @@
 
 namespace lightop::gpu {
 
+constexpr int kLanesPerRow = kPatch / kChunk;
+
 // A lane's 11 diagonals, and one more to make whole float4s.
 constexpr int kLaneDiagonals = 12;
 LIGHTOP_DEVICE int first_lane_diagonal() { return first_lane_key() - first_lane_query() + kPatch - kLaneRows; }
@@ -41,7 +43,7 @@ template <Dtype kDtype, int kDepth>
 LIGHTOP_DEVICE Patch logits_of(const Corner& corner, uint32_t query_band, uint32_t key_band,
                                const AttentionPlan& plan) {
   // The usual bias is on its way while the tensor cores work.
-  const bool loads_early = plan.bias_is_aligned && corner.is_inside(plan);
+  const bool loads_early = plan.bias_is_padded || (plan.bias_is_aligned && corner.is_inside(plan));
   RawChunk<kChunk> early[kLaneRows];
   if (loads_early) {
     const char* first = plan.bias.address(corner.sample, corner.head, corner.lane_query()) + 2 * corner.lane_key();
@@ -73,39 +75,66 @@ LIGHTOP_DEVICE Patch logits_of(const Corner& corner, uint32_t query_band, uint32
   return logits;
 }
 
-static __device__ __noinline__ MaskChunk<kChunk> straddling_mask(uint64_t first, uint64_t seed) {
-  return unaligned_mask(first, seed);
+// Which of the lane's elements are kept, a byte for each row, where rows do not begin on Philox's blocks.
+//
+// A row of a patch then touches five blocks. Each of its four lanes makes the one that it ends in and hands it on, and
+// they take a row each for the foremost.
+LIGHTOP_DEVICE uint32_t kept_across_blocks(uint64_t first, uint64_t seed, const AttentionPlan& plan) {
+  static_assert(kLaneRows == kLanesPerRow);
+  auto kept_in_block_of = [&](uint64_t element) {
+    const MaskChunk<kChunk> mask = aligned_mask<kChunk>(element / kChunk, seed);
+    uint32_t kept = 0;
+    unrolled<kChunk>([&](int i) { kept |= mask.keeps(i, plan.dropout) << i; });
+    return kept;
+  };
+  const uint32_t keys = plan.keys, place = lane_id() % kLanesPerRow;
+  uint32_t next = 0;
+  unrolled<kLaneRows>([&](int row) { next |= kept_in_block_of(first + kChunk + row * keys) << kChunk * row; });
+  uint32_t foremost = kept_in_block_of(first - first_lane_key() + place * keys) << kChunk * place;
+  sum_over_lanes(kLanesPerRow, foremost);
+  const uint32_t handed = __float_as_uint(from_previous_lane(kLanesPerRow, __uint_as_float(next)));
+  const uint32_t own = place == 0 ? foremost : handed;
+  uint32_t kept = 0;
+  unrolled<kLaneRows>([&](int row) {
+    const uint32_t both = (own >> kChunk * row & 0xFF) | (next >> kChunk * row & 0xFF) << kChunk;
+    kept |= (both >> (static_cast<uint32_t>(first) + row * keys) % kChunk & 0xFF) << kChunk * row;
+  });
+  return kept;
 }
 
 // Calls drop(row, column) for each element that dropout zeroes. It must be cheap enough to be predicated.
 template <class Drop>
-LIGHTOP_DEVICE void for_each_dropped(const Corner& corner, uint64_t seed, const AttentionPlan& plan, Drop drop) {
+LIGHTOP_DEVICE void for_each_dropped(const Corner& corner, uint64_t seed, bool has_ragged_rows,
+                                     const AttentionPlan& plan, Drop drop) {
   if (!plan.dropout.active) return;
   const uint64_t first = plan.mask_index(corner.sample, corner.head, corner.lane_query()) + corner.lane_key();
-  auto apply = [&](int row, const MaskChunk<kChunk>& mask) {
-    unrolled<kChunk>([&](int column) {
-      if (!mask.keeps(column, plan.dropout)) drop(row, column);
-    });
-  };
-  if (plan.keys % kChunk == 0) {
+  if (!has_ragged_rows) {
     const uint32_t row_blocks = plan.keys / kChunk;
-    unrolled<kLaneRows>([&](int row) { apply(row, aligned_mask<kChunk>(first / kChunk + row * row_blocks, seed)); });
+    unrolled<kLaneRows>([&](int row) {
+      const MaskChunk<kChunk> mask = aligned_mask<kChunk>(first / kChunk + row * row_blocks, seed);
+      unrolled<kChunk>([&](int column) {
+        if (!mask.keeps(column, plan.dropout)) drop(row, column);
+      });
+    });
   } else {
-    unrolled<kLaneRows>([&](int row) { apply(row, straddling_mask(first + row * plan.keys, seed)); });
+    const uint32_t kept = kept_across_blocks(first, seed, plan);
+    unrolled<kLaneRows * kChunk>([&](int i) {
+      if (!(kept >> i & 1)) drop(i / kChunk, i % kChunk);
+    });
   }
 }
 
 // A patch as backward makes it again.
 template <Dtype kDtype, int kDepth>
 struct RecalledPatch {
-  LIGHTOP_DEVICE RecalledPatch(const Corner& corner, uint32_t q, uint32_t k, uint64_t seed,
+  LIGHTOP_DEVICE RecalledPatch(const Corner& corner, uint32_t q, uint32_t k, uint64_t seed, bool has_ragged_rows,
                                const AttentionBackwardPlan& plan) {
     const QueryFacts* stored = plan.facts_of(corner.sample, corner.head, corner.lane_query());
     unrolled<kLaneRows>([&](int row) { facts[row] = stored[row]; });
     probabilities = logits_of<kDtype, kDepth>(corner, q, k, plan);
     probabilities.for_each(
         [&](int row, int, float& value) { value = exp_below(value, facts[row].peak, facts[row].log2_share); });
-    for_each_dropped(corner, seed, plan,
+    for_each_dropped(corner, seed, has_ragged_rows, plan,
                      [&](int row, int column) { probabilities(row, column) = -probabilities(row, column); });
   }
 

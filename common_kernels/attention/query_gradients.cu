@@ -61,7 +61,7 @@ class DiagonalSums {
 };
 
 template <Dtype kDtype, int kDepth>
-__global__ void __launch_bounds__(kPatchThreads, kDepth <= 32 ? 3 : 2)
+__global__ void __launch_bounds__(kPatchThreads, query_gradient_blocks_per_multiprocessor(kDepth))
     sweep_for_queries(const __grid_constant__ AttentionBackwardPlan plan, const Stream stream) {
   using Bands = gpu::Bands<kDtype, kDepth>;
   constexpr int kKeptBytes = kPatchWarps * Bands::kBytes;
@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kPatchThreads, kDepth <= 32 ? 3 : 2)
   const uint32_t shared = pinned_address(ptx::dynamic_shared_memory());
   const uint32_t q = shared + warp * Bands::kBytes, grad_y = q + kKeptBytes;
   const uint64_t seed = plan.dropout.seed();
-  const int64_t tiles_per_head = plan.batch * ceil_div(plan.queries, kBlockRows);
+  const int64_t tiles_per_head = plan.tiles_per_head();
   for_each_block_task(plan.heads * plan.blocks_per_head, [&](int64_t task) {
     float* const partials = plan.relative_partials + (task * kPatchWarps + warp) * plan.table_width();
     if (plan.relative_partials) {
@@ -86,7 +86,8 @@ __global__ void __launch_bounds__(kPatchThreads, kDepth <= 32 ? 3 : 2)
 
       Sums<kDepth> grad_q;
       tile.sweep_keys<Bands>(stream, shared, plan, [&](uint32_t k, uint32_t v) {
-        Patch grads = RecalledPatch<kDtype, kDepth>(corner, q, k, seed, plan).grad_logits(grad_y, v, plan);
+        Patch grads = RecalledPatch<kDtype, kDepth>(corner, q, k, seed, plan.has_ragged_rows(), plan)
+                          .grad_logits(grad_y, v, plan);
         if (plan.relative_partials) diagonals.add(grads, corner.first_diagonal(plan));
         Bands::add_weighted_rows(grad_q, PackedPatch::of(kDtype, grads), k);
       });

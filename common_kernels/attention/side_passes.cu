@@ -21,6 +21,30 @@ __global__ void __launch_bounds__(kThreads) fill_relative_table(const __grid_con
   });
 }
 
+// A warp to each row, so that neighbouring lanes read neighbouring elements. The padding is zero.
+__global__ void __launch_bounds__(kThreads) pad_bias(const __grid_constant__ AttentionPlan plan, HeadRows padded,
+                                                     int64_t all_rows, Divisor rows, Divisor heads) {
+  constexpr int kWarps = kThreads / kWarpSize, kInFlight = 8;
+  for_each_block_task(ceil_div(all_rows, kWarps), [&](int64_t task) {
+    const int64_t index = task * kWarps + threadIdx.x / kWarpSize;
+    if (index >= all_rows) return;
+    const Divisor::Result row = rows.divide(index), head = heads.divide(row.quotient);
+    const char* source = plan.bias.address(head.quotient, head.remainder, row.remainder);
+    auto* target = reinterpret_cast<uint16_t*>(padded.address(head.quotient, head.remainder, row.remainder));
+    const int keys = row.remainder < plan.queries ? plan.keys : 0, width = round_up(plan.keys, kPatch);
+    for (int first = lane_id(); first < width; first += kInFlight * kWarpSize) {
+      uint16_t values[kInFlight];
+      unrolled<kInFlight>([&](int i) {
+        const int key = first + i * kWarpSize;
+        values[i] = key < keys ? *reinterpret_cast<const uint16_t*>(source + key * plan.bias.column_bytes) : 0;
+      });
+      unrolled<kInFlight>([&](int i) {
+        if (first + i * kWarpSize < width) target[first + i * kWarpSize] = values[i];
+      });
+    }
+  });
+}
+
 // Queries past the end get facts that make all their probabilities zero.
 __global__ void __launch_bounds__(kThreads)
     gather_query_facts(const __grid_constant__ AttentionBackwardPlan plan, Divisor padded_queries, Divisor heads) {
@@ -36,9 +60,8 @@ __global__ void __launch_bounds__(kThreads)
       facts.log2_share = load_element(plan.stats.address(sample, head, query, 1), LIGHTOP_FLOAT32);
       for (int64_t column = part * kChunk; column < plan.depth; column += kLanesPerQuery * kChunk) {
         auto load = [&](const HeadRows& rows) {
-          const int64_t stride = rows.column_bytes >> (rows.dtype == LIGHTOP_FLOAT32 ? 2 : 1);
-          return load_some<kChunk>(rows.address(sample, head, query, column), rows.dtype,
-                                   elements_within<kChunk>(column, plan.depth), stride);
+          return load_strided(rows.address(sample, head, query, column), rows.column_bytes, rows.dtype,
+                              elements_within<kChunk>(column, plan.depth));
         };
         const RawChunk<kChunk> raw_y = load(plan.y), raw_grad = load(plan.grad.y);
         const Chunk<kChunk> y = unpack(raw_y, plan.y.dtype), grad = unpack(raw_grad, plan.grad.y.dtype);
@@ -106,6 +129,13 @@ void enqueue_relative_table(const AttentionPlan& plan, const Launch& launch) {
   Grid grid = task_grid(plan.heads, kThreads);
   grid.blocks.y = std::min(ceil_div(plan.table_width(), kThreads), kMostBlocksPerHead);
   enqueue<fill_relative_table>(grid, launch, plan);
+}
+
+void enqueue_bias_padding(const AttentionPlan& plan, const HeadRows& padded, const int64_t* extents,
+                          const Launch& launch) {
+  const int64_t rows = extents[0] * extents[1] * extents[2];
+  enqueue<pad_bias>(task_grid(ceil_div(rows, kThreads / kWarpSize), kThreads), launch, plan, padded, rows,
+                    Divisor(extents[2]), Divisor(extents[1]));
 }
 
 void enqueue_query_facts(const AttentionBackwardPlan& plan, const Launch& launch) {

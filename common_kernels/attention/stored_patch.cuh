@@ -15,7 +15,7 @@ LIGHTOP_DEVICE void for_each_stored_row(PackedPatch& patch, const Corner& corner
                                         Whole whole, Ragged ragged) {
   const HeadRows& rows = plan.grad_logits;
   char* first = rows.address(corner.sample, corner.head, corner.lane_query()) + 2 * corner.lane_key();
-  if (plan.grad_logits_are_aligned && corner.is_inside(plan)) {
+  if (plan.grad_logits_are_padded || (plan.grad_logits_are_aligned && corner.is_inside(plan))) {
     unrolled<kLaneRows>([&](int row) { whole(patch.words[row], first + row * rows.row_bytes); });
   } else {
     unrolled<kLaneRows>(

@@ -77,7 +77,13 @@ LIGHTOP_DEVICE Bits<kBytes * kPack> gather_pack(uint32_t address, int element_st
   }
 }
 
-template <int kBytes, int kReadPack, int kWritePack, class Offset>
+template <int kBytes, int kPack>
+LIGHTOP_DEVICE void scatter_pack(uint32_t address, int element_step, Bits<kBytes * kPack> word) {
+#pragma unroll
+  for (int i = 0; i < kPack; ++i) *shared_at<Bits<kBytes>>(address + i * element_step) = word >> 8 * kBytes * i;
+}
+
+template <int kBytes, int kReadPack, int kWritePack, bool kInTargetOrder, class Offset>
 __global__ void __launch_bounds__(kTileThreads, sizeof(Offset) == 4 ? kBlocksPerMultiprocessor : 1)
     move_tiles(const __grid_constant__ TilePlan plan) {
   using Read = Bits<kBytes * kReadPack>;
@@ -105,34 +111,41 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(Offset) == 4 ? kBlocksPer
     char* const target = plan.target + next_target;
 #pragma unroll
     for (int i = 0; i < kReads; ++i) {
-      if (i < reads.count) *shared_at<Read>(reads.shared[i]) = arriving[i];
+      if constexpr (kInTargetOrder) {
+        if (i < reads.count) scatter_pack<kBytes, kReadPack>(reads.shared[i], plan.read.element_step, arriving[i]);
+      } else {
+        if (i < reads.count) *shared_at<Read>(reads.shared[i]) = arriving[i];
+      }
     }
     __syncthreads();
     if (tile + gridDim.x < plan.tiles) next_target = fetch(tile + gridDim.x);
 #pragma unroll
     for (int i = 0; i < kWrites; ++i) {
-      const Written pack = gather_pack<kBytes, kWritePack>(writes.shared[i], plan.written_element_step);
+      const Written pack = kInTargetOrder ? *shared_at<Written>(writes.shared[i])
+                                          : gather_pack<kBytes, kWritePack>(writes.shared[i], plan.write.element_step);
       if (i < writes.count) *reinterpret_cast<Written*>(target + writes.offsets[i]) = pack;
     }
     __syncthreads();
   });
 }
 
-template <int kBytes, int kReadPack, int kWritePack>
+template <int kBytes, int kReadPack, int kWritePack, bool kInTargetOrder = false>
 void enqueue_tiles(const TilePlan& plan, const Launch& launch) {
   const int64_t blocks = std::min<int64_t>(plan.tiles, kBlocksPerMultiprocessor * device_of(launch).multiprocessors);
   const Grid grid{dim3(blocks), dim3(kTileThreads), plan.shared_bytes};
   if (plan.has_far_offsets) {
-    enqueue<move_tiles<kBytes, kReadPack, kWritePack, int64_t>>(grid, launch, plan);
+    enqueue<move_tiles<kBytes, kReadPack, kWritePack, kInTargetOrder, int64_t>>(grid, launch, plan);
   } else {
-    enqueue<move_tiles<kBytes, kReadPack, kWritePack, uint32_t>>(grid, launch, plan);
+    enqueue<move_tiles<kBytes, kReadPack, kWritePack, kInTargetOrder, uint32_t>>(grid, launch, plan);
   }
 }
 
 template <int kBytes>
 void enqueue_packs(const TilePlan& plan, const Launch& launch) {
   constexpr int kPack = std::max(kWordBytes / kBytes, 1);
-  if (plan.read.pack > 1) {
+  if (plan.is_in_target_order) {
+    enqueue_tiles<kBytes, kPack, kPack, (kPack > 1)>(plan, launch);
+  } else if (plan.read.pack > 1) {
     (plan.write.pack > 1 ? enqueue_tiles<kBytes, kPack, kPack> : enqueue_tiles<kBytes, kPack, 1>)(plan, launch);
   } else {
     (plan.write.pack > 1 ? enqueue_tiles<kBytes, 1, kPack> : enqueue_tiles<kBytes, 1, 1>)(plan, launch);

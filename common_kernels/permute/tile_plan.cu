@@ -1,19 +1,40 @@
+#include <numeric>
+
 #include "gpu/warp.cuh"
 #include "permute/tile_plan.h"
 
 namespace lightop::gpu {
 namespace {
 
-// For the tensor that has these `steps` and this innermost axis.
-int pack_of(const StridedCopy& copy, const void* data, int64_t CopyAxis::* steps, int innermost) {
-  const int pack = std::max(kWordBytes / copy.element_bytes, 1);
-  bool fits = reinterpret_cast<uintptr_t>(data) % kWordBytes == 0;
-  for (int index = 0; index < copy.rank; ++index) {
-    const CopyAxis& axis = copy.axes[index];
-    fits &= index == innermost ? axis.*steps == 1 && axis.extent % pack == 0 : axis.*steps % pack == 0;
+// The source's or the target's view of a copy.
+struct Side {
+  int64_t step(int axis) const { return copy.axes[axis].*steps; }
+  int64_t extent(int place) const { return copy.axes[order[place]].extent; }
+
+  // Whether its first `run_axes` axes make runs that begin on words, and end on them along the last of those.
+  bool has_word_runs(int run_axes) const {
+    const int pack = kWordBytes / copy.element_bytes;
+    if (pack < 2 || copy.rank < run_axes || reinterpret_cast<uintptr_t>(data) % kWordBytes != 0) return false;
+    bool fits = extent(run_axes - 1) % pack == 0;
+    for (int64_t place = 0, run = 1; place < copy.rank; run *= extent(place++)) {
+      fits &= place < run_axes ? step(order[place]) == run : step(order[place]) % pack == 0;
+    }
+    return fits;
   }
-  return fits ? pack : 1;
-}
+
+  // A tile then holds the whole of the innermost axis, and must still have room for a sector of the other tensor.
+  bool can_cross_axes(const Side& other) const {
+    constexpr int kLongestInnermost = 512;
+    return walk.pack == 1 && other.walk.pack > 1 && other.order[0] != order[0] && extent(0) <= kLongestInnermost &&
+           has_word_runs(2);
+  }
+
+  const StridedCopy& copy;
+  const void* data;
+  int64_t CopyAxis::* steps;
+  const int* order;  // its axes, the innermost first
+  TileWalk& walk;
+};
 
 // Pads the step of an axis that a warp crosses after `lanes` along earlier ones, so that they all meet other banks.
 // Where that would cost over an eighth, the step is short and the conflicts are few.
@@ -39,43 +60,73 @@ bool reaches_far(const TileWalk& walk) {
   return reach > UINT32_MAX;
 }
 
-}  // namespace
-
-TilePlan::TilePlan(StridedCopy copy) : source(copy.source), target(copy.target) {
-  const int bytes = copy.element_bytes, read_first = copy.source_order[0];
-  // Were both tensors aligned along the same axis, the elements would be wider.
-  read.pack = pack_of(copy, source, &CopyAxis::source_step, read_first);
-  write.pack = read_first == 0 && read.pack > 1 ? 1 : pack_of(copy, target, &CopyAxis::target_step, 0);
-  copy.axes[0].tile_extent = write.pack;
-  copy.axes[read_first].tile_extent *= read.pack;
-  copy.choose_tile(tile_capacity(bytes, std::min(read.pack, write.pack)));
-
-  // Shared memory is in the source's order, but has a layer for each element of a written pack.
+// Lays the tile out in shared memory in the order of `home`, and fills in both walks. Returns its bytes.
+//
+// To keep the other side's lanes in different banks, each element of its packs has a layer to itself. Packs that cross
+// axes leave no room for that.
+int lay_out(const Side& home, const Side& other, bool crosses_axes) {
+  const StridedCopy& copy = home.copy;
+  const int bytes = copy.element_bytes, scattered = other.order[0], layers = crosses_axes ? 1 : other.walk.pack;
   int counts[StridedCopy::kMaxAxes], lanes_before[StridedCopy::kMaxAxes], shared_steps[StridedCopy::kMaxAxes];
-  for (int axis = 0, lanes = 1; axis < copy.rank; lanes *= counts[axis++]) {
-    counts[axis] = copy.axes[axis].tile_extent / (axis == 0 ? write.pack : 1);
+  for (int place = 0, lanes = 1; place < copy.rank; ++place) {
+    const int axis = other.order[place], extent = copy.axes[axis].tile_extent;
+    counts[axis] = place == 0 ? extent / layers : extent;
     lanes_before[axis] = lanes;
+    lanes *= place == 0 ? extent / other.walk.pack : extent;
   }
+  const int run_axes = crosses_axes ? 2 : 1;
   int step = bytes;
   for (int place = 0; place < copy.rank; ++place) {
-    const int axis = copy.source_order[place];
-    if (place > 0 && counts[axis] > 1) step = padded_step(step, lanes_before[axis], std::max(bytes, kWordBytes));
+    const int axis = home.order[place];
+    if (place >= run_axes && counts[axis] > 1) {
+      step = padded_step(step, lanes_before[axis], std::max(bytes, kWordBytes));
+    }
     shared_steps[axis] = step;
     step *= counts[axis];
   }
-  written_element_step = step;
-  shared_bytes = step * write.pack;
+  other.walk.element_step = crosses_axes ? shared_steps[scattered] : step;
 
   for (int place = 0; place < copy.rank; ++place) {
-    const int axis = copy.source_order[place], read_pack = place == 0 ? read.pack : 1;
-    const int layers = axis == 0 ? write.pack : 1;
-    const int64_t source_step = copy.axes[axis].source_step * bytes;
-    add_axis(read, layers, source_step, written_element_step);
-    add_axis(read, counts[axis] / read_pack, source_step * layers * read_pack, shared_steps[axis] * read_pack);
+    const int axis = home.order[place], pack = place == 0 ? home.walk.pack : 1;
+    const int own_layers = axis == scattered ? layers : 1;
+    const int count = place < run_axes - 1 ? counts[axis] * counts[home.order[++place]] : counts[axis];
+    add_axis(home.walk, own_layers, home.step(axis) * bytes, step);
+    add_axis(home.walk, count / pack, home.step(axis) * bytes * own_layers * pack, shared_steps[axis] * pack);
   }
+  for (int place = 0; place < copy.rank; ++place) {
+    const int axis = other.order[place], pack = place == 0 ? other.walk.pack : 1;
+    add_axis(other.walk, copy.axes[axis].tile_extent / pack, other.step(axis) * bytes * pack,
+             shared_steps[axis] * (crosses_axes ? pack : 1));
+  }
+  return step * layers;
+}
+
+}  // namespace
+
+TilePlan::TilePlan(StridedCopy copy) : source(copy.source), target(copy.target) {
+  int target_order[StridedCopy::kMaxAxes];
+  std::iota(target_order, target_order + copy.rank, 0);
+  const Side from{copy, source, &CopyAxis::source_step, copy.source_order, read};
+  const Side to{copy, target, &CopyAxis::target_step, target_order, write};
+  const int bytes = copy.element_bytes, word = kWordBytes / bytes;
+  if (from.has_word_runs(1)) read.pack = word;
+  // Were both tensors aligned along the same axis, the elements would be wider.
+  if (to.has_word_runs(1) && (from.order[0] != 0 || read.pack == 1)) write.pack = word;
+  copy.axes[0].tile_extent = write.pack;
+  copy.axes[from.order[0]].tile_extent *= read.pack;
+
+  is_in_target_order = to.can_cross_axes(from);
+  const Side &home = is_in_target_order ? to : from, &other = is_in_target_order ? from : to;
+  const bool crosses_axes = home.can_cross_axes(other);
+  if (crosses_axes) {
+    copy.axes[home.order[0]].tile_extent = home.extent(0);
+    copy.axes[home.order[1]].tile_extent = home.walk.pack = word;
+  }
+  copy.choose_tile(tile_capacity(bytes, std::min(read.pack, write.pack)));
+  shared_bytes = lay_out(home, other, crosses_axes);
+
   for (int index = 0; index < copy.rank; ++index) {
     const CopyAxis& axis = copy.axes[index];
-    add_axis(write, counts[index], (index == 0 ? write.pack : axis.target_step) * bytes, shared_steps[index]);
     if (axis.tiles() == 1) continue;
     axes[rank++] = {Divisor(axis.tiles()), axis.tile_extent, axis.extent - axis.tile_extent, axis.source_step * bytes,
                     axis.target_step * bytes};

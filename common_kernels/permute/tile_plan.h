@@ -13,7 +13,8 @@ namespace lightop::gpu {
 constexpr int kTileThreads = 256;
 constexpr int kWordBytes = 4;
 
-// Threads move packs: a word of narrow elements where alignment allows, else one element.
+// Threads move packs: a word of narrow elements where alignment allows, else one element. In one of the tensors a pack
+// may cross from a short, odd innermost axis into the next, as along an image's row of 3-channel pixels.
 constexpr int tile_capacity(int element_bytes, int smaller_pack) {
   constexpr int kMaxPacks = 16, kMaxBytes = 64;  // of one thread
   return kTileThreads * std::min(kMaxPacks * smaller_pack, kMaxBytes / element_bytes);
@@ -27,7 +28,8 @@ struct TileWalk {
     int64_t step;
   };
 
-  int pack = 1;  // elements
+  int pack = 1;          // elements
+  int element_step = 0;  // in shared memory, where a pack's elements lie apart there
   int packs = 1;
   int rank = 0;
   Axis axes[StridedCopy::kMaxAxes + 1];
@@ -46,7 +48,7 @@ struct TilePlan {
   const char* source;
   char* target;
   TileWalk read, write;
-  int written_element_step = 0;  // in shared memory, between the elements of a pack
+  bool is_in_target_order;  // in shared memory, which otherwise has the source's
   int shared_bytes;
   bool has_far_offsets = false;  // within a tile: negative, or too far for 32 bits
   int64_t tiles;

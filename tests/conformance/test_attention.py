@@ -142,7 +142,7 @@ def test_a_nan_stays_in_its_query(eager):
     assert np.isnan(check(eager, call.with_tensors(q=Array(q, "bfloat16"))).outputs[0].values).sum() == SMALL[-1]
 
 
-@pytest.mark.parametrize("keys", [64, 61])
+@pytest.mark.parametrize("keys", [64, 61, 58, 36])
 def test_the_dropout_mask_is_the_softmaxs(eager, keys):
     """With equal logits and v the identity, the result is the mask."""
     call = case((2, 3, 20, keys, 64), layout="BHSD", p=0.5, scale=0.0)
@@ -215,9 +215,9 @@ def test_large_shapes(device_kernels, shape, dtype, options):
 
 
 @pytest.mark.parametrize("depth", [32, 128])
-@pytest.mark.parametrize("axes", ["1HQK", "BHQK"])
-def test_gradients_that_follow_from_the_stored_logits(eager, axes, depth):
+@pytest.mark.parametrize(("axes", "keys"), [("1HQK", 136), ("BHQK", 136), ("BHQK", 75), ("B11K", 75)])
+def test_gradients_that_follow_from_the_stored_logits(eager, axes, keys, depth):
     """With a trainable bias and no relative one, the GPU makes q's gradient from the bias's."""
-    call = case((2, 2, 75, 136, depth), kv_heads=1, bias=axes, causal=True, p=0.2)
+    call = case((2, 2, 75, keys, depth), kv_heads=1, bias=axes, causal=True, p=0.2)
     for wanted in (call.wanted, ("q", "bias")):
         check(eager, replace(call, wanted=wanted))
