@@ -21,6 +21,10 @@ def package_folders() -> dict[str, str]:
     folders["lightop._csrc"] = "adapters/common/csrc"
     for framework in FRAMEWORKS:
         folders[f"lightop.{framework}"] = f"adapters/{framework}"
+        folders |= {
+            f"lightop.{framework}.{name}": f"adapters/{framework}/{name}"
+            for name in find_packages(f"adapters/{framework}")
+        }
         # Written once, and installed under each adapter, whose backend their relative imports then find.
         folders |= {f"lightop.{framework}.{shared}": f"adapters/common/{shared}" for shared in ("functional", "nn")}
     return folders

@@ -5,7 +5,6 @@ from typing import Any, TypeVar
 
 import oneflow as flow
 
-from .. import teller
 from .._layer_swap import Swap, become, qualified_name, swap_layers
 from . import nn
 
@@ -22,9 +21,9 @@ def _from_rms_layer_norm(layer: Any) -> None:
 
 
 _SWAPS = {
-    qualified_name(flow.nn.LayerNorm): Swap(teller.layernorm, become(nn.LayerNorm)),
-    qualified_name(flow.nn.RMSNorm): Swap(teller.rmsnorm, become(nn.RMSNorm)),
-    qualified_name(flow.nn.RMSLayerNorm): Swap(teller.rmsnorm, _from_rms_layer_norm),
+    qualified_name(flow.nn.LayerNorm): Swap(become(nn.LayerNorm)),
+    qualified_name(flow.nn.RMSNorm): Swap(become(nn.RMSNorm)),
+    qualified_name(flow.nn.RMSLayerNorm): Swap(_from_rms_layer_norm),
 }
 
 
@@ -42,5 +41,5 @@ def optimize(model: Model, *, verbose: bool = False) -> Model:
         parameter = next(itertools.chain(layer.parameters(), root.parameters()), flow.empty(0))
         return parameter.dtype, (parameter.placement if parameter.is_global else parameter.device).type
 
-    swap_layers(root.named_modules(), _SWAPS, dtype_and_device, verbose)
+    swap_layers(root.named_modules(), _SWAPS.get, dtype_and_device, verbose)
     return model

@@ -4,13 +4,12 @@ from typing import Any, TypeVar
 
 import paddle
 
-from .. import teller
 from .._layer_swap import Swap, become, qualified_name, swap_layers
 from . import nn
 
 Model = TypeVar("Model")
 
-_SWAPS = {qualified_name(paddle.nn.LayerNorm): Swap(teller.layernorm, become(nn.LayerNorm))}
+_SWAPS = {qualified_name(paddle.nn.LayerNorm): Swap(become(nn.LayerNorm))}
 
 
 def optimize(model: Model, *, verbose: bool = False) -> Model:
@@ -31,5 +30,5 @@ def optimize(model: Model, *, verbose: bool = False) -> Model:
             else (parameter.dtype, parameter.place)
         )
 
-    swap_layers(root.named_sublayers(include_self=True), _SWAPS, dtype_and_device, verbose)
+    swap_layers(root.named_sublayers(include_self=True), _SWAPS.get, dtype_and_device, verbose)
     return model

@@ -5,18 +5,26 @@ reference to it survive, and the model itself may be such a layer.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from . import teller
 from ._table import aligned
-from .teller import Verdict
 
 
 @dataclass(frozen=True)
 class Swap:
-    ask_teller: Callable[..., Verdict]
     apply: Callable[[Any], None]
+    # What the new class runs as one op, where that is more than the layer itself.
+    fusion: str = ""
+    # Why this layer must stay as it is: None if it need not, and empty if it has nothing to fuse.
+    objection: Callable[[Any], str | None] = lambda layer: None
+
+
+# From a stock class's qualified name, so that its library need not be imported. Text says why that class is left.
+FindSwap = Callable[[str], Swap | str | None]
+DtypeAndDevice = Callable[[Any], tuple[object, object]]
 
 
 def become(new_class: type) -> Callable[[Any], None]:
@@ -28,17 +36,13 @@ def qualified_name(cls: type) -> str:
 
 
 def swap_layers(
-    layers: Iterable[tuple[str, Any]],
-    swaps: Mapping[str, Swap],
-    dtype_and_device: Callable[[Any], tuple[object, object]],
-    verbose: bool,
+    layers: Iterable[tuple[str, Any]], find_swap: FindSwap, dtype_and_device: DtypeAndDevice, verbose: bool
 ) -> None:
-    """`swaps` is keyed by the stock class's qualified name, so that its library need not be imported."""
     outcomes: Counter[tuple[str, str]] = Counter()
     first_names: dict[tuple[str, str], str] = {}
     for name, layer in list(layers):
         kind = type(layer).__name__
-        if outcome := _swap(layer, swaps, dtype_and_device):
+        if outcome := _swap(layer, find_swap, dtype_and_device):
             outcomes[kind, outcome] += 1
             first_names.setdefault((kind, outcome), name or "(the model)")
     if verbose and outcomes:
@@ -48,21 +52,25 @@ def swap_layers(
         print("lightop found no layer that it knows")
 
 
-def _swap(
-    layer: Any, swaps: Mapping[str, Swap], dtype_and_device: Callable[[Any], tuple[object, object]]
-) -> str | None:
+def _swap(layer: Any, find_swap: FindSwap, dtype_and_device: DtypeAndDevice) -> str | None:
     own_class, *bases = map(qualified_name, type(layer).__mro__)
     if own_class.startswith("lightop."):
         return "already lightop's"
-    if own_class not in swaps:
-        if any(base in swaps for base in bases):
+    swap = find_swap(own_class)
+    if swap is None:
+        if any(isinstance(base, Swap) and base.objection(layer) != "" for base in map(find_swap, bases)):
             return "left: a subclass may compute something else"
         return "left: no rule knows this class" if own_class.endswith(("LayerNorm", "RMSNorm")) else None
+    if isinstance(swap, str):
+        return f"left: {swap}"
+    if (objection := swap.objection(layer)) is not None:
+        return objection and f"left: {objection}"
     if "forward" in vars(layer):
         return "left: its forward has been replaced"
+    # Every training op covers the same dtypes and devices as this one.
     dtype, device = dtype_and_device(layer)
-    verdict = swaps[own_class].ask_teller([None, None], dtype=dtype, device=device)
+    verdict = teller.layernorm([None, None], dtype=dtype, device=device)
     if not verdict.profitable:
         return f"left: {verdict.reason}"
-    swaps[own_class].apply(layer)
-    return "fused"
+    swap.apply(layer)
+    return f"fused: {swap.fusion}" if swap.fusion else "fused"

@@ -1,0 +1,72 @@
+"""The parts of a stock block that a fused one reads instead of calling.
+
+A block asks `objection_to` when it is fused, and again on each call, when it falls back to the stock code. So a hook, an
+adapter or a parallel plan that comes later still takes effect.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ... import teller
+from .. import functional, nn
+from .._backend import FLOATS
+
+DROPOUT = (torch.nn.Dropout,)
+LAYER_NORM = (torch.nn.LayerNorm, nn.LayerNorm)
+GROUP_NORM = (torch.nn.GroupNorm, nn.GroupNorm)
+
+_HAS_CUDA = teller.layernorm([None], dtype="float32", device="cuda").supported
+
+
+def has_kernels(x: Tensor) -> bool:
+    """A model may have been cast or moved since it was fused."""
+    return x.dtype in FLOATS and (x.is_cuda and _HAS_CUDA or x.is_cpu) and not x.is_nested
+
+
+def is_plain(layer: Module) -> bool:
+    """Whether calling it would run its class's forward and nothing else."""
+    hooks = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks
+    return not hooks and "forward" not in layer.__dict__
+
+
+def objection_to(block: Module, **kinds: tuple[type, ...]) -> str | None:
+    """Why the block's parts of these names are not plain layers of exactly these classes."""
+    for name, classes in kinds.items():
+        part = block._modules.get(name)
+        if part is None or type(part) not in classes:
+            return f"its {name} is a {type(part).__name__}"
+        if not is_plain(part):
+            return f"its {name} has a hook or another forward"
+    return None
+
+
+def drop_rate(dropout: Any) -> float:
+    return float(dropout.p) if dropout.training else 0.0
+
+
+def split_bias(linear: Any, x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The layer's result as a product and a bias that is still to be added, whose gradient a fused op makes for free.
+
+    Any layer but a plain `Linear` is just called. Without gradients the bias costs nothing inside the product.
+    """
+    if type(linear) is not torch.nn.Linear or not torch.is_grad_enabled() or not is_plain(linear):
+        return linear(x), None
+    y, bias = torch.nn.functional.linear(x, linear.weight), linear.bias
+    return y, bias if bias is None or bias.dtype == y.dtype else bias.to(y.dtype)
+
+
+def add_and_normalise(norm: Any, x: Tensor, bias: Tensor | None, residual: Tensor, p: float, **options: Any) -> Any:
+    """`norm(dropout(x + bias) + residual)`, for a layer norm over one axis."""
+    if bias is None:
+        return functional.ln_add_dropout(x, residual, norm.weight, norm.bias, p=p, eps=norm.eps, **options)
+    return functional.ln_add_dropout_bias(x, residual, bias, norm.weight, norm.bias, p=p, eps=norm.eps, **options)
+
+
+def add_residual(x: Tensor, bias: Tensor | None, residual: Tensor, p: float) -> Tensor:
+    """`dropout(x + bias) + residual`."""
+    if bias is not None:
+        return functional.bias_dropout_add(x, bias, residual, p=p)
+    return functional.add_dropout(x, residual, p=p) if p else x + residual
