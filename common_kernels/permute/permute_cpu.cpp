@@ -12,6 +12,11 @@ namespace {
 constexpr int kTileBytes = 32 << 10;
 constexpr int kVectorBytes = 16;
 constexpr int kLongRun = 64;  // bytes
+constexpr int kLineBytes = 64;
+constexpr int kCacheWays = 8;
+// How far to prefetch. A tile's rows are too short for the hardware to, and a store that misses holds up those behind.
+constexpr int kRowsAhead = 8;
+constexpr int kBytesAhead = 1024;
 
 using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
 
@@ -19,6 +24,14 @@ using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
 struct Span {
   int64_t count = 1, source_step = 0, target_step = 0;
 };
+
+// The address need not be in the tensor.
+template <bool kToWrite>
+LIGHTOP_INLINE void prefetch(const char* base, int64_t offset, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += kLineBytes) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset + at), kToWrite);
+  }
+}
 
 // Elements of `a` and `b` in turn, from the low or the high half of each.
 template <int kBytes, int kHalf, int... kByte>
@@ -61,8 +74,9 @@ void transpose_plane(const char* source, char* target, Span along, Span across) 
   constexpr int kSide = kVectorBytes / kBytes;
   // Rows far apart tend to share a cache set, and would evict one another between visits.
   alignas(64) char staged[kTileBytes];
-  if (const int64_t row_bytes = across.count * kBytes; along.source_step != row_bytes) {
+  if (const int64_t row_bytes = across.count * kBytes; along.count > kCacheWays && along.source_step != row_bytes) {
     for (int64_t row = 0; row < along.count; ++row) {
+      if (row + kRowsAhead < along.count) prefetch<false>(source, (row + kRowsAhead) * along.source_step, row_bytes);
       std::memcpy(staged + row * row_bytes, source + row * along.source_step, row_bytes);
     }
     source = staged;
@@ -70,6 +84,10 @@ void transpose_plane(const char* source, char* target, Span along, Span across) 
   }
   for (int64_t next_column = 0; next_column < across.count; next_column += kSide) {
     const int64_t column = std::min(next_column, across.count - kSide);
+    if (const int64_t run_bytes = along.count * kBytes; across.target_step != run_bytes) {
+      const int64_t first = column + std::max(kRowsAhead, kSide), end = std::min(first + kSide, across.count);
+      for (int64_t ahead = first; ahead < end; ++ahead) prefetch<true>(target, ahead * across.target_step, run_bytes);
+    }
     for (int64_t next_row = 0; next_row < along.count; next_row += kSide) {
       const int64_t row = std::min(next_row, along.count - kSide);
       transpose_square<kBytes>(source + row * along.source_step + column * kBytes, along.source_step,
@@ -109,6 +127,7 @@ bool try_regroup(const char* source, char* target, Span along, Span across) {
 // At least kLongRun bytes. A call to memcpy would cost more than a few lines do.
 LIGHTOP_INLINE void copy_run(const char* source, char* target, int64_t bytes) {
   auto copy_line = [&](int64_t at) {
+    prefetch<true>(target, at + kBytesAhead, kLongRun);
 #pragma GCC unroll 4
     for (int part = 0; part < kLongRun; part += sizeof(Vec)) {
       Words words;
