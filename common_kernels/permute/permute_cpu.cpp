@@ -1,4 +1,5 @@
 // Copies tile by tile. A tile is a stack of planes, each spanned by the innermost axes of the two tensors.
+#include <tuple>
 #include <utility>
 
 #include "permute/strided_copy.h"
@@ -18,7 +19,8 @@ constexpr int kCacheWays = 8;
 constexpr int kRowsAhead = 8;
 constexpr int kBytesAhead = 1024;
 
-using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
+template <int kBytes>
+using Unsigned = std::tuple_element_t<__builtin_ctz(kBytes), std::tuple<uint8_t, uint16_t, uint32_t, uint64_t>>;
 
 // Part of an axis, with steps in bytes.
 struct Span {
@@ -34,44 +36,42 @@ LIGHTOP_INLINE void prefetch(const char* base, int64_t offset, int64_t bytes) {
 }
 
 // Elements of `a` and `b` in turn, from the low or the high half of each.
-template <int kBytes, int kHalf, int... kByte>
-LIGHTOP_INLINE Bytes interleaved(Bytes a, Bytes b, std::integer_sequence<int, kByte...>) {
-  constexpr auto pick = [](int byte) {
-    return byte / kBytes % 2 * kVectorBytes + kHalf * kVectorBytes / 2 + byte / (2 * kBytes) * kBytes + byte % kBytes;
-  };
+template <int kHalf, class Row, int... kLane>
+LIGHTOP_INLINE Row interleaved(Row a, Row b, std::integer_sequence<int, kLane...>) {
+  constexpr int kSide = sizeof...(kLane);
+  constexpr auto pick = [](int lane) { return lane % 2 * kSide + kHalf * kSide / 2 + lane / 2; };
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, pick(kByte)...);
+  return __builtin_shufflevector(a, b, pick(kLane)...);
 #else
-  return __builtin_shuffle(a, b, Bytes{pick(kByte)...});
+  return __builtin_shuffle(a, b, Row{pick(kLane)...});
 #endif
 }
 
 // A square whose rows are one vector each. Every round of interleaving rotates the bits of an element's index by one.
-template <int kBytes>
+template <int kBytes, int kSide>
 LIGHTOP_INLINE void transpose_square(const char* source, int64_t source_pitch, char* target, int64_t target_pitch) {
-  constexpr int kSide = kVectorBytes / kBytes;
-  constexpr auto kAllBytes = std::make_integer_sequence<int, kVectorBytes>{};
-  Bytes rows[kSide], mixed[kSide];
+  typedef Unsigned<kBytes> Row __attribute__((vector_size(kBytes * kSide)));
+  constexpr auto kAllLanes = std::make_integer_sequence<int, kSide>{};
+  Row rows[kSide], mixed[kSide];
 #pragma GCC unroll 16
-  for (int row = 0; row < kSide; ++row) std::memcpy(&rows[row], source + row * source_pitch, kVectorBytes);
+  for (int row = 0; row < kSide; ++row) std::memcpy(&rows[row], source + row * source_pitch, sizeof(Row));
 #pragma GCC unroll 4
   for (int round = 1; round < kSide; round *= 2) {
 #pragma GCC unroll 8
     for (int row = 0; row < kSide / 2; ++row) {
-      mixed[2 * row] = interleaved<kBytes, 0>(rows[row], rows[row + kSide / 2], kAllBytes);
-      mixed[2 * row + 1] = interleaved<kBytes, 1>(rows[row], rows[row + kSide / 2], kAllBytes);
+      mixed[2 * row] = interleaved<0>(rows[row], rows[row + kSide / 2], kAllLanes);
+      mixed[2 * row + 1] = interleaved<1>(rows[row], rows[row + kSide / 2], kAllLanes);
     }
 #pragma GCC unroll 16
     for (int row = 0; row < kSide; ++row) rows[row] = mixed[row];
   }
 #pragma GCC unroll 16
-  for (int row = 0; row < kSide; ++row) std::memcpy(target + row * target_pitch, &rows[row], kVectorBytes);
+  for (int row = 0; row < kSide; ++row) std::memcpy(target + row * target_pitch, &rows[row], sizeof(Row));
 }
 
 // The source is dense along `across`, and the target along `along`. The last squares overlap their neighbours.
-template <int kBytes>
+template <int kBytes, int kSide>
 void transpose_plane(const char* source, char* target, Span along, Span across) {
-  constexpr int kSide = kVectorBytes / kBytes;
   // Rows far apart tend to share a cache set, and would evict one another between visits.
   alignas(64) char staged[kTileBytes];
   if (const int64_t row_bytes = across.count * kBytes; along.count > kCacheWays && along.source_step != row_bytes) {
@@ -90,8 +90,8 @@ void transpose_plane(const char* source, char* target, Span along, Span across) 
     }
     for (int64_t next_row = 0; next_row < along.count; next_row += kSide) {
       const int64_t row = std::min(next_row, along.count - kSide);
-      transpose_square<kBytes>(source + row * along.source_step + column * kBytes, along.source_step,
-                               target + column * across.target_step + row * kBytes, across.target_step);
+      transpose_square<kBytes, kSide>(source + row * along.source_step + column * kBytes, along.source_step,
+                                      target + column * across.target_step + row * kBytes, across.target_step);
     }
   }
 }
@@ -148,8 +148,11 @@ void copy_plane(const char* source, char* target, Span along, Span across) {
   }
   if constexpr (kBytes < kVectorBytes) {
     if (across.source_step == kBytes) {
-      const bool has_squares = std::min(along.count, across.count) * kBytes >= kVectorBytes;
-      if (has_squares) return transpose_plane<kBytes>(source, target, along, across);
+      // A narrow vector holds too few wide elements to repay its loads and stores.
+      constexpr int kSide = kVectorBytes / kBytes, kWideSide = kBytes >= 4 ? sizeof(Vec) / kBytes : kSide;
+      const int64_t side = std::min(along.count, across.count);
+      if (side >= kWideSide) return transpose_plane<kBytes, kWideSide>(source, target, along, across);
+      if (side >= kSide) return transpose_plane<kBytes, kSide>(source, target, along, across);
       if (try_regroup<kBytes>(source, target, along, across)) return;
     }
   }
