@@ -12,6 +12,7 @@ from harness.einsum import EMPTY, NOTATION, WIDE_INTERMEDIATES, Problem, problem
 from lightop._einsum.draft import Draft
 from lightop._einsum.explain import flops
 from lightop._einsum.layout import ABILITIES, Layout, is_matrix_batch
+from lightop._einsum.plain import plain_product
 from lightop._einsum.planner import Plan, make_plan
 from lightop._einsum.steps import Copy
 
@@ -156,6 +157,22 @@ def test_sixty_four_operands(abilities):
     problem = with_extents(",".join([*(letters[n : n + 2] for n in range(51)), *"a" * 13]) + "->aZ")
     shear, scale = np.array([[1.0, 1.0], [0.0, 1.0]]), np.array([1.0, 2.0])
     check(problem, abilities, [shear] * 51 + [scale] * 13, np.array([[1.0, 51.0], [0.0, 2.0**13]]))
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes", "wanted"),
+    [
+        ("...Q d, ...K d", ((2, 3, 4), (2, 5, 4)), ("abc,adc->adb", 40 + 30)),
+        ("ij,jk->ik", ((1, 3), (3, 4)), ("ab,bc->ac", 0)),
+        ("bij,bjk->bik", ((1, 2, 3), (2, 3, 4)), None),
+        ("ii,ij->ij", ((2, 2), (2, 3)), None),
+        ("ij,jk->k", ((2, 3), (3, 4)), None),
+        ("ij,ji->", ((2, 3), (3, 2)), None),
+        ("ij,jk->ik", ((2, 0), (0, 4)), None),
+    ],
+)
+def test_plain_products(equation, shapes, wanted):
+    assert plain_product(equation, shapes) == wanted
 
 
 def test_the_cheapest_pair_goes_first():

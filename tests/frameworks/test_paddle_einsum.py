@@ -54,11 +54,26 @@ def test_unknown_extents_that_clash_are_refused_when_the_program_runs():
 
 
 def test_copies_too_large_for_paddles_own_transpose():
-    problem = with_extents("bikc,bjkc->bijc", i=32, j=33, k=34, c=35)
+    problem = with_extents("bikc,bjkc->bijc", i=32, j=33, k=34, c=35, b=4)
     operands, incoming = tensors_of(problem), paddle.to_tensor(np.float32(problem.incoming()))
     results = einsum(problem.equation, *operands), paddle.einsum(problem.equation, *operands)
     for got, wanted in zip(*([y, *paddle.grad([y], operands, [incoming])] for y in results), strict=True):
         np.testing.assert_array_equal(got.numpy(), wanted.numpy(), strict=True)
+
+
+def test_a_small_copy_is_dense_and_can_be_updated_in_place():
+    x = paddle.randn([2, 1, 3, 4])
+    x.stop_gradient = False
+    y = einsum("abcd->dbac", x).scale_(2)
+    assert y.is_contiguous()
+    np.testing.assert_array_equal(y.numpy(), 2 * x.numpy().transpose(3, 1, 0, 2))
+    np.testing.assert_array_equal(paddle.grad([y], [x], [y.detach()])[0].numpy(), 4 * x.numpy())
+
+
+def test_a_plan_without_copies_has_a_double_backward():
+    x, weight = tensors_of(with_extents("bqa,ahc->bqhc"))
+    (gradient,) = paddle.grad([einsum("bqa,ahc->bqhc", x, weight)], [x], create_graph=True)
+    np.testing.assert_array_equal(paddle.grad([gradient], [weight])[0].numpy(), np.full(weight.shape, 4))
 
 
 def test_the_bytecode_translator():
