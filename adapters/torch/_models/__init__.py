@@ -11,6 +11,18 @@ from .rule import SWAPS
 
 # By the module that defines the stock classes.
 _FAMILIES = {
+    "diffusers.models.activations": "diffusers_transformer",
+    "diffusers.models.attention": "diffusers_transformer",
+    "diffusers.models.attention_processor": "diffusers_attention",
+    "diffusers.models.autoencoders.autoencoder_kl_temporal_decoder": "diffusers_layout",
+    "diffusers.models.autoencoders.vae": "diffusers_layout",
+    "diffusers.models.resnet": "diffusers_resnet",
+    "diffusers.models.transformers.transformer_2d": "diffusers_transformer",
+    "diffusers.models.transformers.transformer_temporal": "diffusers_transformer",
+    "diffusers.models.unets.unet_2d": "diffusers_layout",
+    "diffusers.models.unets.unet_2d_condition": "diffusers_layout",
+    "diffusers.models.unets.unet_spatio_temporal_condition": "diffusers_layout",
+    "diffusers.models.upsampling": "diffusers_resnet",
     "torch.nn.modules.normalization": "torch_norms",
 }
 # Within a major version, each rule checks the stock code that it stands in for.

@@ -27,9 +27,8 @@ def rule(fusion: str, *, digests: str, methods: str = "forward") -> Callable[[Fu
         stock = fused.__bases__[-1]
 
         def objection(layer: Any) -> str | None:
-            digest = source_digest(*(getattr(stock, method, None) for method in methods.split()))
-            if digest not in digests.split():
-                return f"its rule does not know this version of its code ({digest})"
+            if unknown := objection_to_code(digests, *(getattr(stock, method, None) for method in methods.split())):
+                return unknown
             reason: str | None = fused.objection(layer) if hasattr(fused, "objection") else None
             return reason
 
@@ -37,6 +36,11 @@ def rule(fusion: str, *, digests: str, methods: str = "forward") -> Callable[[Fu
         return fused
 
     return register
+
+
+def objection_to_code(digests: str, *functions: Any) -> str | None:
+    digest = source_digest(*functions)
+    return None if digest in digests.split() else f"its rule does not know this version of its code ({digest})"
 
 
 @functools.cache

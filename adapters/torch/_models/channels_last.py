@@ -1,0 +1,37 @@
+"""Stores convolutions' weights channels last. PyTorch would otherwise copy each one on every channels-last call."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def store_weights_channels_last(model: Module) -> None:
+    _watch_optimisers()
+    for layer in model.modules():
+        weight = layer._parameters.get("weight") if isinstance(layer, torch.nn.Conv2d | torch.nn.Conv3d) else None
+        # A subclass, such as a sharded or quantised weight, has its own storage.
+        if type(weight) is torch.nn.Parameter:
+            for tensor in (weight,) if weight.grad is None else (weight, weight.grad):
+                with torch.inference_mode(tensor.is_inference()):
+                    tensor.data = tensor.data.contiguous(memory_format=_FORMATS[tensor.dim()])
+
+
+@functools.cache
+def _watch_optimisers() -> None:
+    """A model does not know its optimisers, whose state may be older than its layout or come from a checkpoint."""
+    register_optimizer_step_pre_hook(_lay_out_state)
+
+
+def _lay_out_state(optimiser: torch.optim.Optimizer, *_: Any) -> None:
+    """Fused optimisers pair a weight with its state by position in memory, and foreach ones slow down if they cannot."""
+    for weight, state in optimiser.state.items():
+        if type(weight) is torch.nn.Parameter and weight.dim() in _FORMATS and not weight.is_contiguous():
+            for name, value in state.items():
+                if type(value) is Tensor and value.shape == weight.shape and value.stride() != weight.stride():
+                    state[name] = torch.empty_like(weight, dtype=value.dtype, device=value.device).copy_(value)

@@ -1,0 +1,61 @@
+"""diffusers' attention layer with its default processor. Any other processor is called as it is."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from diffusers.models import attention_processor
+from diffusers.models.attention_processor import AttnProcessor2_0
+from torch import Tensor
+
+from .images import has_rows, normalise_rows
+from .parts import GROUP_NORM, has_kernels, objection_to
+from .rule import objection_to_code, rule
+
+_UNKNOWN_PROCESSOR = objection_to_code("831ea972", AttnProcessor2_0.__call__)
+
+
+@rule("no layout copy, no division by 1", digests="12a1a9f1")
+class Attention(attention_processor.Attention):
+    def objection(self) -> str | None:
+        if type(self.processor) is not AttnProcessor2_0:
+            return f"its processor is a {type(self.processor).__name__}"
+        for name in ("spatial_norm", "norm_cross", "norm_q", "norm_k"):
+            if getattr(self, name) is not None:
+                return f"it has a {name}"
+        return _UNKNOWN_PROCESSOR or (None if self.group_norm is None else objection_to(self, group_norm=GROUP_NORM))
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        **cross_attention_kwargs: Any,
+    ) -> Tensor:
+        x, is_image = hidden_states, hidden_states.dim() == 4
+        # Only a spatial norm reads `temb`.
+        has_options = any(name != "temb" for name in cross_attention_kwargs)
+        if has_options or (is_image and not has_rows(x)) or not has_kernels(x) or self.objection():
+            return super().forward(x, encoder_hidden_states, attention_mask, **cross_attention_kwargs)
+        if not is_image:
+            return self.attend(x, encoder_hidden_states, attention_mask)
+        rows = x.movedim(1, -1)
+        return self.attend(rows.flatten(1, 2), encoder_hidden_states, attention_mask).view(rows.shape).movedim(-1, 1)
+
+    def attend(self, rows: Tensor, context: Tensor | None = None, mask: Any = None) -> Tensor:
+        """Attends along axis 1 of [batch, length, ..., channels]. Any axes between count as more heads."""
+        x = rows if self.group_norm is None else normalise_rows(self.group_norm, rows)
+        context = x if context is None else context
+        batch, keys = context.shape[:2]
+        if mask is not None:
+            mask = self.prepare_attention_mask(mask, keys, batch)
+            mask = mask.view(batch, self.heads, -1, mask.shape[-1])
+        query, key, value = self.to_q(x), self.to_k(context), self.to_v(context)
+        shape, size = query.shape, key.shape[-1] // self.heads
+        query = query.view(batch, shape[1], -1, size).transpose(1, 2)
+        key, value = (tensor.view(batch, keys, -1, size).transpose(1, 2) for tensor in (key, value))
+        y = F.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2).reshape(shape).to(query.dtype)
+        project, dropout = self.to_out
+        y = dropout(project(y))
+        if self.residual_connection:
+            y = y + rows
+        return y if self.rescale_output_factor == 1 else y / self.rescale_output_factor

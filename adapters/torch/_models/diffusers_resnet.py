@@ -1,0 +1,93 @@
+"""diffusers' convolutional blocks, for images and for video."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers.models import resnet, upsampling
+from torch import Tensor
+
+from .images import convolve, convolve_and_add, has_rows, normalise_and_silu, split_conv_bias
+from .parts import DROPOUT, GROUP_NORM, drop_rate, has_kernels, objection_to
+from .rule import rule
+
+_RESIDUAL_FUSION = "group norm + SiLU, bias + time embedding, bias + residual"
+# PyTorch's channels-last kernel for CUDA indexes its result with 32 bits.
+_MOST_UPSAMPLED_ELEMENTS = 2**31 - 2
+
+
+def _objection_to_parts(block: Any) -> str | None:
+    return objection_to(block, norm1=GROUP_NORM, norm2=GROUP_NORM, nonlinearity=(torch.nn.SiLU,), dropout=DROPOUT)
+
+
+def _residual_block(block: Any, image: Tensor, time: Tensor | None) -> Tensor:
+    """`time` is the projected embedding, as [batch, channels] or [batch, frames, channels]."""
+    x = normalise_and_silu(block.norm1, image)
+    if time is None:
+        x = convolve(block.conv1, x)
+    else:
+        x, bias = split_conv_bias(block.conv1, x)
+        x = x + (time if bias is None else time + bias).movedim(-1, 1)[..., None, None]
+    x = normalise_and_silu(block.norm2, x)
+    if drop_rate(block.dropout):
+        x = block.dropout(x)
+    return convolve_and_add(block.conv2, x, block.conv_shortcut, image)
+
+
+@rule(_RESIDUAL_FUSION, digests="8180b77b")
+class ResnetBlock2D(resnet.ResnetBlock2D):
+    def objection(self) -> str | None:
+        if self.upsample is not None or self.downsample is not None:
+            return "it resamples"
+        if self.time_embedding_norm != "default":
+            return f"its time_embedding_norm is {self.time_embedding_norm}"
+        return _objection_to_parts(self)
+
+    def forward(self, input_tensor: Tensor, temb: Any, *args: Any, **kwargs: Any) -> Tensor:
+        project = self.time_emb_proj
+        adds_temb_as_it_is = project is None and temb is not None
+        if args or kwargs or adds_temb_as_it_is or not has_kernels(input_tensor) or self.objection():
+            return super().forward(input_tensor, temb, *args, **kwargs)
+        time = None if project is None else project(temb if self.skip_time_act else F.silu(temb))
+        y = _residual_block(self, input_tensor, time)
+        return y if self.output_scale_factor == 1 else y / self.output_scale_factor
+
+
+@rule(_RESIDUAL_FUSION, digests="1f0f4da3")
+class TemporalResnetBlock(resnet.TemporalResnetBlock):
+    objection = _objection_to_parts
+
+    def forward(self, input_tensor: Tensor, temb: Tensor) -> Tensor:
+        if not has_kernels(input_tensor) or self.objection():
+            return super().forward(input_tensor, temb)
+        project = self.time_emb_proj
+        return _residual_block(self, input_tensor, None if project is None else project(F.silu(temb)))
+
+
+@rule("the blend in one pass", digests="053d4445")
+class AlphaBlender(resnet.AlphaBlender):
+    def forward(self, x_spatial: Tensor, x_temporal: Tensor, image_only_indicator: Any = None) -> Tensor:
+        if x_spatial.dtype != x_temporal.dtype:
+            return super().forward(x_spatial, x_temporal, image_only_indicator)
+        alpha = self.get_alpha(image_only_indicator, x_spatial.ndim).to(x_spatial.dtype)
+        start, end = (x_spatial, x_temporal) if self.switch_spatial_to_temporal_mix else (x_temporal, x_spatial)
+        return torch.lerp(start, end, alpha)
+
+
+@rule("channels_last at any batch size", digests="d56a6f5f")
+class Upsample2D(upsampling.Upsample2D):
+    def objection(self) -> str | None:
+        return None if self.interpolate and self.norm is None and not self.use_conv_transpose else ""
+
+    def forward(self, hidden_states: Tensor, output_size: Any = None, *args: Any, **kwargs: Any) -> Tensor:
+        batch, channels, height, width = hidden_states.shape
+        size = (2 * height, 2 * width) if output_size is None else output_size
+        fits = channels == self.channels and batch * channels * size[0] * size[1] <= _MOST_UPSAMPLED_ELEMENTS
+        if args or kwargs or not fits or not has_rows(hidden_states) or self.objection() is not None:
+            return super().forward(hidden_states, output_size, *args, **kwargs)
+        # The result's layout is read from the strides, and those of axes of extent 1 may say either.
+        image = hidden_states.movedim(1, -1).flatten().view(batch, height, width, channels).movedim(-1, 1)
+        y: Tensor = F.interpolate(image, size=size, mode="nearest")
+        if self.use_conv:
+            y = self.conv(y) if self.name == "conv" else self.Conv2d_0(y)
+        return y

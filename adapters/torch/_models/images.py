@@ -1,0 +1,76 @@
+"""Layers that fused blocks run on images of either layout. A channels-last image is a view of rows of channels."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import functional
+from .parts import add_residual, is_plain
+
+
+def has_rows(image: Tensor) -> bool:
+    """Whether channels are innermost. They are in both layouts of a single pixel."""
+    return image.stride(1) == 1
+
+
+def normalise_and_silu(norm: Any, image: Tensor) -> Tensor:
+    return functional.gn_silu(image, norm.num_groups, norm.weight, norm.bias, eps=norm.eps)
+
+
+def normalise_rows(norm: Any, rows: Tensor) -> Tensor:
+    return functional.groupnorm(rows, norm.num_groups, norm.weight, norm.bias, eps=norm.eps, data_format="NHWC")
+
+
+def convolve(conv: Any, image: Tensor) -> Any:
+    """Any layer but a plain convolution is just called."""
+    return _convolve(conv, image, conv.bias) if _can_convolve(conv) else conv(image)
+
+
+def split_conv_bias(conv: Any, image: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The layer's result as a convolution and a bias still to be added, on which CUDA would spend a pass."""
+    if not _can_convolve(conv):
+        return conv(image), None
+    y, bias = _convolve(conv, image, None), conv.bias
+    return y, bias if bias is None or bias.dtype == y.dtype else bias.to(y.dtype)
+
+
+def project_rows(conv: Any, rows: Tensor) -> Tensor:
+    """Runs the layer on [batch, ..., channels]. A plain 1×1 convolution is a product, which adds its bias for free."""
+    if _is_plain(conv, torch.nn.Conv2d) and _is_pointwise(conv) and conv.groups == 1:
+        return F.linear(rows, conv.weight.flatten(1), conv.bias)
+    image: Tensor = conv(rows.movedim(-1, 1))
+    return image.movedim(1, -1)
+
+
+def convolve_and_add(conv: Any, x: Tensor, shortcut: Any, image: Tensor) -> Tensor:
+    """`conv(x) + shortcut(image)`, where no shortcut is the identity."""
+    if not has_rows(image):
+        total: Tensor = conv(x) + (image if shortcut is None else shortcut(image))
+        return total
+    y, bias = split_conv_bias(conv, x)
+    rows = image.movedim(1, -1)
+    rows = rows if shortcut is None else project_rows(shortcut, rows)
+    return add_residual(y.movedim(1, -1), bias, rows, 0.0).movedim(-1, 1)
+
+
+def _can_convolve(conv: Any) -> bool:
+    return _is_plain(conv, torch.nn.Conv2d) or _is_plain(conv, torch.nn.Conv3d) and _is_pointwise(conv)
+
+
+def _convolve(conv: Any, image: Tensor, bias: Tensor | None) -> Tensor:
+    if type(conv) is torch.nn.Conv2d:
+        return F.conv2d(image, conv.weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
+    # Along frames alone it is a 2-D convolution, and only those have channels-last kernels at every size.
+    geometry = conv.stride[:2], conv.padding[:2], conv.dilation[:2], conv.groups
+    return torch.unflatten(F.conv2d(image.flatten(3), conv.weight.squeeze(4), bias, *geometry), 3, image.shape[3:])
+
+
+def _is_plain(conv: Any, kind: type) -> bool:
+    return type(conv) is kind and is_plain(conv) and conv.padding_mode == "zeros"
+
+
+def _is_pointwise(conv: Any) -> bool:
+    """Whether it takes each pixel of a frame by itself."""
+    return bool(conv.kernel_size[-2:] == conv.stride[-2:] == (1, 1) and conv.padding[-2:] == (0, 0))
