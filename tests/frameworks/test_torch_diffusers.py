@@ -3,6 +3,7 @@
 import diffusers
 import pytest
 import torch
+
 from harness.models import Family, FamilyChecks
 
 

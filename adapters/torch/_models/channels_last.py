@@ -29,7 +29,7 @@ def _watch_optimisers() -> None:
 
 
 def _lay_out_state(optimiser: torch.optim.Optimizer, *_: Any) -> None:
-    """Fused optimisers pair a weight with its state by position in memory, and foreach ones slow down if they cannot."""
+    """Fused optimisers pair a weight with its state by place in memory. Foreach ones slow down if they cannot."""
     for weight, state in optimiser.state.items():
         if type(weight) is torch.nn.Parameter and weight.dim() in _FORMATS and not weight.is_contiguous():
             for name, value in state.items():

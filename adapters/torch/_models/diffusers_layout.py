@@ -1,6 +1,6 @@
 """Runs diffusers' UNets and VAE halves channels last, from their first convolution to their last.
 
-The blocks between keep whichever layout they are given. These models keep their classes, whose modules pipelines record.
+The blocks between keep the layout they are given. These models keep their classes, whose modules pipelines record.
 """
 
 import functools

@@ -39,8 +39,8 @@ class ResnetBlock2D(resnet.ResnetBlock2D):
     def objection(self) -> str | None:
         if self.upsample is not None or self.downsample is not None:
             return "it resamples"
-        if self.time_embedding_norm != "default":
-            return f"its time_embedding_norm is {self.time_embedding_norm}"
+        if self.time_embedding_norm == "scale_shift":
+            return "its time embedding scales and shifts"
         return _objection_to_parts(self)
 
     def forward(self, input_tensor: Tensor, temb: Any, *args: Any, **kwargs: Any) -> Tensor:

@@ -72,7 +72,7 @@ class BasicTransformerBlock(attention.BasicTransformerBlock):
 
 
 @rule(
-    "no layout copy, 1×1 convolution + bias",
+    "no layout copy, pointwise convolution + bias",
     digests="6de13f1e",
     methods="forward _operate_on_continuous_inputs _get_output_for_continuous_inputs",
 )

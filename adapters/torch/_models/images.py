@@ -37,7 +37,7 @@ def split_conv_bias(conv: Any, image: Tensor) -> tuple[Tensor, Tensor | None]:
 
 
 def project_rows(conv: Any, rows: Tensor) -> Tensor:
-    """Runs the layer on [batch, ..., channels]. A plain 1×1 convolution is a product, which adds its bias for free."""
+    """Runs the layer on [batch, ..., channels]. A pointwise one is a product, which adds its bias for free."""
     if _is_plain(conv, torch.nn.Conv2d) and _is_pointwise(conv) and conv.groups == 1:
         return F.linear(rows, conv.weight.flatten(1), conv.bias)
     image: Tensor = conv(rows.movedim(-1, 1))
@@ -56,7 +56,7 @@ def convolve_and_add(conv: Any, x: Tensor, shortcut: Any, image: Tensor) -> Tens
 
 
 def _can_convolve(conv: Any) -> bool:
-    return _is_plain(conv, torch.nn.Conv2d) or _is_plain(conv, torch.nn.Conv3d) and _is_pointwise(conv)
+    return _is_plain(conv, torch.nn.Conv2d) or (_is_plain(conv, torch.nn.Conv3d) and _is_pointwise(conv))
 
 
 def _convolve(conv: Any, image: Tensor, bias: Tensor | None) -> Tensor:

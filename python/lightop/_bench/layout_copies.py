@@ -15,13 +15,13 @@ class LayoutCopy(NamedTuple):
 def layout_copies(step: Callable[[], object]) -> list[LayoutCopy]:
     """Runs `step`, and lists its copies between tensors of one shape whose axes lie in different orders in memory.
 
-    Those inside PyTorch's operators count. Those that cuDNN, oneDNN or lightop's kernels make in a workspace do not show.
+    Those inside PyTorch's operators count. Those that cuDNN, oneDNN or lightop make in a workspace do not show.
     """
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
         step()
     copies = []
     for event in profile.events():
-        if event.name != "aten::copy_" or event.cpu_parent and event.cpu_parent.name == "aten::copy_":
+        if event.name != "aten::copy_" or (event.cpu_parent and event.cpu_parent.name == "aten::copy_"):
             continue
         (shape, source_shape), (strides, source_strides) = event.input_shapes[:2], event.structured_input_strides[:2]
         if shape == source_shape and _rearranges(shape, strides, source_strides):
