@@ -244,3 +244,18 @@ def test_the_top_level_layers_are_pytorchs():
     from lightop import LnAddDropout
 
     assert LnAddDropout is ops.nn.LnAddDropout
+
+
+def test_tensors_that_begin_between_elements():
+    """Checkpoints that are mapped from a file can."""
+
+    def shifted(tensor):
+        memory = bytearray(b"\0" + tensor.numpy().tobytes())
+        return torch.frombuffer(memory, dtype=tensor.dtype, offset=1).view(tensor.shape)
+
+    def results(x, mean, variance, weight):
+        y = ops.bn_relu(x.requires_grad_(), mean, variance, weight.requires_grad_(), training=True)
+        return y, mean, variance, torch.autograd.grad(y.square().sum(), (x, weight))
+
+    tensors = torch.randn(6, 5), torch.randn(5), torch.rand(5), torch.randn(5)
+    torch.testing.assert_close(results(*map(shifted, tensors)), results(*tensors), rtol=0, atol=0)

@@ -35,13 +35,34 @@ void ask_for_huge_pages(void* data, size_t bytes) {
   madvise(static_cast<char*>(data) + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
 }
 
+// A checkpoint that is mapped from a file may begin between elements. Such inputs are copied.
+class AlignedInputs {
+ public:
+  const at::Tensor& aligned(const at::Tensor& tensor, bool is_mutable) {
+    if (reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % tensor.itemsize() == 0) return tensor;
+    return copies_.emplace_back(Copy{is_mutable ? tensor : at::Tensor(), tensor.clone()}).copy;
+  }
+
+  void write_back() const {
+    for (const Copy& each : copies_) {
+      if (each.updated.defined()) each.updated.copy_(each.copy);
+    }
+  }
+
+ private:
+  struct Copy {
+    at::Tensor updated, copy;
+  };
+  std::vector<Copy> copies_;
+};
+
 // Returns the device of the inputs.
-c10::Device read_arguments(const c10::IValue* arguments, Frame& frame) {
+c10::Device read_arguments(const c10::IValue* arguments, Frame& frame, AlignedInputs& inputs) {
   const OpSpec& op = frame.op();
   std::optional<c10::Device> device;
   for (size_t i = 0; i < op.inputs.size(); ++i) {
     if (!is_given(arguments[i])) continue;
-    const at::Tensor& tensor = arguments[i].toTensor();
+    const at::Tensor& tensor = inputs.aligned(arguments[i].toTensor(), op.inputs[i].is_mutable);
     if (!device) device = tensor.device();
     if (tensor.device() != device) throw wrong_device(op, i, device->str(), tensor.device().str());
     if (op.inputs[i].is_mutable) tensor.unsafeGetTensorImpl()->bump_version();
@@ -70,7 +91,8 @@ c10::Device read_arguments(const c10::IValue* arguments, Frame& frame) {
 
 void run(const OpSpec& op, c10::Stack& stack) {
   Frame frame(op);
-  const c10::Device device = read_arguments(&stack[stack.size() - argument_count(op)], frame);
+  AlignedInputs inputs;
+  const c10::Device device = read_arguments(&stack[stack.size() - argument_count(op)], frame, inputs);
   frame.infer();
 
   const c10::DeviceGuard guard(device);
@@ -95,6 +117,7 @@ void run(const OpSpec& op, c10::Stack& stack) {
   const c10::DataPtr workspace = allocator->allocate(context.workspace_size);
   context.workspace = workspace.get();
   frame.run(context);
+  inputs.write_back();
 
   torch::jit::drop(stack, argument_count(op));
   for (at::Tensor& output : outputs) stack.push_back(or_none(std::move(output)));
