@@ -12,6 +12,14 @@ from .rule import SWAPS
 # By the module that defines the stock classes.
 _FAMILIES = {
     "torch.nn.modules.normalization": "torch_norms",
+    "transformers.models.bert.modeling_bert": "bert",
+    "transformers.models.gpt2.modeling_gpt2": "gpt2",
+    "transformers.models.llama.modeling_llama": "llama",
+    "transformers.models.mistral.modeling_mistral": "llama",
+    "transformers.models.mt5.modeling_mt5": "t5",
+    "transformers.models.qwen2.modeling_qwen2": "llama",
+    "transformers.models.qwen3.modeling_qwen3": "llama",
+    "transformers.models.t5.modeling_t5": "t5",
 }
 # Within a major version, each rule checks the stock code that it stands in for.
 _MAJOR_VERSIONS = {"torch": "2", "transformers": "5", "timm": "1", "diffusers": "0", "torchvision": "0"}

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import inspect
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from ..._layer_swap import Swap, become, qualified_name
@@ -16,10 +16,11 @@ SWAPS: dict[str, Swap] = {}
 _FIELDS_THAT_DO_NOT_RUN = frozenset({"annotation", "returns", "decorator_list", "type_comment", "type_params", "kind"})
 
 
-def rule(fusion: str, *, digests: str, methods: str = "forward") -> Callable[[Fused], Fused]:
+def rule(fusion: str, *, digests: str, methods: str = "forward", also: Sequence[Any] = ()) -> Callable[[Fused], Fused]:
     """Makes a class the fused form of its last base.
 
-    `digests` lists the `source_digest` of that base's `methods` in each release that the class was checked against.
+    `digests` lists the `source_digest` of that base's `methods`, and `also` of any other stock functions that it
+    replaces, in each release that the class was checked against.
     If the class has `objection(self)`, that is asked of the stock layer, as `Swap.objection` is.
     """
 
@@ -27,7 +28,7 @@ def rule(fusion: str, *, digests: str, methods: str = "forward") -> Callable[[Fu
         stock = fused.__bases__[-1]
 
         def objection(layer: Any) -> str | None:
-            digest = source_digest(*(getattr(stock, method, None) for method in methods.split()))
+            digest = source_digest(*(getattr(stock, method, None) for method in methods.split()), *also)
             if digest not in digests.split():
                 return f"its rule does not know this version of its code ({digest})"
             reason: str | None = fused.objection(layer) if hasattr(fused, "objection") else None
@@ -37,6 +38,11 @@ def rule(fusion: str, *, digests: str, methods: str = "forward") -> Callable[[Fu
         return fused
 
     return register
+
+
+def with_stock_classes(*fused: type) -> tuple[type, ...]:
+    """A block is fused before its parts are, so it meets them in both forms."""
+    return (*fused, *(cls.__bases__[-1] for cls in fused))
 
 
 @functools.cache
