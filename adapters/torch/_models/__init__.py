@@ -12,6 +12,12 @@ from .rule import SWAPS
 # By the module that defines the stock classes.
 _FAMILIES = {
     "torch.nn.modules.normalization": "torch_norms",
+    "torch.nn.modules.batchnorm": "torch_batch_norms",
+    "timm.layers.drop": "timm_layers",
+    "timm.layers.mlp": "timm_layers",
+    "timm.models.resnet": "timm_resnet",
+    "timm.models.swin_transformer": "timm_swin",
+    "torchvision.models.resnet": "torchvision_resnet",
 }
 # Within a major version, each rule checks the stock code that it stands in for.
 _MAJOR_VERSIONS = {"torch": "2", "transformers": "5", "timm": "1", "diffusers": "0", "torchvision": "0"}

@@ -58,6 +58,10 @@ def split_bias(linear: Any, x: Tensor) -> tuple[Tensor, Tensor | None]:
     return y, bias if bias is None or bias.dtype == y.dtype else bias.to(y.dtype)
 
 
+def linear_and_gelu(linear: Any, gelu: Any, x: Tensor) -> Tensor:
+    return functional.bias_gelu(*split_bias(linear, x), approximate=gelu.approximate)
+
+
 def add_and_normalise(norm: Any, x: Tensor, bias: Tensor | None, residual: Tensor, p: float, **options: Any) -> Any:
     """`norm(dropout(x + bias) + residual)`, for a layer norm over one axis."""
     if bias is None:

@@ -16,10 +16,19 @@ SWAPS: dict[str, Swap] = {}
 _FIELDS_THAT_DO_NOT_RUN = frozenset({"annotation", "returns", "decorator_list", "type_comment", "type_params", "kind"})
 
 
-def rule(fusion: str, *, digests: str, methods: str = "forward") -> Callable[[Fused], Fused]:
+def replaces(fused: Fused) -> Fused:
+    """Makes a class the fused form of its last base, a layer whose formula is part of its library's API."""
+    SWAPS[qualified_name(fused.__bases__[-1])] = Swap(become(fused))
+    return fused
+
+
+def rule(
+    fusion: str, *, digests: str, methods: str = "forward", reads: tuple[Any, ...] = ()
+) -> Callable[[Fused], Fused]:
     """Makes a class the fused form of its last base.
 
     `digests` lists the `source_digest` of that base's `methods` in each release that the class was checked against.
+    `reads` adds the other functions that the class stands in for.
     If the class has `objection(self)`, that is asked of the stock layer, as `Swap.objection` is.
     """
 
@@ -27,7 +36,7 @@ def rule(fusion: str, *, digests: str, methods: str = "forward") -> Callable[[Fu
         stock = fused.__bases__[-1]
 
         def objection(layer: Any) -> str | None:
-            digest = source_digest(*(getattr(stock, method, None) for method in methods.split()))
+            digest = source_digest(*(getattr(stock, method, None) for method in methods.split()), *reads)
             if digest not in digests.split():
                 return f"its rule does not know this version of its code ({digest})"
             reason: str | None = fused.objection(layer) if hasattr(fused, "objection") else None

@@ -1,0 +1,106 @@
+"""timm's Swin Transformer."""
+
+from typing import Any
+
+import torch
+from timm.layers import Mlp
+from timm.models import swin_transformer as swin
+from torch import Tensor
+from torch.nn.functional import embedding, linear, pad
+
+from .. import functional
+from .._backend import autocast_operand_dtype
+from .parts import DROPOUT, LAYER_NORM, add_and_normalise, drop_rate, has_kernels, is_plain, objection_to
+from .rule import rule
+from .windows import reorder, window_orders
+
+_LINEAR = (torch.nn.Linear,)
+
+
+def _normalise_for_matmul(norm: Any, x: Tensor) -> Tensor:
+    """Under autocast the norm's own result is float32, which the matmul would only cast."""
+    return functional.layernorm(x, norm.weight, norm.bias, eps=norm.eps, out_dtype=autocast_operand_dtype("matmul", x))
+
+
+def _pad_to_multiples(x: Tensor, rows: int, columns: int) -> Tensor:
+    below, right = -x.shape[1] % rows, -x.shape[2] % columns
+    return pad(x, (0, 0, 0, right, 0, below)) if below or right else x
+
+
+def _by_head(parameter: Tensor, heads: int) -> Tensor:
+    """Rows ordered by q, k and v and then by head, the other way round."""
+    return functional.permute(parameter.reshape(3, heads, -1), (1, 0, 2)).view(parameter.shape)
+
+
+def _attend(layer: Any, x: Tensor, mask: Tensor | None) -> Tensor:
+    """`x` is [samples, places, windows, C]. Windows count as further heads, so that their masks need no copies."""
+    samples, places, windows, _ = x.shape
+    heads, projection = layer.num_heads, layer.qkv
+    bias = embedding(layer.relative_position_index, layer.relative_position_bias_table).permute(2, 0, 1)
+    if mask is not None:
+        bias = (mask.unsqueeze(1) + bias).flatten(0, 1)
+    # Reordering the weights costs less than joining the gradients of q, k and v.
+    qkv_bias = projection.bias
+    qkv = linear(x, _by_head(projection.weight, heads), None if qkv_bias is None else _by_head(qkv_bias, heads))
+    y = functional.fused_self_attention(
+        qkv.flatten(2),
+        windows * heads,
+        layout="BSHD",
+        # timm gives no scale to PyTorch's attention.
+        scale=None if layer.fused_attn else layer.scale,
+        bias=bias.to(qkv.dtype),
+        p=drop_rate(layer.attn_drop),
+    )
+    return y.unflatten(2, (windows, -1))
+
+
+@rule(
+    "shifted window attention, residual + norm",
+    digests="86cd78bb",
+    methods="forward _attn",
+    reads=(
+        swin.WindowAttention.forward,
+        swin.WindowAttention._get_rel_pos_bias,
+        swin.window_partition,
+        swin.window_reverse,
+    ),
+)
+class SwinTransformerBlock(swin.SwinTransformerBlock):
+    def objection(self) -> str | None:
+        return objection_to(self, norm1=LAYER_NORM, norm2=LAYER_NORM, attn=(swin.WindowAttention,)) or objection_to(
+            self.attn, qkv=_LINEAR, proj=_LINEAR, softmax=(torch.nn.Softmax,), attn_drop=DROPOUT, proj_drop=DROPOUT
+        )
+
+    def forward(self, x: Tensor) -> Any:
+        if self.objection() or not has_kernels(x):
+            return super().forward(x)
+        attended = self.drop_path1(self._attend_in_windows(_normalise_for_matmul(self.norm1, x)))
+        mlp = self.mlp
+        narrow = autocast_operand_dtype("matmul", x) if isinstance(mlp, Mlp) and is_plain(mlp) else None
+        y, total = add_and_normalise(self.norm2, attended, None, x, 0.0, return_sum=True, out_dtype=narrow)
+        return total + self.drop_path2(mlp(y.flatten(1, 2))).view(x.shape)
+
+    def _attend_in_windows(self, x: Tensor) -> Tensor:
+        layer, window, shift = self.attn, self.window_size, self.shift_size
+        padded = _pad_to_multiples(x, *window)
+        order, inverse = window_orders(padded, x.shape[1:3], window, shift)
+        mask = self.get_attn_mask(padded) if self.dynamic_mask else self.attn_mask
+        places = window[0] * window[1]
+        windows = order.shape[0] // places if any(shift) else 1
+        y = _attend(layer, reorder(padded, order, inverse, (-1, places, windows, x.shape[3])), mask)
+        y = reorder(layer.proj_drop(layer.proj(y)), inverse, order, padded.shape)
+        return y if padded is x else y[:, : x.shape[1], : x.shape[2]]
+
+
+@rule("one copy, then the norm", digests="be31ed11")
+class PatchMerging(swin.PatchMerging):
+    def objection(self) -> str | None:
+        return objection_to(self, norm=LAYER_NORM, reduction=_LINEAR)
+
+    def forward(self, x: Tensor) -> Any:
+        if self.objection() or not has_kernels(x):
+            return super().forward(x)
+        x = _pad_to_multiples(x, 2, 2)
+        samples, height, width, channels = x.shape
+        x = functional.permute(x.reshape(samples, height // 2, 2, width // 2, 2, channels), (0, 1, 3, 4, 2, 5))
+        return self.reduction(_normalise_for_matmul(self.norm, x.flatten(3)))

@@ -1,0 +1,74 @@
+"""Moves an image's tokens into shifted windows and back, with one copy each way."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+_WIDEST = torch.complex128
+
+
+def window_orders(x: Tensor, size: Sequence[int], window: Sequence[int], shift: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The order that takes the tokens of `x` into windows, and its inverse.
+
+    `x` is [B, H, W, C], padded from `size` to whole windows. Without a shift the new order is by window and then by
+    place in it. With one it is by place and then by window.
+    """
+    # A traced or captured graph must own the tensors that it reads.
+    is_eager = not is_compiling() and type(x) is Tensor and not (x.is_cuda and torch.cuda.is_current_stream_capturing())
+    return (_cached_orders if is_eager else _orders)(x.shape[1], x.shape[2], *size, *window, *shift, x.device)
+
+
+def _orders(
+    padded_height: int,
+    padded_width: int,
+    height: int,
+    width: int,
+    rows: int,
+    columns: int,
+    up: int,
+    left: int,
+    device: Any,
+) -> tuple[Tensor, Tensor]:
+    places = torch.arange(padded_height * padded_width, device=device)
+    grid = places.view(padded_height, padded_width).clone()
+    grid[:height, :width] = grid[:height, :width].roll((-up, -left), (0, 1))
+    grid = grid.view(padded_height // rows, rows, padded_width // columns, columns)
+    order = grid.permute((1, 3, 0, 2) if up or left else (0, 2, 1, 3)).flatten()
+    return order, places.scatter(0, order, places)
+
+
+_cached_orders = functools.lru_cache(maxsize=64)(_orders)
+
+
+def reorder(x: Tensor, order: Tensor, inverse: Tensor, shape: Sequence[int]) -> Tensor:
+    """Each sample's tokens in this order, as `shape`. The last axis of both is the channels."""
+    if is_compiling():
+        return x.reshape(-1, order.shape[0], x.shape[-1]).index_select(1, order).view(shape)
+    y: Tensor = _Reorder.apply(x, order, inverse, shape)
+    return y
+
+
+class _Reorder(torch.autograd.Function):
+    """Its gradient is another gather, where that of `index_select` fills with zeros and adds atomically."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, order: Tensor, inverse: Tensor, shape: Sequence[int]) -> Tensor:
+        context.way_back = inverse, x.shape
+        return _gather(x, order, shape)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _gather(grad, *context.way_back), None, None, None
+
+
+def _gather(x: Tensor, order: Tensor, shape: Sequence[int]) -> Tensor:
+    tokens = x.reshape(-1, order.shape[0], x.shape[-1])
+    # A GPU thread moves one element, so wide ones are much faster.
+    if tokens.is_contiguous() and (x.shape[-1] | x.storage_offset()) * x.itemsize % _WIDEST.itemsize == 0:
+        tokens = tokens.view(_WIDEST)
+    return tokens.index_select(1, order).view(x.dtype).view(shape)
