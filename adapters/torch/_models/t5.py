@@ -86,7 +86,7 @@ class _Block:
 
 def _block_rule(sublayers: tuple[Any, ...]) -> Any:
     forwards = [sublayer.forward for sublayer in sublayers]
-    return rule("dropout + residual + norm", digests="1a6f3b89 f8c775ad", also=forwards)
+    return rule("dropout + residual + norm", digests="1a6f3b89 f8c775ad", reads=forwards)
 
 
 _norm_rule = rule("", digests="6cbf9bd0")
