@@ -34,9 +34,9 @@ def rule(fusion: str, *, digests: str, methods: str = "forward", reads: Sequence
         stock = fused.__bases__[-1]
 
         def objection(layer: Any) -> str | None:
-            digest = source_digest(*(getattr(stock, method, None) for method in methods.split()), *reads)
-            if digest not in digests.split():
-                return f"its rule does not know this version of its code ({digest})"
+            replaced = [getattr(stock, method, None) for method in methods.split()]
+            if unknown := objection_to_code(digests, *replaced, *reads):
+                return unknown
             reason: str | None = fused.objection(layer) if hasattr(fused, "objection") else None
             return reason
 
@@ -49,6 +49,11 @@ def rule(fusion: str, *, digests: str, methods: str = "forward", reads: Sequence
 def with_stock_classes(*fused: type) -> tuple[type, ...]:
     """A block is fused before its parts are, so it meets them in both forms."""
     return (*fused, *(cls.__bases__[-1] for cls in fused))
+
+
+def objection_to_code(digests: str, *functions: Any) -> str | None:
+    digest = source_digest(*functions)
+    return None if digest in digests.split() else f"its rule does not know this version of its code ({digest})"
 
 
 @functools.cache

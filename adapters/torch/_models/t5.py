@@ -10,7 +10,7 @@ from transformers.models.t5 import modeling_t5 as t5
 from ..._layer_swap import Swap, qualified_name
 from .. import functional
 from .parts import DROPOUT, add_residual, drop_rate, has_kernels, is_plain, objection_to
-from .rule import SWAPS, rule, source_digest, with_stock_classes
+from .rule import SWAPS, objection_to_code, rule, with_stock_classes
 from .t5_attention import Attention
 from .transformers_parts import GELU, RMSNorm, add_and_rms_normalise, approximation_of
 
@@ -134,8 +134,8 @@ def _objection_to_relative_bias(stack: Any) -> str | None:
     layers = [getattr(block.layer[0], "SelfAttention", None) for block in stack.block]
     if not layers or getattr(layers[0], "makes_relative_bias", False):
         return ""
-    if source_digest(type(stack).forward) not in ("bd92cd2d", "5909da8a"):
-        return "its rule does not know this version of its code"
+    if unknown := objection_to_code("bd92cd2d 5909da8a", type(stack).forward):
+        return unknown
     for layer in layers:
         if type(layer) not in with_stock_classes(T5Attention, MT5Attention) or "forward" in vars(layer):
             return "an attention that is not fused needs the dense position bias"

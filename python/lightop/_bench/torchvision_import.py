@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 
 
-def declare_missing_operators():
+def declare_missing_operators() -> None:
     spec = importlib.util.find_spec("torchvision")
-    if spec is None:
+    if spec is None or spec.origin is None:
         return
     try:
         for extension in Path(spec.origin).parent.glob("_C.*"):
