@@ -1,7 +1,7 @@
 """The parts of a stock block that a fused one reads instead of calling.
 
-A block asks `objection_to` when it is fused, and again on each call, when it falls back to the stock code. So a hook, an
-adapter or a parallel plan that comes later still takes effect.
+A block asks `objection_to` when it is fused, and again on each call, when it falls back to the stock code. So a hook,
+an adapter or a parallel plan that comes later still takes effect.
 """
 
 from typing import Any
@@ -56,6 +56,10 @@ def split_bias(linear: Any, x: Tensor) -> tuple[Tensor, Tensor | None]:
         return linear(x), None
     y, bias = torch.nn.functional.linear(x, linear.weight), linear.bias
     return y, bias if bias is None or bias.dtype == y.dtype else bias.to(y.dtype)
+
+
+def linear_and_gelu(linear: Any, gelu: Any, x: Tensor) -> Tensor:
+    return functional.bias_gelu(*split_bias(linear, x), approximate=gelu.approximate)
 
 
 def add_and_normalise(norm: Any, x: Tensor, bias: Tensor | None, residual: Tensor, p: float, **options: Any) -> Any:

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import inspect
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from ..._layer_swap import Swap, become, qualified_name
@@ -16,10 +16,17 @@ SWAPS: dict[str, Swap] = {}
 _FIELDS_THAT_DO_NOT_RUN = frozenset({"annotation", "returns", "decorator_list", "type_comment", "type_params", "kind"})
 
 
-def rule(fusion: str, *, digests: str, methods: str = "forward") -> Callable[[Fused], Fused]:
+def replaces(fused: Fused) -> Fused:
+    """Makes a class the fused form of its last base, a layer whose formula is part of its library's API."""
+    SWAPS[qualified_name(fused.__bases__[-1])] = Swap(become(fused))
+    return fused
+
+
+def rule(fusion: str, *, digests: str, methods: str = "forward", reads: Sequence[Any] = ()) -> Callable[[Fused], Fused]:
     """Makes a class the fused form of its last base.
 
-    `digests` lists the `source_digest` of that base's `methods` in each release that the class was checked against.
+    `digests` lists the `source_digest` of that base's `methods`, and of the other stock functions that it
+    `reads` in place of calling, in each release that the class was checked against.
     If the class has `objection(self)`, that is asked of the stock layer, as `Swap.objection` is.
     """
 
@@ -27,7 +34,8 @@ def rule(fusion: str, *, digests: str, methods: str = "forward") -> Callable[[Fu
         stock = fused.__bases__[-1]
 
         def objection(layer: Any) -> str | None:
-            if unknown := objection_to_code(digests, *(getattr(stock, method, None) for method in methods.split())):
+            replaced = [getattr(stock, method, None) for method in methods.split()]
+            if unknown := objection_to_code(digests, *replaced, *reads):
                 return unknown
             reason: str | None = fused.objection(layer) if hasattr(fused, "objection") else None
             return reason
@@ -36,6 +44,11 @@ def rule(fusion: str, *, digests: str, methods: str = "forward") -> Callable[[Fu
         return fused
 
     return register
+
+
+def with_stock_classes(*fused: type) -> tuple[type, ...]:
+    """A block is fused before its parts are, so it meets them in both forms."""
+    return (*fused, *(cls.__bases__[-1] for cls in fused))
 
 
 def objection_to_code(digests: str, *functions: Any) -> str | None:
