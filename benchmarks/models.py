@@ -113,11 +113,24 @@ def measure(name: str, device: str, prepared: dict[str, tuple[Step, Any]], kerne
     return rows
 
 
+def table(rows: list[Row]) -> str:
+    stock = {row.model: row for row in rows if row.contender == "eager"}
+    lines = [["model", "batch", "contender", "wall ms", "speed-up", "GPU ms", "speed-up", "peak MB"]]
+    for row in rows:
+        eager = stock[row.model]
+        line = [*row[:3], f"{row.wall_ms:.1f}", f"{eager.wall_ms / row.wall_ms:.2f}"]
+        if row.gpu_ms and eager.gpu_ms:
+            line += [f"{row.gpu_ms:.1f}", f"{eager.gpu_ms / row.gpu_ms:.2f}", str(row.peak_mb)]
+        lines.append(line)
+    return aligned([line[: len(lines[-1])] for line in lines], text_columns=3)
+
+
 def main() -> None:
+    has_cuda = torch.cuda.is_available() and lightop.teller.layernorm([None], dtype="float32", device="cuda").supported
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("csv", nargs="?", type=Path, help="a file to write the rows to")
     parser.add_argument("--models", nargs="+", default=list(WORKLOADS), choices=list(WORKLOADS))
-    parser.add_argument("--device", default="cuda", choices=("cuda", "cpu"))
+    parser.add_argument("--device", default="cuda" if has_cuda else "cpu", choices=("cuda", "cpu"))
     parser.add_argument("--compile", action="store_true", help="add torch.compile, with and without lightop")
     parser.add_argument("--kernels", type=int, default=0, metavar="N", help="print the N longest kernels")
     options = parser.parse_args()
@@ -128,8 +141,7 @@ def main() -> None:
     for name in options.models:
         torch.compiler.reset()
         rows += measure(name, options.device, prepare(name, options.device, contenders), options.kernels)
-    lines = [["" if value is None else str(value) for value in row[:6]] for row in rows]
-    print(f"On {rows[0].device}\n{aligned([list(Row._fields[:6]), *lines], text_columns=3)}")
+    print(f"On {rows[0].device}\n{table(rows)}")
     if options.csv:
         with options.csv.open("w", newline="") as file:
             csv.writer(file, lineterminator="\n").writerows([Row._fields, *rows])

@@ -1,110 +1,159 @@
-"""Puts lightop into a pretrained language model, checks that it predicts and trains as before, and times the ops.
+"""Puts lightop into pretrained models and checks their answers, then trains small models beside the stock ones.
 
-Without a network it builds a small model of the same kind on the spot.
+Without a network it does only the second. benchmarks/models.py has the speed.
 """
 
 import copy
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers
+from torch import Tensor
 
 import lightop.torch
-from lightop._cli import main as lightop_command
+from lightop._bench import torchvision_import
 
-MODEL = "distilbert/distilgpt2"
-PROMPTS = (
-    "The library opens at nine in the morning and closes at",
-    "She poured the tea, sat down by the window and began to",
-    "The fastest way to learn a language is to",
-)
-TRAINING_TEXT = (
-    "A kernel that reads its input once and writes its output once can go no faster than memory allows. "
-    "Fusing dropout, the residual sum and the norm into one kernel saves the trips to memory between them."
-)
-STEPS = 5
+STEPS = 50
 TOLERANCE = 1e-3
+HAS_CUDA = torch.cuda.is_available() and lightop.teller.layernorm([None], dtype="float32", device="cuda").supported
+DEVICE = "cuda" if HAS_CUDA else "cpu"
+
+# A model, and a function that gives its answer in words and the logits behind that.
+Pretrained = tuple[Any, Callable[[Any], tuple[str, Tensor]]]
 
 
-@dataclass(frozen=True)
-class LanguageModel:
-    network: Any
-    encode: Callable[[str], list[int]]
-    decode: Callable[[list[int]], str]
+def fill_in(name: str) -> Pretrained:
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    inputs = tokenizer("The capital of France is [MASK].", return_tensors="pt").to(DEVICE)
+
+    def ask(model: Any) -> tuple[str, Tensor]:
+        logits = model(**inputs).logits
+        return tokenizer.decode(logits[0, 1:-1].argmax(-1)), logits
+
+    return transformers.AutoModelForMaskedLM.from_pretrained(name), ask
 
 
-def load() -> LanguageModel:
+def generate(name: str, model_class: str, prompt: str) -> Pretrained:
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    inputs = tokenizer(prompt, return_tensors="pt").to(DEVICE)
+
+    def ask(model: Any) -> tuple[str, Tensor]:
+        result = model.generate(**inputs, max_new_tokens=10, return_dict_in_generate=True, output_logits=True)
+        return tokenizer.decode(result.sequences[0], skip_special_tokens=True), torch.cat(result.logits)
+
+    return getattr(transformers, model_class).from_pretrained(name), ask
+
+
+def classify(name: str) -> Pretrained:
+    import timm
+
+    stripes = torch.arange(224.0, device=DEVICE).sin().expand(1, 3, 224, 224)
+
+    def ask(model: Any) -> tuple[str, Tensor]:
+        logits = model(stripes)
+        return f"ImageNet classes {logits[0].topk(3).indices.tolist()}", logits
+
+    return timm.create_model(f"hf-hub:{name}", pretrained=True), ask
+
+
+PRETRAINED: dict[str, Callable[[str], Pretrained]] = {
+    "google-bert/bert-base-uncased": fill_in,
+    "openai-community/gpt2": lambda name: generate(name, "AutoModelForCausalLM", "The library opens at nine and"),
+    "google-t5/t5-small": lambda name: generate(
+        name, "AutoModelForSeq2SeqLM", "translate English to German: Thank you."
+    ),
+    "timm/resnet18.a1_in1k": classify,
+}
+
+
+def answers_agree(name: str) -> bool:
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-        network = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
+        model, ask = PRETRAINED[name](name)
     except OSError as error:
-        print(f"Could not load {MODEL} ({str(error).splitlines()[0]})\nUsing a small untrained model instead.")
-        config = transformers.GPT2Config(
-            vocab_size=128, n_embd=128, n_layer=2, n_head=4, bos_token_id=0, eos_token_id=0
-        )
-        return LanguageModel(
-            transformers.GPT2LMHeadModel(config), lambda text: list(text.encode()), lambda ids: bytes(ids).decode()
-        )
-    print(f"Loaded {MODEL}")
-    return LanguageModel(network, tokenizer.encode, tokenizer.decode)
-
-
-def predict(network: Any, ids: torch.Tensor, count: int = 8) -> tuple[list[int], torch.Tensor]:
-    """The likeliest continuation, and the logits along the way."""
+        print(f"\nCould not load {name}: {str(error).splitlines()[0]}")
+        return True
+    print(f"\nlightop.torch.optimize({name}, verbose=True)")
     with torch.no_grad():
-        for _ in range(count):
-            logits = network.eval()(ids).logits
-            ids = torch.cat([ids, logits[:, -1:].argmax(-1)], dim=1)
-    return ids[0, -count:].tolist(), logits
+        want, want_logits = ask(model.to(DEVICE).eval())
+        got, got_logits = ask(lightop.torch.optimize(model, verbose=True))
+    error = ((got_logits - want_logits).abs().max() / want_logits.abs().max()).item()
+    print(f"  stock    {want!r}\n  lightop  {got!r}  (logits differ by {error:.0e})")
+    return got == want and error < TOLERANCE
 
 
-def train(network: Any, ids: torch.Tensor) -> list[float]:
-    torch.manual_seed(0)  # the same dropout for both models
-    optimizer = torch.optim.SGD(network.train().parameters(), lr=1e-3)
+def small_models() -> dict[str, tuple[Any, Callable[[Any], Tensor]]]:
+    """Each with its loss on a fixed batch. Nothing is dropped, since lightop draws other masks than PyTorch."""
+    import diffusers
+    import timm
+    import transformers as hf
+
+    ids, labels = torch.randint(100, (4, 16), device=DEVICE), torch.randint(10, (4,), device=DEVICE)
+    images = torch.randn(4, 3, 32, 32, device=DEVICE)
+    layers = {"vocab_size": 100, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    bert = hf.BertConfig(**layers, intermediate_size=128, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    gpt2 = hf.GPT2Config(**layers, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    t5 = hf.T5Config(vocab_size=100, d_model=64, d_ff=128, num_layers=2, dropout_rate=0, decoder_start_token_id=0)
+    swin = {"img_size": 32, "embed_dim": 32, "depths": (2, 2), "num_heads": (1, 2), "window_size": 4}
+    blocks = {"down_block_types": ("DownBlock2D",) * 2, "up_block_types": ("UpBlock2D",) * 2, "layers_per_block": 1}
+
+    def language(model: Any) -> Any:
+        return model(ids, labels=ids).loss
+
+    def vision(model: Any) -> Tensor:
+        return torch.nn.functional.cross_entropy(model(images), labels)
+
+    return {
+        "BERT": (hf.BertForMaskedLM(bert), language),
+        "GPT-2": (hf.GPT2LMHeadModel(gpt2), language),
+        "Llama": (hf.LlamaForCausalLM(hf.LlamaConfig(**layers, intermediate_size=128)), language),
+        "T5": (hf.T5ForConditionalGeneration(t5), language),
+        "Swin": (timm.models.SwinTransformer(**swin, num_classes=10, drop_path_rate=0), vision),
+        "ResNet": (timm.create_model("resnet10t", num_classes=10, channels=(16, 16, 32, 32)), vision),
+        "UNet": (
+            diffusers.UNet2DModel(**blocks, block_out_channels=(8, 16), norm_num_groups=4),
+            lambda model: (model(images, 10).sample - images).square().mean(),
+        ),
+    }
+
+
+def loss_curve(model: Any, loss_of: Callable[[Any], Tensor]) -> Tensor:
+    optimizer = torch.optim.SGD(model.parameters(), lr=3e-3)
     losses = []
     for _ in range(STEPS):
-        loss = torch.nn.functional.cross_entropy(network(ids).logits[0, :-1], ids[0, 1:])
         optimizer.zero_grad()
+        loss = loss_of(model)
         loss.backward()
         optimizer.step()
-        losses.append(loss.item())
-    return losses
+        losses.append(loss.detach())
+    return torch.stack(losses)
+
+
+def curves_agree(name: str, stock: Any, loss_of: Callable[[Any], Tensor]) -> bool:
+    fused = lightop.torch.optimize(copy.deepcopy(stock.to(DEVICE).train()))
+    want, got = loss_curve(stock, loss_of), loss_curve(fused, loss_of)
+    error = ((got - want).abs().max() / want[0]).item()
+    print(f"  {name:8}{want[0]:9.4f}{want[-1]:9.4f}{got[-1]:9.4f}{error:13.0e}", flush=True)
+    return error < TOLERANCE
 
 
 def main() -> int:
+    torchvision_import.declare_missing_operators()
+    import transformers
+
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    has_kernels = lightop.teller.layernorm([None], dtype="float32", device="cuda").supported
-    device = "cuda" if has_kernels and torch.cuda.is_available() else "cpu"
+    torch.backends.cudnn.allow_tf32 = False
     torch.manual_seed(0)
-    model = load()
-    stock = model.network.to(device)
-
-    print("\nlightop.torch.optimize(model, verbose=True)")
-    fused = lightop.torch.optimize(copy.deepcopy(stock), verbose=True)
-
-    print(f"\nPredictions on the {device.upper()}")
-    agree = True
-    for prompt in PROMPTS:
-        ids = torch.tensor([model.encode(prompt)], device=device)
-        (want, want_logits), (got, got_logits) = predict(stock, ids), predict(fused, ids)
-        error = ((got_logits - want_logits).abs().max() / want_logits.abs().max()).item()
-        agree &= got == want and error < TOLERANCE
-        print(f"  {prompt} ...\n    stock    {model.decode(want)!r}")
-        print(f"    lightop  {model.decode(got)!r}  (logits differ by {error:.0e})")
-
-    print("\nTraining loss\n  step     stock   lightop")
-    ids = torch.tensor([model.encode(TRAINING_TEXT)], device=device)
-    for step, (want_loss, got_loss) in enumerate(zip(train(stock, ids), train(fused, ids), strict=True), start=1):
-        agree &= abs(got_loss - want_loss) < TOLERANCE * want_loss
-        print(f"  {step:4}  {want_loss:8.5f}  {got_loss:8.5f}")
-    print("\nThe two models agree.\n" if agree else "\nTHE TWO MODELS DISAGREE.\n", flush=True)
-
-    ops = ["layernorm", "rmsnorm", "ln_dropout", "ln_add_dropout_bias"]
-    return lightop_command(["bench", *ops, "--device", device, "--peers", "eager"]) or int(not agree)
+    checks = [answers_agree(name) for name in PRETRAINED]
+    print(f"\nLoss over {STEPS} steps on the {DEVICE.upper()}\n  model       first    stock  lightop  largest gap")
+    checks += [curves_agree(name, *model) for name, model in small_models().items()]
+    print("\nThe models agree.\n" if all(checks) else "\nTHE MODELS DISAGREE.\n")
+    return int(not all(checks))
 
 
 if __name__ == "__main__":
