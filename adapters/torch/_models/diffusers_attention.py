@@ -9,12 +9,10 @@ from torch import Tensor
 
 from .images import has_rows, normalise_rows
 from .parts import GROUP_NORM, has_kernels, objection_to
-from .rule import objection_to_code, rule
-
-_UNKNOWN_PROCESSOR = objection_to_code("831ea972", AttnProcessor2_0.__call__)
+from .rule import rule
 
 
-@rule("no layout copy, no division by 1", digests="12a1a9f1")
+@rule("no layout copy, no division by 1", digests="9118b174", reads=[AttnProcessor2_0.__call__])
 class Attention(attention_processor.Attention):
     def objection(self) -> str | None:
         if type(self.processor) is not AttnProcessor2_0:
@@ -22,7 +20,7 @@ class Attention(attention_processor.Attention):
         for name in ("spatial_norm", "norm_cross", "norm_q", "norm_k"):
             if getattr(self, name) is not None:
                 return f"it has a {name}"
-        return _UNKNOWN_PROCESSOR or (None if self.group_norm is None else objection_to(self, group_norm=GROUP_NORM))
+        return None if self.group_norm is None else objection_to(self, group_norm=GROUP_NORM)
 
     def forward(
         self,
@@ -53,7 +51,7 @@ class Attention(attention_processor.Attention):
         shape, size = query.shape, key.shape[-1] // self.heads
         query = query.view(batch, shape[1], -1, size).transpose(1, 2)
         key, value = (tensor.view(batch, keys, -1, size).transpose(1, 2) for tensor in (key, value))
-        y = F.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2).reshape(shape).to(query.dtype)
+        y = F.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2).reshape(shape)
         project, dropout = self.to_out
         y = dropout(project(y))
         if self.residual_connection:

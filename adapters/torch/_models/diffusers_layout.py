@@ -34,6 +34,8 @@ _BLOCKS = frozenset(
         "unet_3d_blocks.UpBlockTemporalDecoder",
     )
 )
+# oneDNN repacks a weight on every call, and in backward it takes longer over a channels-last one.
+_WIDEST_FOR_CPU_TRAINING = 128
 
 
 class FirstConv2d(torch.nn.Conv2d):
@@ -66,6 +68,9 @@ def _objection(digests: str, model: Any) -> str | None:
     for block in _blocks(model):
         if qualified_name(type(block)) not in _BLOCKS:
             return f"its {type(block).__name__} may need contiguous images"
+    widths = (layer.out_channels for layer in model.modules() if isinstance(layer, torch.nn.Conv2d))
+    if model.training and model.conv_in.weight.is_cpu and max(widths) > _WIDEST_FOR_CPU_TRAINING:
+        return "convolutions this wide train faster contiguous on the CPU"
     return objection_to_code(digests, type(model).forward)
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from diffusers.models import resnet, upsampling
 from torch import Tensor
 
-from .images import convolve, convolve_and_add, has_rows, normalise_and_silu, split_conv_bias
+from .images import convolve, convolve_and_add, has_rows, normalise_and_silu, plainly_channels_last, split_conv_bias
 from .parts import DROPOUT, GROUP_NORM, drop_rate, has_kernels, objection_to
 from .rule import rule
 
@@ -64,6 +64,13 @@ class TemporalResnetBlock(resnet.TemporalResnetBlock):
         return _residual_block(self, input_tensor, None if project is None else project(F.silu(temb)))
 
 
+@rule("channels_last at any frame count", digests="7aac361f")
+class SpatioTemporalResBlock(resnet.SpatioTemporalResBlock):
+    def forward(self, hidden_states: Tensor, temb: Any = None, image_only_indicator: Any = None) -> Tensor:
+        y: Tensor = super().forward(hidden_states, temb, image_only_indicator)
+        return plainly_channels_last(y) if has_rows(y) else y
+
+
 @rule("the blend in one pass", digests="053d4445")
 class AlphaBlender(resnet.AlphaBlender):
     def forward(self, x_spatial: Tensor, x_temporal: Tensor, image_only_indicator: Any = None) -> Tensor:
@@ -85,9 +92,7 @@ class Upsample2D(upsampling.Upsample2D):
         fits = channels == self.channels and batch * channels * size[0] * size[1] <= _MOST_UPSAMPLED_ELEMENTS
         if args or kwargs or not fits or not has_rows(hidden_states) or self.objection() is not None:
             return super().forward(hidden_states, output_size, *args, **kwargs)
-        # The result's layout is read from the strides, and those of axes of extent 1 may say either.
-        image = hidden_states.movedim(1, -1).flatten().view(batch, height, width, channels).movedim(-1, 1)
-        y: Tensor = F.interpolate(image, size=size, mode="nearest")
+        y: Tensor = F.interpolate(plainly_channels_last(hidden_states), size=size, mode="nearest")
         if self.use_conv:
             y = self.conv(y) if self.name == "conv" else self.Conv2d_0(y)
         return y

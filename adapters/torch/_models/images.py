@@ -15,6 +15,12 @@ def has_rows(image: Tensor) -> bool:
     return image.stride(1) == 1
 
 
+def plainly_channels_last(image: Tensor) -> Tensor:
+    """PyTorch reads a result's layout from its input's strides, and those of axes of extent 1 may say either."""
+    rows = image.movedim(1, -1)
+    return rows.flatten().view(rows.shape).movedim(-1, 1)
+
+
 def normalise_and_silu(norm: Any, image: Tensor) -> Tensor:
     return functional.gn_silu(image, norm.num_groups, norm.weight, norm.bias, eps=norm.eps)
 
