@@ -73,7 +73,7 @@ def _convolve(conv: Any, image: Tensor, bias: Tensor | None) -> Tensor:
     return torch.unflatten(F.conv2d(image.flatten(3), conv.weight.squeeze(4), bias, *geometry), 3, image.shape[3:])
 
 
-def _is_plain(conv: Any, kind: type) -> bool:
+def _is_plain(conv: Any, kind: type[torch.nn.Conv2d | torch.nn.Conv3d]) -> bool:
     return type(conv) is kind and is_plain(conv) and conv.padding_mode == "zeros"
 
 
