@@ -13,6 +13,8 @@ from .rule import SWAPS
 _FAMILIES = {
     "torch.nn.modules.normalization": "torch_norms",
     "torch.nn.modules.batchnorm": "torch_batch_norms",
+    "torch.nn.modules.container": "torch_sequences",
+    "torch.nn.modules.transformer": "torch_transformer",
     "timm.layers.drop": "timm_layers",
     "timm.layers.mlp": "timm_layers",
     "timm.models.resnet": "timm_resnet",

@@ -10,20 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ... import teller
 from .. import functional, nn
-from .._backend import FLOATS
+from . import torch_norms
+from .support import has_kernels as has_kernels
 
 DROPOUT = (torch.nn.Dropout,)
-LAYER_NORM = (torch.nn.LayerNorm, nn.LayerNorm)
-GROUP_NORM = (torch.nn.GroupNorm, nn.GroupNorm)
-
-_HAS_CUDA = teller.layernorm([None], dtype="float32", device="cuda").supported
-
-
-def has_kernels(x: Tensor) -> bool:
-    """A model may have been cast or moved since it was fused."""
-    return x.dtype in FLOATS and (x.is_cuda and _HAS_CUDA or x.is_cpu) and not x.is_nested
+LAYER_NORM = (torch.nn.LayerNorm, nn.LayerNorm, torch_norms.LayerNorm)
+RMS_NORM = (torch.nn.RMSNorm, nn.RMSNorm, torch_norms.RMSNorm)
+GROUP_NORM = (torch.nn.GroupNorm, nn.GroupNorm, torch_norms.GroupNorm)
 
 
 def is_plain(layer: Module) -> bool:

@@ -39,6 +39,8 @@ def rule(
             digest = source_digest(*(getattr(stock, method, None) for method in methods.split()), *reads)
             if digest not in digests.split():
                 return f"its rule does not know this version of its code ({digest})"
+            if replaced := [method for method in methods.split() if method in vars(layer) and method != "forward"]:
+                return f"its {replaced[0]} has been replaced"
             reason: str | None = fused.objection(layer) if hasattr(fused, "objection") else None
             return reason
 

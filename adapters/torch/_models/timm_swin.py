@@ -34,7 +34,7 @@ def _by_head(parameter: Tensor, heads: int) -> Tensor:
 
 def _attend(layer: Any, x: Tensor, mask: Tensor | None) -> Tensor:
     """`x` is [samples, places, windows, C]. Windows count as further heads, so that their masks need no copies."""
-    samples, places, windows, _ = x.shape
+    windows = x.shape[2]
     heads, projection = layer.num_heads, layer.qkv
     bias = embedding(layer.relative_position_index, layer.relative_position_bias_table).permute(2, 0, 1)
     if mask is not None:

@@ -27,7 +27,8 @@ ACTIVATION = tuple(_ACTS)
 
 class _OnKernels:
     def forward(self: Any, input: Tensor) -> Tensor:
-        if has_kernels(input):
+        # With nothing to fuse, the gain is in the batch's statistics, and on the CPU only in those of planes.
+        if self.training and has_kernels(input) and (input.is_cuda or (input.dim() > 2 and input.is_contiguous())):
             return batch_norm(self, None, input)
         return torch.nn.modules.batchnorm._BatchNorm.forward(self, input)
 
