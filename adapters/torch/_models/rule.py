@@ -5,7 +5,7 @@ import functools
 import hashlib
 import inspect
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from ..._layer_swap import Swap, become, qualified_name
@@ -22,13 +22,11 @@ def replaces(fused: Fused) -> Fused:
     return fused
 
 
-def rule(
-    fusion: str, *, digests: str, methods: str = "forward", reads: tuple[Any, ...] = ()
-) -> Callable[[Fused], Fused]:
+def rule(fusion: str, *, digests: str, methods: str = "forward", reads: Sequence[Any] = ()) -> Callable[[Fused], Fused]:
     """Makes a class the fused form of its last base.
 
-    `digests` lists the `source_digest` of that base's `methods` in each release that the class was checked against.
-    `reads` adds the other functions that the class stands in for.
+    `digests` lists the `source_digest` of that base's `methods`, and of the other stock functions that it
+    `reads` in place of calling, in each release that the class was checked against.
     If the class has `objection(self)`, that is asked of the stock layer, as `Swap.objection` is.
     """
 
@@ -36,11 +34,11 @@ def rule(
         stock = fused.__bases__[-1]
 
         def objection(layer: Any) -> str | None:
-            digest = source_digest(*(getattr(stock, method, None) for method in methods.split()), *reads)
-            if digest not in digests.split():
-                return f"its rule does not know this version of its code ({digest})"
-            if replaced := [method for method in methods.split() if method in vars(layer) and method != "forward"]:
-                return f"its {replaced[0]} has been replaced"
+            replaced = [getattr(stock, method, None) for method in methods.split()]
+            if unknown := objection_to_code(digests, *replaced, *reads):
+                return unknown
+            if patched := [method for method in methods.split() if method in vars(layer)]:
+                return f"its {patched[0]} has been replaced"
             reason: str | None = fused.objection(layer) if hasattr(fused, "objection") else None
             return reason
 
@@ -48,6 +46,16 @@ def rule(
         return fused
 
     return register
+
+
+def with_stock_classes(*fused: type) -> tuple[type, ...]:
+    """A block is fused before its parts are, so it meets them in both forms."""
+    return (*fused, *(cls.__bases__[-1] for cls in fused))
+
+
+def objection_to_code(digests: str, *functions: Any) -> str | None:
+    digest = source_digest(*functions)
+    return None if digest in digests.split() else f"its rule does not know this version of its code ({digest})"
 
 
 @functools.cache
