@@ -19,20 +19,11 @@ def window_orders(x: Tensor, size: Sequence[int], window: Sequence[int], shift: 
     """
     # A traced or captured graph must own the tensors that it reads.
     is_eager = not is_compiling() and type(x) is Tensor and not (x.is_cuda and torch.cuda.is_current_stream_capturing())
-    return (_cached_orders if is_eager else _orders)(x.shape[1], x.shape[2], *size, *window, *shift, x.device)
+    return (_cached_orders if is_eager else _orders)((*x.shape[1:3], *size, *window, *shift), x.device)
 
 
-def _orders(
-    padded_height: int,
-    padded_width: int,
-    height: int,
-    width: int,
-    rows: int,
-    columns: int,
-    up: int,
-    left: int,
-    device: Any,
-) -> tuple[Tensor, Tensor]:
+def _orders(geometry: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+    padded_height, padded_width, height, width, rows, columns, up, left = geometry
     places = torch.arange(padded_height * padded_width, device=device)
     grid = places.view(padded_height, padded_width).clone()
     grid[:height, :width] = grid[:height, :width].roll((-up, -left), (0, 1))
@@ -69,6 +60,7 @@ class _Reorder(torch.autograd.Function):
 def _gather(x: Tensor, order: Tensor, shape: Sequence[int]) -> Tensor:
     tokens = x.reshape(-1, order.shape[0], x.shape[-1])
     # A GPU thread moves one element, so wide ones are much faster.
-    if tokens.is_contiguous() and (x.shape[-1] | x.storage_offset()) * x.itemsize % _WIDEST.itemsize == 0:
+    group = _WIDEST.itemsize // x.itemsize
+    if tokens.is_contiguous() and tokens.shape[2] % group == 0 and tokens.storage_offset() % group == 0:
         tokens = tokens.view(_WIDEST)
     return tokens.index_select(1, order).view(x.dtype).view(shape)
