@@ -81,6 +81,7 @@ build/wheel/built: $(SOURCES) | .envs/torch/bin/python
 .envs/%/installed: build/wheel/built requirements/%.txt | .envs/%/bin/python
 	.envs/$*/bin/python -m pip install -q -r requirements/$*.txt "$(WHEEL)[$*,test]"
 	.envs/$*/bin/python -m pip install -q --force-reinstall --no-deps $(WHEEL)
+	$(if $(filter torch,$*),scripts/mend-torchvision .envs/$*/bin/python)
 	touch $@
 
 .envs/tools/installed: requirements/tools.txt requirements/cutlass.txt | .envs/tools/bin/python

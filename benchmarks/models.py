@@ -17,7 +17,7 @@ import torch
 from model_workloads import WORKLOADS, Workload
 
 import lightop.torch
-from lightop._bench import runner, torchvision_import
+from lightop._bench import runner
 from lightop._table import aligned
 
 THREADS = 2
@@ -135,7 +135,6 @@ def main() -> None:
     parser.add_argument("--kernels", type=int, default=0, metavar="N", help="print the N longest kernels")
     options = parser.parse_args()
     torch.set_num_threads(THREADS)
-    torchvision_import.declare_missing_operators()
     contenders = ["eager", "lightop", *(["compile", "lightop+compile"] if options.compile else [])]
     rows = []
     for name in options.models:

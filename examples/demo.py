@@ -8,11 +8,13 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import diffusers
+import timm
 import torch
+import transformers as hf
 from torch import Tensor
 
 import lightop.torch
-from lightop._bench import torchvision_import
 
 STEPS = 50
 TOLERANCE = 1e-3
@@ -24,34 +26,28 @@ Pretrained = tuple[Any, Callable[[Any], tuple[str, Tensor]]]
 
 
 def fill_in(name: str) -> Pretrained:
-    import transformers
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer = hf.AutoTokenizer.from_pretrained(name)
     inputs = tokenizer("The capital of France is [MASK].", return_tensors="pt").to(DEVICE)
 
     def ask(model: Any) -> tuple[str, Tensor]:
         logits = model(**inputs).logits
         return tokenizer.decode(logits[0, 1:-1].argmax(-1)), logits
 
-    return transformers.AutoModelForMaskedLM.from_pretrained(name), ask
+    return hf.AutoModelForMaskedLM.from_pretrained(name), ask
 
 
 def generate(name: str, model_class: str, prompt: str) -> Pretrained:
-    import transformers
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer = hf.AutoTokenizer.from_pretrained(name)
     inputs = tokenizer(prompt, return_tensors="pt").to(DEVICE)
 
     def ask(model: Any) -> tuple[str, Tensor]:
         result = model.generate(**inputs, max_new_tokens=10, return_dict_in_generate=True, output_logits=True)
         return tokenizer.decode(result.sequences[0], skip_special_tokens=True), torch.cat(result.logits)
 
-    return getattr(transformers, model_class).from_pretrained(name), ask
+    return getattr(hf, model_class).from_pretrained(name), ask
 
 
 def classify(name: str) -> Pretrained:
-    import timm
-
     stripes = torch.arange(224.0, device=DEVICE).sin().expand(1, 3, 224, 224)
 
     def ask(model: Any) -> tuple[str, Tensor]:
@@ -88,10 +84,6 @@ def answers_agree(name: str) -> bool:
 
 def small_models() -> dict[str, tuple[Any, Callable[[Any], Tensor]]]:
     """Each with its loss on a fixed batch. Nothing is dropped, since lightop draws other masks than PyTorch."""
-    import diffusers
-    import timm
-    import transformers as hf
-
     ids, labels = torch.randint(100, (4, 16), device=DEVICE), torch.randint(10, (4,), device=DEVICE)
     images = torch.randn(4, 3, 32, 32, device=DEVICE)
     layers = {"vocab_size": 100, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -142,11 +134,8 @@ def curves_agree(name: str, stock: Any, loss_of: Callable[[Any], Tensor]) -> boo
 
 
 def main() -> int:
-    torchvision_import.declare_missing_operators()
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    hf.logging.set_verbosity_error()
+    hf.logging.disable_progress_bar()
     torch.backends.cudnn.allow_tf32 = False
     torch.manual_seed(0)
     checks = [answers_agree(name) for name in PRETRAINED]

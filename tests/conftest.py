@@ -101,9 +101,5 @@ def pytest_collection_modifyitems(config, items):
 def pytest_configure(config):
     if library := config.getoption("emulator"):
         _core.LIBRARY_PATH = library.absolute()
-    if "torch" in chosen_frameworks(config):
-        from lightop._bench import torchvision_import
-
-        torchvision_import.declare_missing_operators()
     config.addinivalue_line("markers", "cpu: applies to the CPU alone")
     config.addinivalue_line("markers", "cuda: applies to CUDA devices alone")
