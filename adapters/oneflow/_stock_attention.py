@@ -17,6 +17,10 @@ def constant(number: Any) -> Any:
     return number
 
 
+def can_compose(tensors: Sequence[Tensor | None]) -> bool:
+    return True
+
+
 def device(tensor: Tensor) -> Any:
     return str(tensor.placement.type if tensor.is_global else tensor.device)
 

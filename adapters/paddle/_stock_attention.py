@@ -18,6 +18,10 @@ def constant(number: Any) -> Any:
     return number
 
 
+def can_compose(tensors: Sequence[Tensor | None]) -> bool:
+    return True
+
+
 def device(tensor: Tensor) -> Any:
     return str(tensor.place if paddle.in_dynamic_mode() else paddle.get_device())
 

@@ -1,5 +1,6 @@
 """PyTorch's side of the shared functions. torch.compile traces all of it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ FLOAT32 = torch.float32
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 _native = AdapterBuild("torch").import_module()
-_fake.register()
+_fake.register("lightop", OPS.values())
 
 _OP_INDICES = {name: index for index, name in enumerate(OPS)}
 _OVERLOADS = {name: getattr(torch.ops.lightop, name).default for name in OPS}
@@ -55,12 +56,28 @@ _AUTOCAST_TO_FLOAT32 = frozenset(
 def call(op: str, *arguments: object) -> Any:
     if not is_dynamo_compiling() and (outputs := _native.try_call(_OP_INDICES[op], arguments)) is not None:
         return outputs
+    if any_distributed(arguments):
+        from . import _dtensor
+
+        return _dtensor.call(op, arguments)
     try:
         outputs = _OVERLOADS[op](*arguments)
     except RuntimeError:
         check_argument_types(op, arguments, Tensor, Dtype)
         raise
     return (outputs,) if op in _HAVE_ONE_OUTPUT else outputs
+
+
+def any_distributed(values: Sequence[object]) -> bool:
+    """Whether one is a DTensor. Importing that class is slow, and fails in some builds."""
+    for value in values:  # noqa: SIM110  # a generator would cost einsum's plain calls three times as much
+        if type(value).__name__ == "DTensor":
+            return True
+    return False
+
+
+def list_splits(op: str, inputs: Sequence[Any], outputs: Sequence[Any], attrs: Sequence[Any]) -> Any:
+    return _native.splits(_OP_INDICES[op], inputs, outputs, attrs)
 
 
 def is_tensor(value: object) -> bool:

@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from .._axis_order import packed_order
 from .._einsum.layout import ABILITIES, is_matrix_batch
 from .._einsum.planner import make_plan
-from ._backend import call
+from ._backend import any_distributed, call
 
 _KIT = sys.modules[__name__]
 _ABILITIES = ABILITIES["torch"]
@@ -22,6 +22,10 @@ reshape, view, diagonal, multiply = torch.reshape, torch.permute, torch.diagonal
 
 
 def evaluate(equation: str, operands: Sequence[Tensor]) -> Tensor:
+    if any_distributed(operands):
+        from . import _dtensor
+
+        return _dtensor.einsum(equation, operands, evaluate)
     result: Tensor = _traced(equation, list(operands)) if is_dynamo_compiling() else _plan_and_run(equation, operands)
     return result
 

@@ -5,12 +5,12 @@ symbolic ones stay symbolic.
 """
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from .. import _core
-from .._ops import OPS
 from .._ops.declaration import Axes, Op, Output, Shape
 
 
@@ -31,6 +31,7 @@ def _tensor_type(tensor: torch.Tensor) -> _core.TensorType:
 def _fake_outputs(op: Op, *arguments: Any) -> Any:
     tensors = arguments[: len(op.inputs)]
     values = [0 if isinstance(value, torch.SymInt) else value for value in arguments[len(tensors) :]]
+    # A shard's position, which may follow the attributes, changes no shape.
     attrs = {attr.name: value for attr, value in zip(op.attrs, values, strict=False)}
     dtypes = _core.output_dtypes(op, [None if t is None else _tensor_type(t) for t in tensors], attrs)
 
@@ -59,6 +60,6 @@ def _fake_outputs(op: Op, *arguments: Any) -> Any:
     return outputs if len(outputs) > 1 else outputs[0]
 
 
-def register() -> None:
-    for op in OPS.values():
-        torch.library.register_fake(f"lightop::{op.name}", functools.partial(_fake_outputs, op))
+def register(namespace: str, ops: Iterable[Op]) -> None:
+    for op in ops:
+        torch.library.register_fake(f"{namespace}::{op.name}", functools.partial(_fake_outputs, op))

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from ._backend import any_distributed
+
 
 def describe(tensors: Sequence[Tensor | None]) -> tuple[Any, ...]:
     """Each tensor's (shape, dtype, device), as constants. A symbolic extent is None."""
@@ -28,6 +30,11 @@ def constant(number: Any) -> Any:
     from torch.fx.experimental.symbolic_shapes import guard_scalar
 
     return guard_scalar(number)
+
+
+def can_compose(tensors: Sequence[Tensor | None]) -> bool:
+    """DTensor would gather the batch or the heads to merge them for a product."""
+    return not any_distributed(tensors)
 
 
 def device(tensor: Tensor) -> Any:

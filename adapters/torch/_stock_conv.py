@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._conv_options import OP, ConvAttributes
 from .._stock_activations import stock_activations
-from ._backend import wants_gradient
+from ._backend import any_distributed, wants_gradient
 
 Function = TypeVar("Function")
 
@@ -47,6 +47,14 @@ def computes_in_16_bits(x: Tensor) -> bool:
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, attrs: ConvAttributes) -> Tensor:
+    if any_distributed((x, weight, bias)):  # DTensor's own convolution takes only some placements and paddings
+        from . import _dtensor
+
+        def on_parts(x: Tensor, weight: Tensor, bias: Tensor | None, _: None) -> Tensor:
+            return laid_out(convolve(x, weight, bias, attrs), attrs)
+
+        whole: Tensor = _dtensor.call(OP, (x, weight, bias, None, *attrs), on_parts)[0]
+        return whole
     x = x if attrs.channel_axis == 1 else x.permute(0, 3, 1, 2)
     top, bottom = attrs.pads(0, x.shape[2], weight.shape[2])
     left, right = attrs.pads(1, x.shape[3], weight.shape[3])

@@ -123,7 +123,8 @@ def _attend(
     operands = tuple(as_matmul_operands(operands))
     first, tensors = operands[0], (*operands, *extras)
     width = stock.constant(first.shape[3]) if len(first.shape) == 4 else 0
-    if _fusing_pays(op, width, first.dtype, stock.device(first)) or not _is_composable(op, stock.describe(tensors)):
+    fuses = _fusing_pays(op, width, first.dtype, stock.device(first)) or not stock.can_compose(tensors)
+    if fuses or not _is_composable(op, stock.describe(tensors)):
         y: Tensor = call(op, *tensors, *options)[0]
         return y
     return composed_attention(layout, operands, extras, options)

@@ -11,8 +11,20 @@ constexpr DtypeTable<c10::ScalarType> kTorchDtypes{{c10::ScalarType::Undefined, 
                                                     c10::kDouble, c10::kChar, c10::kByte, c10::kShort, c10::kInt,
                                                     c10::kLong, c10::kBool, c10::kComplexFloat, c10::kComplexDouble}};
 
-// The top of the stack holds the op's inputs and then its attributes. Kernels replace them with its outputs.
-inline size_t argument_count(const OpSpec& op) { return op.inputs.size() + op.attrs.size(); }
+// An op that can be split is also registered as lightop_shard::<name>, for one rank's part of a distributed call.
+// That takes two more arguments, which say where its first output and its first input lie in the whole tensors:
+// the global extents, and then the offsets. As arguments, they survive tracing and recomputation.
+struct Operator {
+  static constexpr size_t kShardArguments = 2;
+
+  const OpSpec& spec() const { return op_specs()[index]; }
+  const c10::OperatorHandle& handle() const;
+  // The top of the stack holds the inputs, the attributes and any of those. Kernels replace them with the outputs.
+  size_t argument_count() const { return spec().inputs.size() + spec().attrs.size() + on_shard * kShardArguments; }
+
+  size_t index;
+  bool on_shard = false;
+};
 
 inline bool is_given(const c10::IValue& value) { return value.isTensor() && value.toTensor().defined(); }
 
@@ -20,9 +32,7 @@ inline c10::IValue or_none(at::Tensor tensor) {
   return tensor.defined() ? c10::IValue(std::move(tensor)) : c10::IValue();
 }
 
-const c10::OperatorHandle& operator_handle(size_t op_index);
-
-void run_on_device(size_t op_index, c10::DispatchKeySet keys, c10::Stack* stack);
-void run_with_autograd(size_t op_index, c10::DispatchKeySet keys, c10::Stack* stack);
+void run_on_device(Operator target, c10::DispatchKeySet keys, c10::Stack* stack);
+void run_with_autograd(Operator target, c10::DispatchKeySet keys, c10::Stack* stack);
 
 }  // namespace lightop

@@ -14,9 +14,9 @@ namespace {
 
 using torch::autograd::variable_list;
 
-void run_below_autograd(size_t op_index, c10::DispatchKeySet keys, c10::Stack* stack) {
+void run_below_autograd(Operator target, c10::DispatchKeySet keys, c10::Stack* stack) {
   const at::AutoDispatchBelowADInplaceOrView guard;
-  operator_handle(op_index).redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
+  target.handle().redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
 }
 
 // Has an edge for each of the op's inputs, present or not.
@@ -37,7 +37,8 @@ struct GradientNode final : torch::autograd::Node {
 
     const std::lock_guard lock(mutex_);
     c10::Stack stack;
-    stack.reserve(argument_count(op_specs()[op.gradient.op]));
+    const Operator gradient{static_cast<size_t>(op.gradient.op), !input_shard.isNone()};
+    stack.reserve(gradient.argument_count());
     auto next_saved = saved.begin();
     for (const Source& source : op.gradient.sources) {
       if (source.kind != Source::kOutputGrad) {
@@ -53,7 +54,9 @@ struct GradientNode final : torch::autograd::Node {
       if (wanted && is_addend) grads[input] = stack[0].toTensor();
       stack.push_back(wanted && !is_addend ? c10::IValue(input_dtypes[input]) : c10::IValue());
     }
-    operator_handle(op.gradient.op).callBoxed(&stack);
+    // The first output is the first input's gradient, and nothing reads the second argument.
+    if (gradient.on_shard) stack.insert(stack.end(), Operator::kShardArguments, input_shard);
+    gradient.handle().callBoxed(&stack);
 
     for (size_t i = 0; i < stack.size(); ++i) {
       if (is_given(stack[i])) grads[op.gradient.targets[i]] = std::move(stack[i]).toTensor();
@@ -64,6 +67,7 @@ struct GradientNode final : torch::autograd::Node {
   const OpSpec& op;
   std::vector<torch::autograd::SavedVariable> saved;
   c10::SmallVector<c10::IValue, 4> attrs;
+  c10::IValue input_shard;
   c10::ScalarType input_dtypes[kMaxArguments];
   int grad_places[kMaxArguments];  // of each output's gradient among those that apply() gets, or kNone
 };
@@ -94,9 +98,9 @@ uint32_t request_saved_outputs(const OpSpec& op, c10::IValue* attrs) {
   return unasked;
 }
 
-void run_and_record(size_t op_index, c10::DispatchKeySet keys, c10::Stack* stack) {
-  const OpSpec& op = op_specs()[op_index];
-  const size_t first = stack->size() - argument_count(op);
+void run_and_record(Operator target, c10::DispatchKeySet keys, c10::Stack* stack) {
+  const OpSpec& op = target.spec();
+  const size_t first = stack->size() - target.argument_count();
   c10::IValue* attrs = &(*stack)[first] + op.inputs.size();
   const uint32_t unasked = request_saved_outputs(op, attrs);
 
@@ -111,8 +115,9 @@ void run_and_record(size_t op_index, c10::DispatchKeySet keys, c10::Stack* stack
   }
   node->set_next_edges(std::move(edges));
   for (const int attr : op.gradient.attrs) node->attrs.push_back(attrs[attr]);
+  if (target.on_shard) node->input_shard = stack->back();
 
-  run_below_autograd(op_index, keys, stack);
+  run_below_autograd(target, keys, stack);
 
   c10::IValue* outputs = &(*stack)[first];
   for (size_t i = 0; i < op.outputs.size(); ++i) {
@@ -137,16 +142,16 @@ void run_and_record(size_t op_index, c10::DispatchKeySet keys, c10::Stack* stack
 
 }  // namespace
 
-void run_with_autograd(size_t op_index, c10::DispatchKeySet keys, c10::Stack* stack) {
-  const OpSpec& op = op_specs()[op_index];
+void run_with_autograd(Operator target, c10::DispatchKeySet keys, c10::Stack* stack) {
+  const OpSpec& op = target.spec();
   bool requires_grad = false;
-  for (const c10::IValue& input : torch::jit::last(stack, argument_count(op)).slice(0, op.inputs.size())) {
+  for (const c10::IValue& input : torch::jit::last(stack, target.argument_count()).slice(0, op.inputs.size())) {
     if (!is_given(input)) continue;
     requires_grad |= input.toTensor().requires_grad();
     TORCH_CHECK_NOT_IMPLEMENTED(!input.toTensor()._fw_grad(0).defined(), op.qualified_name(),
                                 " does not support forward-mode differentiation");
   }
-  (requires_grad && at::GradMode::is_enabled() ? run_and_record : run_below_autograd)(op_index, keys, stack);
+  (requires_grad && at::GradMode::is_enabled() ? run_and_record : run_below_autograd)(target, keys, stack);
 }
 
 }  // namespace lightop

@@ -68,14 +68,22 @@ c10::Device read_arguments(const c10::IValue* arguments, Frame& frame) {
   return *device;  // a tensor brought the dispatcher here
 }
 
-void run(const OpSpec& op, c10::Stack& stack) {
+void run(Operator target, c10::Stack& stack) {
+  const OpSpec& op = target.spec();
   Frame frame(op);
-  const c10::Device device = read_arguments(&stack[stack.size() - argument_count(op)], frame);
+  const c10::Device device = read_arguments(&stack[stack.size() - target.argument_count()], frame);
   frame.infer();
 
   const c10::DeviceGuard guard(device);
   lightop_context context = make_context(device.is_cuda() ? LIGHTOP_CUDA : LIGHTOP_CPU, device.index());
   context.parallel_for = run_on_torch_threads;
+  c10::DimVector shard;
+  if (target.on_shard) {
+    shard = stack[stack.size() - Operator::kShardArguments].toDimVector();
+    context.shard_rank = shard.size() / 2;
+    context.global_shape = shard.data();
+    context.shard_offset = shard.data() + context.shard_rank;
+  }
   context.workspace_size = frame.workspace_size(context);
   if (device.is_cuda()) context.stream = current_cuda_stream(device.index());
 
@@ -96,38 +104,49 @@ void run(const OpSpec& op, c10::Stack& stack) {
   context.workspace = workspace.get();
   frame.run(context);
 
-  torch::jit::drop(stack, argument_count(op));
+  torch::jit::drop(stack, target.argument_count());
   for (at::Tensor& output : outputs) stack.push_back(or_none(std::move(output)));
 }
 
-template <void (*kKernel)(size_t, c10::DispatchKeySet, c10::Stack*)>
+template <void (*kKernel)(Operator, c10::DispatchKeySet, c10::Stack*)>
 struct Boxed final : c10::OperatorKernel {
-  explicit Boxed(size_t op_index) : op_index(op_index) {}
+  explicit Boxed(Operator target) : target(target) {}
   void operator()(const c10::OperatorHandle&, c10::DispatchKeySet keys, c10::Stack* stack) {
-    kKernel(op_index, keys, stack);
+    kKernel(target, keys, stack);
   }
-  static torch::CppFunction at(c10::DispatchKey key, size_t op_index) {
-    return torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Boxed>(op_index)));
+  static torch::CppFunction at(c10::DispatchKey key, Operator target) {
+    return torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Boxed>(target)));
   }
-  size_t op_index;
+  Operator target;
 };
+
+// Indexed by whether an operator is on a shard, and then by its op. Never freed, like the table of ops.
+auto* const handles = new std::optional<c10::OperatorHandle>[2][kOpCount];
+
+void register_operators(torch::Library& library, bool on_shard) {
+  library.set_python_module("lightop.torch._fake");
+  for (size_t i = 0; i < kOpCount; ++i) {
+    const Operator target{i, on_shard};
+    const OpSpec& op = target.spec();
+    if (on_shard && op.shards.empty()) continue;
+    std::string schema = op.torch_schema;
+    if (on_shard) schema.insert(schema.find(") -> "), ", int[] output_shard=[], int[] input_shard=[]");
+    library.def(schema.c_str(), {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
+    library.impl(op.name, Boxed<run_on_device>::at(c10::DispatchKey::CPU, target));
+    library.impl(op.name, Boxed<run_on_device>::at(c10::DispatchKey::CUDA, target));
+    library.impl(op.name, Boxed<run_with_autograd>::at(c10::DispatchKey::Autograd, target));
+    const std::string name = c10::str(on_shard ? "lightop_shard::" : "lightop::", op.name);
+    handles[on_shard][i] = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
+  }
+}
 
 }  // namespace
 
-const c10::OperatorHandle& operator_handle(size_t op_index) {
-  static const std::vector<c10::OperatorHandle> handles = [] {
-    std::vector<c10::OperatorHandle> found;
-    for (const OpSpec& op : op_specs()) {
-      found.push_back(c10::Dispatcher::singleton().findSchemaOrThrow(c10::str("lightop::", op.name).c_str(), ""));
-    }
-    return found;
-  }();
-  return handles[op_index];
-}
+const c10::OperatorHandle& Operator::handle() const { return *handles[on_shard][index]; }
 
-void run_on_device(size_t op_index, c10::DispatchKeySet, c10::Stack* stack) {
+void run_on_device(Operator target, c10::DispatchKeySet, c10::Stack* stack) {
   try {
-    run(op_specs()[op_index], *stack);
+    run(target, *stack);
   } catch (const Refusal& refusal) {
     TORCH_CHECK_VALUE(refusal.status != LIGHTOP_INVALID_VALUE, refusal.what());
     TORCH_CHECK_TYPE(refusal.status != LIGHTOP_INVALID_TYPE, refusal.what());
@@ -135,15 +154,7 @@ void run_on_device(size_t op_index, c10::DispatchKeySet, c10::Stack* stack) {
   }
 }
 
-TORCH_LIBRARY(lightop, library) {
-  library.set_python_module("lightop.torch._fake");
-  for (size_t i = 0; i < kOpCount; ++i) {
-    const OpSpec& op = op_specs()[i];
-    library.def(op.torch_schema, {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
-    library.impl(op.name, Boxed<run_on_device>::at(c10::DispatchKey::CPU, i));
-    library.impl(op.name, Boxed<run_on_device>::at(c10::DispatchKey::CUDA, i));
-    library.impl(op.name, Boxed<run_with_autograd>::at(c10::DispatchKey::Autograd, i));
-  }
-}
+TORCH_LIBRARY(lightop, library) { register_operators(library, /*on_shard=*/false); }
+TORCH_LIBRARY(lightop_shard, library) { register_operators(library, /*on_shard=*/true); }
 
 }  // namespace lightop

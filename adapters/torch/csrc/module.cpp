@@ -2,12 +2,14 @@
 // parsing arguments in torch.ops costs more than the rest of a call.
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/ops/randint.h>
+#include <pybind11/stl.h>
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/object_ptr.h>
 
 #include "adapter.h"
+#include "splits.h"
 
 namespace lightop {
 namespace {
@@ -47,13 +49,14 @@ PyObject* try_call(PyObject*, PyObject* const* args, Py_ssize_t count) {
   HANDLE_TH_ERRORS
   TORCH_CHECK_TYPE(count == 2 && PyTuple_Check(args[1]) && PyLong_AsSize_t(args[0]) < kOpCount,
                    "try_call takes an op's index and a tuple");
-  const size_t op_index = PyLong_AsSize_t(args[0]), given = PyTuple_GET_SIZE(args[1]);
-  const OpSpec& op = op_specs()[op_index];
+  const Operator target{PyLong_AsSize_t(args[0])};
+  const OpSpec& op = target.spec();
+  const size_t given = PyTuple_GET_SIZE(args[1]), expected = target.argument_count();
   const bool omits_for_backward = op.for_backward != kNone && given == op.inputs.size() + op.for_backward;
-  if (given + omits_for_backward != argument_count(op) || at::impl::torch_function_mode_enabled()) Py_RETURN_NONE;
+  if (given + omits_for_backward != expected || at::impl::torch_function_mode_enabled()) Py_RETURN_NONE;
 
   c10::Stack stack;
-  stack.reserve(argument_count(op));
+  stack.reserve(expected);
   for (size_t i = 0; i < given; ++i) {
     PyObject* value = PyTuple_GET_ITEM(args[1], i);
     const bool pushed = i < op.inputs.size() ? push_input(value, op.inputs[i], stack)
@@ -63,7 +66,7 @@ PyObject* try_call(PyObject*, PyObject* const* args, Py_ssize_t count) {
   if (omits_for_backward) stack.emplace_back(false);
   {
     const pybind11::gil_scoped_release unlocked;
-    operator_handle(op_index).callBoxed(&stack);
+    target.handle().callBoxed(&stack);
   }
 
   THPObjectPtr outputs(PyTuple_New(stack.size()));
@@ -89,8 +92,35 @@ PyObject* try_draw_seed(PyObject*, PyObject* x) {
   END_HANDLE_TH_ERRORS
 }
 
+// splits(op_index, inputs, outputs, attrs) -> each Split of a valid call, as a tuple. A tensor is its shape or None,
+// and an attribute is an integer.
+PyObject* describe_splits(PyObject*, PyObject* args) {
+  HANDLE_TH_ERRORS
+  using Shapes = std::vector<std::optional<std::vector<int64_t>>>;
+  const auto [op_index, inputs, outputs, attrs] =
+      pybind11::handle(args).cast<std::tuple<size_t, Shapes, Shapes, std::vector<int64_t>>>();
+  Frame frame(op_specs().at(op_index));
+  for (size_t i = 0; i < frame.op().inputs.size(); ++i) {
+    if (const auto& shape = inputs.at(i))
+      frame.set_input(i, nullptr, LIGHTOP_OTHER_DTYPE, shape->size(), shape->data());
+  }
+  for (size_t i = 0; i < frame.op().outputs.size(); ++i) {
+    if (!outputs.at(i)) continue;
+    frame.output(i).dtype = LIGHTOP_OTHER_DTYPE;
+    frame.output(i).rank = outputs[i]->size();
+    std::copy(outputs[i]->begin(), outputs[i]->end(), frame.output(i).shape);
+  }
+  for (size_t i = 0; i < frame.op().attrs.size(); ++i) frame.attr(i).integer = attrs.at(i);
+  pybind11::list found;
+  for (const Split& split : list_splits(frame))
+    found.append(pybind11::make_tuple(split.inputs, split.outputs, split.groups));
+  return found.release().ptr();
+  END_HANDLE_TH_ERRORS
+}
+
 PyMethodDef methods[] = {{"try_call", reinterpret_cast<PyCFunction>(try_call), METH_FASTCALL, nullptr},
                          {"try_draw_seed", try_draw_seed, METH_O, nullptr},
+                         {"splits", describe_splits, METH_VARARGS, nullptr},
                          {}};
 PyModuleDef module = {PyModuleDef_HEAD_INIT, "lightop_torch", nullptr, -1, methods};
 

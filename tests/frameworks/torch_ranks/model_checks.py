@@ -1,0 +1,2 @@
+def on_a_line(mesh): pass
+def on_a_grid(mesh): pass
