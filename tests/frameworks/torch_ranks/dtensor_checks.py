@@ -89,10 +89,10 @@ def check_ops(mesh, layouts, shape=SHAPE):
 
                 def axes_of(name, own, axes=axes, case=case, whole=whole):
                     """A weight, a mask or a bias is split along with x, where it has that axis."""
-                    if own == whole and name not in case.spec.constants:
+                    if own == whole and name not in case.spec.broadcasting:
                         return axes
                     shifted = [-1 if a in (None, SUM) or name in case.updated else a - 3 + len(own) for a in axes]
-                    return [a if a >= 0 and own[a] == whole[a - len(own)] else None for a in shifted]
+                    return [a if a >= 0 and own[a] == whole[a - len(own)] > 1 else None for a in shifted]
 
                 kept = tuple(axis if stays_split(spec, case.options, axis) else None for axis in axes)
                 check_case(mesh, case, answers, axes_of, kept, incoming or kept, kept == axes and not incoming)

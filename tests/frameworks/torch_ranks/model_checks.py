@@ -1,2 +1,206 @@
-def on_a_line(mesh): pass
-def on_a_grid(mesh): pass
+"""Optimised models under DDP, FSDP2 and tensor parallelism. Training must go as the stock model's in one process."""
+
+import copy
+import functools
+import itertools
+
+import torch
+import transformers
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    PrepareModuleInput,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
+from torch.nn.parallel import DistributedDataParallel
+
+import lightop.torch as ops
+
+BATCH, LENGTH, WIDTH, VOCABULARY = 4, 6, 16, 20
+SIZES = {"vocab_size": VOCABULARY, "hidden_size": WIDTH, "intermediate_size": 24, "num_attention_heads": 4}
+
+
+class Block(nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.norm, self.up, self.down = norm(WIDTH), nn.Linear(WIDTH, 24), nn.Linear(24, WIDTH)
+
+    def forward(self, x):
+        return x + self.down(self.up(self.norm(x)).tanh())
+
+
+class Blocks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(VOCABULARY, WIDTH)
+        self.layers = nn.Sequential(Block(nn.LayerNorm), Block(nn.RMSNorm))
+        self.head = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, input_ids):
+        return (self.head(self.layers(self.embedding(input_ids))),)
+
+
+def blocks():
+    sequence = Shard(1)
+    return Blocks(), {
+        "embedding": RowwiseParallel(input_layouts=Replicate(), output_layouts=sequence),
+        "layers.*.norm": SequenceParallel(),
+        "layers.*.up": ColwiseParallel(input_layouts=sequence),
+        "layers.*.down": RowwiseParallel(output_layouts=sequence),
+        "head": ColwiseParallel(input_layouts=sequence, output_layouts=Replicate()),
+    }
+
+
+def llama():
+    config = transformers.LlamaConfig(**SIZES, num_hidden_layers=2, num_key_value_heads=2, use_cache=False)
+    # The residual stream is whole, and the norms before the MLPs work on parts of the sequence.
+    plan = {"layers.*.post_attention_layernorm": [PrepareModuleInput(input_layouts=Replicate(), desired_input_layouts=Shard(1)), SequenceParallel()]}
+    plan |= {f"layers.*.self_attn.{name}_proj": ColwiseParallel() for name in "qkv"}
+    plan |= {f"layers.*.mlp.{name}_proj": ColwiseParallel(input_layouts=Shard(1), use_local_output=False) for name in ("gate", "up")}
+    plan |= {f"layers.*.{name}_proj": RowwiseParallel() for name in ("self_attn.o", "mlp.down")}
+    return transformers.LlamaModel(config), plan
+
+
+def bert():
+    config = transformers.BertConfig(
+        **SIZES, num_hidden_layers=2, hidden_dropout_prob=0, attention_probs_dropout_prob=0
+    )
+    columns = "attention.self.query", "attention.self.key", "attention.self.value", "intermediate.dense"
+    plan = {f"encoder.layer.*.{name}": ColwiseParallel() for name in columns}
+    plan |= {f"encoder.layer.*.{name}": RowwiseParallel() for name in ("attention.output.dense", "output.dense")}
+    return transformers.BertModel(config, add_pooling_layer=False), plan
+
+
+def t5():
+    config = transformers.T5Config(
+        vocab_size=VOCABULARY, d_model=WIDTH, d_kv=4, d_ff=24, num_layers=2, num_heads=4, dropout_rate=0
+    )
+    feed_forward = "encoder.block.*.layer.1.DenseReluDense"
+    plan = {f"{feed_forward}.wi": ColwiseParallel(), f"{feed_forward}.wo": RowwiseParallel()}
+    return transformers.T5EncoderModel(config), plan
+
+
+def data_parallel(model, mesh, plan):
+    return DistributedDataParallel(model, process_group=mesh.get_group())
+
+
+def sharded(model, mesh, plan, only_blocks=True, **options):
+    for name, layer in reversed(list(model.named_modules())):
+        is_block = name.rpartition(".")[2] in ("0", "1") and "block.0.layer" not in name
+        if is_block or (not only_blocks and name and "norm" in type(layer).__name__.lower()):
+            fully_shard(layer, mesh=mesh, **options)
+    return fully_shard(model, mesh=mesh, **options)
+
+
+def tensor_parallel(model, mesh, plan):
+    for path, styles in plan.items():
+        for style in styles if isinstance(styles, list) else [styles]:
+            parallelize_module(model, mesh, {path: style})
+    return model
+
+
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def train(model, data_mesh=None):
+    """The first step's result and gradients, and a second's after an update. `data_mesh` shares the batch out."""
+    generator, seen = torch.Generator().manual_seed(1), []
+    ranks, rank = (data_mesh.size(), data_mesh.get_local_rank()) if data_mesh else (1, 0)
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
+    for _ in range(2):
+        ids = torch.randint(VOCABULARY, (BATCH, LENGTH), generator=generator)
+        target = torch.randn(BATCH, LENGTH, WIDTH, generator=generator)
+        optimiser.zero_grad()
+        y = model(ids.chunk(ranks)[rank])[0].float()
+        ((y - target.chunk(ranks)[rank]) ** 2).mean().backward()
+        optimiser.step()
+        y = DTensor.from_local(y.detach(), data_mesh, [Shard(0)]) if data_mesh else y.detach()
+        seen += [whole(y), torch.cat([whole(parameter.grad).flatten() for parameter in model.parameters()])]
+    return seen
+
+
+def uses_lightop(model):
+    return any(type(layer).__module__.startswith("lightop") for layer in model.modules())
+
+
+def optimised_and_wrapped(stock, wrap):
+    """In both orders."""
+    optimised = ops.optimize(copy.deepcopy(stock))
+    assert uses_lightop(optimised)
+    return wrap(optimised), ops.optimize(wrap(copy.deepcopy(stock)))
+
+
+def check_training(make, wrap, mesh, data_mesh):
+    torch.manual_seed(0)
+    stock, plan = make()
+    wanted = train(copy.deepcopy(stock))
+    for model in optimised_and_wrapped(stock, lambda model: wrap(model, mesh, plan)):
+        for got, own in zip(train(model, data_mesh), wanted, strict=True):
+            margin = 1e-5 * own.abs().max().item()
+            torch.testing.assert_close(got, own, rtol=0, atol=margin, msg=lambda text: f"{make}, {wrap}: {text}")
+
+
+def check_mixed_precision(make, mesh):
+    """Forward is that of a bfloat16 model, and the gradients are the float32 mean of its two halves'."""
+    torch.manual_seed(0)
+    stock, plan = make()
+    ids, incoming = torch.randint(VOCABULARY, (2, BATCH, LENGTH)), torch.randn(BATCH, LENGTH, WIDTH).bfloat16()
+    narrow = ops.optimize(copy.deepcopy(stock))
+    for parameter in narrow.parameters():  # but not the buffers
+        parameter.data = parameter.data.bfloat16()
+    results = [narrow(half)[0] for half in ids]
+    halves = [torch.autograd.grad(y, list(narrow.parameters()), incoming) for y in results]
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+    for model in optimised_and_wrapped(stock, lambda model: sharded(model, mesh, plan, mp_policy=policy)):
+        y = model(ids[mesh.get_local_rank()])[0]
+        y.backward(incoming)
+        torch.testing.assert_close(y, results[mesh.get_local_rank()], rtol=0, atol=0)
+        for parameter, first, second in zip(model.parameters(), *halves, strict=True):
+            torch.testing.assert_close(parameter.grad.full_tensor(), (first.float() + second.float()) / 2)
+
+
+def check_no_more_collectives_than_stock(make, mesh):
+    def count(prepare):
+        model, plan = make()
+        model = tensor_parallel(prepare(model), mesh, plan)
+        with CommDebugMode() as mode:
+            model(torch.zeros(BATCH, LENGTH, dtype=torch.int64))[0].sum().backward()
+        return mode.get_total_counts()
+
+    assert 0 < count(ops.optimize) <= count(lambda model: model)
+
+
+def check_batch_norm_under_ddp(mesh):
+    """Each rank normalises by its own statistics and is then sent the first's, as with the stock layer."""
+    x, states = torch.randn(3, 2, 4, 3, 5, 5)[:, mesh.get_local_rank()], []
+    for layers in ([nn.BatchNorm2d(3), nn.ReLU()], [ops.nn.FuseBatchNormRelu2d(3)]):
+        model = data_parallel(nn.Sequential(*layers), mesh, None)
+        for batch in x:
+            (model(batch) ** 2).mean().backward()
+        states.append([*model.buffers(), *(parameter.grad for parameter in model.parameters())])
+    torch.testing.assert_close(*states)
+
+
+def on_a_line(mesh):
+    with_own_norms = functools.partial(sharded, only_blocks=False)
+    models = blocks, llama, bert, t5
+    for make, wrap in itertools.product(models, (data_parallel, sharded, with_own_norms, tensor_parallel)):
+        check_training(make, wrap, mesh, None if wrap is tensor_parallel else mesh)
+    for make in models:
+        check_mixed_precision(make, mesh)
+        check_no_more_collectives_than_stock(make, mesh)
+    check_batch_norm_under_ddp(mesh)
+
+
+def on_a_grid(mesh):
+    def both(model, mesh, plan):
+        return sharded(tensor_parallel(model, mesh["tensor"], plan), mesh["data"], plan)
+
+    for make in (blocks, llama):
+        check_training(make, both, mesh, mesh["data"])
