@@ -38,12 +38,13 @@ def call(op: str, arguments: Sequence[Any], stand_in: Callable[..., Tensor] | No
     tensors, attrs = arguments[: len(inputs)], arguments[len(inputs) :]
     mesh = _common_mesh(op, inputs, tensors)
     settings = [0 if varies else _pinned(value) for varies, value in zip(_VARYING_ATTRS[op], attrs, strict=False)]
-    layouts, results, shards = plan_op(op, _described(tensors, mesh), tuple(settings), _position(op, mesh))
+    position = _position(op, mesh)
+    layouts, results, shards = plan_op(op, _described(tensors, mesh), tuple(settings), position)
 
     parts = _local_parts(tensors, layouts, mesh)
     for index, (name, _, _) in enumerate(inputs):
         if name == "seed" and parts[index] is not None:
-            parts[index] = _from_first_rank(parts[index], mesh)
+            parts[index] = _from_first_rank(parts[index], mesh, is_first=not any(position[1]))
     if stand_in is not None:
         outputs = stand_in(*parts)
     elif shards is not None:
@@ -98,7 +99,9 @@ def _placements(layout: Layout) -> tuple[Placement, ...]:
     return tuple([Replicate() if axis == UNSPLIT else Partial() if axis == SUMMED else Shard(axis) for axis in layout])
 
 
-def _local_parts(tensors: Sequence[Tensor | None], layouts: Sequence[tuple[Layout, Layout]], mesh: DeviceMesh) -> list[Any]:
+def _local_parts(
+    tensors: Sequence[Tensor | None], layouts: Sequence[tuple[Layout, Layout]], mesh: DeviceMesh
+) -> list[Any]:
     def part(tensor: Tensor, layout: Layout, gradient: Layout) -> Tensor:
         if not isinstance(tensor, DTensor):
             if all(axis == UNSPLIT for axis in layout):
@@ -112,10 +115,9 @@ def _local_parts(tensors: Sequence[Tensor | None], layouts: Sequence[tuple[Layou
     return [None if tensor is None else part(tensor, *pair) for tensor, pair in zip(tensors, layouts, strict=True)]
 
 
-def _from_first_rank(seed: Tensor, mesh: DeviceMesh) -> Tensor:
+def _from_first_rank(seed: Tensor, mesh: DeviceMesh, is_first: bool) -> Tensor:
     """Each rank drew its own. A sum stands in for a broadcast, which DTensor has no traceable form of."""
-    own = seed * int(not any(_position("seed", mesh)[1]))
-    return DTensor.from_local(own, mesh, [Partial()] * mesh.ndim).full_tensor()
+    return DTensor.from_local(seed * int(is_first), mesh, [Partial()] * mesh.ndim).full_tensor()
 
 
 def _whole(part: Tensor, result: Result, mesh: DeviceMesh) -> Tensor:

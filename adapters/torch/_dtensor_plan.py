@@ -90,7 +90,9 @@ def _plan(
 
     inputs = [tuple(split.inputs[i] if split else UNSPLIT for split in chosen) for i in range(len(operands))]
     gradients = [produced([split.inputs[i] if split else None for split in chosen]) for i in range(len(operands))]
-    outputs = tuple((*y, produced([split.outputs[i] if split else None for split in chosen])) for i, y in enumerate(results))
+    outputs = tuple(
+        (*y, produced([split.outputs[i] if split else None for split in chosen])) for i, y in enumerate(results)
+    )
     assert operands[0] is not None
     shards = _shard(outputs[0][0], outputs[0][2], mesh), _shard(operands[0][0], inputs[0], mesh)
     return tuple(zip(inputs, gradients, strict=True)), outputs, shards if any(chosen) else None

@@ -32,7 +32,9 @@ def placements(axes):
 
 
 def spread(tensor, mesh, axes):
-    whole = distribute_tensor(tensor.detach(), mesh, placements(None if a == SUM else a for a in axes), src_data_rank=None)
+    whole = distribute_tensor(
+        tensor.detach(), mesh, placements(None if a == SUM else a for a in axes), src_data_rank=None
+    )
     part = whole.to_local().clone()
     for axis, place in zip(axes, mesh.get_coordinate(), strict=True):
         part = part * (2, -1)[place] if axis == SUM else part  # exact in any dtype
@@ -124,7 +126,7 @@ def check_all_attention(mesh):
             packed = attention.case((3, 4, 5, 5, 8), "float32", packed=True, layout=layout, **EVERYTHING)
             check_attention(mesh, packed, letter)
         check_attention(mesh, grouped(4, 2, "SBHD", bias="B1QK", mask="BHQK", causal=True), letter)
-        check_attention(mesh, grouped(1, 1, batch=1), letter)  # one rank has nothing
+        check_attention(mesh, grouped(1, 1, batch=1), letter, kept=letter)  # one rank has nothing
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(_attention, "_ask_teller", lambda *problem: False)  # as for float32 on a GPU
             check_attention(mesh, grouped(3, 3), letter)
@@ -270,6 +272,23 @@ def check_running_statistics(mesh, prepare=lambda function: function):
     torch.testing.assert_close((mean.to_local(), variance), wanted)
 
 
+def check_modes(mesh):
+    x, weight = torch.randn(SHAPE, requires_grad=True), torch.randn(12, 8, requires_grad=True)
+
+    @torch.autocast("cpu")
+    def narrow(x, weight):
+        return ops.softmax(ops.einsum("bsi,io->bso", x, weight))
+
+    with torch.inference_mode():
+        check_function(mesh, narrow, [x.detach(), weight.detach()], [[1], [None]], [1], exact=True)
+
+    def merged(x):
+        """Each rank's rows are then scattered over the axis, and have no one offset."""
+        return ops.ln_dropout(x.view(-1, 12), p=0.5, seed=1)
+
+    check_function(mesh, merged, [torch.randn(3, 4, 12)], [[1]], [None], count=1, exact=True)
+
+
 def check_refusals(mesh):
     x, row = spread(torch.ones(4, 2), mesh, [0]), torch.ones(2)
     with collectives(0):
@@ -307,6 +326,7 @@ def on_a_line(mesh):
     check_drawn_masks(mesh, [[0], [1], [None]])
     check_drawn_masks(mesh, [[0]], lambda x: checkpoint(dropped, x, use_reentrant=False))
     check_running_statistics(mesh)
+    check_modes(mesh)
     check_refusals(mesh)
 
 

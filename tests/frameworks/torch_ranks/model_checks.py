@@ -9,7 +9,6 @@ import transformers
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     PrepareModuleInput,
@@ -59,9 +58,17 @@ def blocks():
 def llama():
     config = transformers.LlamaConfig(**SIZES, num_hidden_layers=2, num_key_value_heads=2, use_cache=False)
     # The residual stream is whole, and the norms before the MLPs work on parts of the sequence.
-    plan = {"layers.*.post_attention_layernorm": [PrepareModuleInput(input_layouts=Replicate(), desired_input_layouts=Shard(1)), SequenceParallel()]}
+    plan = {
+        "layers.*.post_attention_layernorm": [
+            PrepareModuleInput(input_layouts=Replicate(), desired_input_layouts=Shard(1)),
+            SequenceParallel(),
+        ]
+    }
     plan |= {f"layers.*.self_attn.{name}_proj": ColwiseParallel() for name in "qkv"}
-    plan |= {f"layers.*.mlp.{name}_proj": ColwiseParallel(input_layouts=Shard(1), use_local_output=False) for name in ("gate", "up")}
+    plan |= {
+        f"layers.*.mlp.{name}_proj": ColwiseParallel(input_layouts=Shard(1), use_local_output=False)
+        for name in ("gate", "up")
+    }
     plan |= {f"layers.*.{name}_proj": RowwiseParallel() for name in ("self_attn.o", "mlp.down")}
     return transformers.LlamaModel(config), plan
 
@@ -169,9 +176,9 @@ def check_no_more_collectives_than_stock(make, mesh):
     def count(prepare):
         model, plan = make()
         model = tensor_parallel(prepare(model), mesh, plan)
-        with CommDebugMode() as mode:
+        with torch.profiler.profile() as profile:  # CommDebugMode fails on these models' hooks
             model(torch.zeros(BATCH, LENGTH, dtype=torch.int64))[0].sum().backward()
-        return mode.get_total_counts()
+        return sum(event.name.startswith("gloo:") for event in profile.events())
 
     assert 0 < count(ops.optimize) <= count(lambda model: model)
 
