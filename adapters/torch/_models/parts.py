@@ -23,7 +23,7 @@ _HAS_CUDA = teller.layernorm([None], dtype="float32", device="cuda").supported
 
 def has_kernels(x: Tensor) -> bool:
     """A model may have been cast or moved since it was fused."""
-    return x.dtype in FLOATS and (x.is_cuda and _HAS_CUDA or x.is_cpu) and not x.is_nested
+    return x.dtype in FLOATS and ((x.is_cuda and _HAS_CUDA) or x.is_cpu) and not x.is_nested
 
 
 def is_plain(layer: Module) -> bool:
@@ -56,6 +56,10 @@ def split_bias(linear: Any, x: Tensor) -> tuple[Tensor, Tensor | None]:
         return linear(x), None
     y, bias = torch.nn.functional.linear(x, linear.weight), linear.bias
     return y, bias if bias is None or bias.dtype == y.dtype else bias.to(y.dtype)
+
+
+def linear_and_gelu(linear: Any, gelu: Any, x: Tensor) -> Tensor:
+    return functional.bias_gelu(*split_bias(linear, x), approximate=gelu.approximate)
 
 
 def add_and_normalise(norm: Any, x: Tensor, bias: Tensor | None, residual: Tensor, p: float, **options: Any) -> Any:
