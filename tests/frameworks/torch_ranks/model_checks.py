@@ -1,12 +1,11 @@
 """Optimised models under DDP, FSDP2 and tensor parallelism. Training must go as the stock model's in one process."""
 
 import copy
-import functools
-import itertools
 
 import torch
 import transformers
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import (
@@ -83,12 +82,22 @@ def bert():
     return transformers.BertModel(config, add_pooling_layer=False), plan
 
 
+def gpt2():
+    """PyTorch's styles do not take its Conv1D layers, so it has no plan."""
+    rates = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0)
+    config = transformers.GPT2Config(vocab_size=VOCABULARY, n_embd=WIDTH, n_layer=2, n_head=4, use_cache=False, **rates)
+    return transformers.GPT2Model(config), None
+
+
 def t5():
     config = transformers.T5Config(
         vocab_size=VOCABULARY, d_model=WIDTH, d_kv=4, d_ff=24, num_layers=2, num_heads=4, dropout_rate=0
     )
     feed_forward = "encoder.block.*.layer.1.DenseReluDense"
     plan = {f"{feed_forward}.wi": ColwiseParallel(), f"{feed_forward}.wo": RowwiseParallel()}
+    attention = "encoder.block.*.layer.0.SelfAttention"
+    plan |= {f"{attention}.{name}": ColwiseParallel() for name in "qkv"} | {f"{attention}.o": RowwiseParallel()}
+    plan["encoder.block.0.layer.0.SelfAttention.relative_attention_bias"] = ColwiseParallel()
     return transformers.T5EncoderModel(config), plan
 
 
@@ -96,12 +105,19 @@ def data_parallel(model, mesh, plan):
     return DistributedDataParallel(model, process_group=mesh.get_group())
 
 
-def sharded(model, mesh, plan, only_blocks=True, **options):
-    for name, layer in reversed(list(model.named_modules())):
-        is_block = name.rpartition(".")[2] in ("0", "1") and "block.0.layer" not in name
-        if is_block or (not only_blocks and name and "norm" in type(layer).__name__.lower()):
+def sharded(model, mesh, plan, **options):
+    for layer in list(model.modules()):
+        if type(layer).__name__.endswith(("Block", "Layer")):
             fully_shard(layer, mesh=mesh, **options)
     return fully_shard(model, mesh=mesh, **options)
+
+
+def finely_sharded(model, mesh, plan):
+    """A fused block must then call its parts, because their weights are whole only while they run."""
+    for layer in list(model.modules()):
+        if hasattr(layer, "weight") and len(layer.weight) != VOCABULARY:  # T5 ties its embeddings
+            fully_shard(layer, mesh=mesh)
+    return sharded(model, mesh, plan)
 
 
 def tensor_parallel(model, mesh, plan):
@@ -153,23 +169,23 @@ def check_training(make, wrap, mesh, data_mesh):
             torch.testing.assert_close(got, own, rtol=0, atol=margin, msg=lambda text: f"{make}, {wrap}: {text}")
 
 
-def check_mixed_precision(make, mesh):
-    """Forward is that of a bfloat16 model, and the gradients are the float32 mean of its two halves'."""
+def check_mixed_precision(make, mesh, alone):
+    """Against a mesh of this rank `alone`, since FSDP's own nodes change the order of the 16-bit sums."""
     torch.manual_seed(0)
     stock, plan = make()
     ids, incoming = torch.randint(VOCABULARY, (2, BATCH, LENGTH)), torch.randn(BATCH, LENGTH, WIDTH).bfloat16()
-    narrow = ops.optimize(copy.deepcopy(stock))
-    for parameter in narrow.parameters():  # but not the buffers
-        parameter.data = parameter.data.bfloat16()
-    results = [narrow(half)[0] for half in ids]
-    halves = [torch.autograd.grad(y, list(narrow.parameters()), incoming) for y in results]
-    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
-    for model in optimised_and_wrapped(stock, lambda model: sharded(model, mesh, plan, mp_policy=policy)):
-        y = model(ids[mesh.get_local_rank()])[0]
-        y.backward(incoming)
-        torch.testing.assert_close(y, results[mesh.get_local_rank()], rtol=0, atol=0)
-        for parameter, first, second in zip(model.parameters(), *halves, strict=True):
-            torch.testing.assert_close(parameter.grad.full_tensor(), (first.float() + second.float()) / 2)
+
+    def outcomes(mesh, batches):
+        policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+        for model in optimised_and_wrapped(stock, lambda model: sharded(model, mesh, plan, mp_policy=policy)):
+            for batch in batches:
+                y = model(batch)[0]
+                y.backward(incoming)
+            assert y.dtype == torch.bfloat16
+            yield y, [parameter.grad.full_tensor() / len(batches) for parameter in model.parameters()]
+
+    own, other = ids.roll(mesh.get_local_rank(), 0)
+    torch.testing.assert_close(list(outcomes(mesh, [own])), list(outcomes(alone, [other, own])))
 
 
 def check_no_more_collectives_than_stock(make, mesh):
@@ -195,12 +211,13 @@ def check_batch_norm_under_ddp(mesh):
 
 
 def on_a_line(mesh):
-    with_own_norms = functools.partial(sharded, only_blocks=False)
-    models = blocks, llama, bert, t5
-    for make, wrap in itertools.product(models, (data_parallel, sharded, with_own_norms, tensor_parallel)):
-        check_training(make, wrap, mesh, None if wrap is tensor_parallel else mesh)
-    for make in models:
-        check_mixed_precision(make, mesh)
+    alone = init_device_mesh("cpu", (2, 1), mesh_dim_names=("all", "alone"))["alone"]
+    for make in (blocks, llama, bert, gpt2, t5):
+        for wrap in (data_parallel, sharded, finely_sharded):
+            check_training(make, wrap, mesh, mesh)
+        check_mixed_precision(make, mesh, alone)
+    for make in (blocks, llama, bert, t5):
+        check_training(make, tensor_parallel, mesh, None)
         check_no_more_collectives_than_stock(make, mesh)
     check_batch_norm_under_ddp(mesh)
 
