@@ -1,7 +1,7 @@
 """The parts of a stock block that a fused one reads instead of calling.
 
-A block asks `objection_to` when it is fused, and again on each call, when it falls back to the stock code. So a hook, an
-adapter or a parallel plan that comes later still takes effect.
+A block asks `objection_to` when it is fused, and again on each call, when it falls back to the stock code. So a hook,
+an adapter or a parallel plan that comes later still takes effect.
 """
 
 from typing import Any
