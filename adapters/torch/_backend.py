@@ -70,8 +70,8 @@ def call(op: str, *arguments: object) -> Any:
 
 def any_distributed(values: Sequence[object]) -> bool:
     """Whether one is a DTensor. Importing that class is slow, and fails in some builds."""
-    for value in values:  # noqa: SIM110  # a generator would cost einsum's plain calls three times as much
-        if type(value).__name__ == "DTensor":
+    for value in values:  # noqa: SIM110  # a generator would slow einsum's plain calls
+        if isinstance(value, Tensor) and type(value).__name__ == "DTensor":
             return True
     return False
 

@@ -63,7 +63,7 @@ def einsum(equation: str, operands: Sequence[Tensor], evaluate: Callable[[str, S
 
 
 def _pinned(value: Any) -> Any:
-    return value if value is None or isinstance(value, torch.dtype) else constant(value)
+    return constant(value) if isinstance(value, (int, float)) else value
 
 
 def _common_mesh(op: str, inputs: Sequence[tuple[str, bool, bool]], tensors: Sequence[Tensor | None]) -> DeviceMesh:

@@ -11,7 +11,7 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 import dtensor_checks
 import model_checks
 
-from harness import torchvision_import
+from lightop._bench import torchvision_import
 
 torchvision_import.declare_missing_operators()
 rank, count = map(int, sys.argv[1:3])

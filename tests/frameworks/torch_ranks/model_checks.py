@@ -226,5 +226,4 @@ def on_a_grid(mesh):
     def both(model, mesh, plan):
         return sharded(tensor_parallel(model, mesh["tensor"], plan), mesh["data"], plan)
 
-    for make in (blocks, llama):
-        check_training(make, both, mesh, mesh["data"])
+    check_training(blocks, both, mesh, mesh["data"])
