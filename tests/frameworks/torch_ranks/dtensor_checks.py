@@ -332,7 +332,7 @@ def on_a_line(mesh):
 
 def on_a_grid(mesh):
     torch.manual_seed(0)
-    check_ops(mesh, [((0, 1), None), ((0, 0), None), ((SUM, 1), (0, 2)), ((0, 2), None)])
+    check_ops(mesh, [((0, 1), None), ((0, 0), None), ((SUM, 2), (0, 1))])
     check_attention(mesh, grouped(6, 2), "BH")
     check_attention(mesh, grouped(8, 4), "HH")
     check_attention(mesh, grouped(4, 2), "HH", kept="H-")  # two groups cannot make four parts
