@@ -23,7 +23,15 @@ _FAMILIES = {
     "diffusers.models.unets.unet_2d_condition": "diffusers_layout",
     "diffusers.models.unets.unet_spatio_temporal_condition": "diffusers_layout",
     "diffusers.models.upsampling": "diffusers_resnet",
+    "timm.layers.drop": "timm_layers",
+    "timm.layers.mlp": "timm_layers",
+    "timm.models.resnet": "timm_resnet",
+    "timm.models.swin_transformer": "timm_swin",
+    "torch.nn.modules.batchnorm": "torch_batch_norms",
+    "torch.nn.modules.container": "torch_sequences",
     "torch.nn.modules.normalization": "torch_norms",
+    "torch.nn.modules.transformer": "torch_transformer",
+    "torchvision.models.resnet": "torchvision_resnet",
     "transformers.models.bert.modeling_bert": "bert",
     "transformers.models.gpt2.modeling_gpt2": "gpt2",
     "transformers.models.llama.modeling_llama": "llama",
@@ -32,12 +40,6 @@ _FAMILIES = {
     "transformers.models.qwen2.modeling_qwen2": "llama",
     "transformers.models.qwen3.modeling_qwen3": "llama",
     "transformers.models.t5.modeling_t5": "t5",
-    "torch.nn.modules.batchnorm": "torch_batch_norms",
-    "timm.layers.drop": "timm_layers",
-    "timm.layers.mlp": "timm_layers",
-    "timm.models.resnet": "timm_resnet",
-    "timm.models.swin_transformer": "timm_swin",
-    "torchvision.models.resnet": "torchvision_resnet",
 }
 # Within a major version, each rule checks the stock code that it stands in for.
 _MAJOR_VERSIONS = {"torch": "2", "transformers": "5", "timm": "1", "diffusers": "0", "torchvision": "0"}

@@ -37,6 +37,8 @@ def rule(fusion: str, *, digests: str, methods: str = "forward", reads: Sequence
             replaced = [getattr(stock, method, None) for method in methods.split()]
             if unknown := objection_to_code(digests, *replaced, *reads):
                 return unknown
+            if patched := [method for method in methods.split() if method in vars(layer)]:
+                return f"its {patched[0]} has been replaced"
             reason: str | None = fused.objection(layer) if hasattr(fused, "objection") else None
             return reason
 
