@@ -70,8 +70,8 @@ PRETRAINED: dict[str, Callable[[str], Pretrained]] = {
 def answers_agree(name: str) -> bool:
     try:
         model, ask = PRETRAINED[name](name)
-    except OSError as error:
-        print(f"\nCould not load {name}: {str(error).splitlines()[0]}")
+    except OSError as failure:
+        print(f"\nCould not load {name}: {str(failure).splitlines()[0]}")
         return True
     print(f"\nlightop.torch.optimize({name}, verbose=True)")
     with torch.no_grad():

@@ -1,11 +1,13 @@
 """Puts lightop's kernels into a PyTorch model."""
 
+import contextlib
 import itertools
+from collections.abc import Iterator
 from typing import TypeVar
 
 import torch
 
-from .._layer_swap import swap_layers
+from .._layer_swap import become, swap_layers
 from ._models import find_swap
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -26,5 +28,26 @@ def optimize(model: Model, *, verbose: bool = False) -> Model:
         # A model on the meta device has yet to choose one.
         return parameter.dtype, "cpu" if parameter.is_meta else parameter.device
 
-    swap_layers(model.named_modules(), find_swap, dtype_and_device, verbose)
+    with _without_fsdp_classes(model):
+        swap_layers(model.named_modules(), find_swap, dtype_and_device, verbose)
     return model
+
+
+@contextlib.contextmanager
+def _without_fsdp_classes(model: torch.nn.Module) -> Iterator[None]:
+    """`fully_shard` gives a module a class made of its mixin and the module's own. Fused classes go beneath that."""
+    sharded = [
+        (layer, type(layer))
+        for layer in model.modules()
+        if len(type(layer).__bases__) == 2 and type(layer).__bases__[0].__name__ == "FSDPModule"
+    ]
+    for layer, wrapper in sharded:
+        become(wrapper.__bases__[1])(layer)
+    try:
+        yield
+    finally:
+        for layer, wrapper in sharded:
+            mixin, stock = wrapper.__bases__
+            fused = type(layer)
+            members = {name: value for name, value in vars(wrapper).items() if name != "forward"}
+            become(wrapper if fused is stock else type(wrapper.__name__, (mixin, fused), members))(layer)

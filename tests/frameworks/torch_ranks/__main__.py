@@ -11,9 +11,6 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 import dtensor_checks
 import model_checks
 
-from lightop._bench import torchvision_import
-
-torchvision_import.declare_missing_operators()
 rank, count = map(int, sys.argv[1:3])
 limit = datetime.timedelta(seconds=120)
 dist.init_process_group("gloo", f"file://{sys.argv[3]}", timeout=limit, rank=rank, world_size=count)

@@ -2,6 +2,7 @@
 
 import copy
 
+import diffusers
 import torch
 import transformers
 from torch import nn
@@ -149,7 +150,9 @@ def train(model, data_mesh=None):
 
 
 def uses_lightop(model):
-    return any(type(layer).__module__.startswith("lightop") for layer in model.modules())
+    return any(base.__module__.startswith("lightop") for base in type(model).__mro__) or any(
+        map(uses_lightop, model.children())
+    )
 
 
 def optimised_and_wrapped(stock, wrap):
@@ -210,7 +213,27 @@ def check_batch_norm_under_ddp(mesh):
     torch.testing.assert_close(*states)
 
 
+def check_sharded_blocks_are_fused(mesh):
+    model = ops.optimize(sharded(llama()[0], mesh, None))
+    assert type(model.layers[0]).__name__ == "FSDPLlamaDecoderLayer"
+    assert type(model.layers[0]).__bases__[1].__module__.startswith("lightop")
+
+
+def check_a_sharded_unet(mesh):
+    """FSDP2 takes only contiguous weights, so a UNet is sharded first."""
+    torch.manual_seed(0)
+    blocks = {"down_block_types": ("DownBlock2D",) * 2, "up_block_types": ("UpBlock2D",) * 2, "layers_per_block": 1}
+    stock = diffusers.UNet2DModel(**blocks, block_out_channels=(8, 8), norm_num_groups=2)
+    model, x = ops.optimize(fully_shard(copy.deepcopy(stock), mesh=mesh)), torch.randn(2, 3, 4, 4)
+    assert uses_lightop(model.conv_in)
+    for unet, batch in ((stock, x), (model, x.chunk(2)[mesh.get_local_rank()])):
+        unet(batch, 10).sample.square().mean().backward()
+    torch.testing.assert_close([whole(p.grad) for p in model.parameters()], [p.grad for p in stock.parameters()])
+
+
 def on_a_line(mesh):
+    check_sharded_blocks_are_fused(mesh)
+    check_a_sharded_unet(mesh)
     alone = init_device_mesh("cpu", (2, 1), mesh_dim_names=("all", "alone"))["alone"]
     for make in (blocks, llama, bert, gpt2, t5):
         for wrap in (data_parallel, sharded, finely_sharded):
