@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import lightop.torch as ops
 from harness.models import Family, FamilyChecks, assert_same_results, called_ops, report_of
@@ -22,6 +23,8 @@ def tokens(device, length=9):
 def logits(model, device, **options):
     if model.config.is_encoder_decoder:
         options["decoder_input_ids"] = tokens(device, 7)["input_ids"]
+    if model._compiled_call_impl:  # PyTorch 2.11 cannot trace the making of T5's cache
+        options["use_cache"] = False
     return model(**tokens(device), **options).logits
 
 
@@ -42,7 +45,7 @@ t5 = maker(transformers.T5ForConditionalGeneration, **T5)
 mt5 = maker(transformers.MT5ForConditionalGeneration, **T5, initializer_factor=0.5)
 
 LLAMA_OPS = frozenset({"rmsnorm", "rn_add_dropout", "swiglu"})
-T5_OPS = frozenset({"rmsnorm", "rn_add_dropout"})
+T5_OPS = frozenset({"rmsnorm", "rn_add_dropout", "attention_bshd"})
 FAMILIES = {
     family.name: family
     for family in (
@@ -133,7 +136,8 @@ def test_each_dropout_keeps_its_own_rate(device, name):
         pair = copy.deepcopy((stock, fused))
         for model in pair:
             setattr(model.get_submodule(key), attribute, 1.0)
-        torch.testing.assert_close(logits(pair[1], device), logits(pair[0], device), rtol=1e-4, atol=1e-4)
+        with sdpa_kernel(SDPBackend.MATH):  # the others divide by zero at this rate
+            torch.testing.assert_close(logits(pair[1], device), logits(pair[0], device), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -77,8 +77,9 @@ class FamilyChecks:
 
     def test_it_is_fused(self, family, device):
         stock, fused = family.pair(device)
-        assert family.ops <= called_ops(lambda: family.loss(fused, device))
         assert "left" not in report_of(stock)
+        fused.to(torch.bfloat16 if device == "cuda" else torch.float32)  # there attention is fused only in 16 bits
+        assert family.ops <= called_ops(lambda: family.loss(fused, device))
 
     @pytest.mark.parametrize("training", [True, False])
     def test_loss_gradients_and_buffers_stay(self, family, device, training):
@@ -115,13 +116,18 @@ class FamilyChecks:
     @pytest.mark.parametrize("autocast", [True, False], ids=["autocast", "cast"])
     def test_bfloat16_is_as_accurate_as_the_stock_models(self, family, device, autocast):
         stock, fused = family.pair(device)
-        exact = family.run(copy.deepcopy(stock), device)
-        with torch.autocast(device, torch.bfloat16, enabled=autocast):
-            got, want = (family.run(model if autocast else model.bfloat16(), device) for model in (fused, stock))
-        assert got.dtype == want.dtype
-        assert (got - exact).norm() <= 1.5 * (want - exact).norm()
-        got.float().square().mean().backward()
-        assert all(p.grad.isfinite().all() for p in fused.parameters() if p.grad is not None)
+
+        def result_and_gradients(model, narrow):
+            with torch.autocast(device, torch.bfloat16, enabled=narrow and autocast):
+                y = family.run(model.bfloat16() if narrow and not autocast else model, device)
+            y.float().square().mean().backward()
+            return y, torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+
+        exact = result_and_gradients(copy.deepcopy(stock), narrow=False)
+        rounded = [result_and_gradients(model, narrow=True) for model in (fused, stock)]
+        for got, want, truth, margin in zip(*rounded, exact, (1.5, 2), strict=True):
+            assert got.dtype == want.dtype
+            assert (got - truth).norm() <= margin * (want - truth).norm()
 
     def test_hooks_that_come_later_all_run(self, family, device):
         def calls(model):

@@ -123,7 +123,7 @@ def _attend(
     operands = tuple(as_matmul_operands(operands))
     first, tensors = operands[0], (*operands, *extras)
     width = stock.constant(first.shape[3]) if len(first.shape) == 4 else 0
-    fuses = _fusing_pays(op, width, first.dtype, stock.device(first)) or not stock.can_compose(tensors)
+    fuses = fusing_pays(op, width, first.dtype, stock.device(first)) or not stock.can_compose(tensors)
     if fuses or not _is_composable(op, stock.describe(tensors)):
         y: Tensor = call(op, *tensors, *options)[0]
         return y
@@ -131,7 +131,7 @@ def _attend(
 
 
 @constant_in_graphs
-def _fusing_pays(op: str, width: int, dtype: Any, device: Any) -> bool:
+def fusing_pays(op: str, width: int, dtype: Any, device: Any) -> bool:
     return _ask_teller(op, width, dtype, device)
 
 

@@ -3,7 +3,8 @@
 from torch import Tensor
 
 from ... import teller
-from .._backend import FLOATS
+from .._backend import FLOATS, autocast_operand_dtype
+from ..functional._attention import fusing_pays
 
 _HAS_CUDA = teller.layernorm([None], dtype="float32", device="cuda").supported
 
@@ -11,3 +12,9 @@ _HAS_CUDA = teller.layernorm([None], dtype="float32", device="cuda").supported
 def has_kernels(x: Tensor) -> bool:
     """A model may have been cast or moved since it was fused."""
     return x.dtype in FLOATS and ((x.is_cuda and _HAS_CUDA) or x.is_cpu) and not x.is_nested
+
+
+def has_fast_attention(x: Tensor, head_size: int) -> bool:
+    """For projections of `x`. Where it would only be composed, the stock attention takes less memory."""
+    dtype = autocast_operand_dtype("matmul", x) or x.dtype
+    return has_kernels(x) and fusing_pays("attention_bshd", head_size, dtype, x.device)

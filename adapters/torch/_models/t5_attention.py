@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.cache_utils import EncoderDecoderCache
 
 from .. import functional
-from .parts import has_kernels
+from .support import has_fast_attention
 
 
 class Attention:
@@ -30,7 +30,8 @@ class Attention:
         implementation = self.config._attn_implementation
         wants_weights = options.get("output_attentions", self.config.output_attentions)
         queries = hidden_states.shape[1]
-        if implementation not in ("sdpa", "eager") or wants_weights or not has_kernels(hidden_states):
+        fuses = implementation in ("sdpa", "eager") and has_fast_attention(hidden_states, self.key_value_proj_dim)
+        if wants_weights or not fuses:
             dense = _dense(position_bias, queries)
             return super().forward(hidden_states, mask, key_value_states, dense, cache, **options)  # type: ignore[misc]
 

@@ -12,6 +12,7 @@ from .. import functional
 from .._backend import autocast_operand_dtype
 from .parts import DROPOUT, LAYER_NORM, add_and_normalise, drop_rate, has_kernels, is_plain, objection_to
 from .rule import rule
+from .support import has_fast_attention
 from .windows import reorder, window_orders
 
 _LINEAR = (torch.nn.Linear,)
@@ -72,7 +73,7 @@ class SwinTransformerBlock(swin.SwinTransformerBlock):
         )
 
     def forward(self, x: Tensor) -> Any:
-        if self.objection() or not has_kernels(x):
+        if self.objection() or not has_fast_attention(x, self.attn.qkv.out_features // 3 // self.attn.num_heads):
             return super().forward(x)
         attended = self.drop_path1(self._attend_in_windows(_normalise_for_matmul(self.norm1, x)))
         mlp = self.mlp

@@ -1,7 +1,7 @@
 """Finds the copies in a PyTorch profile that do nothing but rearrange a tensor."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,17 +19,19 @@ def layout_copies(step: Callable[[], object]) -> list[LayoutCopy]:
     """
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
         step()
-    copies = []
-    for event in profile.events():
-        if event.name != "aten::copy_" or (event.cpu_parent and event.cpu_parent.name == "aten::copy_"):
-            continue
-        (shape, source_shape), (strides, source_strides) = event.input_shapes[:2], event.structured_input_strides[:2]
-        if shape == source_shape and _rearranges(shape, strides, source_strides):
-            outermost = event
-            while outermost.cpu_parent is not None:
-                outermost = outermost.cpu_parent
-            copies.append(LayoutCopy(tuple(shape), outermost.name))
-    return copies
+    # In PyTorch 2.11, only this tree has the strides.
+    roots = profile.profiler.kineto_results.experimental_event_tree()  # type: ignore[union-attr]
+    return [LayoutCopy(shape, root.name) for root in roots for shape in _rearranged_shapes(root)]
+
+
+def _rearranged_shapes(event: Any) -> Iterator[tuple[int, ...]]:
+    if event.name != "aten::copy_":
+        for child in event.children:
+            yield from _rearranged_shapes(child)
+        return
+    target, source = event.extra_fields.inputs[:2]
+    if target.sizes == source.sizes and _rearranges(target.sizes, target.strides, source.strides):
+        yield tuple(target.sizes)
 
 
 def _rearranges(shape: Sequence[int], strides: Sequence[int], source_strides: Sequence[int]) -> bool:
