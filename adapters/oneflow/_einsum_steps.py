@@ -7,7 +7,9 @@ import oneflow as flow
 
 from .._einsum.layout import ABILITIES
 from .._einsum.planner import Strides, make_plan
+from .._einsum.steps import Copy, Product, Reshape, Step, View
 from ._backend import Tensor, placed_like
+from ._views import viewable, with_viewable_gradient
 from .functional._permute import permute
 
 _KIT = sys.modules[__name__]
@@ -18,7 +20,17 @@ view, multiply, matmul = flow.permute, flow.mul, flow._C.matmul
 
 def evaluate(equation: str, operands: Sequence[Tensor]) -> Tensor:
     shapes = tuple([tuple(x.shape) for x in operands])
-    return make_plan(equation, shapes, tuple(map(_strides, operands)), _ABILITIES).run(_KIT, operands)
+    plan = make_plan(equation, shapes, tuple(map(_strides, operands)), _ABILITIES)
+    y = plan.run(_KIT, [viewable(x) if _is_viewed(plan.steps, slot) else x for slot, x in enumerate(operands)])
+    return with_viewable_gradient(y) if plan.steps and not isinstance(plan.steps[-1], (Product, Copy)) else y
+
+
+def _is_viewed(steps: Sequence[Step], slot: int) -> bool:
+    """Whether the first step to read an operand takes a view of it."""
+    for step in steps:
+        if slot in ((step.left, step.right) if isinstance(step, Product) else (step.slot,)):
+            return isinstance(step, (Reshape, View))
+    return False
 
 
 def _strides(x: Tensor) -> Strides:

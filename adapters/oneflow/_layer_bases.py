@@ -10,6 +10,7 @@ import oneflow as flow
 
 from .._module_buffers import GuardedBuffers
 from ._backend import Tensor
+from ._views import viewable, with_viewable_gradient
 
 Layer = flow.nn.Module
 Linear = flow.nn.Linear
@@ -78,8 +79,8 @@ def linear_weight(linear: Any) -> Tensor:
 
 
 def merge_last_axes(tensor: Tensor, count: int) -> Tensor:
-    return tensor.flatten(tensor.ndim - count)
+    return viewable(tensor).flatten(tensor.ndim - count)
 
 
 def split_last_axis(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    return tensor.reshape(*tensor.shape[:-1], *shape)
+    return with_viewable_gradient(tensor.reshape(*tensor.shape[:-1], *shape))

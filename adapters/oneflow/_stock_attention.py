@@ -6,6 +6,8 @@ from typing import Any
 import oneflow as flow
 
 from ._backend import Tensor
+from ._views import viewable as viewable
+from ._views import with_viewable_gradient as with_viewable_gradient
 
 
 def describe(tensors: Sequence[Tensor | None]) -> tuple[Any, ...]:
@@ -23,22 +25,6 @@ def device(tensor: Tensor) -> Any:
 
 def extents(tensor: Tensor) -> list[Any]:
     return list(tensor.shape)
-
-
-def viewable(tensor: Tensor) -> Tensor:
-    """A detached slice forgets its offset, so its views read other memory. Nothing tells it from any other leaf."""
-    return tensor.clone() if _has_views(tensor) and tensor.is_leaf else tensor
-
-
-def with_viewable_gradient(result: Tensor) -> Tensor:
-    """For the result of a view, whose backward takes a view of the incoming gradient."""
-    if _has_views(result) and result.requires_grad:
-        result.register_hook(viewable)
-    return result
-
-
-def _has_views(tensor: Tensor) -> bool:
-    return tensor.is_local and not flow._oneflow_internal.lazy_mode.is_enabled()
 
 
 def permuted(tensor: Tensor, order: Sequence[int]) -> Tensor:

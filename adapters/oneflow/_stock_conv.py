@@ -9,6 +9,7 @@ import oneflow.nn.functional as F
 from .._conv_options import ConvAttributes
 from .._stock_activations import stock_activations
 from ._backend import Tensor, placed_like, wants_gradient
+from ._views import viewable, with_viewable_gradient
 
 Function = TypeVar("Function")
 
@@ -37,7 +38,7 @@ def computes_in_16_bits(x: Tensor) -> bool:
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, attrs: ConvAttributes) -> Tensor:
-    x = x if attrs.channel_axis == 1 else x.permute(0, 3, 1, 2)
+    x = x if attrs.channel_axis == 1 else viewable(x).permute(0, 3, 1, 2)
     top, bottom = attrs.pads(0, x.shape[2], weight.shape[2])
     left, right = attrs.pads(1, x.shape[3], weight.shape[3])
     if top != bottom or left != right:
@@ -55,4 +56,4 @@ def zeros(shape: Sequence[int], beside: Tensor) -> Tensor:
 
 
 def laid_out(y: Tensor, attrs: ConvAttributes) -> Tensor:
-    return y.contiguous()
+    return y.contiguous() if attrs.channel_axis == 1 else with_viewable_gradient(y.contiguous())

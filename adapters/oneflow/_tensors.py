@@ -9,6 +9,7 @@ import oneflow as flow
 
 from .._experts.layout import Array
 from ._backend import FLOAT32, Tensor, is_tensor, placed_like
+from ._views import viewable
 
 
 def zeros(shape: Sequence[int], dtype: str) -> Tensor:
@@ -59,11 +60,11 @@ def moved(tensor: Tensor, device: Any) -> Tensor:
 def transpose_to_spare_a_copy(matrix: Tensor) -> Tensor | None:
     """The tensor that `matrix` is the transpose of, if any. A user op's inputs are made dense."""
     is_view = is_tensor(matrix) and matrix.ndim == 2 and not matrix.is_contiguous()
-    return matrix.T if is_view and matrix.stride()[0] < matrix.stride()[1] else None
+    return viewable(matrix).T if is_view and matrix.stride()[0] < matrix.stride()[1] else None
 
 
 def as_rows(x: Tensor) -> Tensor:
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return viewable(x).reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def reshaped_like(rows: Tensor, x: Tensor) -> Tensor:
