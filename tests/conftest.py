@@ -22,6 +22,7 @@ DRIVER_FIXTURES = {
     "device_kernels": lambda key: key.framework == "c" and key.mode == drivers.driver_class("c").modes(key.device)[-1],
     "gpu_c_abi": lambda key: key.framework == "c" and key.device != "cpu",
     "framework": lambda key: key.framework != "c",
+    "paddle_or_oneflow": lambda key: key.framework in ("paddle", "oneflow"),
     "eager_framework": lambda key: key.mode == "eager",
 }
 

@@ -1,12 +1,15 @@
 """Puts lightop's kernels into a OneFlow model."""
 
+import functools
 import itertools
 from typing import Any, TypeVar
 
 import oneflow as flow
 
+from .._blocks.classes import proven_swap
 from .._layer_swap import Swap, become, qualified_name, swap_layers
 from . import nn
+from ._models import Steps
 
 Model = TypeVar("Model")
 
@@ -22,16 +25,17 @@ def _from_rms_layer_norm(layer: Any) -> None:
 
 _SWAPS = {
     qualified_name(flow.nn.LayerNorm): Swap(become(nn.LayerNorm)),
+    qualified_name(flow.nn.GroupNorm): Swap(become(nn.GroupNorm)),
     qualified_name(flow.nn.RMSNorm): Swap(become(nn.RMSNorm)),
     qualified_name(flow.nn.RMSLayerNorm): Swap(_from_rms_layer_norm),
 }
 
 
 def optimize(model: Model, *, verbose: bool = False) -> Model:
-    """Swaps the model's layer norms and RMS norms for lightop's, in place, and returns it.
+    """Fuses the model's norms, and the runs of layers that its code proves, in place, and returns it.
 
     Call it before building an `nn.Graph`. Parameters stay the same objects and `state_dict` keys do not
-    change. `verbose` prints what was swapped, what was left and why.
+    change. `verbose` prints what was fused, what was left and why.
     """
     root: Any = model
     if not isinstance(root, flow.nn.Module):
@@ -41,5 +45,5 @@ def optimize(model: Model, *, verbose: bool = False) -> Model:
         parameter = next(itertools.chain(layer.parameters(), root.parameters()), flow.empty(0))
         return parameter.dtype, (parameter.placement if parameter.is_global else parameter.device).type
 
-    swap_layers(root.named_modules(), _SWAPS.get, dtype_and_device, verbose)
+    swap_layers(root.named_modules(), _SWAPS.get, dtype_and_device, verbose, functools.partial(proven_swap, Steps))
     return model

@@ -7,10 +7,12 @@ import oneflow as flow
 
 from ._backend import Tensor
 
+_CHEAPER_TO_COPY = 1 << 16  # elements, than to wait for the tensor and compare addresses
+
 
 def viewable(tensor: Tensor) -> Tensor:
-    """Nothing tells a detached slice from any other leaf that claims to begin its storage."""
-    return tensor.clone() if _has_views(tensor) and tensor.is_leaf and tensor.storage_offset() == 0 else tensor
+    # A parameter's clone() breaks autograd.grad.
+    return flow._C.identity(tensor) if _may_have_lost_its_offset(tensor) else tensor
 
 
 def with_viewable_gradient(result: Tensor) -> Tensor:
@@ -22,3 +24,12 @@ def with_viewable_gradient(result: Tensor) -> Tensor:
 
 def _has_views(tensor: Tensor) -> bool:
     return tensor.is_local and not flow._oneflow_internal.lazy_mode.is_enabled()
+
+
+def _may_have_lost_its_offset(tensor: Tensor) -> bool:
+    if not _has_views(tensor) or not tensor.is_leaf or tensor.storage_offset() != 0:
+        return False
+    if tensor.numel() < _CHEAPER_TO_COPY or tensor.is_cuda or tensor.dtype == flow.bfloat16:
+        return True
+    # Only NumPy's view shows where a tensor really begins.
+    return bool(tensor.numpy().ctypes.data != tensor.detach().as_strided([1], [1], 0).numpy().ctypes.data)

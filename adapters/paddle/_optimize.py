@@ -1,22 +1,23 @@
 """Puts lightop's kernels into a Paddle model."""
 
+import functools
 from typing import Any, TypeVar
 
 import paddle
 
-from .._layer_swap import Swap, become, qualified_name, swap_layers
-from . import nn
+from .._blocks.classes import proven_swap
+from .._layer_swap import swap_layers
+from ._models import SWAPS
+from ._models.steps import Steps
 
 Model = TypeVar("Model")
 
-_SWAPS = {qualified_name(paddle.nn.LayerNorm): Swap(become(nn.LayerNorm))}
-
 
 def optimize(model: Model, *, verbose: bool = False) -> Model:
-    """Swaps the model's layer norms for lightop's, in place, and returns it. Call it before `to_static`.
+    """Fuses the layers and blocks that lightop knows or can prove, in place, and returns the model.
 
-    Parameters stay the same objects and `state_dict` keys do not change. `verbose` prints what was
-    swapped, what was left and why.
+    Call it before `to_static`. Parameters stay the same objects and `state_dict` keys do not change. `verbose` prints
+    what was fused, what was left and why.
     """
     root: Any = model
     if not isinstance(root, paddle.nn.Layer):
@@ -30,5 +31,6 @@ def optimize(model: Model, *, verbose: bool = False) -> Model:
             else (parameter.dtype, parameter.place)
         )
 
-    swap_layers(root.named_sublayers(include_self=True), _SWAPS.get, dtype_and_device, verbose)
+    layers = root.named_sublayers(include_self=True)
+    swap_layers(layers, SWAPS.get, dtype_and_device, verbose, functools.partial(proven_swap, Steps))
     return model

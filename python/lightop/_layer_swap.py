@@ -24,6 +24,8 @@ class Swap:
 
 # From a stock class's qualified name, so that its library need not be imported. Text says why that class is left.
 FindSwap = Callable[[str], Swap | str | None]
+# For a layer whose class no rule names.
+ProveSwap = Callable[[Any], Swap | None]
 DtypeAndDevice = Callable[[Any], tuple[object, object]]
 
 
@@ -36,13 +38,17 @@ def qualified_name(cls: type) -> str:
 
 
 def swap_layers(
-    layers: Iterable[tuple[str, Any]], find_swap: FindSwap, dtype_and_device: DtypeAndDevice, verbose: bool
+    layers: Iterable[tuple[str, Any]],
+    find_swap: FindSwap,
+    dtype_and_device: DtypeAndDevice,
+    verbose: bool,
+    prove_swap: ProveSwap = lambda layer: None,
 ) -> None:
     outcomes: Counter[tuple[str, str]] = Counter()
     first_names: dict[tuple[str, str], str] = {}
     for name, layer in list(layers):
         kind = type(layer).__name__
-        if outcome := _swap(layer, find_swap, dtype_and_device):
+        if outcome := _swap(layer, find_swap, prove_swap, dtype_and_device):
             outcomes[kind, outcome] += 1
             first_names.setdefault((kind, outcome), name or "(the model)")
     if verbose and outcomes:
@@ -52,7 +58,7 @@ def swap_layers(
         print("lightop found no layer that it knows")
 
 
-def _swap(layer: Any, find_swap: FindSwap, dtype_and_device: DtypeAndDevice) -> str | None:
+def _swap(layer: Any, find_swap: FindSwap, prove_swap: ProveSwap, dtype_and_device: DtypeAndDevice) -> str | None:
     own_class, *bases = map(qualified_name, type(layer).__mro__)
     if own_class.startswith("lightop."):
         return "already lightop's"
@@ -60,6 +66,8 @@ def _swap(layer: Any, find_swap: FindSwap, dtype_and_device: DtypeAndDevice) -> 
     if swap is None:
         if any(isinstance(base, Swap) and base.objection(layer) != "" for base in map(find_swap, bases)):
             return "left: a subclass may compute something else"
+        swap = prove_swap(layer)
+    if swap is None:
         return "left: no rule knows this class" if own_class.endswith(("LayerNorm", "RMSNorm")) else None
     if isinstance(swap, str):
         return f"left: {swap}"

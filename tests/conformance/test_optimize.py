@@ -27,7 +27,7 @@ def test_results_parameters_and_keys_stay(framework, capsys):
     parameters = list(model.parameters())
     assert framework.api.optimize(model, verbose=True) is model
     assert capsys.readouterr().out.splitlines()[1].split() == ["LayerNorm", "3", "1", "fused"]
-    assert all(type(model[i]) is framework.api.nn.LayerNorm for i in (1, 2, 3))
+    assert all(isinstance(model[i], framework.api.nn.LayerNorm) for i in (1, 2, 3))
     assert isinstance(model[1], framework.library.nn.LayerNorm)
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
     assert list(model.state_dict()) == list(stock.state_dict())
@@ -73,7 +73,7 @@ def test_what_is_not_known_is_left_and_reported(eager_framework, capsys):
 def test_the_model_may_be_a_norm_and_a_second_call_changes_nothing(eager_framework, capsys):
     layer = eager_framework.api.optimize(eager_framework.library.nn.LayerNorm(8))
     assert capsys.readouterr().out == ""
-    assert type(eager_framework.api.optimize(layer, verbose=True)) is eager_framework.api.nn.LayerNorm
+    assert isinstance(eager_framework.api.optimize(layer, verbose=True), eager_framework.api.nn.LayerNorm)
     assert "already lightop's" in capsys.readouterr().out
 
 

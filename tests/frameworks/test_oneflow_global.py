@@ -28,6 +28,10 @@ def test_two_ranks():
     run_on_two_ranks("oneflow_two_ranks.py")
 
 
+def test_optimised_models_on_two_ranks():
+    run_on_two_ranks("oneflow_models_two_ranks.py")
+
+
 def test_attention_on_two_ranks():
     run_on_two_ranks("oneflow_attention_two_ranks.py")
 

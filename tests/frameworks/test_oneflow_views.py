@@ -82,3 +82,10 @@ def test_a_transposed_slice_in_an_int8_gemm():
 def test_what_cannot_be_a_detached_slice_is_not_copied():
     x = flow.randn(2, 3)
     assert all(viewable(tensor) is tensor for tensor in (x[1], x.clone().requires_grad_() * 2))
+
+
+def test_a_large_tensor_is_copied_only_if_it_has_lost_its_offset():
+    x = flow.randn(2, 256, 256)
+    assert all(viewable(tensor) is tensor for tensor in (x, x[0].detach(), x[0].T, flow.nn.Parameter(x)))
+    for lost in (x[1].detach(), x[1].T.detach(), flow.nn.Parameter(x[1].detach())):
+        np.testing.assert_array_equal(viewable(lost).T.numpy(), lost.numpy().T)

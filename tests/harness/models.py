@@ -55,7 +55,9 @@ def report_of(model):
 def called_ops(step):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         step()
-    return {event.key.removeprefix("lightop::") for event in profile.key_averages() if event.key.startswith("lightop::")}
+    return {
+        event.key.removeprefix("lightop::") for event in profile.key_averages() if event.key.startswith("lightop::")
+    }
 
 
 def assert_same_results(got, want, tolerance=1e-4):

@@ -1,19 +1,14 @@
 """How a fused class says which stock class it stands in for."""
 
-import ast
-import functools
-import hashlib
-import inspect
-import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ..._layer_swap import Swap, become, qualified_name
+from ..._source_digest import unknown_version
 
 Fused = TypeVar("Fused", bound=type)
 
 SWAPS: dict[str, Swap] = {}
-_FIELDS_THAT_DO_NOT_RUN = frozenset({"annotation", "returns", "decorator_list", "type_comment", "type_params", "kind"})
 
 
 def rule(fusion: str, *, digests: str, methods: str = "forward") -> Callable[[Fused], Fused]:
@@ -27,9 +22,8 @@ def rule(fusion: str, *, digests: str, methods: str = "forward") -> Callable[[Fu
         stock = fused.__bases__[-1]
 
         def objection(layer: Any) -> str | None:
-            digest = source_digest(*(getattr(stock, method, None) for method in methods.split()))
-            if digest not in digests.split():
-                return f"its rule does not know this version of its code ({digest})"
+            if unknown := unknown_version(stock, methods, digests):
+                return unknown
             reason: str | None = fused.objection(layer) if hasattr(fused, "objection") else None
             return reason
 
@@ -37,27 +31,3 @@ def rule(fusion: str, *, digests: str, methods: str = "forward") -> Callable[[Fu
         return fused
 
     return register
-
-
-@functools.cache
-def source_digest(*functions: Any) -> str:
-    """Changes with what the functions do, but not with their layout, comments, annotations or the Python version."""
-    try:
-        trees = [ast.parse(textwrap.dedent(inspect.getsource(function))) for function in functions]
-    except (OSError, TypeError, SyntaxError):
-        return "no source"
-    return hashlib.sha256(" ".join(_words(trees)).encode()).hexdigest()[:8]
-
-
-def _words(node: object) -> Iterator[str]:
-    if isinstance(node, list):
-        yield from ("[", *(word for item in node for word in _words(item)), "]")
-    elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
-        return  # a docstring
-    elif isinstance(node, ast.AST):
-        yield type(node).__name__
-        for name, value in ast.iter_fields(node):
-            if name not in _FIELDS_THAT_DO_NOT_RUN:
-                yield from _words(value)
-    else:
-        yield repr(node)

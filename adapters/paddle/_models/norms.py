@@ -1,0 +1,31 @@
+"""Norms that use lightop's kernels where that pays, and else Paddle's.
+
+`unified` makes to_static's bytecode translator take a layer as one operator, as it does Paddle's own.
+"""
+
+import paddle
+
+from ..._layer_swap import Swap, become, qualified_name
+from .. import nn
+from .._backend import Tensor
+from .payoff import has_kernels, pays
+
+
+@paddle.jit.marker.unified
+class LayerNorm(nn.LayerNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        fuses = pays("row_norm", self, input) and has_kernels(input)
+        return (nn.LayerNorm if fuses else paddle.nn.LayerNorm).forward(self, input)
+
+
+@paddle.jit.marker.unified
+class GroupNorm(nn.GroupNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        fuses = pays("group_norm", self, input) and has_kernels(input)
+        return (nn.GroupNorm if fuses else paddle.nn.GroupNorm).forward(self, input)
+
+
+SWAPS = {
+    qualified_name(paddle.nn.LayerNorm): Swap(become(LayerNorm)),
+    qualified_name(paddle.nn.GroupNorm): Swap(become(GroupNorm)),
+}

@@ -1,0 +1,41 @@
+"""When a fused op beats Paddle's own. Calling a custom op costs as much as a small tensor's arithmetic."""
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+
+from ... import teller
+from .._backend import FLOAT32, FLOATS, Tensor, is_tensor
+
+_HAS_CUDA = teller.layernorm([None], dtype="float32", device="cuda").supported
+
+# The fewest float32 elements that pay on the CPU, in training and evaluation. See benchmarks/optimize_cpu.py.
+_SMALLEST = {
+    "dropout": (1 << 15, math.inf),
+    "row_norm": (1 << 16, math.inf),
+    "gelu": (1 << 18, math.inf),
+    "group_norm": (1 << 16, 1 << 18),
+    "batch_norm": (1 << 20, math.inf),
+    "attention": (1 << 16, 1 << 16),  # of the scores
+}
+
+
+def has_kernels(x: Any) -> bool:
+    """A model may have been cast or moved since it was fused."""
+    return is_tensor(x) and x.dtype in FLOATS and (_HAS_CUDA or not _is_on_gpu(x))
+
+
+def pays(op: str, layer: Any, x: Tensor, shape: Sequence[int] | None = None) -> bool:
+    """For an op that stands in for `layer`, and works on `shape`, or else x's. An unknown extent counts as large."""
+    if op == "batch_norm" and not layer.training and not paddle.in_dynamic_mode():
+        return False  # the predictor folds a stock batch norm into its convolution
+    shape = x.shape if shape is None else shape
+    elements = math.prod(shape) if -1 not in shape else sys.maxsize
+    return elements >= _SMALLEST[op][0 if layer.training else 1] or x.dtype != FLOAT32 or _is_on_gpu(x)
+
+
+def _is_on_gpu(x: Tensor) -> bool:
+    return bool(x.is_cuda if paddle.in_dynamic_mode() else paddle.get_device().startswith("gpu"))
