@@ -11,9 +11,8 @@ from typing import Any
 _FIELDS_THAT_DO_NOT_RUN = frozenset({"annotation", "returns", "decorator_list", "type_comment", "type_params", "kind"})
 
 
-def unknown_version(stock: type, methods: str, digests: str) -> str | None:
-    """An objection, unless the digest of the class's `methods` is among `digests`."""
-    digest = source_digest(*(getattr(stock, method, None) for method in methods.split()))
+def objection_to_code(digests: str, *functions: Any) -> str | None:
+    digest = source_digest(*functions)
     return None if digest in digests.split() else f"its rule does not know this version of its code ({digest})"
 
 

@@ -7,7 +7,7 @@ from paddle.nn.layer.transformer import _convert_attention_mask
 
 from ..._blocks.classes import objection_to
 from ..._layer_swap import Swap, become, qualified_name
-from ..._source_digest import unknown_version
+from ..._source_digest import objection_to_code
 from .. import functional
 from .._backend import Tensor, autocast_operand_dtype
 from .._stock_attention import device
@@ -101,7 +101,10 @@ def _rule(fused: type, fusion: str, methods: str, digests: str, bypassed: str = 
 
     def objection(layer: Any) -> str | None:
         named = {name: getattr(layer, name, None) for name in bypassed.split()}
-        return unknown_version(stock, methods, digests) or objection_to(parts, named)
+        if patched := [method for method in methods.split() if method in vars(layer)]:
+            return f"its {patched[0]} has been replaced"
+        code = [getattr(stock, method, None) for method in methods.split()]
+        return objection_to_code(digests, *code) or objection_to(parts, named)
 
     return {qualified_name(stock): Swap(become(fused), fusion, objection)}
 

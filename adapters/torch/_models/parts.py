@@ -1,7 +1,7 @@
 """The parts of a stock block that a fused one reads instead of calling.
 
-A block asks `objection_to` when it is fused, and again on each call, when it falls back to the stock code. So a hook, an
-adapter or a parallel plan that comes later still takes effect.
+A block asks `objection_to` when it is fused, and again on each call, when it falls back to the stock code. So a hook,
+an adapter or a parallel plan that comes later still takes effect.
 """
 
 from typing import Any
@@ -10,20 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ... import teller
 from .. import functional, nn
-from .._backend import FLOATS
+from . import torch_norms
+from .support import has_kernels as has_kernels
 
 DROPOUT = (torch.nn.Dropout,)
-LAYER_NORM = (torch.nn.LayerNorm, nn.LayerNorm)
-GROUP_NORM = (torch.nn.GroupNorm, nn.GroupNorm)
-
-_HAS_CUDA = teller.layernorm([None], dtype="float32", device="cuda").supported
-
-
-def has_kernels(x: Tensor) -> bool:
-    """A model may have been cast or moved since it was fused."""
-    return x.dtype in FLOATS and ((x.is_cuda and _HAS_CUDA) or x.is_cpu) and not x.is_nested
+LAYER_NORM = (torch.nn.LayerNorm, nn.LayerNorm, torch_norms.LayerNorm)
+RMS_NORM = (torch.nn.RMSNorm, nn.RMSNorm, torch_norms.RMSNorm)
+GROUP_NORM = (torch.nn.GroupNorm, nn.GroupNorm, torch_norms.GroupNorm)
 
 
 def is_plain(layer: Module) -> bool:
@@ -56,6 +50,10 @@ def split_bias(linear: Any, x: Tensor) -> tuple[Tensor, Tensor | None]:
         return linear(x), None
     y, bias = torch.nn.functional.linear(x, linear.weight), linear.bias
     return y, bias if bias is None or bias.dtype == y.dtype else bias.to(y.dtype)
+
+
+def linear_and_gelu(linear: Any, gelu: Any, x: Tensor) -> Tensor:
+    return functional.bias_gelu(*split_bias(linear, x), approximate=gelu.approximate)
 
 
 def add_and_normalise(norm: Any, x: Tensor, bias: Tensor | None, residual: Tensor, p: float, **options: Any) -> Any:
