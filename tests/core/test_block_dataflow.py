@@ -68,5 +68,6 @@ def test_methods_that_cannot_be_compiled_alone_or_whose_file_changed_are_left(tm
     assert methods("plain", plain) == ["forward", "inner"]
     assert methods("edited", plain, lambda text: text.replace("return 1", "return 3")) == ["forward"]
     assert methods("private", " def forward(self): return self.__part") == []
+    assert methods("shared", " def forward(self):\n  global y\n  y = 1") == []
     assert methods("closure", " def forward(self): return super().forward()") == []
     assert methods("decorated", " @(lambda f: f)\n def forward(self): return 1") == []

@@ -146,10 +146,10 @@ def test_the_bytecode_translator_trains_a_block_as_one_program(name):
     (stock, model), x = twins(ops, paddle, make), random_tensor(paddle, shape)
     translated = paddle.jit.to_static(psdb.check_no_breakgraph(lambda x: model(x)), full_graph=False)
     (stock(x) * x).mean().backward(), (translated(x) * x).mean().backward()
-    stock.eval(), model.eval()
-    assert_close(translated(x), stock(x))
     for got, want in zip(model.parameters(), stock.parameters(), strict=True):
         assert_close(*((got, want) if want.stop_gradient else (got.grad, want.grad)))
+    stock.eval(), model.eval()
+    assert_close(translated(x), stock(x))
 
 
 class Branching(nn.Layer):

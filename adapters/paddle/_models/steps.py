@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import paddle
-from paddle.base.dygraph.base import to_static_mode_guard
+from paddle.base.dygraph.base import in_to_static_mode, to_static_mode_guard
+from paddle.jit.dy2static.parameter_recorder import _global_parameter_recorder
 
 from ..._blocks.steps import FusedSteps
 from . import parts
@@ -14,10 +15,13 @@ def _as_one_operator(step: Callable[..., Any]) -> Any:
     """For to_static's bytecode translator, which would else cut the program at each of the step's checks."""
 
     def operator(*arguments: Any, **options: Any) -> Any:
-        if paddle.in_dynamic_mode():
+        if paddle.in_dynamic_mode() or in_to_static_mode():
             return step(*arguments, **options)
-        with to_static_mode_guard(True):  # without it, parameters stay eager tensors while shapes are inferred
-            return step(*arguments, **options)
+        # The translator is inferring shapes, in a scratch program that does not know the parts' parameters.
+        with to_static_mode_guard(True):
+            result = step(*arguments, **options)
+        _global_parameter_recorder.pop(paddle.static.default_main_program())
+        return result
 
     return paddle.jit.marker.unified(operator)
 

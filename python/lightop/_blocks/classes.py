@@ -11,15 +11,16 @@ from typing import Any
 from .._layer_swap import Swap, become
 from .dataflow import Fusion, Rewriter
 from .methods import compiled, reachable_methods, tree_of
-from .steps import PAIRS, FusedSteps, run_in_sequence
+from .steps import PAIRS, run_in_sequence
 
 Kinds = frozenset[tuple[str, str]]  # of a block's callees
 Plan = Kinds | tuple[int, ...]  # or where a Sequential's pairs begin
 
 
-def proven_swap(steps: type[FusedSteps], layer: Any) -> Swap | None:
+def proven_swap(steps: Any, layer: Any) -> Swap | None:
     """None if the layer has no run to fuse. `steps` is a framework's subclass of `FusedSteps`."""
-    kit, stock = steps._lightop_kit, type(layer)
+    kit = steps._lightop_kit
+    stock: Any = type(layer)
     plan: Plan
     if isinstance(layer, kit.Sequential) and stock.forward is kit.Sequential.forward:
         if stock.__iter__ is not kit.Sequential.__iter__:

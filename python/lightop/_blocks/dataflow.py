@@ -7,7 +7,7 @@ assigned to a variable that the next statement overwrites.
 import ast
 import copy
 from collections.abc import Mapping
-from typing import NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 from .steps import PAIRS, ROW_NORMS
 
@@ -45,7 +45,7 @@ class Rewriter(ast.NodeTransformer):
             self._merge_run(done)
         return [self.visit(s) if isinstance(s, (ast.Assign, ast.Return)) else s for s in done]
 
-    def visit(self, node: ast.AST) -> ast.AST:
+    def visit(self, node: ast.AST) -> Any:
         if found := self._match(node):
             fusion, node = found
             self.fusions.append(fusion)

@@ -42,7 +42,7 @@ def compiled(tree: ast.FunctionDef, original: FunctionType) -> FunctionType:
 
 @functools.cache
 def _source(function: FunctionType) -> str | None:
-    """None if it has none, or it has a decorator, a closure or private names, which need its class statement."""
+    """None if it has none, sets globals, or needs its class statement: for a decorator, a closure or private names."""
     code = function.__code__
     if code.co_freevars or code.co_cellvars or code.co_varnames[:1] != ("self",):
         return None
@@ -50,9 +50,10 @@ def _source(function: FunctionType) -> str | None:
     tree = trees.get(code.co_firstlineno)
     if tree is None or code not in codes:  # the file may have changed since it was imported
         return None
-    names = [*(getattr(node, "attr", "") for node in ast.walk(tree)), *(getattr(n, "id", "") for n in ast.walk(tree))]
-    if any(name.startswith("__") and not name.endswith("__") for name in names):
-        return None
+    for node in ast.walk(tree):
+        name = getattr(node, "attr", getattr(node, "id", ""))
+        if isinstance(node, ast.Global) or (name.startswith("__") and not name.endswith("__")):
+            return None
     return ast.unparse(tree)
 
 
