@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 Models = dict[str, tuple[Callable[[], Any], tuple[int, ...]]]
-SECONDS_PER_ROW, FEWEST_TURNS = 0.8, 3
+SECONDS_PER_ROW, FEWEST_TURNS = 0.8, 12
 
 
 def paddle_models(paddle: Any) -> Models:

@@ -20,13 +20,17 @@ def rewritten(code):
     [
         ("y = bn(x); return relu(y)", "return pair(bn, relu, x=x)"),
         ("y = f(relu(bn(x)))", "y = f(pair(bn, relu, x=x))"),
-        ("y = bn(y); y += x; y = relu(y)", "y = norm_add_act(bn, relu, x=y, residual=x)"),
+        ("y = bn(y); y += x; y = relu(y)", "y = norm_add_act(bn, relu, x=y, residual=x, in_place=True)"),
         ("y = bn(y); y = x + y; y = relu(y)", "y = norm_add_act(bn, relu, residual=x, x=y)"),
-        ("y = conv(x); y = bn(y); y += f(x); y = relu(y)", "y = norm_add_act(bn, relu, x=conv(x), residual=f(x))"),
+        (
+            "y = conv(x); y = bn(y); y += f(x); y = relu(y)",
+            "y = norm_add_act(bn, relu, x=conv(x), residual=f(x), in_place=True)",
+        ),
         (
             "y = conv(x); y = bn(y); x = f(x); y += x; y = relu(y)",
-            "y = conv(x); x = f(x); y = norm_add_act(bn, relu, x=y, residual=x)",
+            "y = conv(x); x = f(x); y = norm_add_act(bn, relu, x=y, residual=x, in_place=True)",
         ),
+        ("y += x; return relu(bn(y) + x)", "y += x; return norm_add_act(bn, relu, x=y, residual=x)"),
         ("x = x + drop(f(x)); x = ln(x)", "x = add_norm(ln, drop, residual=x, x=f(x))"),
         ("x = x + drop(y); y = ln(x)", "x = add(drop, residual=x, x=y); y = ln(x)"),
     ],

@@ -49,10 +49,9 @@ def objection_to(kit: Any, parts: dict[str, Any]) -> str | None:
     """Why one of the parts cannot be bypassed."""
     for name, part in parts.items():
         if kit.kind(part) is None:
-            reason = f"is a {type(part).__name__} that lightop does not know"
-            return (
-                f"its {name.removeprefix('self.')} {reason if kit.is_plain(part) else 'has a hook or another forward'}"
-            )
+            unknown = f"is a {type(part).__name__} of a kind that lightop does not know"
+            reason = unknown if kit.is_plain(part) else "has a hook or another forward"
+            return f"its {name.removeprefix('self.')} {reason}"
     return None
 
 

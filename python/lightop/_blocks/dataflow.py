@@ -26,6 +26,10 @@ class _Call(NamedTuple):
     argument: ast.expr
 
 
+class _InPlace(ast.Add):
+    """The operator of a sum that was written `+=`."""
+
+
 _NO_CALL = _Call(None, ast.Constant(None), ast.Constant(None))
 
 
@@ -55,6 +59,8 @@ class Rewriter(ast.NodeTransformer):
         """Makes the last statements one, if they are a run."""
         last = statements[-1]
         if not isinstance(last, (ast.Assign, ast.Return)) or not isinstance(last.value, ast.Call):
+            return
+        if self._match(last.value):
             return
         value: ast.expr | None = last.value
         adds_in_place = False
@@ -107,7 +113,9 @@ class Rewriter(ast.NodeTransformer):
         if name := PAIRS.get((inner.kind, outer.kind)):
             return _step(name, "pair", [inner, outer], {"x": inner.argument})
         if ("batch_norm", outer.kind) in PAIRS and (found := self._addend(outer.argument, "batch_norm")):
-            return _step(_NORM_SUM, "norm_add_act", [found[0], outer], found[1])
+            in_place = _is_sum(outer.argument) and isinstance(outer.argument.op, _InPlace)
+            flag = {"in_place": ast.Constant(True)} if in_place else {}
+            return _step(_NORM_SUM, "norm_add_act", [found[0], outer], {**found[1], **flag})
         if outer.kind in ROW_NORMS and (found := self._addend(outer.argument, "dropout")):
             return _step("dropout + residual + norm", "add_norm", [outer, found[0]], found[1])
         if found := self._addend(node, "dropout"):
@@ -134,9 +142,9 @@ class Rewriter(ast.NodeTransformer):
         return _NO_CALL
 
 
-def _step(name: str, method: str, calls: list[_Call], tensors: dict[str, ast.expr]) -> tuple[Fusion, ast.Call]:
+def _step(name: str, method: str, calls: list[_Call], options: dict[str, ast.expr]) -> tuple[Fusion, ast.Call]:
     callee = ast.Attribute(ast.Name("self", ast.Load()), f"_lightop_{method}", ast.Load())
-    keywords = [ast.keyword(keyword, value) for keyword, value in tensors.items()]
+    keywords = [ast.keyword(keyword, value) for keyword, value in options.items()]
     fusion = Fusion(name, tuple(ast.unparse(call.callee) for call in calls))
     return fusion, ast.Call(callee, [call.callee for call in calls], keywords)
 
@@ -147,7 +155,7 @@ def _assignment(statement: ast.stmt) -> tuple[str, ast.expr | None]:
         case ast.Assign(targets=[ast.Name(name)], value=value):
             return name, value
         case ast.AugAssign(target=ast.Name(name), op=ast.Add(), value=value):
-            return name, ast.BinOp(ast.Name(name, ast.Load()), ast.Add(), value)
+            return name, ast.BinOp(ast.Name(name, ast.Load()), _InPlace(), value)
     return "", None
 
 

@@ -1,5 +1,6 @@
 """The steps of a fused block. Each checks its parts on every call, and where it cannot fuse them it calls them."""
 
+import operator
 from typing import Any
 
 _AFTER_BATCH_NORM = ("relu", "relu6", "leaky_relu", "silu", "hardswish", "gelu", "gelu_tanh")
@@ -26,12 +27,14 @@ class FusedSteps:
         y = _fused_pair(kit, first, second, x, None)
         return kit.run(second, kit.run(first, x)) if y is None else y
 
-    def _lightop_norm_add_act(self, norm: Any, activation: Any, x: Any, residual: Any) -> Any:
+    def _lightop_norm_add_act(self, norm: Any, activation: Any, x: Any, residual: Any, in_place: bool = False) -> Any:
         """`activation(norm(x) + residual)`."""
         kit = self._lightop_kit
         fits = kit.kind(norm) == "batch_norm" and _can_add(kit, x, residual)
         y = _fused_pair(kit, norm, activation, x, residual) if fits else None
-        return activation(norm(x) + residual) if y is None else y
+        if y is not None:
+            return y
+        return activation((operator.iadd if in_place else operator.add)(norm(x), residual))
 
     def _lightop_add(self, dropout: Any, x: Any, residual: Any) -> Any:
         """`residual + dropout(x)`."""
