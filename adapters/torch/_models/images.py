@@ -15,6 +15,12 @@ def has_rows(image: Tensor) -> bool:
     return image.stride(1) == 1
 
 
+def plainly_channels_last(image: Tensor) -> Tensor:
+    """PyTorch reads a result's layout from its input's strides, and those of axes of extent 1 may say either."""
+    rows = image.movedim(1, -1)
+    return rows.flatten().view(rows.shape).movedim(-1, 1)
+
+
 def normalise_and_silu(norm: Any, image: Tensor) -> Tensor:
     return functional.gn_silu(image, norm.num_groups, norm.weight, norm.bias, eps=norm.eps)
 
@@ -37,7 +43,7 @@ def split_conv_bias(conv: Any, image: Tensor) -> tuple[Tensor, Tensor | None]:
 
 
 def project_rows(conv: Any, rows: Tensor) -> Tensor:
-    """Runs the layer on [batch, ..., channels]. A plain 1×1 convolution is a product, which adds its bias for free."""
+    """Runs the layer on [batch, ..., channels]. A pointwise one is a product, which adds its bias for free."""
     if _is_plain(conv, torch.nn.Conv2d) and _is_pointwise(conv) and conv.groups == 1:
         return F.linear(rows, conv.weight.flatten(1), conv.bias)
     image: Tensor = conv(rows.movedim(-1, 1))
@@ -56,7 +62,7 @@ def convolve_and_add(conv: Any, x: Tensor, shortcut: Any, image: Tensor) -> Tens
 
 
 def _can_convolve(conv: Any) -> bool:
-    return _is_plain(conv, torch.nn.Conv2d) or _is_plain(conv, torch.nn.Conv3d) and _is_pointwise(conv)
+    return _is_plain(conv, torch.nn.Conv2d) or (_is_plain(conv, torch.nn.Conv3d) and _is_pointwise(conv))
 
 
 def _convolve(conv: Any, image: Tensor, bias: Tensor | None) -> Tensor:
@@ -67,7 +73,7 @@ def _convolve(conv: Any, image: Tensor, bias: Tensor | None) -> Tensor:
     return torch.unflatten(F.conv2d(image.flatten(3), conv.weight.squeeze(4), bias, *geometry), 3, image.shape[3:])
 
 
-def _is_plain(conv: Any, kind: type) -> bool:
+def _is_plain(conv: Any, kind: type[torch.nn.Conv2d | torch.nn.Conv3d]) -> bool:
     return type(conv) is kind and is_plain(conv) and conv.padding_mode == "zeros"
 
 
