@@ -22,7 +22,7 @@ from lightop._table import aligned
 # From q, k and v as [B, S, H, D], the bias and the drop probability.
 Attention = Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]
 
-SHAPES = ("8x12x512x64", "8x12x1024x64", "8x12x2048x64")
+SHAPES = ("8x12x512x64", "8x12x1024x64", "8x12x2048x64", "8x12x777x64", "8x12x1024x32", "8x12x1024x128")
 P = 0.1
 WALL_REPEATS = 5
 

@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 import oneflow as flow
 
 from .._blocks.classes import proven_swap
-from .._layer_swap import Swap, become, qualified_name, swap_layers
+from .._layer_swap import Swap, become, qualified_name, stand_in, swap_layers
 from . import nn
 from ._models import Steps
+from ._models.parts import has_kernels
 
 Model = TypeVar("Model")
 
@@ -23,8 +24,12 @@ def _from_rms_layer_norm(layer: Any) -> None:
     become(nn.RMSNorm)(layer)
 
 
+def _lacks_kernels(layer: Any, x: Any) -> bool:
+    return not has_kernels(x)
+
+
 _SWAPS = {
-    qualified_name(flow.nn.LayerNorm): Swap(become(nn.LayerNorm)),
+    qualified_name(flow.nn.LayerNorm): stand_in(nn.LayerNorm, _lacks_kernels),
     qualified_name(flow.nn.GroupNorm): Swap(become(nn.GroupNorm)),
     qualified_name(flow.nn.RMSNorm): Swap(become(nn.RMSNorm)),
     qualified_name(flow.nn.RMSLayerNorm): Swap(_from_rms_layer_norm),

@@ -33,6 +33,16 @@ def become(new_class: type) -> Callable[[Any], None]:
     return lambda layer: object.__setattr__(layer, "__class__", new_class)
 
 
+def stand_in(public_class: type, runs_stock_if: Callable[[Any, Any], bool]) -> Swap:
+    """A stock norm becomes lightop's own layer, but runs the stock code on an input that the kernels would refuse."""
+
+    def apply(layer: Any) -> None:
+        become(public_class)(layer)
+        layer._runs_stock_if = runs_stock_if
+
+    return Swap(apply)
+
+
 def qualified_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 

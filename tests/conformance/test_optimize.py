@@ -27,7 +27,7 @@ def test_results_parameters_and_keys_stay(framework, capsys):
     parameters = list(model.parameters())
     assert framework.api.optimize(model, verbose=True) is model
     assert capsys.readouterr().out.splitlines()[1].split() == ["LayerNorm", "3", "1", "fused"]
-    assert all(isinstance(model[i], framework.api.nn.LayerNorm) for i in (1, 2, 3))
+    assert all(type(model[i]) is framework.api.nn.LayerNorm for i in (1, 2, 3))
     assert isinstance(model[1], framework.library.nn.LayerNorm)
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
     assert list(model.state_dict()) == list(stock.state_dict())
@@ -73,10 +73,20 @@ def test_what_is_not_known_is_left_and_reported(eager_framework, capsys):
 def test_the_model_may_be_a_norm_and_a_second_call_changes_nothing(eager_framework, capsys):
     layer = eager_framework.api.optimize(eager_framework.library.nn.LayerNorm(8))
     assert capsys.readouterr().out == ""
-    assert isinstance(eager_framework.api.optimize(layer, verbose=True), eager_framework.api.nn.LayerNorm)
+    assert type(eager_framework.api.optimize(layer, verbose=True)) is eager_framework.api.nn.LayerNorm
     assert "already lightop's" in capsys.readouterr().out
 
 
 def test_something_else_is_refused(eager_framework):
     with pytest.raises(TypeError, match=r"lightop\.optimize: model must be a .*, got dict"):
         eager_framework.api.optimize({})
+
+
+@pytest.mark.cpu
+def test_a_swapped_norm_that_is_cast_to_float64_runs_the_stock_code(eager_framework):
+    library = eager_framework.library
+    stock, layer = library.nn.LayerNorm(8), eager_framework.api.optimize(library.nn.LayerNorm(8))
+    x = library.arange(24, dtype=library.float64).reshape([3, 8]) ** 2
+    for norm in (stock, layer):
+        norm.to(dtype=library.float64)
+    assert layer(x).tolist() == stock(x).tolist()

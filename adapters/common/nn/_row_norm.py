@@ -63,7 +63,12 @@ def _options(layer: Any, x: Tensor) -> dict[str, Any]:
 class LayerNorm(LayerNormBase):
     """The framework's layer norm, on lightop's kernels."""
 
-    def forward(self, x: Tensor) -> Tensor:
+    _runs_stock_if: Any = None  # see `stand_in` in _layer_swap.py
+
+    def forward(self, x: Any = None, *, input: Any = None) -> Tensor:
+        x = input if x is None else x  # the stock layer's name for it
+        if self._runs_stock_if is not None and self._runs_stock_if(self, x):
+            return super().forward(x)
         return _normalise(self, functional.layernorm, (x,), self.weight, self.bias, eps=self.eps_for(x))
 
 
@@ -111,7 +116,11 @@ class LnDropPath(LayerNormBase):
 class RMSNorm(RMSNormBase):
     """The framework's RMS norm, on lightop's kernels."""
 
+    _runs_stock_if: Any = None
+
     def forward(self, x: Tensor) -> Tensor:
+        if self._runs_stock_if is not None and self._runs_stock_if(self, x):
+            return super().forward(x)
         return _normalise(self, functional.rmsnorm, (x,), self.weight, eps=self.eps_for(x))
 
 

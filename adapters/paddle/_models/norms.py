@@ -5,17 +5,14 @@
 
 import paddle
 
-from ..._layer_swap import Swap, become, qualified_name
+from ..._layer_swap import Swap, become, qualified_name, stand_in
 from .. import nn
 from .._backend import Tensor
 from .payoff import has_kernels, pays
 
 
-@paddle.jit.marker.unified
-class LayerNorm(nn.LayerNorm):
-    def forward(self, input: Tensor) -> Tensor:
-        fuses = pays("row_norm", self, input) and has_kernels(input)
-        return (nn.LayerNorm if fuses else paddle.nn.LayerNorm).forward(self, input)
+def _does_not_pay(layer: paddle.nn.Layer, x: Tensor) -> bool:
+    return not (pays("row_norm", layer, x) and has_kernels(x))
 
 
 @paddle.jit.marker.unified
@@ -26,6 +23,6 @@ class GroupNorm(nn.GroupNorm):
 
 
 SWAPS = {
-    qualified_name(paddle.nn.LayerNorm): Swap(become(LayerNorm)),
+    qualified_name(paddle.nn.LayerNorm): stand_in(paddle.jit.marker.unified(nn.LayerNorm), _does_not_pay),
     qualified_name(paddle.nn.GroupNorm): Swap(become(GroupNorm)),
 }

@@ -24,7 +24,7 @@ begin_batch_norm = BatchNorm2dBase.begin_step
 _LAYERS = {
     **dict.fromkeys([paddle.nn.BatchNorm1D, paddle.nn.BatchNorm2D, paddle.nn.BatchNorm3D], "batch_norm"),
     **dict.fromkeys([paddle.nn.GroupNorm, nn.GroupNorm, norms.GroupNorm], "group_norm"),
-    **dict.fromkeys([paddle.nn.LayerNorm, nn.LayerNorm, norms.LayerNorm], "layer_norm"),
+    **dict.fromkeys([paddle.nn.LayerNorm, nn.LayerNorm], "layer_norm"),
     **dict.fromkeys([paddle.nn.Conv1D, paddle.nn.Conv2D, paddle.nn.Conv3D], "conv"),
     **dict.fromkeys([paddle.nn.Silu, paddle.nn.Swish], "silu"),
     paddle.nn.Linear: "linear",

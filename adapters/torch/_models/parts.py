@@ -15,8 +15,8 @@ from . import torch_norms
 from .support import has_kernels as has_kernels
 
 DROPOUT = (torch.nn.Dropout,)
-LAYER_NORM = (torch.nn.LayerNorm, nn.LayerNorm, torch_norms.LayerNorm)
-RMS_NORM = (torch.nn.RMSNorm, nn.RMSNorm, torch_norms.RMSNorm)
+LAYER_NORM = (torch.nn.LayerNorm, nn.LayerNorm)
+RMS_NORM = (torch.nn.RMSNorm, nn.RMSNorm)
 GROUP_NORM = (torch.nn.GroupNorm, nn.GroupNorm, torch_norms.GroupNorm)
 
 

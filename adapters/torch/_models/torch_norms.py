@@ -3,21 +3,18 @@
 import torch
 from torch import Tensor
 
+from ..._layer_swap import qualified_name, stand_in
 from .. import nn
-from .rule import replaces
+from .rule import SWAPS, replaces
 from .support import has_kernels
 
 
-@replaces
-class LayerNorm(nn.LayerNorm, torch.nn.LayerNorm):
-    def forward(self, input: Tensor) -> Tensor:
-        return (nn.LayerNorm if has_kernels(input) else torch.nn.LayerNorm).forward(self, input)
+def _lacks_kernels(layer: torch.nn.Module, x: Tensor) -> bool:
+    return not has_kernels(x)
 
 
-@replaces
-class RMSNorm(nn.RMSNorm, torch.nn.RMSNorm):
-    def forward(self, x: Tensor) -> Tensor:
-        return (nn.RMSNorm if has_kernels(x) else torch.nn.RMSNorm).forward(self, x)
+SWAPS[qualified_name(torch.nn.LayerNorm)] = stand_in(nn.LayerNorm, _lacks_kernels)
+SWAPS[qualified_name(torch.nn.RMSNorm)] = stand_in(nn.RMSNorm, _lacks_kernels)
 
 
 @replaces
