@@ -1,5 +1,6 @@
 // Chooses attention's GPU kernels, and lays out their workspace.
 #include "attention/gpu_plan.h"
+#include "gpu/chunk.cuh"
 #include "gpu/launch.cuh"
 
 namespace lightop::gpu {
@@ -27,8 +28,8 @@ void pad_ragged_bias(AttentionPlan& plan, Launch& launch) {
 }
 
 void prepare_tiles(AttentionPlan& plan, Launch& launch) {
-  auto is_aligned = [&](const HeadRows& rows) { return has_whole_chunks(rows, plan.depth); };
-  plan.operands_are_aligned = is_aligned(plan.q) && is_aligned(plan.k) && is_aligned(plan.v);
+  auto is_whole = [&](const HeadRows& rows) { return has_whole_chunks(rows, plan.depth); };
+  plan.operands_are_aligned = is_whole(plan.q) && is_whole(plan.k) && is_whole(plan.v);
   pad_ragged_bias(plan, launch);
   plan.bias_is_aligned = plan.bias.dtype == plan.y.dtype && has_whole_chunks(plan.bias, 0);
   if (!plan.relative_bias) return;
@@ -36,21 +37,20 @@ void prepare_tiles(AttentionPlan& plan, Launch& launch) {
   if (!launch.sizing()) enqueue_relative_table(plan, launch);
 }
 
-// The logits' gradient goes straight to a bias of their own shape and dtype, if its rows are whole chunks. Any other
+// The logits' gradient goes straight to a bias of their own shape and dtype, if that is whole patches. Any other
 // needs the returned sum.
 BroadcastSum route_bias_gradient(AttentionBackwardPlan& plan, const Tensor& grad_bias, Launch& launch) {
   if (!grad_bias) return {};
   BroadcastSum sum{{}, rows_of_scores(grad_bias), {plan.batch, plan.heads, plan.queries}, {}, plan.keys};
   int64_t elements = grad_bias.elements();
-  if (grad_bias.dtype() == plan.y.dtype && grad_bias.rows() == plan.query_rows() && has_chunk_steps(sum.target)) {
+  if (grad_bias.dtype() == plan.y.dtype && grad_bias.rows() == plan.query_rows() &&
+      (plan.queries | plan.keys) % kPatch == 0) {
     plan.grad_logits = sum.target;
-    plan.grad_logits_are_aligned = has_whole_chunks(plan.grad_logits, 0);
     sum = {};
   } else {
     for (int axis = 0; axis < 3; ++axis) sum.target_extents[axis] = score_extent(grad_bias, axis);
     const int64_t extents[3] = {plan.batch, plan.heads, round_up(plan.queries, kPatch)};
     plan.grad_logits = sum.source = take_scores(extents, plan, launch);
-    plan.grad_logits_are_padded = true;
     elements = extents[0] * extents[1] * extents[2] * round_up(plan.keys, kPatch);
   }
   if (plan.causal) fill_zero(plan.grad_logits.data, 2 * elements, launch);  // hidden patches are never visited
@@ -115,7 +115,8 @@ void attention_backward(const AttentionBackwardArgs& args, Launch& launch) {
 
   if (bias_is_idle) fill_zero(args.grad_bias, launch);
   enqueue_query_facts(plan, launch);
-  if (!is_tiled) return enqueue_baseline_backward(plan, grad_bias, args.grad_relative_bias, launch);
+  if (!is_tiled || !is_aligned(plan.grad_logits.data, 16))
+    return enqueue_baseline_backward(plan, grad_bias, args.grad_relative_bias, launch);
   plan.operands_are_aligned &= has_whole_chunks(plan.grad.y, plan.depth);
   if (plan.grad.k || plan.grad.v || grad_bias) enqueue_key_gradients(plan, launch);
   if (args.grad_relative_bias || (plan.grad.q && !grad_bias)) {

@@ -27,7 +27,7 @@ struct Corner {
     return elements_within<kChunk>(lane_key(), keys);
   }
 
-  int64_t sample, head;
+  int sample, head;
   int query, key;
 };
 

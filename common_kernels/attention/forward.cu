@@ -52,8 +52,7 @@ __global__ void __launch_bounds__(kPatchThreads, kDepth <= 64 ? 3 : 2)
     tile.sweep_keys<Bands>(stream, shared, plan, [&](uint32_t k, uint32_t v) {
       Patch patch = logits_of<kDtype, kDepth>(corner, q, k, plan);
       softmax.absorb(patch);
-      for_each_dropped(corner, seed, plan.has_ragged_rows(), plan,
-                       [&](int row, int column) { patch(row, column) = 0; });
+      for_each_dropped(corner, seed, plan, [&](int row, int column) { patch(row, column) = 0; });
       Bands::add_weighted_rows(softmax.weighted, PackedPatch::of(kDtype, patch), v);
     });
 

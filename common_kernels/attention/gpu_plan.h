@@ -28,11 +28,11 @@ inline bool has_whole_chunks(const HeadRows& rows, int64_t width) {
 struct AttentionPlan : AttentionProblem {
   using AttentionProblem::AttentionProblem;
 
-  bool uses_tensor_cores() const { return suits_tensor_cores(y.dtype, depth) && queries + keys < 1 << 30; }
+  bool uses_tensor_cores() const {
+    return suits_tensor_cores(y.dtype, depth) && std::max({batch, heads, queries + keys}) < 1 << 30;
+  }
   LIGHTOP_HOST_DEVICE int64_t padded_queries() const { return round_up(queries, kBlockRows); }
   LIGHTOP_HOST_DEVICE int64_t tiles_per_head() const { return batch * ceil_div(queries, kBlockRows); }
-  // Whether rows of the dropout mask begin within Philox's blocks.
-  LIGHTOP_HOST_DEVICE bool has_ragged_rows() const { return keys % philox::kFields != 0; }
   // Tables over relative positions are indexed by key - query + padded_queries() - 1, and cover every patch.
   LIGHTOP_HOST_DEVICE int64_t table_width() const { return padded_queries() + round_up(keys, kBlockRows); }
 
@@ -58,8 +58,7 @@ struct AttentionBackwardPlan : AttentionPlan {
 
   AttentionGradients grad;
   QueryFacts* facts = nullptr;
-  HeadRows grad_logits;  // wanted only for a bias
-  bool grad_logits_are_aligned = false, grad_logits_are_padded = false;
+  HeadRows grad_logits;  // wanted only for a bias: aligned, and whole patches
   // The blocks that share each head's queries. Each of their warps sums the relative gradient in a row of its own.
   int64_t blocks_per_head = 0;
   float* relative_partials = nullptr;  // [heads, blocks_per_head, kPatchWarps, table_width()]
@@ -83,6 +82,7 @@ void enqueue_broadcast_sum(const BroadcastSum& sum, const Launch& launch);
 void enqueue_tiled_forward(const AttentionPlan& plan, const Launch& launch);
 void enqueue_query_gradients(const AttentionBackwardPlan& plan, const Launch& launch);
 void enqueue_query_product(const AttentionBackwardPlan& plan, const Launch& launch);
+void enqueue_key_product(const AttentionBackwardPlan& plan, const Launch& launch);
 void enqueue_key_gradients(const AttentionBackwardPlan& plan, const Launch& launch);
 
 // These take any valid call, slowly.

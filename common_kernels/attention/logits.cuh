@@ -39,11 +39,11 @@ LIGHTOP_DEVICE void hide_keys(Patch& logits, const Corner& corner, const Attenti
   });
 }
 
-template <Dtype kDtype, int kDepth>
+template <Dtype kDtype, int kDepth, bool kMayHaveBias = true>
 LIGHTOP_DEVICE Patch logits_of(const Corner& corner, uint32_t query_band, uint32_t key_band,
                                const AttentionPlan& plan) {
   // The usual bias is on its way while the tensor cores work.
-  const bool loads_early = plan.bias_is_padded || (plan.bias_is_aligned && corner.is_inside(plan));
+  const bool loads_early = kMayHaveBias && (plan.bias_is_padded || (plan.bias_is_aligned && corner.is_inside(plan)));
   RawChunk<kChunk> early[kLaneRows];
   if (loads_early) {
     const char* first = plan.bias.address(corner.sample, corner.head, corner.lane_query()) + 2 * corner.lane_key();
@@ -56,7 +56,7 @@ LIGHTOP_DEVICE Patch logits_of(const Corner& corner, uint32_t query_band, uint32
   };
   if (loads_early) {
     unrolled<kLaneRows>([&](int row) { add_bias(row, unpack(early[row], kDtype)); });
-  } else if (const HeadRows& bias = plan.bias) {
+  } else if (const HeadRows& bias = plan.bias; kMayHaveBias && bias) {
     unrolled<kLaneRows>([&](int row) {
       add_bias(row, load_any_chunk(corner.lane_address(bias) + row * bias.row_bytes, bias.column_bytes, bias.dtype,
                                    corner.existing_keys(row, plan)));
@@ -104,11 +104,10 @@ LIGHTOP_DEVICE uint32_t kept_across_blocks(uint64_t first, uint64_t seed, const 
 
 // Calls drop(row, column) for each element that dropout zeroes. It must be cheap enough to be predicated.
 template <class Drop>
-LIGHTOP_DEVICE void for_each_dropped(const Corner& corner, uint64_t seed, bool has_ragged_rows,
-                                     const AttentionPlan& plan, Drop drop) {
+LIGHTOP_DEVICE void for_each_dropped(const Corner& corner, uint64_t seed, const AttentionPlan& plan, Drop drop) {
   if (!plan.dropout.active) return;
   const uint64_t first = plan.mask_index(corner.sample, corner.head, corner.lane_query()) + corner.lane_key();
-  if (!has_ragged_rows) {
+  if (plan.keys % kChunk == 0) {
     const uint32_t row_blocks = plan.keys / kChunk;
     unrolled<kLaneRows>([&](int row) {
       const MaskChunk<kChunk> mask = aligned_mask<kChunk>(first / kChunk + row * row_blocks, seed);
@@ -125,16 +124,16 @@ LIGHTOP_DEVICE void for_each_dropped(const Corner& corner, uint64_t seed, bool h
 }
 
 // A patch as backward makes it again.
-template <Dtype kDtype, int kDepth>
+template <Dtype kDtype, int kDepth, bool kMayHaveBias = true>
 struct RecalledPatch {
-  LIGHTOP_DEVICE RecalledPatch(const Corner& corner, uint32_t q, uint32_t k, uint64_t seed, bool has_ragged_rows,
+  LIGHTOP_DEVICE RecalledPatch(const Corner& corner, uint32_t q, uint32_t k, uint64_t seed,
                                const AttentionBackwardPlan& plan) {
     const QueryFacts* stored = plan.facts_of(corner.sample, corner.head, corner.lane_query());
     unrolled<kLaneRows>([&](int row) { facts[row] = stored[row]; });
-    probabilities = logits_of<kDtype, kDepth>(corner, q, k, plan);
+    probabilities = logits_of<kDtype, kDepth, kMayHaveBias>(corner, q, k, plan);
     probabilities.for_each(
         [&](int row, int, float& value) { value = exp_below(value, facts[row].peak, facts[row].log2_share); });
-    for_each_dropped(corner, seed, has_ragged_rows, plan,
+    for_each_dropped(corner, seed, plan,
                      [&](int row, int column) { probabilities(row, column) = -probabilities(row, column); });
   }
 

@@ -86,8 +86,7 @@ __global__ void __launch_bounds__(kPatchThreads, query_gradient_blocks_per_multi
 
       Sums<kDepth> grad_q;
       tile.sweep_keys<Bands>(stream, shared, plan, [&](uint32_t k, uint32_t v) {
-        Patch grads = RecalledPatch<kDtype, kDepth>(corner, q, k, seed, plan.has_ragged_rows(), plan)
-                          .grad_logits(grad_y, v, plan);
+        Patch grads = RecalledPatch<kDtype, kDepth>(corner, q, k, seed, plan).grad_logits(grad_y, v, plan);
         if (plan.relative_partials) diagonals.add(grads, corner.first_diagonal(plan));
         Bands::add_weighted_rows(grad_q, PackedPatch::of(kDtype, grads), k);
       });

@@ -7,10 +7,10 @@ namespace lightop::gpu {
 
 struct QueryTile {
   // Later queries see more keys, so they start first.
-  LIGHTOP_DEVICE QueryTile(int64_t head, int64_t index, const AttentionPlan& plan) {
+  LIGHTOP_DEVICE QueryTile(int head, int64_t index, const AttentionPlan& plan) {
     const int tiles = ceil_div(plan.queries, kBlockRows);
     first = (tiles - 1 - index % tiles) * kBlockRows;
-    corner = {index / tiles, head, first + static_cast<int>(threadIdx.x) / kWarpSize * kPatch, 0};
+    corner = {static_cast<int>(index / tiles), head, first + static_cast<int>(threadIdx.x) / kWarpSize * kPatch, 0};
   }
 
   LIGHTOP_DEVICE BandRows of_block(const HeadRows& tensor, const AttentionPlan& plan) const {
@@ -23,7 +23,7 @@ struct QueryTile {
   // Calls use(k, v) at each corner from which the warp sees a key.
   template <class Bands, bool kNeedsValues = true, class Use>
   LIGHTOP_DEVICE void sweep_keys(const Stream& stream, uint32_t shared, const AttentionPlan& plan, Use use) {
-    const int64_t kv_head = corner.head / plan.group;
+    const int kv_head = corner.head / static_cast<int>(plan.group);
     int next_key = 0;
     auto fetch = [&](uint32_t stage) {
       Bands::template fetch<Side::kKeys>(stage, {plan.k, corner.sample, kv_head, next_key, plan.keys}, plan);

@@ -22,6 +22,7 @@ struct Elements {
   static constexpr bool kIsUnusual = kUnusual;
   using Values = Chunk<kSize>;
   using Raw = RawChunk<kSize>;
+  using Single = Elements<typename Build::Single, kUnusual>;
   using Choices =
       std::conditional_t<kUnusual, EveryActivation,
                          std::integer_sequence<int, LIGHTOP_ACT_RELU, LIGHTOP_ACT_SILU, LIGHTOP_ACT_IDENTITY>>;

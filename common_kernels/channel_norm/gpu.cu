@@ -13,7 +13,8 @@ Matrix dense_activation(const ChannelShape& shape, const Tensor& tensor, Launch&
   const View view = shape.in_order(tensor);
   const AsMatrix dense(view.tensor(), launch, AsMatrix::kDense);
   if (!launch.sizing()) dense.prepare(launch);
-  return dense.with_width(runs_interleaved(shape) ? shape.channels * columns_per_channel(shape) : shape.plane_size);
+  // The planar kernels count elements, not rows.
+  return dense.with_width(runs_interleaved(shape) ? shape.channels * columns_per_channel(shape) : 0);
 }
 
 template <class Args>

@@ -9,20 +9,19 @@ namespace {
 
 constexpr int kAhead = 3;
 
-template <class E>
+template <class E, bool kHasEdges>
 __global__ void __launch_bounds__(kPlanarThreads, E::kIsUnusual ? 1 : kPlanarBlocks)
     planar_backward(const __grid_constant__ ChannelNormBackward p, const __grid_constant__ PlanarPlan plan,
                     const __grid_constant__ PlanarSweep sweep, const __grid_constant__ ChannelSums channel_sums,
                     float2* records) {
-  constexpr int kSize = E::kSize;
   __shared__ RowReducer::Shared reducer_memory;
-  const PlanarWalk walk(p.shape, plan, sweep);
+  const PlanarWalk<E, kHasEdges> walk(p.shape, plan, sweep);
   auto queue = E::template queue<kAhead>(p, sweep.queue, walk.strand);
   const float2 statistics = saved_statistics(p, walk.set);
   const RawChunk<1> raw_weight = p.weight.load_one(walk.channel), raw_bias = p.bias.load_one(walk.channel);
   const RowReducer reducer(plan.team, reducer_memory);
   const float weight = p.weight.value(raw_weight, 1);
-  const auto affine = affine_of<kSize>(statistics, weight, p.bias.value(raw_bias));
+  const ChannelAffine affine(statistics, weight, p.bias.value(raw_bias));
 
   float2 sums{};
   if (p.needs_sums()) {
@@ -30,10 +29,11 @@ __global__ void __launch_bounds__(kPlanarThreads, E::kIsUnusual ? 1 : kPlanarBlo
       walk.for_each_record(plan, records, [&](float2 record) { sums.x += record.x, sums.y += record.y; });
     } else {
       float d = 0, dn = 0;
-      queue.sweep([&](Spot<1>, const auto& inputs) {
-        const auto terms = E::terms(p, inputs, affine);
+      walk.sweep(p, sweep.queue, queue, [&](auto elements, Spot<1>, const auto& inputs) {
+        const auto terms = elements.terms(p, inputs, affine.for_chunks(elements));
         float chunk_d = 0, chunk_dn = 0;
-        unrolled<kSize>([&](int i) { chunk_d += terms.d[i], chunk_dn += terms.d[i] * terms.deviation[i]; });
+        unrolled<decltype(elements)::kSize>(
+            [&](int i) { chunk_d += terms.d[i], chunk_dn += terms.d[i] * terms.deviation[i]; });
         d += chunk_d, dn += chunk_dn;
       });
       queue.turn();
@@ -52,8 +52,10 @@ __global__ void __launch_bounds__(kPlanarThreads, E::kIsUnusual ? 1 : kPlanarBlo
 
   const float2 correction = finish_set(p, walk.set, sums, statistics.y, weight, walk.is_recorder);
   if (!p.grad_x && !p.grad_residual) return await_copies<0>(0);
-  queue.sweep([&](Spot<1> spot, const auto& inputs) {
-    E::write_gradients(p, spot, inputs, affine, filled<kSize>(correction.x), filled<kSize>(correction.y));
+  walk.sweep(p, sweep.queue, queue, [&](auto elements, Spot<1> spot, const auto& inputs) {
+    constexpr int kSize = decltype(elements)::kSize;
+    elements.write_gradients(p, spot, inputs, affine.for_chunks(elements), filled<kSize>(correction.x),
+                             filled<kSize>(correction.y));
   });
 }
 
@@ -67,9 +69,9 @@ void run_planar(const ChannelNormBackward& p, Launch& launch) {
   float2* records = take_planar_records<float2>(p, launch);
   if (launch.sizing()) return;
 
-  const PlanarPlan plan = plan_planar(p, widest_chunk(shape.plane_size, p), launch);
-  with_elements(p, plan.chunk_size, [&](auto elements) {
-    enqueue_planar<planar_backward<decltype(elements)>>(p, plan, kAhead, launch, sums, records);
+  const PlanarPlan plan = plan_planar(p, planar_chunk_size(p), launch);
+  with_planar_build(p, plan, [&](auto elements, auto has_edges) {
+    enqueue_planar<planar_backward<decltype(elements), has_edges()>>(p, plan, kAhead, launch, sums, records);
   });
   finish_column_sums({sums.plain, sums.times_n}, shape.samples * plan.segments(), shape.channels, launch);
 }

@@ -20,12 +20,12 @@ LIGHTOP_DEVICE void measure(const Chunk<kSize>& u, Moments<float>& moments) {
   if (is_power_of_two(moments.count)) moments = recentred(moments);
 }
 
-template <class E>
+template <class E, bool kHasEdges>
 __global__ void __launch_bounds__(kPlanarThreads, kPlanarBlocks)
     planar_forward(const __grid_constant__ ChannelNormForward p, const __grid_constant__ PlanarPlan plan,
                    const __grid_constant__ PlanarSweep sweep, Moments<float>* records) {
   __shared__ RowReducer::Shared reducer_memory;
-  const PlanarWalk walk(p.shape, plan, sweep);
+  const PlanarWalk<E, kHasEdges> walk(p.shape, plan, sweep);
   auto queue = E::template queue<kAhead>(p, sweep.queue, walk.strand);
   const RawChunk<1> weight = p.weight.load_one(walk.channel), bias = p.bias.load_one(walk.channel);
   const RunningValues running = p.frozen || walk.is_recorder ? load_running(p, walk.set) : RunningValues{};
@@ -36,7 +36,8 @@ __global__ void __launch_bounds__(kPlanarThreads, kPlanarBlocks)
     if (sweep.phases == Phases::kApply) {
       walk.for_each_record(plan, records, [&](const Moments<float>& record) { absorb(moments, record); });
     } else {
-      queue.sweep([&](Spot<1>, const auto& inputs) { measure(E::u(p, inputs[0]).value, moments); });
+      walk.sweep(p, sweep.queue, queue,
+                 [&](auto elements, Spot<1>, const auto& inputs) { measure(elements.u(p, inputs[0]).value, moments); });
       queue.turn();
     }
     moments =
@@ -48,8 +49,10 @@ __global__ void __launch_bounds__(kPlanarThreads, kPlanarBlocks)
   }
 
   const float2 statistics = finish_set(p, walk.set, moments, running, walk.is_recorder);
-  const auto affine = affine_of<E::kSize>(statistics, p.weight.value(weight, 1), p.bias.value(bias));
-  queue.sweep([&](Spot<1> spot, const auto& inputs) { E::write_y(p, spot, inputs, affine); });
+  const ChannelAffine affine(statistics, p.weight.value(weight, 1), p.bias.value(bias));
+  walk.sweep(p, sweep.queue, queue, [&](auto elements, Spot<1> spot, const auto& inputs) {
+    elements.write_y(p, spot, inputs, affine.for_chunks(elements));
+  });
 }
 
 }  // namespace
@@ -57,9 +60,9 @@ __global__ void __launch_bounds__(kPlanarThreads, kPlanarBlocks)
 void run_planar(const ChannelNormForward& p, Launch& launch) {
   Moments<float>* records = take_planar_records<Moments<float>>(p, launch);
   if (launch.sizing()) return;
-  const PlanarPlan plan = plan_planar(p, widest_chunk(p.shape.plane_size, p), launch);
-  with_elements(p, plan.chunk_size, [&](auto elements) {
-    enqueue_planar<planar_forward<decltype(elements)>>(p, plan, kAhead, launch, records);
+  const PlanarPlan plan = plan_planar(p, planar_chunk_size(p), launch);
+  with_planar_build(p, plan, [&](auto elements, auto has_edges) {
+    enqueue_planar<planar_forward<decltype(elements), has_edges()>>(p, plan, kAhead, launch, records);
   });
 }
 

@@ -1,6 +1,6 @@
 #include "channel_norm/planar_plan.h"
 
-#include "gpu/warp.cuh"
+#include "gpu/chunk_build.cuh"
 
 namespace lightop::gpu {
 namespace {
@@ -22,15 +22,16 @@ struct LineSplit {
   int64_t lanes() const { return padded(across * down); }
 };
 
-// The fewest lanes that sweep a line in at most `steps` steps.
-LineSplit split_line(int64_t planes, int64_t plane_chunks, int64_t steps) {
+// The fewest lanes that sweep a line in at most `steps` steps. With edges, a lane keeps to one plane.
+LineSplit split_line(int64_t planes, int64_t plane_chunks, int64_t steps, bool has_edges) {
   constexpr int kLanesPerCacheLine = 8;
   const int64_t down = ceil_div(planes, steps);
   const int64_t across = std::min(
-      padded(std::max<int64_t>(ceil_div(plane_chunks, steps), planes > 1 ? kLanesPerCacheLine : 1)), plane_chunks);
+      padded(std::max<int64_t>(ceil_div(plane_chunks, steps), planes > 1 || has_edges ? kLanesPerCacheLine : 1)),
+      plane_chunks);
   const LineSplit downwards{plane_chunks, down, ceil_div(planes, down), true};
   const LineSplit sideways{across, planes, ceil_div(plane_chunks, across), false};
-  return planes > 1 && downwards.lanes() <= sideways.lanes() ? downwards : sideways;
+  return planes > 1 && !has_edges && downwards.lanes() <= sideways.lanes() ? downwards : sideways;
 }
 
 int64_t set_threads(const ChannelShape& shape, const LineSplit& line) {
@@ -40,13 +41,15 @@ int64_t set_threads(const ChannelShape& shape, const LineSplit& line) {
 }  // namespace
 
 PlanarPlan::PlanarPlan(const ChannelShape& shape, int chunk_size, int tensors, bool reduces, const DeviceInfo& device)
-    : chunk_size(chunk_size), groups(shape.groups) {
-  const int64_t plane_chunks = shape.plane_size / chunk_size, kept_steps = kKeptChunks / tensors;
+    : chunk_size(chunk_size), has_edges(shape.plane_size % chunk_size != 0), groups(shape.groups) {
+  const int64_t plane_chunks = shape.plane_size / chunk_size;
+  // Single elements are never kept, and a thread needs as many to repay its setting up.
+  const int64_t kept_steps = (chunk_size == 1 ? kChunkSizes[0] : 1) * kKeptChunks / tensors;
   const int64_t filling_steps =
       ceil_div(shape.sets() * shape.set_size() / chunk_size, device.multiprocessors * kPlanarThreads);
   const int64_t usual_steps = std::min(filling_steps, kept_steps);
   const int largest_cluster = device.resident_clusters[kMaxClusterSize] > 0 ? kMaxClusterSize : 1;
-  auto split_for = [&](int64_t steps) { return split_line(shape.planes, plane_chunks, steps); };
+  auto split_for = [&](int64_t steps) { return split_line(shape.planes, plane_chunks, steps, has_edges); };
 
   // Few sets fill the GPU only if they are cut into parts, which is worth a second launch once they are long.
   const bool sets_are_few = shape.sets() * largest_cluster < device.multiprocessors;

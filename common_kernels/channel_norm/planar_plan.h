@@ -3,6 +3,9 @@
 // A thread keeps to one channel of one set, and so holds its parameters and sums in registers. Where it can, a block
 // or a cluster takes a whole set and keeps it in shared memory between its two sweeps, so that memory is read once.
 // Larger sets are cut into parts, and the sweeps are two launches.
+//
+// A plane that is no whole number of chunks is swept by the aligned chunks inside it, and its first few lanes add the
+// single elements at its edges.
 #pragma once
 
 #include "channel_norm/problem.h"
@@ -15,6 +18,11 @@ constexpr int kPlanarThreads = 512;  // at most, in a block
 constexpr int kPlanarBlocks = 2;     // of that size on a multiprocessor, at 64 registers
 
 struct PlanarPlan {
+  // Each element of an edge needs a lane.
+  static bool can_take(int64_t plane_size, int chunk_size) {
+    return plane_size % chunk_size == 0 || plane_size >= 2 * chunk_size * chunk_size;
+  }
+
   // Without `reduces`, nothing is gained by keeping a set together.
   PlanarPlan(const ChannelShape& shape, int chunk_size, int tensors, bool reduces, const DeviceInfo& device);
 
@@ -23,6 +31,7 @@ struct PlanarPlan {
   int most_steps() const { return whole_steps + (extra_lanes > 0); }
 
   int chunk_size;
+  bool has_edges;
   RowTeam team;
   Divisor parts, groups;
 

@@ -14,6 +14,7 @@ struct PlanarSweep {
   QueuePlan queue;
 };
 
+template <class E, bool kHasEdges>
 struct PlanarWalk {
   LIGHTOP_DEVICE PlanarWalk(const ChannelShape& shape, const PlanarPlan& plan, const PlanarSweep& sweep)
       : task(sweep.first_task + sweep.task_step * blockIdx.y) {
@@ -28,10 +29,30 @@ struct PlanarWalk {
     leads_segment = has_line && lane % kWarpSize == 0;
     partial_row = sample * ceil_div(int64_t{plan.line_lanes}, kWarpSize) + lane / kWarpSize;
 
-    const int64_t first = ((sample + plane) * shape.channels + channel) * shape.plane_size + chunk * plan.chunk_size;
-    const int steps = plan.whole_steps + ((plan.steps_down ? plane : chunk) < plan.extra_lanes);
-    strand = Strand<>{first, plan.stride, has_line && plane < plan.down ? steps : 0}.reversed(sweep.phases ==
-                                                                                              Phases::kApply);
+    const int64_t start = ((sample + plane) * shape.channels + channel) * shape.plane_size;
+    const bool has_plane = has_line && plane < plan.down;
+    int steps = plan.whole_steps + ((plan.steps_down ? plane : chunk) < plan.extra_lanes), head = 0;
+    if constexpr (kHasEdges) {
+      head = -start & (E::kSize - 1);
+      const int tail = (shape.plane_size - head) & (E::kSize - 1);
+      steps = plan.across.divide((shape.plane_size - head) / E::kSize - chunk + plan.across - 1).quotient;
+      const int64_t to_tail = shape.plane_size - tail;
+      edges = {start + chunk + (chunk < head ? 0 : to_tail), to_tail, has_plane ? (chunk < head) + (chunk < tail) : 0};
+    }
+    strand = Strand<>{start + head + chunk * E::kSize, plan.stride, has_plane ? steps : 0}.reversed(sweep.phases ==
+                                                                                                    Phases::kApply);
+  }
+
+  // Calls work(Elements{}, spot, inputs) for the queue's chunks, and then for the edges.
+  template <class Problem, class Queue, class Work>
+  LIGHTOP_DEVICE void sweep(const Problem& p, const QueuePlan& plan, Queue& queue, Work work) const {
+    queue.sweep([&](Spot<1> spot, const auto& inputs) { work(E{}, spot, inputs); });
+    if constexpr (kHasEdges) {
+      using Single = typename E::Single;
+      Single::template queue<1>(p, plan, edges).template sweep<2>([&](Spot<1> spot, const auto& inputs) {
+        work(Single{}, spot, inputs);
+      });
+    }
   }
 
   // Calls body(record) for this thread's share of the set's records.
@@ -43,12 +64,38 @@ struct PlanarWalk {
 
   int64_t task, set, channel, partial_row;
   bool is_recorder, leads_segment;
-  Strand<> strand;
+  Strand<> strand, edges;
 };
 
-template <int kSize>
-LIGHTOP_DEVICE Affine<kSize> affine_of(float2 statistics, float weight, float bias) {
-  return {filled<kSize>(statistics.x), filled<kSize>(statistics.y * weight), filled<kSize>(bias)};
+// The thread's one channel.
+struct ChannelAffine {
+  LIGHTOP_DEVICE ChannelAffine(float2 statistics, float weight, float bias)
+      : mean(statistics.x), gain(statistics.y * weight), bias(bias) {}
+
+  template <class E>
+  LIGHTOP_DEVICE Affine<E::kSize> for_chunks(E) const {
+    return {filled<E::kSize>(mean), filled<E::kSize>(gain), filled<E::kSize>(bias)};
+  }
+
+  float mean, gain, bias;
+};
+
+// Whole chunks are preferred to wider ones with edges.
+template <class Problem>
+int planar_chunk_size(const Problem& p) {
+  const int whole = widest_chunk(p.shape.plane_size, p), aligned = widest_chunk(kChunkSizes[0], p);
+  return whole == 1 && PlanarPlan::can_take(p.shape.plane_size, aligned) ? aligned : whole;
+}
+
+// Calls body(Elements{}, std::bool_constant<has_edges>{}).
+template <class Body>
+void with_planar_build(const ChannelNorm& p, const PlanarPlan& plan, Body body) {
+  with_elements(p, plan.chunk_size, [&](auto elements) {
+    if constexpr (decltype(elements)::kSize > 1) {
+      if (plan.has_edges) return body(elements, std::true_type{});
+    }
+    body(elements, std::false_type{});
+  });
 }
 
 template <class Problem>
@@ -59,7 +106,9 @@ PlanarPlan plan_planar(const Problem& p, int chunk_size, const Launch& launch) {
 // The most that `need(plan)` can be, whatever the addresses.
 template <class Problem, class Need>
 int64_t most_over_planar_plans(const Problem& p, const Launch& launch, Need need) {
-  return most_over_chunk_sizes(p.shape.plane_size, [&](int size) { return need(plan_planar(p, size, launch)); });
+  return most_over_chunk_sizes(kChunkSizes[0], [&](int size) -> int64_t {
+    return PlanarPlan::can_take(p.shape.plane_size, size) ? int64_t{need(plan_planar(p, size, launch))} : 0;
+  });
 }
 
 // Room for each part's record, if there is more than one part.

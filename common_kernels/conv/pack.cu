@@ -2,6 +2,8 @@
 #include "conv/problem.cuh"
 #include "generated/conv_pack_args.h"
 #include "gpu/launch.cuh"
+#include "permute/tile_plan.h"
+#include "runtime/axis_order.h"
 #include "runtime/divisor.h"
 
 namespace lightop::gpu {
@@ -35,6 +37,13 @@ void enqueue_packing(const Packing& p, const Launch& launch) {
   enqueue<pack_filter>(striding_grid(p.count, kThreads, launch), launch, p);
 }
 
+void enqueue_channels_last(const Tensor& weight, char* target, Launch& launch) {
+  constexpr int64_t kOrder = 0x1320;  // see runtime/axis_order.h
+  lightop_tensor rows{sizeof rows, target, weight.dtype(), 4, {}, {}};
+  for (int place = 0; place < rows.rank; ++place) rows.shape[place] = weight.size(axis_at(kOrder, place));
+  permute({weight, Tensor(&rows), kOrder}, launch);
+}
+
 }  // namespace
 
 bool has_filter_rows(const Filter& filter, const ConvShape& shape) {
@@ -51,6 +60,10 @@ const char* filter_rows(const ConvArgs& args, const ConvShape& shape, Launch& la
   Vector rows{Tensor()};
   rows.data = launch.take<char>(count * float_bytes(filter.dtype)), rows.stride = 1, rows.dtype = filter.dtype;
   if (launch.sizing()) return nullptr;
+  if (args.weight) {
+    enqueue_channels_last(args.weight, rows.data, launch);
+    return rows.data;
+  }
   enqueue_packing({filter, rows, count, shape.out_channels, Divisor(shape.kernel_h), Divisor(shape.kernel_w),
                    Divisor(shape.group_in_channels()), Divisor(1)},
                   launch);

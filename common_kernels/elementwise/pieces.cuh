@@ -69,6 +69,9 @@ class Pieces {
   }
   // `period` is the bias's width, or 1.
   static Pieces folded(int64_t elements, int64_t period, int blocks) {
+    // Without a bias a block has little to set up, and over a long run many short ones keep memory busier.
+    constexpr int kLongRun = 96, kManyBlocks = 1 << 20;
+    if (period == 1 && elements / (kChunkSizes[0] * kColumnThreads) > int64_t{kLongRun} * blocks) blocks = kManyBlocks;
     const int64_t width = std::lcm(period, kChunkSizes[0]), left_over = elements % width;
     return {{elements / width, width, Divisor(period), 0, true, blocks},
             {left_over / period, period, Divisor(period), elements - left_over, true, blocks}};

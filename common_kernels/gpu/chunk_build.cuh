@@ -48,6 +48,7 @@ struct ChunkBuild : DtypeBuild<kDtype> {
   static constexpr int kSize = kChunkSize;
   using Values = Chunk<kSize>;
   using Raw = RawChunk<kSize>;
+  using Single = ChunkBuild<kDtype, 1>;
 
   // Offsets are in elements. Loading and unpacking are apart so that several loads can be in flight at once.
   LIGHTOP_DEVICE static Raw load(const Matrix& matrix, int64_t offset) {

@@ -54,7 +54,7 @@ class ChunkQueue {
   }
 
   // Calls work(spot, raw_chunks) for each step.
-  template <class Work>
+  template <int kElementsInFlight = 8, class Work>
   LIGHTOP_DEVICE void sweep(Work work) {
     if constexpr (kCopies) {
       auto read = [&](int i) { return load_whole<kSize>(shared_at<char>(place(reading_, i)), dtype(i)); };
@@ -87,7 +87,7 @@ class ChunkQueue {
   }
 
  private:
-  static constexpr int kSize = Build::kSize, kInputs = kRequired + kHasOptional, kElementsInFlight = 8;
+  static constexpr int kSize = Build::kSize, kInputs = kRequired + kHasOptional;
   // An asynchronous copy moves at least four bytes, so single elements go through registers.
   static constexpr bool kCopies = kSize > 1;
 

@@ -29,9 +29,11 @@ ColumnPlan::ColumnPlan(ColumnShape shape, int chunk_size, int lanes, int64_t mos
 
 ColumnPlan plan_columns(ColumnShape shape, int chunk_size, int64_t blocks, int64_t most_parts) {
   const int64_t chunks = shape.batches * shape.width / chunk_size;
+  // Few rows widen the slabs only while those fill the GPU, because a block sets its columns up one after another.
+  const int64_t fewest_lanes = std::min(lanes_for_few_rows(shape.rows), ceil_div(chunks, blocks)) & ~1;
   // Equal slabs, which begin on whole memory sectors.
   auto with_lanes = [&](int64_t most_lanes) {
-    const int64_t slabs = ceil_div(chunks, std::max(most_lanes, lanes_for_few_rows(shape.rows) & ~1));
+    const int64_t slabs = ceil_div(chunks, std::max(most_lanes, fewest_lanes));
     const int lanes = slabs == 1 ? chunks : round_up(ceil_div(chunks, slabs), 2);
     return ColumnPlan(shape, chunk_size, lanes, std::min(blocks / slabs, most_parts));
   };

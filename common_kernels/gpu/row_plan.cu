@@ -60,7 +60,7 @@ int64_t estimated_cost(const RowPlan& plan, RowTraffic traffic) {
   // One warp's worth of slots goes to stalls, however many warps there are.
   int step = (warps + 1) * (plan.share.elements * kPerElement + kPerRow + exchange) + kReductionLatency / plan.groups;
   // Short misaligned runs waste much of each sector that they touch.
-  if (plan.ragged() && plan.group_threads < kLanesPerLine) step += step / 2;
+  if (!traffic.is_issue_bound && plan.ragged() && plan.group_threads < kLanesPerLine) step += step / 2;
   return int64_t{plan.whole_steps + (plan.extra_rows > 0)} * step +
          (traffic.parameters ? warps * plan.share.elements * kSetUpPerElement : 0);
 }

@@ -68,7 +68,8 @@ struct RowTraffic {
   // What a stage of the prefetch ring holds for each row.
   int tensors;
   bool scalars;
-  bool parameters = true;  // that each thread loads first, for its columns
+  bool parameters = true;       // that each thread loads first, for its columns
+  bool is_issue_bound = false;  // so much that idle lanes cost more than wasted sectors
 };
 
 // The plan that should be fastest, with any of the shares. Nothing, if such rows do not fit on this device.

@@ -26,8 +26,10 @@ struct LogitRows {
     // Every lane repeats the row's set-up, so where it only reads, and rows are plenty, it takes several batches.
     // Writing needs the longer runs of more lanes.
     constexpr int64_t kPlentyOfLanes = 1 << 18;
-    const int64_t chunks = ceil_div(tensor.width() * float_bytes(tensor.dtype()), 16);
-    for (; lanes < kWarpSize; lanes *= 2) {
+    // A row that begins within a chunk touches one more.
+    const int64_t bytes = tensor.width() * float_bytes(tensor.dtype()),
+                  chunks = ceil_div(bytes, 16) + (bytes % 16 != 0);
+    for (lanes = chunks > 4 * kChunksAtOnce ? 4 : 2; lanes < kWarpSize; lanes *= 2) {
       const int most_batches = use == kRead && rows * lanes >= kPlentyOfLanes ? 4 : 1;
       if (chunks <= lanes * kChunksAtOnce * most_batches && other_items <= lanes * kChunksAtOnce) break;
     }
@@ -50,7 +52,7 @@ struct LogitRows {
 
   StridedRows logits;
   int64_t dense_bytes, rows;
-  int classes, lanes = 2;
+  int classes, lanes;
 };
 
 template <Dtype kDtype>

@@ -7,6 +7,7 @@
 
 #include "permute/strided_copy.h"
 #include "runtime/divisor.h"
+#include "runtime/launch.h"
 
 namespace lightop::gpu {
 
@@ -55,5 +56,8 @@ struct TilePlan {
   int rank = 0;
   Axis axes[StridedCopy::kMaxAxes];
 };
+
+// It reads only the shape of y, which is dense.
+void permute(const PermuteArgs& args, Launch& launch);
 
 }  // namespace lightop::gpu

@@ -18,6 +18,7 @@ bool try_resident(const Problem& p, Matrices activations, RowTraffic traffic, co
   const int share_count =
       mixed ? 1 : softmax_share_count(p.builds_logits(), needs_cluster && std::is_same_v<Problem, SoftmaxForward>);
   traffic.parameters = false;
+  traffic.is_issue_bound = p.attention.dropout.active;
   const auto plan = plan_rows(p.rows, p.width, shares, share_count, traffic, device_of(launch));
   if (!can_stay_resident(plan, activations, p.attention.dropout.active ? &p.attention.global : nullptr)) return false;
   with_resident_dtype(activations, [&](auto dtype) { enqueue_resident<dtype()>(p, *plan, launch); });

@@ -63,18 +63,20 @@ class RowLogits {
   }
 
   // Elements outside the set become minus infinity too.
-  LIGHTOP_DEVICE void build(Int column, ElementSet elements, const HiddenKeys<kSize>& flags, Chunk<kSize>& z) const {
+  LIGHTOP_DEVICE void build(Int column, ElementSet elements, HiddenKeys<kSize> flags, Chunk<kSize>& z) const {
     if (attention_.bias) {
       const Chunk<kSize> bias = unpack(load_bias(column, elements), attention_.bias.dtype);
       unrolled<kSize>([&](int i) { z[i] = fmaf(z[i], attention_.scale, bias[i]); });
     } else {
       unrolled<kSize>([&](int i) { z[i] = __fmul_rn(z[i], attention_.scale); });
     }
+    if (attention_.causality.active) elements &= elements_within<kSize>(column, visible_);
     if (attention_.masked_out) {
+      // A multiplication spreads four bits over four bytes, so one pass hides all that must be.
+      unrolled<kSize / 4>([&](int i) { flags.words[i] |= (~elements >> 4 * i & 15) * 0x00204081 & 0x01010101; });
       unrolled<kSize>([&](int i) { z[i] = flags.words[i / 4] & 0xFFu << 8 * (i % 4) ? -INFINITY : z[i]; });
-    }
-    if (elements != kAllElements<kSize> || column + kSize > visible_) {
-      keep_only(elements & elements_within<kSize>(column, visible_), z, -INFINITY);
+    } else if (elements != kAllElements<kSize>) {
+      keep_only(elements, z, -INFINITY);
     }
   }
 

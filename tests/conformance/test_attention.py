@@ -215,9 +215,12 @@ def test_large_shapes(device_kernels, shape, dtype, options):
 
 
 @pytest.mark.parametrize("depth", [32, 128])
-@pytest.mark.parametrize(("axes", "keys"), [("1HQK", 136), ("BHQK", 136), ("BHQK", 75), ("B11K", 75)])
-def test_gradients_that_follow_from_the_stored_logits(eager, axes, keys, depth):
+@pytest.mark.parametrize(
+    ("axes", "lengths"),
+    [("1HQK", (75, 136)), ("BHQK", (75, 136)), ("BHQK", (64, 160)), ("BHQK", (75, 75)), ("B11K", (75, 75))],
+)
+def test_gradients_that_follow_from_the_stored_logits(eager, axes, lengths, depth):
     """With a trainable bias and no relative one, the GPU makes q's gradient from the bias's."""
-    call = case((2, 2, 75, keys, depth), kv_heads=1, bias=axes, causal=True, p=0.2)
-    for wanted in (call.wanted, ("q", "bias")):
+    call = case((2, 2, *lengths, depth), kv_heads=1, bias=axes, causal=True, p=0.2)
+    for wanted in (call.wanted, ("q", "bias"), ("k", "bias")):
         check(eager, replace(call, wanted=wanted))

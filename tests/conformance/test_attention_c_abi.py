@@ -29,6 +29,10 @@ def test_misaligned_outputs(c_abi, packed):
     check(c_abi, case((2, 2, 24, 24, 32), "float16", packed=packed, **EVERYTHING), misalign_outputs=True)
 
 
+def test_a_misaligned_gradient_of_a_whole_bias(c_abi):
+    check(c_abi, case((2, 2, 32, 32, 32), "float16", bias="BHQK"), misalign_outputs=True)
+
+
 def test_negative_strides(c_abi):
     call = case((2, 2, 19, 24, 32), **EVERYTHING)
     check(c_abi, call.with_tensors(**{name: array.laid_out("reversed") for name, array in call.tensors.items()}))
