@@ -11,7 +11,7 @@ from ..._source_digest import objection_to_code
 from .. import functional
 from .._backend import Tensor, autocast_operand_dtype
 from .._stock_attention import device
-from ..functional._attention import _fusing_pays
+from ..functional._attention import fusing_pays
 from . import parts
 from .payoff import has_kernels, pays
 from .steps import Steps
@@ -43,7 +43,7 @@ def _attention_pays(layer: Any, query: Tensor, key: Tensor, value: Tensor) -> bo
     if not batch == key_batch == value.shape[0]:
         return False  # the stock matmul broadcasts the batch
     dtype = autocast_operand_dtype("matmul", query) or query.dtype
-    return _fusing_pays("attention_bshd", layer.head_dim, dtype, device(query))
+    return fusing_pays("attention_bshd", layer.head_dim, dtype, device(query))
 
 
 class _Sublayers(Steps):
