@@ -1,32 +1,23 @@
 """OneFlow's own convolution and activations, and what decides whether a call uses them."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import oneflow as flow
 import oneflow.nn.functional as F
 
 from .._conv_options import ConvAttributes
 from .._stock_activations import stock_activations
+from . import _tracing
 from ._backend import Tensor, placed_like, wants_gradient
 from ._views import viewable, with_viewable_gradient
-
-Function = TypeVar("Function")
 
 ACTIVATIONS = stock_activations(F) | {"relu6": lambda x, _: F.hardtanh(x, 0.0, 6.0)}
 
 
-def constant_in_graphs(function: Function) -> Function:
-    return function
-
-
-def _device(tensor: Tensor) -> str:
-    return str(tensor.placement.type if tensor.is_global else tensor.device)
-
-
 def describe(tensors: Sequence[Tensor | None], attrs: ConvAttributes) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """Each tensor's (shape, dtype, device), and the attributes."""
-    return tuple([None if t is None else (tuple(t.shape), t.dtype, _device(t)) for t in tensors]), attrs
+    return _tracing.describe(tensors), attrs
 
 
 def may_need_gradient(tensors: Sequence[Tensor | None]) -> bool:
@@ -34,7 +25,7 @@ def may_need_gradient(tensors: Sequence[Tensor | None]) -> bool:
 
 
 def computes_in_16_bits(x: Tensor) -> bool:
-    return not _device(x).startswith("cpu")
+    return not _tracing.device(x).startswith("cpu")
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, attrs: ConvAttributes) -> Tensor:

@@ -1,16 +1,15 @@
 """Paddle's own convolution and activations, and what decides whether a call uses them."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import paddle
 import paddle.nn.functional as F
 
 from .._conv_options import ConvAttributes
 from .._stock_activations import stock_activations
+from . import _tracing
 from ._backend import Tensor
-
-Function = TypeVar("Function")
 
 ACTIVATIONS = stock_activations(F) | {
     "gelu_tanh": lambda x, _: F.gelu(x, approximate=True),
@@ -18,17 +17,9 @@ ACTIVATIONS = stock_activations(F) | {
 }
 
 
-def constant_in_graphs(function: Function) -> Function:
-    return function
-
-
-def _device(tensor: Tensor) -> str:
-    return str(tensor.place if paddle.in_dynamic_mode() else paddle.get_device())
-
-
 def describe(tensors: Sequence[Tensor | None], attrs: ConvAttributes) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """Each tensor's (shape, dtype, device), and the attributes."""
-    return tuple([None if t is None else (tuple(t.shape), t.dtype, _device(t)) for t in tensors]), attrs
+    return _tracing.describe(tensors), attrs
 
 
 def may_need_gradient(tensors: Sequence[Tensor | None]) -> bool:
@@ -38,7 +29,7 @@ def may_need_gradient(tensors: Sequence[Tensor | None]) -> bool:
 
 
 def computes_in_16_bits(x: Tensor) -> bool:
-    return "cpu" not in _device(x)
+    return "cpu" not in _tracing.device(x)
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, attrs: ConvAttributes) -> Tensor:

@@ -73,8 +73,3 @@ def reshaped_like(rows: Tensor, x: Tensor) -> Tensor:
     """A matrix, with the leading axes of `x` in place of its first."""
     leading = [extent if extent >= 0 else paddle.shape(x)[axis] for axis, extent in enumerate(x.shape[:-1])]
     return rows.reshape([*leading, rows.shape[-1]])
-
-
-def extents(tensor: Tensor) -> list[Any]:
-    """Those that a program does not know yet are tensors."""
-    return [extent if extent >= 0 else paddle.shape(tensor)[axis] for axis, extent in enumerate(tensor.shape)]

@@ -16,7 +16,7 @@ from .._argument_types import check_argument_types
 from .._ops import OPS
 from . import _backend, _fake
 from ._dtensor_plan import SUMMED, UNSPLIT, Layout, Mesh, Result, plan_einsum, plan_op
-from ._stock_attention import constant
+from ._tracing import constant
 
 _SHARDABLE = [op for op in OPS.values() if op.shardable or op.reordering]
 _fake.register("lightop_shard", _SHARDABLE)

@@ -10,7 +10,7 @@ from .._einsum.axes import bind
 from .._einsum.equation import parse
 from .._ops import OPS
 from ._backend import list_splits
-from ._stock_conv import constant_in_graphs
+from ._tracing import constant_in_graphs
 
 # In place of a tensor's axis, where a dimension of the mesh splits none.
 UNSPLIT, SUMMED = -1, -2

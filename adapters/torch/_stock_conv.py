@@ -1,7 +1,7 @@
 """PyTorch's own convolution and activations, and what decides whether a call uses them. torch.compile traces it."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,16 +12,8 @@ from .._conv_options import OP, ConvAttributes
 from .._stock_activations import stock_activations
 from ._backend import any_distributed, wants_gradient
 
-Function = TypeVar("Function")
-
 ACTIVATIONS = stock_activations(F)
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
-
-
-def constant_in_graphs(function: Function) -> Function:
-    """What torch.compiler.assume_constant_result does, without the second that it takes to import the compiler."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 def describe(tensors: Sequence[Tensor | None], attrs: ConvAttributes) -> tuple[tuple[Any, ...], tuple[Any, ...]]:

@@ -12,8 +12,8 @@ from ..._named_options import choose
 from ..._ops import OPS
 from ..._ops.attention import LAYOUTS, PACKED_LAYOUTS
 from .. import _stock_attention as stock
+from .. import _tracing as tracing
 from .._backend import Tensor, call, is_tensor
-from .._stock_conv import constant_in_graphs
 from ._autocast import as_matmul_operands
 from ._composed_attention import composed_attention
 from ._dropout import mask_arguments
@@ -82,7 +82,7 @@ def fused_self_attention(
         raise ValueError(
             f"lightop.{name}: the last axis of qkv must be a multiple of 3 * num_heads, {3 * heads}, got {qkv.shape[2]}"
         )
-    outer, inner, width = stock.extents(qkv)
+    outer, inner, width = tracing.extents(qkv)
     by_head = stock.viewable(qkv).reshape([outer, inner, heads, width // heads])
     y = _attend(op, layout, (by_head,), extras, options)
     return stock.with_viewable_gradient(y.reshape([outer, inner, width // 3]))
@@ -122,15 +122,15 @@ def _attend(
 ) -> Tensor:
     operands = tuple(as_matmul_operands(operands))
     first, tensors = operands[0], (*operands, *extras)
-    width = stock.constant(first.shape[3]) if len(first.shape) == 4 else 0
-    fuses = fusing_pays(op, width, first.dtype, stock.device(first)) or not stock.can_compose(tensors)
-    if fuses or not _is_composable(op, stock.describe(tensors)):
+    width = tracing.constant(first.shape[3]) if len(first.shape) == 4 else 0
+    fuses = fusing_pays(op, width, first.dtype, tracing.device(first)) or not stock.can_compose(tensors)
+    if fuses or not _is_composable(op, tracing.describe(tensors)):
         y: Tensor = call(op, *tensors, *options)[0]
         return y
     return composed_attention(layout, operands, extras, options)
 
 
-@constant_in_graphs
+@tracing.constant_in_graphs
 def fusing_pays(op: str, width: int, dtype: Any, device: Any) -> bool:
     return _ask_teller(op, width, dtype, device)
 
@@ -144,7 +144,7 @@ def _ask_teller(op: str, width: int, dtype: Any, device: Any) -> bool:
     return bool(verdict.profitable or not verdict.supported)
 
 
-@constant_in_graphs
+@tracing.constant_in_graphs
 def _is_composable(op: str, tensors: tuple[Any, ...]) -> bool:
     """Checks a call's tensors, given each one's (shape, dtype, device). Frameworks refuse most empty operands."""
     types = [tensor and _core.TensorType(tensor[0], _core.dtype_name(tensor[1])) for tensor in tensors]

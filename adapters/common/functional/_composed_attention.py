@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from .. import _stock_attention as stock
+from .. import _tracing as tracing
 from .._backend import FLOAT32, Tensor, call, cast
 
 
@@ -20,8 +21,8 @@ def composed_attention(
     p, fixed_seed, scale, has_scale, causal = options
     wide = [stock.permuted(_widened(tensor), [layout.index(axis) for axis in "BHSD"]) for tensor in operands]
     q, k, v = wide if len(wide) == 3 else wide[0].chunk(3, 3)
-    batch, heads, queries, depth = stock.extents(q)
-    _, kv_heads, keys, _ = stock.extents(k)
+    batch, heads, queries, depth = tracing.extents(q)
+    _, kv_heads, keys, _ = tracing.extents(k)
     k, v = k.reshape([batch, kv_heads, keys, depth]), v.reshape([batch, kv_heads, keys, depth])
     # The heads that share k and v are stacked, so that those need not be repeated.
     stacked = [batch, kv_heads, heads // kv_heads * queries]
@@ -30,7 +31,7 @@ def composed_attention(
         by_position = _by_position(_widened(relative_bias), heads, queries, keys)
         bias = by_position if bias is None else by_position + cast(bias, FLOAT32)
 
-    scale = scale if has_scale else stock.constant(q.shape[3]) ** -0.5
+    scale = scale if has_scale else tracing.constant(q.shape[3]) ** -0.5
     if p == 0:
         weights = call("scale_mask_softmax_dropout_eval", scores, masked_out, bias, scale, causal, None)[0]
     else:

@@ -11,6 +11,7 @@ from ..._argument_types import type_error
 from ..._conv_options import OP, ConvAttributes, conv_attributes
 from ..._ops import OPS
 from .. import _stock_conv as stock
+from .. import _tracing as tracing
 from .._backend import (
     FLOAT32,
     FLOATS,
@@ -80,7 +81,7 @@ def _autocast(tensor: Any, dtype: Dtype) -> Any:
     return cast(tensor, dtype) if tensor is not None and tensor.dtype in FLOATS else tensor
 
 
-@stock.constant_in_graphs
+@tracing.constant_in_graphs
 def _plan(tensors: tuple[Any, ...], attrs: tuple[Any, ...]) -> tuple[bool, tuple[int, ...] | None]:
     """Checks a call, given each tensor's (shape, dtype, device).
 

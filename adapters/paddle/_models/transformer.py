@@ -10,7 +10,7 @@ from ..._layer_swap import Swap, become, qualified_name
 from ..._source_digest import objection_to_code
 from .. import functional
 from .._backend import Tensor, autocast_operand_dtype
-from .._stock_attention import device
+from .._tracing import device
 from ..functional._attention import fusing_pays
 from . import parts
 from .payoff import has_kernels, pays
