@@ -10,7 +10,8 @@ from typing import Any
 
 from .. import _stock_attention as stock
 from .. import _tracing as tracing
-from .._backend import FLOAT32, Tensor, call, cast
+from .._backend import FLOAT32, Tensor, cast
+from ._softmax import softmax_of_scores
 
 
 def composed_attention(
@@ -32,11 +33,7 @@ def composed_attention(
         bias = by_position if bias is None else by_position + cast(bias, FLOAT32)
 
     scale = scale if has_scale else tracing.constant(q.shape[3]) ** -0.5
-    if p == 0:
-        weights = call("scale_mask_softmax_dropout_eval", scores, masked_out, bias, scale, causal, None)[0]
-    else:
-        mask = seed, p, fixed_seed
-        weights = call("scale_mask_softmax_dropout", scores, masked_out, bias, *mask, scale, causal, None)[0]
+    weights = softmax_of_scores(scores, masked_out, bias, (seed, p, fixed_seed), scale, causal)
     y = stock.matmul(weights.reshape([*stacked, keys]), v).reshape([batch, heads, queries, depth])
     y = cast(stock.permuted(y, ["BHSD".index(axis) for axis in layout]), operands[0].dtype)
     return stock.with_viewable_gradient(y.contiguous())

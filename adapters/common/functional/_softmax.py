@@ -37,8 +37,21 @@ def scale_mask_softmax_dropout(
     last query up with the last key. A row with no kept key is zeros.
     """
     out_dtype = autocast_dtype("softmax", x, bias) if out_dtype is None else out_dtype
-    seed_tensor, p, fixed_seed = mask_arguments("scale_mask_softmax_dropout", x, p, training, seed)
+    mask = mask_arguments("scale_mask_softmax_dropout", x, p, training, seed)
+    return softmax_of_scores(x, masked_out, bias, mask, scale, causal, out_dtype)
+
+
+def softmax_of_scores(
+    x: Tensor,
+    masked_out: Tensor | None,
+    bias: Tensor | None,
+    mask: tuple[Tensor | None, float, int],
+    scale: float,
+    causal: bool,
+    out_dtype: Dtype | None = None,
+) -> Tensor:
+    """`mask` is as `mask_arguments` gives it. Without dropout, another op keeps less for backward."""
+    _, p, _ = mask
     if p == 0:
         return call("scale_mask_softmax_dropout_eval", x, masked_out, bias, scale, causal, out_dtype)[0]
-    mask = seed_tensor, p, fixed_seed
     return call("scale_mask_softmax_dropout", x, masked_out, bias, *mask, scale, causal, out_dtype)[0]
