@@ -6,7 +6,6 @@ The position bias is trainable: either dense, [1, H, S, S], or relative, [H, 2S 
 import argparse
 import functools
 import math
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from torch.nn import functional
 
 import lightop.torch
 from lightop._bench import report, runner
-from lightop._bench.host import Host, Step
+from lightop._bench.host import Host
 from lightop._table import aligned
 
 # From q, k and v as [B, S, H, D], the bias and the drop probability.
@@ -24,7 +23,7 @@ Attention = Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]
 
 SHAPES = ("8x12x512x64", "8x12x1024x64", "8x12x2048x64")
 P = 0.1
-WALL_REPEATS = 5
+WALL_REPEATS = 5  # few, since GPU time is what is compared
 
 
 def fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, p: float) -> Tensor:
@@ -53,17 +52,6 @@ def results(attention: Attention, leaves: list[Tensor], incoming: Tensor, p: flo
     return y.detach(), *torch.autograd.grad(y, leaves, incoming)
 
 
-def wall_seconds(host: Host, step: Step) -> float:
-    """Brief, since GPU time is what is compared. It also warms the step up for capture."""
-    step()
-    host.synchronize()
-    started = time.perf_counter()
-    for _ in range(WALL_REPEATS):
-        step()
-    host.synchronize()
-    return (time.perf_counter() - started) / WALL_REPEATS
-
-
 def compare(host: Host, shape: str, relative: bool, with_compile: bool) -> list[runner.Row]:
     """The error is measured without dropout, against the formula in float32. That would need a second compilation."""
     batch, heads, length, depth = map(int, shape.split("x"))
@@ -85,7 +73,8 @@ def compare(host: Host, shape: str, relative: bool, with_compile: bool) -> list[
             pairs = zip(results(attention, leaves, incoming, 0.0), exact, strict=True)
             error = torch.stack([(got - want).abs().max() / want.abs().max() for got, want in pairs]).max().item()
         step = functools.partial(results, attention, leaves, incoming, P)
-        wall = wall_seconds(host, step)
+        step()  # warms it up, for capture too
+        wall = host.mean_seconds(step, WALL_REPEATS)
         rows.append(runner.make_row(host, op, shape, "bfloat16", name, host.gpu_seconds(step), wall, floor, error))
     return rows
 

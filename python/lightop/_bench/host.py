@@ -168,19 +168,19 @@ class Host:
             return functools.partial(workload.formula, Composed(self)) if is_rms_norm else None
         raise ValueError(f"there is no peer {name!r} on {self.framework}")
 
+    def mean_seconds(self, step: Step, repeats: int) -> float:
+        """By the wall clock, over calls back to back."""
+        self.synchronize()
+        started = time.perf_counter()
+        for _ in range(repeats):
+            step()
+        self.synchronize()
+        return (time.perf_counter() - started) / repeats
+
     def wall_seconds(self, steps: Sequence[Step]) -> list[float]:
         """Each step's median. The steps take turns, so that a noisy spell costs them all alike."""
-
-        def timed(step: Step, repeats: int) -> float:
-            self.synchronize()
-            started = time.perf_counter()
-            for _ in range(repeats):
-                step()
-            self.synchronize()
-            return (time.perf_counter() - started) / repeats
-
-        repeats = [max(2, round(_ROUND_SECONDS / min(timed(step, 1) for _ in range(3)))) for step in steps]
-        rounds = [list(map(timed, steps, repeats)) for _ in range(_ROUNDS)]
+        repeats = [max(2, round(_ROUND_SECONDS / min(self.mean_seconds(step, 1) for _ in range(3)))) for step in steps]
+        rounds = [list(map(self.mean_seconds, steps, repeats)) for _ in range(_ROUNDS)]
         return [statistics.median(column) for column in zip(*rounds, strict=True)]
 
     def copier(self, source: Any) -> Step:
