@@ -11,8 +11,8 @@ from diffusers.models.transformers.transformer_temporal import TransformerSpatio
 from torch.testing import assert_close
 
 import lightop.torch as ops
+from harness.layout_copies import layout_copies
 from harness.models import Family, FamilyChecks, assert_same_results, report_of
-from lightop._bench.layout_copies import layout_copies
 
 
 @pytest.fixture(autouse=True)
