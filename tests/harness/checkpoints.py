@@ -1,8 +1,8 @@
-"""Random quantised experts, and their tensors as each checkpoint format stores them."""
-
-from dataclasses import dataclass
+"""Quantised experts as each checkpoint format stores them."""
 
 import numpy as np
+
+from .quantized import Kind, Weights
 
 AWQ_COLUMNS = (0, 2, 4, 6, 1, 3, 5, 7)  # of each word, from its low bits up
 
@@ -25,34 +25,21 @@ def on_device(driver, array, dtype=None):
     return tensor.to(getattr(driver.library, dtype)) if dtype else tensor
 
 
-@dataclass
-class Experts:
-    bits: int
-    values: np.ndarray  # [E, N, K], signed
-    scale: np.ndarray  # [E, N, groups], exact in every float dtype
-    zeros: np.ndarray
-    g_idx: np.ndarray  # [E, K]
+class Experts(Weights):
+    """Weights that every format can store: the scales are exact in each float dtype, and the zeros fit a field."""
 
     @staticmethod
     def random(shape, bits=4, group=None, asymmetric=False, shuffled=False, seed=0):
-        rng, (experts, outs, ins), half = np.random.default_rng(seed), shape, 1 << (bits - 1)
-        g_idx = np.tile(np.arange(ins, dtype=np.int32) // (group or ins), (experts, 1))
-        per_group = experts, outs, g_idx.max() + 1
-        return Experts(
-            bits,
-            rng.integers(-half, half, shape, np.int8),
-            np.float32(rng.integers(32, 128, per_group) / (512 * half)),
-            rng.integers(-half, half, per_group, np.int8) * np.int8(asymmetric),
-            rng.permuted(g_idx, axis=1) if shuffled else g_idx,
-        )
+        rng, kind = np.random.default_rng(seed), Kind(bits, group or 0, asymmetric, shuffled)
 
-    def dequantized(self):
-        scale, zeros = (np.take_along_axis(each, self.g_idx[:, None], 2) for each in (self.scale, self.zeros))
-        return (self.values.astype(np.float64) - zeros) * scale
+        def scales(extents):
+            return np.float32(rng.integers(32, 128, extents) / (512 * kind.half))
+
+        return Experts.drawn(rng, shape, kind, scales, zero_range=(-kind.half, kind.half))
 
     def stored(self, format="plain"):
         """The tensors that pack_experts takes."""
-        bits, half = self.bits, 1 << (self.bits - 1)
+        bits, half = self.kind.bits, self.kind.half
         values, zeros = self.values.astype(np.int64) + half, self.zeros.astype(np.int64) + half
         is_shuffled = (np.diff(self.g_idx) < 0).any()
         tensors = {"g_idx": self.g_idx} if is_shuffled or format.startswith("gptq") else {}
@@ -62,18 +49,18 @@ class Experts:
             )
             return (
                 tensors
-                | {"weight": weight, "scale": self.scale}
+                | {"weight": weight, "scale": self.scales}
                 | ({"zero_point": zero_point} if self.zeros.any() else {})
             )
         order = AWQ_COLUMNS if format == "awq" else None
         weight = words(values, bits, 1 if format == "awq" else 2, order)
         zero_point = words((zeros - (format == "gptq")) % (2 * half), bits, 1, order)
-        turned = {"weight": weight, "scale": self.scale, "zero_point": zero_point}
+        turned = {"weight": weight, "scale": self.scales, "zero_point": zero_point}
         return tensors | {name: array.swapaxes(1, 2) for name, array in turned.items()}
 
     def packed(self, driver, format="plain", scale_dtype="float32", **options):
         """An option may stand in for a tensor, as an array or as anything else."""
-        arguments = {"bits": self.bits, "format": format} | self.stored(format) | options
+        arguments = {"bits": self.kind.bits, "format": format} | self.stored(format) | options
         for name, each in arguments.items():
             if isinstance(each, np.ndarray):
                 arguments[name] = on_device(driver, each, scale_dtype if name == "scale" else None)

@@ -21,6 +21,10 @@ class Kind(NamedTuple):
     shuffled: bool = False
     scale_dtype: str = "float32"
 
+    @property
+    def half(self):
+        return 1 << (self.bits - 1)
+
 
 @dataclass(frozen=True, eq=False)
 class Weights:
@@ -35,15 +39,24 @@ class Weights:
     @staticmethod
     def random(rng, shape, kind):
         """Of a size that keeps the deviation of a row that they multiply."""
-        (experts, channels, depth), half = shape, 1 << (kind.bits - 1)
-        g_idx = np.tile(np.arange(depth) // (kind.group or depth), (experts, 1))
+
+        def scales(extents):
+            sizes = rng.uniform(1, 3, extents) * rng.choice([-1, 1, 1, 1], extents)
+            return round_to(sizes / (kind.half * math.sqrt(shape[2])), kind.scale_dtype)
+
+        return Weights.drawn(rng, shape, kind, scales, zero_range=(-8, 9))  # GPTQ's reach 8
+
+    @classmethod
+    def drawn(cls, rng, shape, kind, draw_scales, zero_range):
+        experts, channels, depth = shape
+        g_idx = np.tile(np.arange(depth, dtype=np.int32) // (kind.group or depth), (experts, 1))
         per_group = experts, channels, math.ceil(depth / (kind.group or depth))
-        scales = rng.uniform(1, 3, per_group) * rng.choice([-1, 1, 1, 1], per_group) / (half * math.sqrt(depth))
-        return Weights(
+        scales = draw_scales(per_group)
+        return cls(
             kind,
-            rng.integers(-half, half, shape, np.int8),
-            round_to(scales, kind.scale_dtype),
-            rng.integers(-8, 9, per_group, np.int8) * np.int8(kind.has_zeros),  # GPTQ's reach 8
+            rng.integers(-kind.half, kind.half, shape, np.int8),
+            scales,
+            rng.integers(*zero_range, per_group, np.int8) * np.int8(kind.has_zeros),
             rng.permuted(g_idx, axis=1) if kind.shuffled else g_idx,
         )
 
@@ -53,6 +66,11 @@ class Weights:
             return np.subtract(self.values[expert], self.zeros[expert], dtype=np.float64), self.scales[expert, :, 0]
         groups = self.g_idx[expert]
         return (self.values[expert] - self.zeros[expert].take(groups, 1)) * self.scales[expert].take(groups, 1), 1.0
+
+    def dequantized(self):
+        """Float64 [experts, channels, depth]."""
+        scales, zeros = (np.take_along_axis(each, self.g_idx[:, None], 2) for each in (self.scales, self.zeros))
+        return (self.values.astype(np.float64) - zeros) * scales
 
     @functools.cached_property
     def _lowered(self):
