@@ -107,21 +107,26 @@ def test_an_accepted_call_has_the_c_abis_bits(framework, problem):
 @settings(max_examples=60)
 @given(data=st.data())
 def test_whatever_the_teller_accepts_runs_and_is_right(eager, data):
-    problem, variant = data.draw(CONV.shape_strategy, "problem"), data.draw(st.sampled_from(CONV.variants))
-    dtype = data.draw(st.just(fused_dtype(eager)) | st.sampled_from(FLOATS), "dtype")
-    without = data.draw(st.sets(st.sampled_from(CONV.optional)), "without")
+    problem, variant = data.draw(CONV.shape_strategy, label="problem"), data.draw(st.sampled_from(CONV.variants))
+    dtype = data.draw(st.just(fused_dtype(eager)) | st.sampled_from(FLOATS), label="dtype")
+    without = data.draw(st.sets(st.sampled_from(CONV.optional)), label="without")
     case = CONV.case(problem, dtype, without=without, **variant)
     assume(verdict(eager, case).supported)
     layouts = st.just("dense") | st.sampled_from(LAYOUTS)
-    check(eager, case.with_tensors(**{n: array.laid_out(data.draw(layouts, n)) for n, array in case.tensors.items()}))
+    check(
+        eager,
+        case.with_tensors(**{n: array.laid_out(data.draw(layouts, label=n)) for n, array in case.tensors.items()}),
+    )
 
 
 @settings(max_examples=30)
 @given(data=st.data())
 def test_random_calls(eager, data):
-    options = data.draw(st.sampled_from(CONV.forms), "form") | data.draw(st.sampled_from(CONV.variants), "options")
+    options = data.draw(st.sampled_from(CONV.forms), label="form") | data.draw(
+        st.sampled_from(CONV.variants), label="options"
+    )
     dtypes = data.draw(st.dictionaries(st.sampled_from(["x", "weight", *CONV.optional]), st.sampled_from(FLOATS)))
-    check(eager, CONV.case(data.draw(CONV.shape_strategy, "problem"), "float32", dtypes, **options))
+    check(eager, CONV.case(data.draw(CONV.shape_strategy, label="problem"), "float32", dtypes, **options))
 
 
 @pytest.mark.parametrize("third", range(3))

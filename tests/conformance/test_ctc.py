@@ -89,4 +89,4 @@ def test_long_sequences(eager, batch):
 @given(data=st.data())
 def test_random_calls(eager, data):
     batch = data.draw(st.builds(Batch, st.integers(1, 5), st.integers(1, 40), st.integers(0, 20), st.integers(2, 70)))
-    check(eager, drawn_case(data, CTC, batch, zero_infinity=data.draw(st.booleans(), "zero_infinity")))
+    check(eager, drawn_case(data, CTC, batch, zero_infinity=data.draw(st.booleans(), label="zero_infinity")))

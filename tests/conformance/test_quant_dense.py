@@ -135,8 +135,8 @@ def test_a_scale_or_bias_that_is_not_finite_stays_in_its_row_or_column(eager):
 def test_random_calls(eager, data):
     dtypes, layouts = st.sampled_from(FLOATS), st.none() | st.sampled_from(LAYOUTS)
     depths = st.integers(0, 70) | st.builds(lambda n, d: 64 * n + d, st.integers(1, 9), st.integers(-1, 1))
-    problem = data.draw(st.builds(Product, st.integers(0, 40), depths, st.integers(0, 140)), "problem")
-    options = data.draw(st.tuples(dtypes, dtypes, st.none() | dtypes), "dtypes")
+    problem = data.draw(st.builds(Product, st.integers(0, 40), depths, st.integers(0, 140)), label="problem")
+    options = data.draw(st.tuples(dtypes, dtypes, st.none() | dtypes), label="dtypes")
     for case in (dense_case(problem, *options), quantize_case(problem[:2], options[0])):
-        tensors = {name: a.laid_out(data.draw(layouts, name) or a.layout) for name, a in case.tensors.items()}
+        tensors = {name: a.laid_out(data.draw(layouts, label=name) or a.layout) for name, a in case.tensors.items()}
         check(eager, case.with_tensors(**tensors))

@@ -172,13 +172,13 @@ def test_random_calls(eager, data):
     narrow = st.builds(Kind, st.just(4), st.sampled_from([0, 32, 64, 128]), st.booleans(), st.booleans(), dtypes)
     forms = st.builds(Form, st.sampled_from([8, 16]), narrow) | st.sampled_from(FORMS["w8a8"])
     problems = st.builds(Routed, st.integers(0, 24), st.integers(1, 3), st.integers(1, 4), sizes, sizes)
-    arguments = data.draw(forms, "form"), data.draw(problems, "problem"), data.draw(dtypes, "dtype")
+    arguments = data.draw(forms, label="form"), data.draw(problems, label="problem"), data.draw(dtypes, label="dtype")
     routing = data.draw(
         st.fixed_dictionaries({"id_dtype": st.sampled_from(["int32", "int64"]), "weight_dtype": dtypes})
     )
-    if data.draw(st.booleans(), "whole block"):
+    if data.draw(st.booleans(), label="whole block"):
         case = block_case(*arguments, **routing)
     else:
-        case = moe_case(*arguments, own_rows=data.draw(st.booleans(), "own rows"), **routing)
-    tensors = {name: array.laid_out(data.draw(layouts, name)) for name, array in case.tensors.items()}
+        case = moe_case(*arguments, own_rows=data.draw(st.booleans(), label="own rows"), **routing)
+    tensors = {name: array.laid_out(data.draw(layouts, label=name)) for name, array in case.tensors.items()}
     check(eager, case.with_tensors(**tensors))

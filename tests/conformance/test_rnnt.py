@@ -94,5 +94,7 @@ def test_long_sequences(eager, batch):
 @given(data=st.data())
 def test_random_calls(eager, data):
     batch = data.draw(st.builds(Batch, st.integers(1, 4), st.integers(1, 12), st.integers(0, 10), st.integers(2, 70)))
-    clamp, fastemit = data.draw(st.tuples(st.sampled_from([-1.0, 0.0625]), st.sampled_from([0.0, 0.25])), "options")
+    clamp, fastemit = data.draw(
+        st.tuples(st.sampled_from([-1.0, 0.0625]), st.sampled_from([0.0, 0.25])), label="options"
+    )
     check(eager, drawn_case(data, RNNT, batch, clamp=clamp, fastemit_lambda=fastemit))

@@ -129,16 +129,16 @@ def test_bits_equal_the_c_abis(framework, spec):
 @settings(max_examples=25)
 @given(data=st.data())
 def test_random_calls(eager, spec, data):
-    shape = data.draw(spec.shape_strategy, "shape")
+    shape = data.draw(spec.shape_strategy, label="shape")
     names = list(spec.tensor_shapes(shape, spec.options))
-    dtypes = data.draw(st.dictionaries(st.sampled_from(names), st.sampled_from(FLOATS), max_size=2), "dtypes")
-    without = data.draw(st.sets(st.sampled_from(spec.optional)) if spec.optional else st.just(()), "without")
-    variant = data.draw(st.sampled_from([{}, *spec.variants]), "options")
-    variant = data.draw(st.sampled_from(spec.forms), "form") | variant
-    case = spec.case(shape, data.draw(st.sampled_from(FLOATS), "dtype"), dtypes, without, **variant)
+    dtypes = data.draw(st.dictionaries(st.sampled_from(names), st.sampled_from(FLOATS), max_size=2), label="dtypes")
+    without = data.draw(st.sets(st.sampled_from(spec.optional)) if spec.optional else st.just(()), label="without")
+    variant = data.draw(st.sampled_from([{}, *spec.variants]), label="options")
+    variant = data.draw(st.sampled_from(spec.forms), label="form") | variant
+    case = spec.case(shape, data.draw(st.sampled_from(FLOATS), label="dtype"), dtypes, without, **variant)
     layouts = st.just("dense") | st.sampled_from(LAYOUTS)
-    tensors = {name: array.laid_out(data.draw(layouts, name)) for name, array in case.tensors.items()}
-    grads = tuple(grad.laid_out(data.draw(layouts, "gradient")) for grad in case.grads)
+    tensors = {name: array.laid_out(data.draw(layouts, label=name)) for name, array in case.tensors.items()}
+    grads = tuple(grad.laid_out(data.draw(layouts, label="gradient")) for grad in case.grads)
     check(eager, replace(case, tensors=tensors, grads=grads))
 
 

@@ -81,17 +81,17 @@ def drawn_case(data, spec, batch, **options):
     case = random_case(
         spec,
         batch,
-        dtype=data.draw(st.sampled_from(FLOATS), "dtype"),
-        integers=data.draw(st.sampled_from(["int32", "int64"]), "integers"),
-        blank=data.draw(st.integers(-batch.classes, batch.classes - 1), "blank"),
-        reduction=data.draw(st.sampled_from(REDUCTIONS), "reduction"),
-        spread=data.draw(st.sampled_from([0, 1, 10]), "spread"),
+        dtype=data.draw(st.sampled_from(FLOATS), label="dtype"),
+        integers=data.draw(st.sampled_from(["int32", "int64"]), label="integers"),
+        blank=data.draw(st.integers(-batch.classes, batch.classes - 1), label="blank"),
+        reduction=data.draw(st.sampled_from(REDUCTIONS), label="reduction"),
+        spread=data.draw(st.sampled_from([0, 1, 10]), label="spread"),
         **options,
     )
     forms = each_form(case)
-    case = forms[data.draw(st.integers(0, len(forms) - 1), "form")]
+    case = forms[data.draw(st.integers(0, len(forms) - 1), label="form")]
     layouts = st.sampled_from(LAYOUTS)
-    return case.with_tensors(**{name: a.laid_out(data.draw(layouts, name)) for name, a in case.tensors.items()})
+    return case.with_tensors(**{name: a.laid_out(data.draw(layouts, label=name)) for name, a in case.tensors.items()})
 
 
 class LossChecks:
