@@ -16,7 +16,7 @@ from .._einsum.plain import plain_product
 from .._einsum.planner import Plan, Strides, make_plan
 from .._einsum.steps import Copy, shape_of
 from ._backend import Tensor, autocast_operand_dtype
-from ._tensors import extents
+from ._tracing import extents
 from .functional import _permute
 
 _KIT = sys.modules[__name__]

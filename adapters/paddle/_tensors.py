@@ -11,6 +11,7 @@ import paddle
 
 from .._experts.layout import Array
 from ._backend import FLOAT32, FLOATS, Tensor, cast
+from ._tracing import extents
 
 
 def zeros(shape: Sequence[int], dtype: str) -> Tensor:
@@ -71,5 +72,4 @@ def as_rows(x: Tensor) -> Tensor:
 
 def reshaped_like(rows: Tensor, x: Tensor) -> Tensor:
     """A matrix, with the leading axes of `x` in place of its first."""
-    leading = [extent if extent >= 0 else paddle.shape(x)[axis] for axis, extent in enumerate(x.shape[:-1])]
-    return rows.reshape([*leading, rows.shape[-1]])
+    return rows.reshape([*extents(x)[:-1], rows.shape[-1]])
