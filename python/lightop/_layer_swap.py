@@ -12,6 +12,8 @@ from typing import Any
 from . import teller
 from ._table import aligned
 
+HAS_CUDA_KERNELS = teller.layernorm([None], dtype="float32", device="cuda").supported
+
 
 @dataclass(frozen=True)
 class Swap:

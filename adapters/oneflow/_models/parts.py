@@ -8,7 +8,7 @@ import oneflow.nn.functional as F
 from oneflow.nn.graph import GraphModule
 from oneflow.nn.graph.proxy import ProxyModule
 
-from ... import teller
+from ..._layer_swap import HAS_CUDA_KERNELS
 from .. import functional as functional
 from .. import nn
 from .._backend import FLOAT32 as FLOAT32
@@ -37,7 +37,6 @@ _LAYERS = {
     flow.nn.CELU: "celu",
 }
 _FUNCTIONS = {id(getattr(owner, name)): name for owner in (flow, F) for name in ("relu", "silu", "gelu")}
-_HAS_CUDA = teller.layernorm([None], dtype="float32", device="cuda").supported
 _SMALLEST_CPU_BATCH_NORM = 1 << 17  # elements; benchmarks/optimize_cpu.py checks it
 
 
@@ -74,7 +73,7 @@ def _origin(part: Any) -> Any:
 
 
 def has_kernels(x: Any) -> bool:
-    return is_tensor(x) and x.dtype in FLOATS and (_HAS_CUDA or not x.is_cuda)
+    return is_tensor(x) and x.dtype in FLOATS and (HAS_CUDA_KERNELS or not x.is_cuda)
 
 
 def pays(op: str, layer: Any, x: Tensor, shape: Sequence[int] | None = None) -> bool:

@@ -7,10 +7,8 @@ from typing import Any
 
 import paddle
 
-from ... import teller
+from ..._layer_swap import HAS_CUDA_KERNELS
 from .._backend import FLOAT32, FLOATS, Tensor, is_tensor
-
-_HAS_CUDA = teller.layernorm([None], dtype="float32", device="cuda").supported
 
 # The fewest float32 elements that pay on the CPU, in training and evaluation. See benchmarks/optimize_cpu.py.
 _SMALLEST = {
@@ -25,7 +23,7 @@ _SMALLEST = {
 
 def has_kernels(x: Any) -> bool:
     """A model may have been cast or moved since it was fused."""
-    return is_tensor(x) and x.dtype in FLOATS and (_HAS_CUDA or not _is_on_gpu(x))
+    return is_tensor(x) and x.dtype in FLOATS and (HAS_CUDA_KERNELS or not _is_on_gpu(x))
 
 
 def pays(op: str, layer: Any, x: Tensor, shape: Sequence[int] | None = None) -> bool:

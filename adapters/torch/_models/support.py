@@ -2,16 +2,14 @@
 
 from torch import Tensor
 
-from ... import teller
+from ..._layer_swap import HAS_CUDA_KERNELS
 from .._backend import FLOATS, autocast_operand_dtype
 from ..functional._attention import fusing_pays
-
-_HAS_CUDA = teller.layernorm([None], dtype="float32", device="cuda").supported
 
 
 def has_kernels(x: Tensor) -> bool:
     """A model may have been cast or moved since it was fused."""
-    return x.dtype in FLOATS and ((x.is_cuda and _HAS_CUDA) or x.is_cpu) and not x.is_nested
+    return x.dtype in FLOATS and ((x.is_cuda and HAS_CUDA_KERNELS) or x.is_cpu) and not x.is_nested
 
 
 def has_fast_attention(x: Tensor, head_size: int) -> bool:
