@@ -7,7 +7,7 @@ import importlib
 import sys
 
 from ..._layer_swap import Swap
-from .rule import SWAPS
+from .common.rule import SWAPS
 
 # By the module that defines the stock classes.
 _FAMILIES = {

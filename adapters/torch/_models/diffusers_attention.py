@@ -7,9 +7,9 @@ from diffusers.models import attention_processor
 from diffusers.models.attention_processor import AttnProcessor2_0
 from torch import Tensor
 
-from .images import has_rows, normalise_rows
-from .parts import GROUP_NORM, has_kernels, objection_to
-from .rule import rule
+from .common.images import has_rows, normalise_rows
+from .common.parts import GROUP_NORM, has_kernels, objection_to
+from .common.rule import rule
 
 
 @rule("no layout copy, no division by 1", digests="9118b174", reads=[AttnProcessor2_0.__call__])

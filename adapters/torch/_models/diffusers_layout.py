@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..._layer_swap import Swap, become, qualified_name
-from .channels_last import store_weights_channels_last
-from .rule import SWAPS, objection_to_code
+from .common.channels_last import store_weights_channels_last
+from .common.rule import SWAPS, objection_to_code
 
 # These only chain their layers, so they take any layout.
 _BLOCKS = frozenset(

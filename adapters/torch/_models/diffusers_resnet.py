@@ -7,9 +7,16 @@ import torch.nn.functional as F
 from diffusers.models import resnet, upsampling
 from torch import Tensor
 
-from .images import convolve, convolve_and_add, has_rows, normalise_and_silu, plainly_channels_last, split_conv_bias
-from .parts import DROPOUT, GROUP_NORM, drop_rate, has_kernels, objection_to
-from .rule import rule
+from .common.images import (
+    convolve,
+    convolve_and_add,
+    has_rows,
+    normalise_and_silu,
+    plainly_channels_last,
+    split_conv_bias,
+)
+from .common.parts import DROPOUT, GROUP_NORM, drop_rate, has_kernels, objection_to
+from .common.rule import rule
 
 _RESIDUAL_FUSION = "group norm + SiLU, bias + time embedding, bias + residual"
 # PyTorch's channels-last kernel for CUDA indexes its result with 32 bits.

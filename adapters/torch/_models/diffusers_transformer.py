@@ -8,10 +8,10 @@ from diffusers.models.transformers import transformer_2d, transformer_temporal
 from torch import Tensor
 
 from .. import functional
+from .common.images import has_rows, project_rows
+from .common.parts import LAYER_NORM, add_and_normalise, has_kernels, is_plain, objection_to
+from .common.rule import rule
 from .diffusers_attention import Attention
-from .images import has_rows, project_rows
-from .parts import LAYER_NORM, add_and_normalise, has_kernels, is_plain, objection_to
-from .rule import rule
 
 # CUDA's attention kernels give the heads an axis of the grid.
 _MOST_HEADS = 65535

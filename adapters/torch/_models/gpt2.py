@@ -6,9 +6,18 @@ from torch import Tensor
 from transformers.models.gpt2 import modeling_gpt2 as stock
 
 from .. import functional
-from .parts import DROPOUT, LAYER_NORM, add_and_normalise, add_residual, drop_rate, has_kernels, is_plain, objection_to
-from .rule import rule
-from .transformers_parts import GELU, approximation_of, split_conv1d_bias
+from .common.parts import (
+    DROPOUT,
+    LAYER_NORM,
+    add_and_normalise,
+    add_residual,
+    drop_rate,
+    has_kernels,
+    is_plain,
+    objection_to,
+)
+from .common.rule import rule
+from .common.transformers_parts import GELU, approximation_of, split_conv1d_bias
 
 
 @rule("bias + GELU; bias + dropout + residual", digests="8aacdea8")

@@ -9,10 +9,10 @@ from transformers.models.t5 import modeling_t5 as t5
 
 from ..._layer_swap import Swap, qualified_name
 from .. import functional
-from .parts import DROPOUT, add_residual, drop_rate, has_kernels, is_plain, objection_to
-from .rule import SWAPS, objection_to_code, rule, with_stock_classes
+from .common.parts import DROPOUT, add_residual, drop_rate, has_kernels, is_plain, objection_to
+from .common.rule import SWAPS, objection_to_code, rule, with_stock_classes
+from .common.transformers_parts import GELU, RMSNorm, add_and_rms_normalise, approximation_of
 from .t5_attention import Attention
-from .transformers_parts import GELU, RMSNorm, add_and_rms_normalise, approximation_of
 
 _T5_SUBLAYERS = (t5.T5LayerSelfAttention, t5.T5LayerCrossAttention, t5.T5LayerFF)
 _MT5_SUBLAYERS = (mt5.MT5LayerSelfAttention, mt5.MT5LayerCrossAttention, mt5.MT5LayerFF)

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.cache_utils import EncoderDecoderCache
 
 from .. import functional
-from .support import has_fast_attention
+from .common.support import has_fast_attention
 
 
 class Attention:

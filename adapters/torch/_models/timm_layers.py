@@ -7,8 +7,8 @@ from timm.layers import drop, mlp
 from torch import Tensor
 
 from .. import functional
-from .parts import has_kernels, linear_and_gelu, objection_to
-from .rule import rule
+from .common.parts import has_kernels, linear_and_gelu, objection_to
+from .common.rule import rule
 
 
 @rule("", digests="1c39bc23", reads=(drop.drop_path,))

@@ -10,10 +10,10 @@ from torch.nn.functional import embedding, linear, pad
 
 from .. import functional
 from .._backend import autocast_operand_dtype
-from .parts import DROPOUT, LAYER_NORM, add_and_normalise, drop_rate, has_kernels, is_plain, objection_to
-from .rule import rule
-from .support import has_fast_attention
-from .windows import reorder, window_orders
+from .common.parts import DROPOUT, LAYER_NORM, add_and_normalise, drop_rate, has_kernels, is_plain, objection_to
+from .common.rule import rule
+from .common.support import has_fast_attention
+from .common.windows import reorder, window_orders
 
 _LINEAR = (torch.nn.Linear,)
 

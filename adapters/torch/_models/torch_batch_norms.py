@@ -8,8 +8,8 @@ from torch.nn import Module
 
 from .. import functional
 from .._layer_bases import BatchNorm2dBase
-from .parts import has_kernels, is_plain
-from .rule import replaces
+from .common.parts import has_kernels, is_plain
+from .common.rule import replaces
 
 _ACTS: dict[type, str] = {
     torch.nn.ReLU: "relu",

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from ..._layer_swap import qualified_name, stand_in
 from .. import nn
-from .rule import SWAPS, replaces
-from .support import has_kernels
+from .common.rule import SWAPS, replaces
+from .common.support import has_kernels
 
 
 def _lacks_kernels(layer: torch.nn.Module, x: Tensor) -> bool:

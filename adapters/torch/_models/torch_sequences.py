@@ -12,8 +12,8 @@ from torch import Tensor
 
 from .. import functional
 from .._layer_bases import RMSNormBase
-from .parts import DROPOUT, GROUP_NORM, LAYER_NORM, RMS_NORM, drop_rate, has_kernels, is_plain, linear_and_gelu
-from .rule import rule
+from .common.parts import DROPOUT, GROUP_NORM, LAYER_NORM, RMS_NORM, drop_rate, has_kernels, is_plain, linear_and_gelu
+from .common.rule import rule
 from .torch_batch_norms import ACTIVATION, BATCH_NORM, batch_norm
 
 Fusion = Callable[[Any, Any, Tensor], Tensor]

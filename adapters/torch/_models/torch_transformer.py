@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import functional
-from .parts import (
+from .common.parts import (
     DROPOUT,
     LAYER_NORM,
     add_and_normalise,
@@ -19,7 +19,7 @@ from .parts import (
     objection_to,
     split_bias,
 )
-from .rule import rule
+from .common.rule import rule
 
 # Gives a result, and a bias that is still to be added to it.
 Branch = Callable[[Tensor], tuple[Tensor, Tensor | None]]

@@ -6,9 +6,9 @@ from torch import Tensor
 from torch.nn import Module
 from torchvision.models import resnet
 
-from .parts import objection_to
-from .residual_blocks import BLOCK_FUSION, STEM_FUSION, end_block
-from .rule import rule
+from .common.parts import objection_to
+from .common.residual_blocks import BLOCK_FUSION, STEM_FUSION, end_block
+from .common.rule import rule
 from .torch_batch_norms import ACTIVATION, BATCH_NORM, normalise_and_activate
 
 

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from ..._layer_swap import HAS_CUDA_KERNELS
-from .._backend import FLOATS, autocast_operand_dtype
-from ..functional._attention import fusing_pays
+from ...._layer_swap import HAS_CUDA_KERNELS
+from ..._backend import FLOATS, autocast_operand_dtype
+from ...functional._attention import fusing_pays
 
 
 def has_kernels(x: Tensor) -> bool:

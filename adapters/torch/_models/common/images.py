@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import functional
+from ... import functional
 from .parts import add_residual, is_plain
 
 

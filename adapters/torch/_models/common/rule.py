@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from ..._layer_swap import Swap, become, qualified_name
-from ..._source_digest import objection_to_code
+from ...._layer_swap import Swap, become, qualified_name
+from ...._source_digest import objection_to_code
 
 Fused = TypeVar("Fused", bound=type)
 

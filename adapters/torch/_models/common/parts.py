@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .. import functional, nn
-from . import torch_norms
+from ... import functional, nn
+from .. import torch_norms
 from .support import has_kernels as has_kernels
 
 DROPOUT = (torch.nn.Dropout,)
