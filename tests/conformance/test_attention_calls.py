@@ -48,7 +48,7 @@ def compositions(monkeypatch):
         module, seen = importlib.import_module(f"lightop.{driver.framework}.functional._attention"), []
         is_composable = module._is_composable
         monkeypatch.setattr(module, "_ask_teller", lambda *problem: False)
-        monkeypatch.setattr(module, "_is_composable", module.constant_in_graphs(lambda *call: note(*call)))
+        monkeypatch.setattr(module, "_is_composable", module.tracing.constant_in_graphs(lambda *call: note(*call)))
 
         def note(*call):
             verdict = is_composable(*call)
