@@ -24,6 +24,7 @@ DRIVER_FIXTURES = {
     "framework": lambda key: key.framework != "c",
     "paddle_or_oneflow": lambda key: key.framework in ("paddle", "oneflow"),
     "eager_framework": lambda key: key.mode == "eager",
+    "pytorch": lambda key: key.framework == "torch" and key.mode == "eager",
 }
 
 

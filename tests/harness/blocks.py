@@ -175,7 +175,7 @@ def assert_trains_alike(library, stock, model, traced, target, *inputs, steps=50
         step = training_step(library, each, traced, rate)
         curves.append([step(target, *inputs).numpy().item() for _ in range(steps)])
         del step
-        gc.collect()  # see docs/frameworks.md on Paddle's to_static
+        gc.collect()  # see docs/paddle.md on to_static
     assert curves[0][-1] < curves[0][0]
     np.testing.assert_allclose(curves[1], curves[0], rtol=1e-4)
     assert list(model.state_dict()) == list(stock.state_dict())

@@ -1,0 +1,114 @@
+"""Writes docs/support.md from the ops' declarations and the teller's verdicts.
+
+Only a build with CUDA kernels can give the verdicts for CUDA, though it needs no GPU. Any other keeps that section as it
+is. To ask the library that `make cuda` built, pass its path: build/sm_90/liblightop.so.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from lightop import _core, teller
+from lightop._ops import FORWARD_OPS, OPS
+from lightop._ops.declaration import DTYPES, FLOATS, Op
+
+PAGE = Path(__file__).parents[1] / "docs" / "support.md"
+
+HEAD = """\
+# Support matrix
+
+<!-- Written by scripts/support_matrix.py. Edit that and run it again. -->
+
+Every op is in PyTorch, Paddle, OneFlow and the C ABI, with a CPU and a CUDA kernel. The README's [limits](../README.md#limits)
+say which of those have been run.
+
+## Dtypes and gradients
+
+These are the [native ops](c.md#the-ops) that the [functions](reference.md) call. "Floats" are float32, float16 and bfloat16.
+`y` is the result and `seed` is 16 bytes. `stats` is 8 bytes for each row, group or channel; [Losses](losses.md#memory) sizes theirs.
+"""
+VERDICTS = """\
+## What the teller says
+
+The teller has rules for layer norms, attention and convolutions, and calls every other valid call fast. A slow call is
+supported, but the framework's own operators are expected to beat it. Unless a call is fast, `attention` and `conv2d_bias_act` turn to
+those, and the inference passes leave it alone.
+"""
+CUDA_HEADING = "### On CUDA\n"
+
+Probe = Callable[..., teller.Verdict]  # takes a dtype and a device
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in (header, ["---"] * len(header), *rows))
+
+
+def names(items: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in items)
+
+
+def declared(op: Op) -> tuple[str, ...]:
+    dtypes = op.inputs[0].dtypes
+    first = {FLOATS: "Floats", DTYPES[1:-1]: "[Any](operators.md#permute)"}.get(dtypes, ", ".join(dtypes))
+    if op.backward is None:
+        return first, "None", ""
+    gradients = names(tensor.name for tensor in op.inputs if tensor.differentiable)
+    return first, gradients, names(tensor.name for tensor in op.backward.saves) or "Nothing"
+
+
+def declarations() -> str:
+    alike: dict[tuple[str, ...], list[str]] = {}
+    for op in FORWARD_OPS:
+        alike.setdefault(declared(op), []).append(op.name)
+    rows = [(names(ops), *cells) for cells, ops in alike.items()]
+    return table(("Ops", "First input", "Gradients", "Backward keeps"), rows)
+
+
+def attention(head_size: int, *, dtype: str, device: str) -> teller.Verdict:
+    operand = _core.TensorType((8, 512, 12, head_size), dtype)
+    verdict = _core.tell(OPS["attention_bshd"], [operand] * 3, {"p": 0.0}, device)
+    return teller.Verdict(bool(verdict.supported), bool(verdict.profitable), verdict.reason.decode())
+
+
+def convolution(ins: int, outs: int, taps: int, groups: int = 1, size: int = 56) -> Probe:
+    shapes = (1, size, size, ins), (outs, ins // groups, taps, taps)
+    return functools.partial(teller.conv2d, *shapes, padding="same", groups=groups, data_format="NHWC")
+
+
+PROBES: dict[str, Probe] = {
+    "Layer norm, rows of 768": functools.partial(teller.layernorm, (4096, 768)),
+    "Layer norm without gradients, 4,096 rows of 32": functools.partial(teller.layernorm, (4096, 32)),
+    "Attention, heads of 128": functools.partial(attention, 128),
+    "Attention, heads of 256": functools.partial(attention, 256),
+    "Convolution, 3x3, 64 to 64 channels": convolution(64, 64, 3),
+    "The same on 49 pixels": convolution(64, 64, 3, size=7),
+    "Convolution, 3x3, 3 to 64 channels": convolution(3, 64, 3),
+    "Convolution in 4 groups": convolution(64, 64, 3, groups=4),
+    "Depthwise, 5x5": convolution(64, 64, 5, groups=64),
+    "Depthwise, 7x7": convolution(64, 64, 7, groups=64),
+    "Depthwise, 31x31": convolution(64, 64, 31, groups=64),
+    "Any convolution with channels outermost": functools.partial(teller.conv2d, (1, 64, 56, 56), (64, 64, 3, 3)),
+}
+
+
+def verdicts(device: str) -> str:
+    rows = []
+    for call, probe in PROBES.items():
+        answers = [probe(dtype=dtype, device=device) for dtype in FLOATS]
+        words = ["Fast" if each.profitable else "Slow" if each.supported else "No" for each in answers]
+        reasons = dict.fromkeys(each.reason for each in answers if not each.profitable)
+        rows.append((call, *words, "; ".join(reasons)))
+    return table(("Call", *FLOATS, "Reason"), rows)
+
+
+def contents() -> str:
+    has_cuda = teller.layernorm([None], dtype="float32", device="cuda").supported
+    cuda = verdicts("cuda") if has_cuda else PAGE.read_text().partition(CUDA_HEADING)[2].lstrip()
+    return "\n".join([HEAD, declarations(), VERDICTS, "### On the CPU\n", verdicts("cpu"), CUDA_HEADING, cuda])
+
+
+if __name__ == "__main__":
+    if len(sys.argv) > 1:
+        _core.LIBRARY_PATH = Path(sys.argv[1]).absolute()
+    PAGE.write_text(contents())
