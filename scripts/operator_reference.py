@@ -16,9 +16,9 @@ HEAD = """\
 
 <!-- Written by scripts/operator_reference.py. Edit the docstrings and run it again. -->
 
-`lightop.torch`, `lightop.paddle` and `lightop.oneflow` all have these functions. [Operators](operators.md) has the rules
-that they share, and the [support matrix](support.md) their dtypes and gradients. In a shape, `name...` is a run of axes,
-and tensors agree wherever they share a name."""
+`lightop.torch`, `lightop.paddle` and `lightop.oneflow` all have these functions. [Operators](operators.md) has the
+rules that they share, and the [support matrix](support.md) their dtypes and gradients. In a shape, `name...` is a run
+of axes, and tensors agree wherever they share a name."""
 
 # By file: its heading, and where the manual says more.
 FAMILIES = {

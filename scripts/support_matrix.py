@@ -1,7 +1,7 @@
 """Writes docs/support.md from the ops' declarations and the teller's verdicts.
 
-Only a build with CUDA kernels can give the verdicts for CUDA, though it needs no GPU. Any other keeps that section as it
-is. To ask the library that `make cuda` built, pass its path: build/sm_90/liblightop.so.
+Only a build with CUDA kernels can give the verdicts for CUDA, though it needs no GPU. Any other keeps that section as
+it is. To ask the library that `make cuda` built, pass its path: build/sm_90/liblightop.so.
 """
 
 import functools
@@ -20,20 +20,21 @@ HEAD = """\
 
 <!-- Written by scripts/support_matrix.py. Edit that and run it again. -->
 
-Every op is in PyTorch, Paddle, OneFlow and the C ABI, with a CPU and a CUDA kernel. The README's [limits](../README.md#limits)
-say which of those have been run.
+Every op is in PyTorch, Paddle, OneFlow and the C ABI, with a CPU and a CUDA kernel. The README's
+[limits](../README.md#limits) say which of those have been run.
 
 ## Dtypes and gradients
 
-These are the [native ops](c.md#the-ops) that the [functions](reference.md) call. "Floats" are float32, float16 and bfloat16.
-`y` is the result and `seed` is 16 bytes. `stats` is 8 bytes for each row, group or channel; [Losses](losses.md#memory) sizes theirs.
+These are the [native ops](c.md#the-ops) that the [functions](reference.md) call. "Floats" are float32, float16 and
+bfloat16. `y` is the result and `seed` is 16 bytes. `stats` is 8 bytes for each row, group or channel;
+[Losses](losses.md#memory) sizes theirs.
 """
 VERDICTS = """\
 ## What the teller says
 
 The teller has rules for layer norms, attention and convolutions, and calls every other valid call fast. A slow call is
-supported, but the framework's own operators are expected to beat it. Unless a call is fast, `attention` and `conv2d_bias_act` turn to
-those, and the inference passes leave it alone.
+supported, but the framework's own operators are expected to beat it. Unless a call is fast, `attention` and
+`conv2d_bias_act` turn to those, and the inference passes leave it alone.
 """
 CUDA_HEADING = "### On CUDA\n"
 
