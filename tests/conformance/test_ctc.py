@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.arrays import Array
-from harness.loss_checks import LossChecks, check, check_invalid, drawn_case, solved
+from harness.loss_checks import LossChecks
+from harness.loss_runs import check, check_invalid, drawn_case, solved
 from harness.specs.losses import CTC, Batch, changed, concatenated, each_form, given_case, random_case, time_major
 
 

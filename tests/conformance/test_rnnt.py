@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.arrays import FLOATS, Array
-from harness.loss_checks import LossChecks, assert_refused, check, check_invalid, drawn_case, solved
+from harness.loss_checks import LossChecks
+from harness.loss_runs import assert_refused, check, check_invalid, drawn_case, solved
 from harness.specs.losses import RNNT, Batch, changed, given_case, random_case
 
 

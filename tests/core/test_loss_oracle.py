@@ -7,7 +7,7 @@ import pytest
 
 from harness.arrays import Array
 from harness.cases import Result, assert_matches, expected
-from harness.loss_checks import solved
+from harness.loss_runs import solved
 from harness.specs.losses import CTC, RNNT, Batch, changed, given_case, random_case
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from ..arrays import Array
 from ..cases import Spec
 from . import formulas
-from .common import ACTIVATIONS, DEFAULT_PARAMETERS
+from .common import ACTIVATIONS, act_param_of
 
 SHAPES = (
     *((3, 6, 4, 5), (4, 1), (7, 3), (2, 6, 3, 5), (2, 8, 3, 2, 2), (3, 1, 33), (5, 48, 7, 7), (2, 320, 8, 8)),
@@ -68,7 +68,7 @@ def _batch_norm(mask, x, running_mean=None, running_var=None, weight=None, bias=
     else:
         n = (lines - _per_channel(running_mean)) * (_per_channel(running_var) + eps) ** -0.5
     z = _from_lines(_affine(n, weight, bias), x.shape, data_format)
-    y = formulas.activation(z if residual is None else z + residual, act, _act_param(options))
+    y = formulas.activation(z if residual is None else z + residual, act, act_param_of(options))
     return [(y, options.get("out_dtype") or (x if residual is None else residual).dtype)]
 
 
@@ -84,17 +84,12 @@ def _running_statistics(x, data_format="NCHW", momentum=0.1, unbiased_running_va
     }
 
 
-def _act_param(options):
-    given = options.get("act_param")
-    return DEFAULT_PARAMETERS.get(options.get("act"), 0.0) if given is None else given
-
-
 def _lower(case):
     name, attrs, x = case.spec.name, dict(case.options), case.tensors["x"]
     attrs["channel_axis"] = {"NCHW": 1, "NHWC": -1}[attrs.pop("data_format", "NCHW")]
     attrs["channels_last"] = attrs["channel_axis"] == 1 and x.layout == "channels_last"
     if "act" in attrs:
-        attrs |= {"act": list(ACTIVATIONS).index(attrs["act"]), "act_param": _act_param(attrs)}
+        attrs |= {"act": list(ACTIVATIONS).index(attrs["act"]), "act_param": act_param_of(attrs)}
     if attrs.pop("training", True):
         return name, attrs
     return f"{name}_eval", {n: value for n, value in attrs.items() if n not in ("momentum", "unbiased_running_var")}

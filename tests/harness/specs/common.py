@@ -15,6 +15,11 @@ ACTIVATIONS = {
 DEFAULT_PARAMETERS = {"leaky_relu": 0.01, "hardsigmoid": 1 / 6}
 
 
+def act_param_of(options):
+    given = options.get("act_param")
+    return DEFAULT_PARAMETERS.get(options.get("act"), 0.0) if given is None else given
+
+
 def row_shapes(min_rank):
     leading = st.lists(st.integers(0, 6), min_size=min_rank - 1, max_size=3)
     width = st.integers(1, 70) | st.builds(lambda n, d: 64 * n + d, st.integers(1, 40), st.integers(-1, 1))

@@ -1,4 +1,4 @@
-"""Convolution: its formula and its cases. A "shape" is a whole Problem, since no tensor's shape implies the others."""
+"""Convolution: its fused formula and its cases. A "shape" is a whole Problem, since no tensor's implies the others."""
 
 import functools
 import math
@@ -12,28 +12,9 @@ from hypothesis import strategies as st
 from ..arrays import MANTISSA_BITS, SMALLEST_EXPONENT, Array, random_array
 from ..autodiff import ARITHMETIC_ERROR, Bounded, Variable
 from ..cases import Case, Spec
+from ..conv_oracle import as_pair, axis_plans, convolve, four_pads
 from . import formulas
-from .common import ACTIVATIONS, DEFAULT_PARAMETERS
-
-
-def _pair(value):
-    return (value, value) if isinstance(value, int) else tuple(value)
-
-
-def _four_pads(padding):
-    pads = _pair(0 if isinstance(padding, str) else padding)
-    return pads if len(pads) == 4 else (pads[0], pads[0], pads[1], pads[1])
-
-
-def _axis_plans(image, kernel, stride=1, padding=0, dilation=1):
-    """For rows and then columns: the pad before, the pad after, and the result's extent."""
-    pads = _four_pads(padding)
-    for axis, (size, step) in enumerate(zip(image, _pair(stride), strict=True)):
-        span, (before, after) = (kernel[axis] - 1) * _pair(dilation)[axis] + 1, pads[2 * axis : 2 * axis + 2]
-        if padding == "same":
-            total = max((math.ceil(size / step) - 1) * step + span - size, 0)
-            before, after = total // 2, total - total // 2
-        yield before, after, (size + before + after - span) // step + 1
+from .common import ACTIVATIONS, act_param_of
 
 
 class Problem(NamedTuple):
@@ -53,78 +34,12 @@ class Problem(NamedTuple):
 
     @property
     def out_image(self):
-        plans = _axis_plans(_pair(self.image), _pair(self.kernel), self.stride, self.padding, self.dilation)
+        plans = axis_plans(as_pair(self.image), as_pair(self.kernel), self.stride, self.padding, self.dilation)
         return tuple(extent for *_, extent in plans)
 
 
 def depthwise(batch, image, channels, *geometry):
     return Problem(batch, image, channels, channels, *geometry)._replace(groups=channels)
-
-
-class _Windows:
-    """The three products of a convolution and its gradients, on plain NHWC arrays."""
-
-    def __init__(self, x_shape, weight_shape, groups=1, **geometry):
-        self.x_shape, self.weight_shape, self.groups = x_shape, weight_shape, groups
-        plans = list(_axis_plans(x_shape[1:3], weight_shape[2:], **geometry))
-        self.y_shape = (x_shape[0], plans[0][2], plans[1][2], weight_shape[0])
-        # For each axis and tap, the pixels that it reads. Padding is one more row or column, of zeros.
-        strides, dilations, self.reads = _pair(geometry.get("stride", 1)), _pair(geometry.get("dilation", 1)), []
-        for axis, (before, _, extent) in enumerate(plans):
-            at = np.arange(weight_shape[2 + axis])[:, None] * dilations[axis] + np.arange(extent) * strides[axis]
-            self.reads.append(np.where((at >= before) & (at < before + x_shape[1 + axis]), at - before, -1))
-
-    def _taps(self):
-        for ky, kx in np.ndindex(self.weight_shape[2:]):
-            yield np.s_[:, self.reads[0][ky][:, None], self.reads[1][kx]], np.s_[:, :, ky, kx]
-
-    def _by_group(self, image):
-        """As [groups, pixels, channels of a group]."""
-        return image.reshape(math.prod(image.shape[:3]), self.groups, image.shape[3] // self.groups).swapaxes(0, 1)
-
-    def _filters(self, tap):
-        return np.ascontiguousarray(tap).reshape(self.groups, len(tap) // self.groups, tap.shape[1])
-
-    @staticmethod
-    def _padded(x):
-        return np.pad(x, [(0, 0), (0, 1), (0, 1), (0, 0)])
-
-    def forward(self, x, weight):
-        padded, y = self._padded(x), self._by_group(np.zeros(self.y_shape))
-        for pixels, tap in self._taps():
-            y += self._by_group(padded[pixels]) @ self._filters(weight[tap]).swapaxes(1, 2)
-        return y.swapaxes(0, 1).reshape(self.y_shape)
-
-    def to_x(self, grad, weight):
-        padded = self._padded(np.zeros(self.x_shape))
-        for pixels, tap in self._taps():
-            part = self._by_group(grad) @ self._filters(weight[tap])
-            padded[pixels] += part.swapaxes(0, 1).reshape(*self.y_shape[:3], self.x_shape[3])
-        return padded[:, :-1, :-1]
-
-    def to_weight(self, grad, x):
-        padded, total = self._padded(x), np.zeros(self.weight_shape)
-        for pixels, tap in self._taps():
-            total[tap] = (self._by_group(grad).swapaxes(1, 2) @ self._by_group(padded[pixels])).reshape(total.shape[:2])
-        return total
-
-
-def _sum_of_products(product, bounded, exact, terms):
-    """With the bound that Bounded gives products and their pairwise sum."""
-    size = bounded.size + (1 + math.log2(max(terms, 1))) * np.abs(bounded.value)
-    return Bounded(product(bounded.value, exact), product(size, np.abs(exact)))
-
-
-def _convolve(x, weight, **geometry):
-    windows, taps = _Windows(x.shape, weight.shape, **geometry), math.prod(weight.shape[2:])
-    filters, pixels = weight.shape[0] // windows.groups, math.prod(windows.y_shape[:3])
-    return Variable(
-        _sum_of_products(windows.forward, x.data, weight.data.value, weight.shape[1] * taps),
-        [
-            (x, lambda g: _sum_of_products(windows.to_x, g, weight.data.value, filters * taps)),
-            (weight, lambda g: _sum_of_products(windows.to_weight, g, x.data.value, pixels)),
-        ],
-    )
 
 
 def _stored(value, dtype):
@@ -144,20 +59,15 @@ def _stock_activation(z, name, parameter):
     return y + Variable(Bounded(zeros, scale), [(z, lambda g: Bounded(zeros, scale * np.abs(g.value)))])
 
 
-def _act_param(options):
-    given = options.get("act_param")
-    return DEFAULT_PARAMETERS.get(options.get("act"), 0.0) if given is None else given
-
-
 def _reference(mask, x, weight, bias=None, residual=None, *, unfused=False, **options):
     store, activation = (_stored, _stock_activation) if unfused else (lambda value, dtype: value, formulas.activation)
     dtype, planar = (x if residual is None else residual).dtype, options["data_format"] == "NCHW"
     geometry = {name: options[name] for name in ("stride", "padding", "dilation", "groups") if name in options}
-    z = store(_convolve(x.moveaxis(1, -1) if planar else x, weight, **geometry), x.dtype)
+    z = store(convolve(x.moveaxis(1, -1) if planar else x, weight, **geometry), x.dtype)
     z = z if bias is None else store(z + bias, x.dtype)
     z = z.moveaxis(-1, 1) if planar else z
     z = z if residual is None else store(z + residual, dtype)
-    return [(store(activation(z, options["act"], _act_param(options)), dtype), dtype)]
+    return [(store(activation(z, options["act"], act_param_of(options)), dtype), dtype)]
 
 
 def _packed_reference(mask, x, packed, *, out_channels, pack_version=1, **arguments):
@@ -178,12 +88,12 @@ def _pack_reference(mask, weight, *, lanes, out_dtype=None):
 def _lower(case):
     options = dict(case.options)
     padding, planar = options.pop("padding", 0), options.pop("data_format") == "NCHW"
-    attrs = dict(zip(("pad_top", "pad_bottom", "pad_left", "pad_right"), _four_pads(padding), strict=True))
+    attrs = dict(zip(("pad_top", "pad_bottom", "pad_left", "pad_right"), four_pads(padding), strict=True))
     for name in ("stride", "dilation"):
-        attrs[f"{name}_h"], attrs[f"{name}_w"] = _pair(options.pop(name, 1))
+        attrs[f"{name}_h"], attrs[f"{name}_w"] = as_pair(options.pop(name, 1))
     attrs |= {"same": padding == "same", "channel_axis": 1 if planar else -1}
     attrs |= {"channels_last": planar and case.tensors["x"].layout == "channels_last"}
-    attrs |= {"act": list(ACTIVATIONS).index(options["act"]), "act_param": _act_param(options)}
+    attrs |= {"act": list(ACTIVATIONS).index(options["act"]), "act_param": act_param_of(options)}
     return case.spec.name, options | attrs
 
 
@@ -193,8 +103,8 @@ def _tensor_shapes(problem, options):
         return (problem.batch, channels, *image) if planar else (problem.batch, *image, channels)
 
     return {
-        "x": activation(_pair(problem.image), problem.in_channels),
-        "weight": (problem.out_channels, problem.in_channels // problem.groups, *_pair(problem.kernel)),
+        "x": activation(as_pair(problem.image), problem.in_channels),
+        "weight": (problem.out_channels, problem.in_channels // problem.groups, *as_pair(problem.kernel)),
         "bias": (problem.out_channels,),
         "residual": activation(problem.out_image, problem.out_channels),
     }
@@ -260,7 +170,7 @@ def _problems(draw):
     kernel, stride = draw(st.sampled_from([(1, 1), (3, 3), (5, 5), pair(1, 5)])), pair(1, 3)
     dilation = draw(st.sampled_from([(1, 1), pair(1, 3)]))
     padding = draw(st.sampled_from(["same", "valid", pair(0, 2), (*pair(0, 3), *pair(0, 3))]))
-    pads, image = _four_pads(padding), list(pair(1, 12))
+    pads, image = four_pads(padding), list(pair(1, 12))
     for axis in range(2 * (padding != "same")):
         image[axis] = max(image[axis], (kernel[axis] - 1) * dilation[axis] + 1 - sum(pads[2 * axis : 2 * axis + 2]))
     sizes = draw(st.integers(1, 3)), tuple(image), groups * depth, groups * filters
