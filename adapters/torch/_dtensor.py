@@ -89,7 +89,7 @@ def _position(op: str, mesh: DeviceMesh) -> Mesh:
 def _described(tensors: Sequence[Tensor | None], mesh: DeviceMesh) -> tuple[Any, ...]:
     def layout(tensor: Tensor) -> Layout:
         # A kind of shard that is not one run of its axis has no offset, and is gathered.
-        placements = tensor.placements if isinstance(tensor, DTensor) else [Replicate()] * mesh.ndim
+        placements: Sequence[Any] = tensor.placements if isinstance(tensor, DTensor) else [Replicate()] * mesh.ndim
         return tuple([constant(each.dim) % tensor.ndim if each.is_shard() else UNSPLIT for each in placements])
 
     return tuple([None if t is None else (tuple([constant(n) for n in t.shape]), t.dtype, layout(t)) for t in tensors])
