@@ -16,7 +16,7 @@ from .._argument_types import check_argument_types
 from .._ops import OPS
 from . import _backend, _fake
 from ._dtensor_plan import SUMMED, UNSPLIT, Layout, Mesh, Result, plan_einsum, plan_op
-from ._stock_attention import constant
+from ._tracing import constant
 
 _SHARDABLE = [op for op in OPS.values() if op.shardable or op.reordering]
 _fake.register("lightop_shard", _SHARDABLE)
@@ -89,7 +89,7 @@ def _position(op: str, mesh: DeviceMesh) -> Mesh:
 def _described(tensors: Sequence[Tensor | None], mesh: DeviceMesh) -> tuple[Any, ...]:
     def layout(tensor: Tensor) -> Layout:
         # A kind of shard that is not one run of its axis has no offset, and is gathered.
-        placements = tensor.placements if isinstance(tensor, DTensor) else [Replicate()] * mesh.ndim
+        placements: Sequence[Any] = tensor.placements if isinstance(tensor, DTensor) else [Replicate()] * mesh.ndim
         return tuple([constant(each.dim) % tensor.ndim if each.is_shard() else UNSPLIT for each in placements])
 
     return tuple([None if t is None else (tuple([constant(n) for n in t.shape]), t.dtype, layout(t)) for t in tensors])
