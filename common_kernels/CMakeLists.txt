@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(lightop LANGUAGES CXX)
 
 set(LIGHTOP_CUDA_ARCHS "" CACHE STRING "CUDA architectures, such as 80,90. Empty builds the CPU kernels alone.")
+set(LIGHTOP_HIP_ARCHS "" CACHE STRING "HIP architectures, such as gfx906, to build for instead.")
 option(LIGHTOP_WERROR "Treat compiler warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -33,7 +34,7 @@ add_library(lightop SHARED ${host_sources} ${PROJECT_BINARY_DIR}/generated/ops.c
 set_source_files_properties(runtime/api.cpp PROPERTIES COMPILE_DEFINITIONS "LIGHTOP_VERSION=${version}")
 # Export lightop.h alone, and keep the static CUDA runtime apart from a framework's own.
 target_link_options(lightop PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
-set(cuda_archs_definition LIGHTOP_CUDA_ARCHS="${LIGHTOP_CUDA_ARCHS}")
+set(cuda_archs_definition LIGHTOP_CUDA_ARCHS="${LIGHTOP_CUDA_ARCHS}${LIGHTOP_HIP_ARCHS}")
 set_property(SOURCE runtime/api.cpp gpu/device.cu APPEND PROPERTY COMPILE_DEFINITIONS ${cuda_archs_definition})
 
 # Narrowest first: of an inline function that several builds share, the linker keeps the first copy.
@@ -50,6 +51,10 @@ foreach(isa IN LISTS isas)
   target_compile_options(${isa} PRIVATE ${${isa}_flags} -fno-math-errno)
   target_link_libraries(lightop PRIVATE ${isa})
 endforeach()
+
+if(LIGHTOP_HIP_ARCHS)
+  include(cmake/hip.cmake)
+endif()
 
 if(LIGHTOP_CUDA_ARCHS)
   # Machine code for each architecture, and PTX of the newest for later cards.

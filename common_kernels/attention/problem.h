@@ -15,6 +15,7 @@
 #include "generated/attention_args.h"
 #include "generated/attention_backward_args.h"
 #include "runtime/dropout.h"
+#include "runtime/gpu_features.h"
 
 namespace lightop {
 
@@ -22,7 +23,7 @@ constexpr int kMostTensorCoreDepth = 128;
 
 // Whatever is not known counts as suiting them.
 constexpr bool suits_tensor_cores(Dtype dtype, int64_t depth) {
-  return dtype != LIGHTOP_FLOAT32 && depth <= kMostTensorCoreDepth;
+  return kHasTensorCores && dtype != LIGHTOP_FLOAT32 && depth <= kMostTensorCoreDepth;
 }
 
 // A tensor as [batch, head, row, column], with strides in bytes. They are zero along axes that it broadcasts over.

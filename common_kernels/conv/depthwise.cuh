@@ -210,6 +210,7 @@ template <Dtype kDtype>
 void enqueue_depthwise(const DenseConv& p, const Filter& filter, const DepthwisePlan& plan, const Launch& launch) {
   auto enqueue_kernel = [&](auto kernel) {
     using Kernel = decltype(kernel);
+    static_assert(!kIsHip || Kernel::kRingBytes + sizeof(typename Kernel::Table) <= 64 << 10);
     enqueue<convolve_depthwise<Kernel>>({dim3(plan.tasks()), dim3(kDepthwiseThreads), Kernel::kRingBytes}, launch, p,
                                         filter, plan);
   };

@@ -4,8 +4,10 @@
 // them fold away.
 #pragma once
 
+#ifndef LIGHTOP_WITH_HIP
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#endif
 
 #include "gpu/warp.cuh"
 

@@ -11,6 +11,9 @@
 
 namespace lightop::gpu {
 
+// An asynchronous copy moves at least four bytes. Single elements go through registers, as all do without such copies.
+constexpr bool uses_ring(int chunk_size) { return kHasAsyncCopies && chunk_size > 1; }
+
 // A slot of the ring has a place for each thread's chunk of each tensor.
 struct QueuePlan {
   static constexpr int kPlaceBytes = 16;
@@ -21,7 +24,7 @@ struct QueuePlan {
         tensor_bytes(kPlaceBytes * threads),
         slot_bytes(tensors * tensor_bytes),
         slots(std::min(most_steps, std::max(ahead, spare_bytes / slot_bytes))),
-        bytes(chunk_size == 1 ? 0 : slots * slot_bytes) {}
+        bytes(uses_ring(chunk_size) ? slots * slot_bytes : 0) {}
 
   int tensors, tensor_bytes, slot_bytes, slots, bytes;
 };
@@ -70,7 +73,7 @@ class ChunkQueue {
       }
     } else {
       auto load = [&](Spot<kLayouts> spot) { return gather([&](int i) { return Build::load(*inputs_[i], spot[i]); }); };
-      strand_.template for_each<kElementsInFlight>(load, work);
+      strand_.template for_each<kLoadsInFlight>(load, work);
     }
   }
 
@@ -87,9 +90,8 @@ class ChunkQueue {
   }
 
  private:
-  static constexpr int kSize = Build::kSize, kInputs = kRequired + kHasOptional, kElementsInFlight = 8;
-  // An asynchronous copy moves at least four bytes, so single elements go through registers.
-  static constexpr bool kCopies = kSize > 1;
+  static constexpr int kSize = Build::kSize, kInputs = kRequired + kHasOptional, kLoadsInFlight = kSize == 1 ? 8 : 1;
+  static constexpr bool kCopies = uses_ring(kSize);
 
   LIGHTOP_DEVICE bool has(int input) const { return input < kRequired || plan_.tensors == kInputs; }
   LIGHTOP_DEVICE Dtype dtype(int input) const { return Build::dtype(*inputs_[input]); }

@@ -6,6 +6,7 @@
 #include "runtime/error.h"
 
 namespace lightop::gpu {
+#ifndef LIGHTOP_WITH_HIP  // whose own are in gpu/hip/device.cpp
 namespace {
 
 __global__ void probe() {}
@@ -60,6 +61,7 @@ void check(cudaError_t result, const char* action) {
   }
   fail(LIGHTOP_FAILED, "CUDA failed while ", action, ": ", cudaGetErrorString(result));
 }
+#endif
 
 const DeviceInfo& device_info(int device_index) {
   static DeviceInfo devices[kMaxDevices];
@@ -83,7 +85,7 @@ DeviceGuard::DeviceGuard(const lightop_context& context) {
 }
 
 DeviceGuard::~DeviceGuard() {
-  if (previous_ >= 0) cudaSetDevice(previous_);
+  if (previous_ >= 0) static_cast<void>(cudaSetDevice(previous_));
 }
 
 void DeviceGuard::select(int device_index) {

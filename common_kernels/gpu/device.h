@@ -1,7 +1,11 @@
-// What launch code needs to know about a CUDA device.
+// What launch code needs to know about a GPU.
 #pragma once
 
+#ifdef LIGHTOP_WITH_HIP
+#include "gpu/hip/runtime.h"
+#else
 #include <cuda_runtime_api.h>
+#endif
 
 #include "lightop.h"
 

@@ -56,6 +56,15 @@ inline Grid striding_grid(int64_t work_threads, int block_threads, const Launch&
   return {dim3(std::clamp<int64_t>(ceil_div(work_threads, block_threads), 1, limit)), dim3(block_threads)};
 }
 
+#ifdef LIGHTOP_WITH_HIP
+template <auto kKernel, class... Args>
+void enqueue(const Grid& grid, const Launch& launch, const Args&... args) {
+  device_of(launch);                     // which refuses a card that this build has no code for
+  static_cast<void>(hipGetLastError());  // an earlier error is not this launch's
+  hipLaunchKernelGGL(kKernel, grid.blocks, grid.threads, grid.shared_bytes, stream_of(launch), args...);
+  check(hipGetLastError(), "launching a kernel");
+}
+#else
 // Programmatic dependent launch is not used: it gained nothing here, and it made persistent grids that fill the
 // register file up to 10 us slower.
 template <auto kKernel, class... Args>
@@ -78,6 +87,7 @@ void enqueue(const Grid& grid, const Launch& launch, const Args&... args) {
                                   stream_of(launch), &cluster,     grid.cluster_size > 1 ? 1u : 0u};
   check(cudaLaunchKernelEx(&config, kKernel, args...), "launching a kernel");
 }
+#endif
 
 // For a kernel whose last argument is its Phases, and which cuts what it reduces into `parts`.
 template <auto kKernel, class... Args>

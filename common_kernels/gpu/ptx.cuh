@@ -3,6 +3,9 @@
 
 #include "gpu/warp.cuh"
 
+#ifdef LIGHTOP_WITH_HIP
+#include "gpu/hip/instructions.cuh"
+#else
 #define LIGHTOP_HAS_CLUSTERS (__CUDA_ARCH__ >= 900)
 
 namespace lightop::gpu::ptx {
@@ -145,3 +148,4 @@ LIGHTOP_DEVICE void await_bytes(uint32_t counter, int phase) {
 #endif
 
 }  // namespace lightop::gpu::ptx
+#endif

@@ -6,10 +6,11 @@
 
 namespace lightop::gpu {
 
-// Left alone, the compiler works such an address out again at every use, from special registers that are
+// Left alone, nvcc works such an address out again at every use, from special registers that are
 // slow to read. It cannot see through a shuffle, so this one stays in a register.
 LIGHTOP_DEVICE uint32_t pinned_address(const void* shared) {
-  return own_lane_value(static_cast<uint32_t>(__cvta_generic_to_shared(shared)));
+  const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
+  return kIsHip ? address : own_lane_value(address);
 }
 
 template <class T>

@@ -1,14 +1,19 @@
 // The warp's width and its primitives. No other file assumes a width.
 #pragma once
 
+#include "runtime/gpu_features.h"
 #include "runtime/moments.h"
 
+#ifdef LIGHTOP_WITH_HIP
+#include "gpu/hip/language.cuh"
+#else
 #define LIGHTOP_DEVICE __device__ __forceinline__
+#endif
 
 namespace lightop::gpu {
 
-constexpr int kWarpSize = 32;
-constexpr unsigned kWholeWarp = 0xFFFFFFFF;
+constexpr int kWarpSize = kIsHip ? 64 : 32;
+constexpr std::conditional_t<kIsHip, uint64_t, unsigned> kWholeWarp = -1;
 
 // For blocks whose x extent is whole warps.
 LIGHTOP_DEVICE int lane_id() { return threadIdx.x % kWarpSize; }

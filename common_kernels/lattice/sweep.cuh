@@ -28,7 +28,8 @@ struct StepInputs {
 template <class WalkerAt>
 LIGHTOP_DEVICE void sweep(int positions, WalkerAt walker_at) {
   __shared__ Wide passed[2][kMostSweepThreads];
-  const int threads = min(static_cast<int>(blockDim.x), round_up(positions, kWarpSize));
+  const int block_threads = blockDim.x;
+  const int threads = kHasPartialBarriers ? min(block_threads, round_up(positions, kWarpSize)) : block_threads;
   if (threadIdx.x >= threads) return;
   auto sync = [&] { ptx::sync_at_barrier(1, threads); };
 #pragma unroll 1

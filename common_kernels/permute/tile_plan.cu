@@ -1,7 +1,5 @@
 #include <numeric>
 
-#include "gpu/warp.cuh"
-#include "permute/tile_plan.h"
 
 namespace lightop::gpu {
 namespace {
@@ -39,7 +37,8 @@ struct Side {
 // Pads the step of an axis that a warp crosses after `lanes` along earlier ones, so that they all meet other banks.
 // Where that would cost over an eighth, the step is short and the conflicts are few.
 int padded_step(int step, int lanes, int bank_bytes) {
-  if (lanes >= kWarpSize) return step;
+  constexpr int kBanks = 32;  // so a wavefront of 64 lanes is served in halves
+  if (lanes >= kBanks) return step;
   const int period = 2 * next_power_of_two(lanes) * bank_bytes;
   const int padding = (lanes * bank_bytes - step) & (period - 1);
   return 8 * padding <= step ? step + padding : step;

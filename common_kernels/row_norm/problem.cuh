@@ -32,7 +32,8 @@ struct RowNormBackward {
 
 // The last fits in registers only beside two parameters and no sums: in the forward kernel, without a residual.
 constexpr RowShare kUniformShares[] = {{16, 8, 512}, {24, 8, 384}, {32, 8, 512}};
-constexpr int uniform_share_count(bool is_light) { return is_light ? 3 : 2; }
+// HIP builds only the first, since its 64 KB of shared memory leaves the others little room.
+constexpr int uniform_share_count(bool is_light) { return kIsHip ? 1 : is_light ? 3 : 2; }
 
 template <Dtype kDtype>
 void enqueue_resident(const RowNormForward& problem, const RowPlan& plan, const Launch& launch);

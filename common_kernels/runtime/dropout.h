@@ -25,7 +25,7 @@ struct Block {
 
 LIGHTOP_HOST_DEVICE Block block(uint64_t index, uint64_t seed) {
   uint32_t c0 = index, c1 = index >> 32, c2 = seed, c3 = seed >> 32;
-#ifdef __CUDA_ARCH__
+#if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
 #pragma unroll
 #endif
   for (int round = 0; round < kRounds; ++round) {

@@ -6,8 +6,12 @@
 
 #include "lightop.h"
 
+#ifdef __HIP__
+#include <hip/hip_runtime.h>
+#endif
+
 // Kernel code runs on whichever device it is compiled for.
-#ifdef __CUDACC__
+#if defined(__CUDACC__) || defined(__HIP__)
 #define LIGHTOP_HOST_DEVICE __host__ __device__ __forceinline__
 #define LIGHTOP_KERNEL_CODE __device__ __forceinline__
 #else

@@ -29,7 +29,7 @@ class RowIndexer {
   template <class Int>
   LIGHTOP_HOST_DEVICE int64_t offset_of(Int row) const {
     int64_t offset = base_;
-#ifdef __CUDA_ARCH__
+#if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
 #pragma unroll 1
 #endif
     for (int axis = 0; axis < last_; ++axis) {

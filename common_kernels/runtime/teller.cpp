@@ -3,6 +3,7 @@
 #include "attention/problem.h"
 #include "conv/gpu_coverage.h"
 #include "generated/row_norm_args.h"
+#include "runtime/gpu_features.h"
 #include "runtime/inference.h"
 
 namespace lightop {
@@ -65,6 +66,7 @@ Verdict judge_cuda_conv(const ConvArgs& args) {
             "on CUDA a depthwise convolution is fast only at 3x3 or 5x5, stride 1 or 2, undilated, with an even number "
             "of channels"};
   }
+  if (!kHasTensorCores) return unsupported("in a HIP build a convolution must be depthwise");
   if (args.groups != 1) return unsupported("on CUDA a grouped convolution must be depthwise");
   if (args.x.dtype() == LIGHTOP_FLOAT32) return unsupported("on CUDA a dense convolution must be float16 or bfloat16");
   if (filter.dtype != args.x.dtype()) return unsupported("on CUDA a dense convolution's weight must have x's dtype");
@@ -72,6 +74,10 @@ Verdict judge_cuda_conv(const ConvArgs& args) {
     return unsupported("on CUDA a dense convolution's input and output channels must be multiples of 8");
   }
   return kCovered;
+}
+
+Verdict judge_quantised_gemm(int32_t device) {
+  return device == LIGHTOP_CUDA && !kHasTensorCores ? unsupported(kNoQuantisedGemms) : kCovered;
 }
 
 }  // namespace
@@ -91,6 +97,7 @@ Verdict judge(const RowNormArgs& args, int32_t device) {
 
 Verdict judge(const AttentionArgs& args, int32_t device) {
   if (device != LIGHTOP_CUDA) return kCovered;
+  if (!kHasTensorCores) return {true, false, "a HIP build has only the slow baseline for attention"};
   const Tensor& first = args.qkv ? args.qkv : args.q;
   const int64_t depth = extent_if_known(first, 3) / (args.qkv ? 3 : 1);
   if (suits_tensor_cores(first.dtype(), depth)) return kCovered;
@@ -105,5 +112,9 @@ Verdict judge(const ConvArgs& args, int32_t device) {
   if (args.residual && args.residual.dtype() != args.x.dtype()) return unsupported("the residual must have x's dtype");
   return device == LIGHTOP_CUDA ? judge_cuda_conv(args) : judge_cpu_conv(args);
 }
+
+Verdict judge(const DenseGemmArgs&, int32_t device) { return judge_quantised_gemm(device); }
+Verdict judge(const MoeGemmArgs&, int32_t device) { return judge_quantised_gemm(device); }
+Verdict judge(const FusedExpertsArgs&, int32_t device) { return judge_quantised_gemm(device); }
 
 }  // namespace lightop

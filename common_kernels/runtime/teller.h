@@ -29,4 +29,11 @@ Verdict judge(const AttentionArgs& args, int32_t device);
 struct ConvArgs;
 Verdict judge(const ConvArgs& args, int32_t device);
 
+struct DenseGemmArgs;
+struct MoeGemmArgs;
+struct FusedExpertsArgs;
+Verdict judge(const DenseGemmArgs& args, int32_t device);
+Verdict judge(const MoeGemmArgs& args, int32_t device);
+Verdict judge(const FusedExpertsArgs& args, int32_t device);
+
 }  // namespace lightop

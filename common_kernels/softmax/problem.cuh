@@ -74,7 +74,10 @@ struct SoftmaxBackward {
 constexpr RowShare kAttentionShares[] = {{16, 8, 512}, {32, 8, 512}, {24, 8, 512}};
 // The last fits in registers only in the forward kernel. It is for rows that need a cluster, and halves its meetings.
 constexpr RowShare kPlainShares[] = {{16, 8, 512}, {32, 8, 512}, {64, 8, 512}};
-constexpr int softmax_share_count(bool is_attention, bool takes_widest) { return is_attention || takes_widest ? 3 : 2; }
+// HIP builds only the first, since its 64 KB of shared memory leaves the others little room.
+constexpr int softmax_share_count(bool is_attention, bool takes_widest) {
+  return kIsHip ? 1 : is_attention || takes_widest ? 3 : 2;
+}
 
 template <Dtype kDtype>
 void enqueue_resident(const SoftmaxForward& problem, const RowPlan& plan, const Launch& launch);

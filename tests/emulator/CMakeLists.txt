@@ -2,24 +2,36 @@
 cmake_minimum_required(VERSION 3.24)
 project(lightop_emulator LANGUAGES CXX)
 
+option(LIGHTOP_EMULATE_HIP "Emulate the HIP build, on a card with 64 lanes" OFF)
+
 set(CMAKE_BUILD_TYPE Emulated)
 set(CMAKE_CXX_FLAGS_EMULATED -O1)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 set(kernels ${PROJECT_SOURCE_DIR}/../../common_kernels)
 add_subdirectory(${kernels} kernels)
 
-file(GLOB cuda_sources CONFIGURE_DEPENDS ${kernels}/*/*.cu no_tensor_cores.cpp)
+if(LIGHTOP_EMULATE_HIP)
+  include(${kernels}/cmake/hip_sources.cmake)
+  set(cuda_sources ${hip_kernels} ${hip_host_sources})
+  set(definitions LIGHTOP_WITH_HIP)
+  set(arch gfx906)
+else()
+  file(GLOB cuda_sources CONFIGURE_DEPENDS ${kernels}/*/*.cu no_tensor_cores.cpp)
+  set(hiding_folder include)
+  set(arch emulated)
+endif()
 add_library(emulated OBJECT ${cuda_sources} scheduler.cpp runtime.cpp)
 set_target_properties(emulated PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden CXX_STANDARD 17)
 set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "-include;cuda_language.h")
-# The first folder hides gpu/ptx.cuh.
-target_include_directories(emulated PRIVATE include ${kernels} ${kernels}/include ${PROJECT_BINARY_DIR}/kernels)
-target_compile_definitions(emulated PRIVATE LIGHTOP_CUDA_ARCHS="emulated")
+# Coming first, this folder hides gpu/ptx.cuh. HIP's plain equivalents run as they are.
+target_include_directories(emulated PRIVATE ${hiding_folder} ${kernels} include ${kernels}/include
+                                            ${PROJECT_BINARY_DIR}/kernels)
+target_compile_definitions(emulated PRIVATE LIGHTOP_CUDA_ARCHS="${arch}" ${definitions})
 # A stray or misaligned access ends the process. The sanitizer cannot follow the threads' stacks, so it leaves them out.
 target_compile_options(emulated PRIVATE -fno-strict-aliasing -U_FORTIFY_SOURCE -fsanitize=address,alignment
                                         -fno-sanitize-recover=all --param=asan-stack=0 -fno-sanitize-address-use-after-scope)
 
 target_include_directories(lightop PRIVATE include)
-target_compile_definitions(lightop PRIVATE LIGHTOP_WITH_CUDA)
+target_compile_definitions(lightop PRIVATE LIGHTOP_WITH_CUDA ${definitions})
 target_link_libraries(lightop PRIVATE emulated)
 target_link_options(lightop PRIVATE -fsanitize=address,alignment)

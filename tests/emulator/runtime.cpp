@@ -1,6 +1,8 @@
 #include <cstring>
 #include <iterator>
 
+#include "hip/hip_runtime_api.h"
+#include "runtime/gpu_features.h"
 #include "scheduler.h"
 
 namespace {
@@ -11,7 +13,11 @@ struct Card {
 
 // By device index, as tests/harness/drivers/c_driver.py names them. On the small ones, small tensors already take
 // several turns of each loop.
+#ifdef LIGHTOP_WITH_HIP
+constexpr Card kCards[] = {{0, 4, 64 << 10}};
+#else
 constexpr Card kCards[] = {{86, 1, 99 << 10}, {90, 8, 227 << 10}, {90, 132, 227 << 10}};
+#endif
 int current = 0;
 
 }  // namespace
@@ -27,6 +33,13 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr name, int device) 
   const Card& card = kCards[device];
   const int values[] = {card.arch / 10, card.arch % 10, card.multiprocessors, card.shared_bytes};
   return *value = values[name], cudaSuccess;
+}
+
+hipError_t hipGetDeviceCount(int* count) { return *count = std::size(kCards), hipSuccess; }
+
+hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int device) {
+  const Card& card = kCards[device];
+  return *properties = {"gfx906:sramecc+:xnack-", card.multiprocessors, size_t(card.shared_bytes)}, hipSuccess;
 }
 
 int emulated_arch() { return kCards[current].arch; }
@@ -51,7 +64,8 @@ cudaError_t launch_emulated(const cudaLaunchConfig_t& config, const std::functio
   const bool valid = blocks.x >= 1 && blocks.x < 1u << 31 && blocks.y >= 1 && blocks.y <= 65535 && threads >= 1 &&
                      threads <= 1024 && threads % emulator::kLanes == 0 && blocks.x % cluster_size == 0 &&
                      cluster_size <= (card.arch >= 90 ? 8 : 1) && config.dynamicSmemBytes <= size_t(card.shared_bytes);
-  if (!valid) return cudaErrorInvalidConfiguration;
+  // HIP counts a grid's threads in 32 bits.
+  if (!valid || (lightop::kIsHip && uint64_t{blocks.x} * config.blockDim.x > UINT32_MAX)) return cudaErrorInvalidConfiguration;
   emulator::run_grid(blocks, config.blockDim, cluster_size, config.dynamicSmemBytes, kernel);
   return cudaSuccess;
 }

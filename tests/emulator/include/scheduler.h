@@ -14,7 +14,11 @@ extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
+#ifdef LIGHTOP_WITH_HIP
+constexpr int kLanes = 64;
+#else
 constexpr int kLanes = 32;
+#endif
 
 void run_grid(dim3 blocks, dim3 threads, int cluster_size, size_t shared_bytes, const std::function<void()>& kernel);
 

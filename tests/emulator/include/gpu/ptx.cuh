@@ -1,24 +1,16 @@
 // Stands in for common_kernels/gpu/ptx.cuh.
 #pragma once
 
+#include "approximately.h"
 #include "gpu/chunk.cuh"
 
 #define LIGHTOP_HAS_CLUSTERS 1
 
 namespace lightop::gpu::ptx {
 
+using emulator::approximately;
 using emulator::dynamic_shared_memory;
 using emulator::end_copy_batch;
-
-// Errs by up to `places` units in the last place, as the hardware may. Powers of two stay exact.
-inline float approximately(double exact, int places) {
-  const uint32_t bits = __float_as_uint(exact);
-  if (std::fpclassify(__uint_as_float(bits)) == FP_SUBNORMAL) return 0;
-  if (!std::isfinite(exact) || (bits & 0x7FFFFF) == 0) return exact;
-  const bool rounded_down = std::abs(__uint_as_float(bits)) <= std::abs(exact);
-  const uint32_t below = bits - !rounded_down, choice = (bits * 0x9E3779B9u >> 16) % (2 * places);
-  return __uint_as_float(below + 1 - places + choice);
-}
 
 inline float exp2(float x) { return approximately(std::exp2(double{x}), 2); }
 inline float reciprocal(float x) { return approximately(1.0 / x, 1); }
