@@ -55,14 +55,22 @@ cuda: .envs/tools/installed
 	$(CONFIGURE_CUDA) -B build/sm_80 -DLIGHTOP_CUDA_ARCHS=80
 	$(TOOLS)/cmake --build build/sm_80 --parallel $(JOBS) --target $(AMPERE_OBJECTS:%=CMakeFiles/%.cu.o)
 
-# Runs the CUDA kernels on the CPU, under the address sanitizer. Needs neither nvcc nor a GPU.
+.PHONY: hip emulate-hip
+# Needs hipcc, but no GPU.
+hip: .envs/tools/installed
+	$(CONFIGURE_CUDA) -B build/hip -DLIGHTOP_HIP_ARCHS=gfx906
+	$(TOOLS)/cmake --build build/hip --parallel $(JOBS)
+
+# Runs the CUDA kernels, or the HIP ones, on the CPU, under the address sanitizer. Needs neither nvcc nor a GPU.
 EMULATE ?= not h100
-emulate: .envs/tools/installed .envs/torch/installed
-	PATH="$(CURDIR)/$(TOOLS):$$PATH" cmake -S tests/emulator -B build/emulator -G Ninja
-	$(TOOLS)/cmake --build build/emulator --parallel $(JOBS)
+EMULATOR = build/emulator$(if $(filter %-hip,$@),-hip)
+emulate emulate-hip: .envs/tools/installed .envs/torch/installed
+	PATH="$(CURDIR)/$(TOOLS):$$PATH" cmake -S tests/emulator -B $(EMULATOR) -G Ninja \
+		-DLIGHTOP_EMULATE_HIP=$(if $(filter %-hip,$@),ON,OFF)
+	$(TOOLS)/cmake --build $(EMULATOR) --parallel $(JOBS)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=1 .envs/torch/bin/python -m pytest -q -n $(JOBS) --dist worksteal \
-		--frameworks c --emulator build/emulator/liblightop.so tests/conformance -k "$(EMULATE)" $(PYTEST_ARGS)
+		--frameworks c --emulator $(EMULATOR)/liblightop.so tests/conformance -k "$(EMULATE)" $(PYTEST_ARGS)
 
 # Needs a GPU. Without PyTorch's caching allocator, each input is an allocation whose bounds can be checked.
 TOOL ?= memcheck

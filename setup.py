@@ -48,8 +48,13 @@ def parse_archs(text: str) -> set[int]:
     return {int(word.removeprefix("sm_").replace(".", "")) for word in re.split(r"[\s,;]+", text) if word}
 
 
+def hip_archs() -> str:
+    """CMake checks the names, and finds hipcc."""
+    return ",".join(re.findall(r"[^\s,;]+", os.environ.get("LIGHTOP_HIP_ARCHS", "")))
+
+
 def cuda_archs() -> list[int]:
-    requested = os.environ.get("LIGHTOP_CUDA_ARCHS")
+    requested = os.environ.get("LIGHTOP_CUDA_ARCHS", "" if hip_archs() else None)
     if requested is None:
         return sorted(arch for arch in installed_gpu_archs() if arch >= OLDEST_CUDA_ARCH) if find_nvcc() else []
     try:
@@ -76,6 +81,9 @@ class BuildKernels(build_ext):
         # The tools of an isolated build move each time, so the last build's cache cannot be trusted.
         configure = ["cmake", "--fresh", "-S", str(ROOT / "common_kernels"), "-B", str(folder), "-G", "Ninja"]
         configure += [f"-DPython_EXECUTABLE={sys.executable}", f"-DLIGHTOP_CUDA_ARCHS={archs}"]
+        if hip_archs():
+            print(f"lightop: building HIP kernels for {hip_archs()}")
+            configure.append(f"-DLIGHTOP_HIP_ARCHS={hip_archs()}")
         if archs:
             configure.append(f"-DCMAKE_CUDA_COMPILER={find_nvcc()}")
         subprocess.run(configure, check=True)

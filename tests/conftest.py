@@ -93,6 +93,9 @@ def pytest_collection_modifyitems(config, items):
         if any(name in parameters and not isinstance(parameters[name], drivers.Driver) for name in DRIVER_FIXTURES):
             return False
         devices = [p.device for p in parameters.values() if isinstance(p, drivers.Driver)] + [parameters.get("device")]
+        on_hip = _core.is_hip() and bool({"cuda", "emulated"} & set(devices))
+        if item.get_closest_marker("quantised_gemms" if on_hip else "hip"):
+            return False
         return all(wanted in devices for wanted in ("cpu", "cuda") if item.get_closest_marker(wanted))
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
@@ -104,3 +107,5 @@ def pytest_configure(config):
         _core.LIBRARY_PATH = library.absolute()
     config.addinivalue_line("markers", "cpu: applies to the CPU alone")
     config.addinivalue_line("markers", "cuda: applies to CUDA devices alone")
+    config.addinivalue_line("markers", "hip: applies to a HIP build's GPU alone")
+    config.addinivalue_line("markers", "quantised_gemms: applies to all but that GPU, which refuses them")

@@ -36,10 +36,13 @@ foreach(source IN LISTS hip_kernels)
   add_custom_command(OUTPUT ${object} DEPENDS ${source} DEPFILE ${object}.d COMMENT "Building HIP object ${name}"
                      COMMAND ${CMAKE_COMMAND} -E env HIP_PLATFORM=amd ${LIGHTOP_HIPCC} ${hip_flags}
                              -MD -MF ${object}.d -x hip -c ${source} -o ${object} VERBATIM)
-  target_sources(lightop PRIVATE ${PROJECT_BINARY_DIR}/${object})
+  list(APPEND hip_objects ${PROJECT_BINARY_DIR}/${object})
 endforeach()
+# A target of their own lets them compile alongside the CPU kernels.
+add_custom_target(hip_kernels DEPENDS ${hip_objects})
+add_dependencies(lightop hip_kernels)
 
-target_sources(lightop PRIVATE ${hip_host_sources})
+target_sources(lightop PRIVATE ${hip_objects} ${hip_host_sources})
 set_property(SOURCE ${hip_host_sources} APPEND PROPERTY COMPILE_DEFINITIONS ${cuda_archs_definition})
 target_compile_definitions(lightop PRIVATE ${hip_definitions} __HIP_PLATFORM_AMD__)
 target_include_directories(lightop SYSTEM PRIVATE ${LIGHTOP_HIP_INCLUDE})

@@ -1,5 +1,6 @@
 #include <numeric>
 
+#include "permute/tile_plan.h"
 
 namespace lightop::gpu {
 namespace {

@@ -86,6 +86,11 @@ def library() -> ctypes.CDLL:
     return core
 
 
+def is_hip() -> bool:
+    """Whether the device "cuda" is an AMD or Hygon card, as in PyTorch for ROCm."""
+    return bool(library().lightop_cuda_archs().startswith(b"gfx"))
+
+
 def check(status: int) -> None:
     if status != 0:
         raise _EXCEPTIONS.get(status, RuntimeError)(library().lightop_last_error().decode(errors="replace"))

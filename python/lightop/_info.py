@@ -1,6 +1,7 @@
 """`lightop info`: what is installed, what is wrong, and how to mend it."""
 
 import importlib.util
+import os
 import platform
 import shutil
 import subprocess
@@ -43,6 +44,12 @@ def _back_ends() -> Iterator[Finding]:
         return
     yield Finding("CPU", f"{_core.CPU_ISAS[core.lightop_cpu_isa()]} kernels")
     archs = core.lightop_cuda_archs().decode()
+    if _core.is_hip():
+        is_ready = core.lightop_check_cuda_device(0) == 0
+        state = "device 0 is ready" if is_ready else core.lightop_last_error().decode().removeprefix("lightop: ")
+        # Without a GPU there is nothing to mend.
+        yield Finding("HIP", f"built for {archs}; {state}", is_problem=not is_ready and os.path.exists("/dev/kfd"))
+        return
     built = f"built for sm_{archs.replace(',', ', sm_')}; " if archs else ""
     if core.lightop_check_cuda_device(0) == 0:
         yield Finding("CUDA", f"{built}device 0 is ready")

@@ -149,4 +149,4 @@ def test_the_function_asks_the_teller_a_valid_question(eager_framework, monkeypa
         run(eager_framework, call)
     on_cpu = eager_framework.device == "cpu"
     assert [verdict.supported for verdict in verdicts] == [True] * 4
-    assert [verdict.profitable for verdict in verdicts] == [on_cpu, on_cpu, True, on_cpu]
+    assert [verdict.profitable for verdict in verdicts] == [on_cpu, on_cpu, on_cpu or not _core.is_hip(), on_cpu]

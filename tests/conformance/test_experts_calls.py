@@ -6,6 +6,8 @@ import pytest
 from harness.arrays import Array
 from harness.checkpoints import Experts, on_device
 
+pytestmark = pytest.mark.quantised_gemms
+
 
 def calls(driver):
     """Each MoE function, from float rows [M, 64] and ids [M, 2] over three experts."""

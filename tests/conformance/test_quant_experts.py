@@ -14,6 +14,8 @@ from harness.cases import assert_same_bits, check
 from harness.quantized import Kind
 from harness.specs.quant_gemm import FORMS, ROUTED, Form, Routed, block_case, laid_out, moe_case, with_values
 
+pytestmark = pytest.mark.quantised_gemms
+
 each_op = pytest.mark.parametrize("make_case", [moe_case, block_case], ids=["gemm", "block"])
 each_width = pytest.mark.parametrize("forms", FORMS.values(), ids=FORMS)
 one_form_of_each_width = pytest.mark.parametrize("form", [forms[0] for forms in FORMS.values()], ids=FORMS)

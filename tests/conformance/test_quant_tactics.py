@@ -47,6 +47,7 @@ def large(shapes, driver):
     return shapes["cuda" if driver.device == "cuda" else "cpu"]
 
 
+@pytest.mark.quantised_gemms
 def test_small_dense_shapes(gpu_c_abi):
     for problem, dtype in zip([Product(3, 144, 20), Product(70, 272, 130), Product(130, 33, 9)], FLOATS, strict=True):
         check_every_tactic(gpu_c_abi, dense_case(problem, dtype))
@@ -54,6 +55,7 @@ def test_small_dense_shapes(gpu_c_abi):
 
 @each_op
 @each_width
+@pytest.mark.quantised_gemms
 def test_every_form(gpu_c_abi, make_case, forms):
     """One expert has more rows than the smaller tiles, and another few."""
     ids = np.where(np.arange(72) % 18 == 0, 2, 0).reshape(36, 2)
@@ -69,6 +71,7 @@ def test_large_rows(device_kernels):
 
 
 @pytest.mark.parametrize("half", range(2))
+@pytest.mark.quantised_gemms
 def test_large_dense_shapes(device_kernels, half):
     for index, problem in enumerate(large(LARGE_PRODUCTS, device_kernels)[half::2]):
         check_every_tactic(device_kernels, dense_case(problem, FLOATS[(half - index) % 3]))
@@ -76,6 +79,7 @@ def test_large_dense_shapes(device_kernels, half):
 
 @each_op
 @pytest.mark.parametrize("width", FORMS)
+@pytest.mark.quantised_gemms
 def test_large_routed_shapes(device_kernels, make_case, width):
     """The block and the plain product take the forms and dtypes in different turns."""
     turn = list(FORMS).index(width) + 4 * (make_case is block_case)
@@ -89,6 +93,7 @@ def test_large_routed_shapes(device_kernels, make_case, width):
 
 
 @pytest.mark.parametrize("form", [forms[0] for forms in FORMS.values()], ids=FORMS)
+@pytest.mark.quantised_gemms
 def test_many_tokens_on_the_last_expert(device_kernels, form):
     case = moe_case(form, Routed(300, 2, 5, 144, 130), "bfloat16")
     check_every_tactic(device_kernels, with_values(case, topk_ids=4))

@@ -11,6 +11,8 @@ import pytest
 from harness.arrays import Array, random_array
 from harness.checkpoints import Experts, block, on_device
 
+pytestmark = pytest.mark.quantised_gemms
+
 STORED = Path(__file__).parents[1] / "stored" / "quantised_layers.npz"
 HIDDEN, INNER = 64, 40
 W1 = Experts.random((3, 2 * INNER, HIDDEN), 4, 32, asymmetric=True, shuffled=True)

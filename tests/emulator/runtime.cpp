@@ -65,7 +65,8 @@ cudaError_t launch_emulated(const cudaLaunchConfig_t& config, const std::functio
                      threads <= 1024 && threads % emulator::kLanes == 0 && blocks.x % cluster_size == 0 &&
                      cluster_size <= (card.arch >= 90 ? 8 : 1) && config.dynamicSmemBytes <= size_t(card.shared_bytes);
   // HIP counts a grid's threads in 32 bits.
-  if (!valid || (lightop::kIsHip && uint64_t{blocks.x} * config.blockDim.x > UINT32_MAX)) return cudaErrorInvalidConfiguration;
+  if (!valid || (lightop::kIsHip && uint64_t{blocks.x} * config.blockDim.x > UINT32_MAX))
+    return cudaErrorInvalidConfiguration;
   emulator::run_grid(blocks, config.blockDim, cluster_size, config.dynamicSmemBytes, kernel);
   return cudaSuccess;
 }

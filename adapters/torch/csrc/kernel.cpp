@@ -13,8 +13,12 @@ namespace {
 
 // Looked up at run time, so that the adapter builds without CUDA's headers and libraries.
 void* current_cuda_stream(int32_t device_index) {
-  static const auto get_stream = reinterpret_cast<int32_t (*)(int32_t, void**)>(
-      dlsym(dlopen("libtorch_cuda.so", RTLD_NOLOAD | RTLD_LAZY), "aoti_torch_get_current_cuda_stream"));
+  static const auto get_stream = [] {
+    // PyTorch for ROCm renames the library, but not the function.
+    void* library = dlopen("libtorch_cuda.so", RTLD_NOLOAD | RTLD_LAZY);
+    if (!library) library = dlopen("libtorch_hip.so", RTLD_NOLOAD | RTLD_LAZY);
+    return reinterpret_cast<int32_t (*)(int32_t, void**)>(dlsym(library, "aoti_torch_get_current_cuda_stream"));
+  }();
   void* stream = nullptr;
   TORCH_CHECK(get_stream && get_stream(device_index, &stream) == 0, "lightop: PyTorch gave no CUDA stream");
   return stream;

@@ -8,9 +8,11 @@ namespace lightop::gpu {
 using cudaError_t = hipError_t;
 using cudaStream_t = hipStream_t;
 
-constexpr auto& cudaGetDevice = hipGetDevice;
-constexpr auto& cudaSetDevice = hipSetDevice;
-constexpr auto& cudaMemsetAsync = hipMemsetAsync;
+inline hipError_t cudaGetDevice(int* device) { return hipGetDevice(device); }
+inline hipError_t cudaSetDevice(int device) { return hipSetDevice(device); }
+inline hipError_t cudaMemsetAsync(void* data, int value, size_t bytes, hipStream_t stream) {
+  return hipMemsetAsync(data, value, bytes, stream);
+}
 
 struct DeviceInfo;
 // Fails, saying how to mend it, if this build cannot run on the device.

@@ -53,6 +53,8 @@ class Cuda(Cpu):
 
     def __init__(self) -> None:
         super().__init__()
+        if _core.is_hip():
+            raise ValueError("a HIP build can tune only its CPU kernels")
         if _core.library().lightop_check_cuda_device(0) != 0:
             raise ValueError(_core.library().lightop_last_error().decode())
         self.driver = ctypes.CDLL("libcuda.so.1")

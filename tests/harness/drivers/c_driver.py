@@ -17,7 +17,11 @@ from . import Driver
 
 GUARD_BYTES = 256
 POISON = 0xFF  # NaN in every float format
-EMULATED_CARDS = ("tiny_ampere", "small_hopper", "h100")  # by device index; see tests/emulator/runtime.cpp
+
+
+def emulated_cards():
+    """By device index; see tests/emulator/runtime.cpp."""
+    return ("small_gfx906",) if _core.is_hip() else ("tiny_ampere", "small_hopper", "h100")
 
 
 @_core.PARALLEL_FOR
@@ -93,11 +97,13 @@ class CDriver(Driver):
     def modes(cls, device):
         if device == "cpu":
             return _core.CPU_ISAS[1 : _core.library().lightop_cpu_isa() + 1]
-        return EMULATED_CARDS if device == "emulated" else ("auto",)
+        return emulated_cards() if device == "emulated" else ("auto",)
 
     def context(self, **fields):
         if self.device == "emulated":
-            return CContext(device=_core.DEVICES.index("cuda"), device_index=EMULATED_CARDS.index(self.mode), **fields)
+            return CContext(
+                device=_core.DEVICES.index("cuda"), device_index=emulated_cards().index(self.mode), **fields
+            )
         return CContext(device=_core.DEVICES.index(self.device), cpu_isa=_core.CPU_ISAS.index(self.mode), **fields)
 
     def upload(self, array):
