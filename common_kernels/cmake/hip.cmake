@@ -21,9 +21,9 @@ set(hip_definitions LIGHTOP_WITH_CUDA LIGHTOP_WITH_HIP)
 list(TRANSFORM hip_definitions PREPEND -D OUTPUT_VARIABLE hip_flags)
 string(REPLACE "," ";" hip_targets ${LIGHTOP_HIP_ARCHS})
 list(TRANSFORM hip_targets PREPEND --offload-arch=)
-# The kernels read memory as words of any type, which nvcc allows.
+# The kernels read memory as words of any type, which nvcc allows. Their unrolling is a hint that clang may not take.
 list(APPEND hip_flags ${hip_targets} -std=c++17 -O3 -DNDEBUG -fPIC -fvisibility=hidden -fno-strict-aliasing
-     -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_BINARY_DIR})
+     -Wno-pass-failed -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_BINARY_DIR})
 if(LIGHTOP_WERROR)
   list(APPEND hip_flags -Werror)
 endif()

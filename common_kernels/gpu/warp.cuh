@@ -13,7 +13,7 @@
 namespace lightop::gpu {
 
 constexpr int kWarpSize = kIsHip ? 64 : 32;
-constexpr std::conditional_t<kIsHip, uint64_t, unsigned> kWholeWarp = -1;
+constexpr auto kWholeWarp = ~std::conditional_t<kIsHip, uint64_t, unsigned>{0};
 
 // For blocks whose x extent is whole warps.
 LIGHTOP_DEVICE int lane_id() { return threadIdx.x % kWarpSize; }

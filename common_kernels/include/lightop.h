@@ -66,6 +66,7 @@ enum {
   LIGHTOP_ACT_HARDSIGMOID = 14 /* the slope */
 };
 
+/* In a HIP build, LIGHTOP_CUDA is an AMD or Hygon card. */
 enum { LIGHTOP_CPU = 0, LIGHTOP_CUDA = 1 };
 
 enum { LIGHTOP_ISA_AUTO = 0, LIGHTOP_ISA_BASELINE = 1, LIGHTOP_ISA_AVX2 = 2, LIGHTOP_ISA_AVX512 = 3 };
@@ -112,7 +113,7 @@ typedef struct lightop_context {
   size_t struct_size;
   int32_t device;
   int32_t device_index;
-  void* stream; /* a cudaStream_t */
+  void* stream; /* a cudaStream_t, or in a HIP build a hipStream_t */
   void* workspace;
   size_t workspace_size;
   lightop_parallel_for parallel_for; /* NULL runs on the calling thread. Results do not depend on it. */
@@ -153,7 +154,7 @@ LIGHTOP_API const char* lightop_last_error(void);
 
 LIGHTOP_API const char* lightop_version(void);
 
-/* The CUDA architectures of this build, such as "80,90". Empty for a CPU-only build. */
+/* The GPU architectures of this build, such as "80,90", or "gfx906" for HIP. Empty for a CPU-only build. */
 LIGHTOP_API const char* lightop_cuda_archs(void);
 
 /* Whether kernels can run on this CUDA device; if not, lightop_last_error says why. */

@@ -15,10 +15,10 @@ struct hipDeviceProp_t {
   size_t sharedMemPerBlock;
 };
 
-constexpr auto& hipGetDevice = cudaGetDevice;
-constexpr auto& hipSetDevice = cudaSetDevice;
-constexpr auto& hipMemsetAsync = cudaMemsetAsync;
-constexpr auto& hipGetErrorString = cudaGetErrorString;
+inline constexpr auto& hipGetDevice = cudaGetDevice;
+inline constexpr auto& hipSetDevice = cudaSetDevice;
+inline constexpr auto& hipMemsetAsync = cudaMemsetAsync;
+inline constexpr auto& hipGetErrorString = cudaGetErrorString;
 hipError_t hipGetDeviceCount(int* count);
 hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int device);
 
