@@ -68,7 +68,8 @@ emulate: .envs/tools/installed .envs/torch/installed
 TOOL ?= memcheck
 sanitize: .envs/torch/installed
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --error-exitcode 1 --target-processes all \
-		.envs/torch/bin/python -m pytest -q -n $(JOBS) --dist worksteal --frameworks c --devices cuda tests/conformance $(PYTEST_ARGS)
+		.envs/torch/bin/python -m pytest -q -n $(JOBS) --dist worksteal --frameworks c --devices cuda tests/conformance \
+		$(if $(filter initcheck,$(TOOL)),--unwritten-workspace) $(PYTEST_ARGS)
 
 clean:
 	rm -rf build .envs

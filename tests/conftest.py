@@ -44,6 +44,7 @@ def pytest_addoption(parser):
     )
     parser.addoption("--emulator", type=Path, help="a library built from tests/emulator, whose GPU is then the device")
     parser.addoption("--devices", help="of cpu and cuda; by default all that each framework can use")
+    parser.addoption("--unwritten-workspace", action="store_true", help="for initcheck: the C driver poisons none")
 
 
 def chosen_frameworks(config):
@@ -102,5 +103,6 @@ def pytest_collection_modifyitems(config, items):
 def pytest_configure(config):
     if library := config.getoption("emulator"):
         _core.LIBRARY_PATH = library.absolute()
+    drivers.driver_class("c").poisons_workspace = not config.getoption("unwritten_workspace")
     config.addinivalue_line("markers", "cpu: applies to the CPU alone")
     config.addinivalue_line("markers", "cuda: applies to CUDA devices alone")

@@ -83,7 +83,23 @@ class Buffer:
         assert (self.download() == self.initial).all(), "memory that is not an output was written"
 
 
+class UnwrittenBuffer:
+    """A workspace of which only the guards are written or read, since to initcheck poison is a value like any other."""
+
+    def __init__(self, device, size, guard, shift):
+        import torch
+
+        memory = torch.empty(guard + shift + size + guard, dtype=torch.uint8, device=device)
+        self.guards = [part.fill_(POISON) for part in (memory[: guard + shift], memory[-guard:])]
+        self.address = memory.data_ptr() + guard + shift
+
+    def read(self):
+        assert all((guard.cpu() == POISON).all() for guard in self.guards), "bytes beside a buffer were written"
+
+
 class CDriver(Driver):
+    poisons_workspace = True
+
     @classmethod
     def devices(cls):
         usable = _core.library().lightop_check_cuda_device(0) == 0 and importlib.util.find_spec("torch")
@@ -121,7 +137,10 @@ class CDriver(Driver):
 
         context, needed = self.context(**context_fields), c_size_t()
         _core.check(core.lightop_workspace_size(byref(call), byref(context), byref(needed)))
-        workspace = Buffer(self.device, np.full(needed.value, POISON, np.uint8), GUARD_BYTES, shift=1)
+        if self.poisons_workspace:
+            workspace = Buffer(self.device, np.full(needed.value, POISON, np.uint8), GUARD_BYTES, shift=1)
+        else:
+            workspace = UnwrittenBuffer(self.device, needed.value, GUARD_BYTES, shift=1)
         context.workspace, context.workspace_size = workspace.address, needed.value
         buffers = {}
         for name, tensor in outputs.items():
