@@ -189,7 +189,8 @@ void attention_backward(const AttentionBackwardArgs& args, Launch& launch) {
       args.grad_relative_bias ? std::max<int64_t>(problem.batch, 1) * problem.heads * problem.offsets() : 0;
   const Targets targets{AttentionGradients(args, problem.layout), rows_of_scores(args.grad_bias),
                         shares > 0 ? launch.take<float>(shares) : nullptr};
-  const bool sweeps_heads = targets.grads.q || targets.grads.k || targets.grads.v || shares > 0;
+  const auto has_elements = [](const auto&... grads) { return ((grads && grads.elements() > 0) || ...); };
+  const bool sweeps_heads = has_elements(args.grad_q, args.grad_k, args.grad_v, args.grad_qkv) || shares > 0;
   // A bias that is the same for all of a row's keys changes nothing.
   const bool sweeps_bias = targets.bias.column_bytes != 0 && problem.query_rows() > 0;
   const Workers<KeyHeads> heads(launch, problem, sweeps_heads ? problem.batch * problem.kv_heads : 0, targets);

@@ -69,7 +69,7 @@ class Workers {
     Arena counter;
     Worker(counter, problem, arguments...);
     floats_each_ = counter.used();
-    memory_ = launch.take<float>(tasks_ * floats_each_);
+    memory_ = launch.take<float>(tasks_, floats_each_);
   }
 
   template <class... Arguments>

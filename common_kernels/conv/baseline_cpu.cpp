@@ -15,7 +15,7 @@ struct Pixel {
 double window_sum(const ConvShape& shape, const Image& x, const Filter& filter, const Pixel& pixel, int64_t channel) {
   const int64_t depth = shape.group_in_channels(), first_channel = channel / shape.group_out_channels() * depth;
   double sum = 0;
-  for (int64_t ky = 0; ky < shape.kernel_h; ++ky) {
+  for (int64_t ky = 0; depth > 0 && ky < shape.kernel_h; ++ky) {
     for (int64_t kx = 0; kx < shape.kernel_w; ++kx) {
       const int64_t row = pixel.row * shape.stride_h - shape.pad_top + ky * shape.dilation_h;
       const int64_t column = pixel.column * shape.stride_w - shape.pad_left + kx * shape.dilation_w;

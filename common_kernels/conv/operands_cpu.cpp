@@ -81,7 +81,7 @@ const float* weight_panels(const ConvArgs& args, const ConvShape& shape, int64_t
     return args.packed.data<float>();
   }
   const int64_t panel_size = shape.taps() * shape.group_in_channels() * kPanelLanes;
-  float* copy = launch.take<float>(groups * panels * panel_size);
+  float* copy = launch.take<float>(groups, panels, panel_size);
   if (launch.sizing()) return copy;
   const Order order = order_of(filter, shape);
   for_each_in_parallel(groups * panels, panel_size, launch, [&](int64_t panel) {
@@ -106,8 +106,8 @@ PaddedImage::PaddedImage(const ConvArgs& args, const ConvShape& shape, Launch& l
     : data(dense_nhwc(args, args.x, launch)), height(shape.height), width(shape.width) {
   if (!needs_copy(shape)) return;
   height = shape.rows_reached(), width = shape.columns_reached();
+  float* copy = launch.take<float>(shape.batch, height, width, shape.in_channels);
   const int64_t channels = shape.in_channels, row_size = width * channels;
-  float* copy = launch.take<float>(shape.batch * height * row_size);
   const float* source = std::exchange(data, copy);
   if (launch.sizing()) return;
   const int64_t before = std::min(shape.pad_left, width) * channels;

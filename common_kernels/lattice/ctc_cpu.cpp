@@ -166,16 +166,16 @@ class Forward {
         positions_(args.targets.elements() + extents_.samples * Lattice::kSpare),
         samples_(launch.take<Sample>(extents_.samples)),
         classes_(launch.take<int64_t>(columns_)),
-        emissions_(launch.take<double>(extents_.frames * positions_)),
+        emissions_(launch.take<double>(extents_.frames, positions_)),
         blank_emissions_(launch.take<double>(extents_.frames * extents_.samples)),
-        alphas_(args.for_backward ? launch.take<double>(2 * extents_.frames * positions_) : nullptr),
-        scratch_(launch.take<double>(Lattice::kScratchRows * positions_)) {}
+        alphas_(args.for_backward ? launch.take<double>(2, extents_.frames, positions_) : nullptr),
+        scratch_(launch.take<double>(Lattice::kScratchRows, positions_)) {}
 
   void run(const Launch& launch) const {
     constexpr int64_t kWorkOfPosition = 16;  // in logits
     const int64_t frames = extents_.frames, usual = positions_ / std::max<int64_t>(extents_.samples, 1);
     list_samples();
-    if (args_.for_backward) save_columns(launch);
+    if (args_.for_backward && columns_ > 0) save_columns(launch);
     extents_.for_each_row(launch, usual, [this](auto... where) { measure(where...); });
     for_each_in_parallel(extents_.samples, frames * usual * kWorkOfPosition, launch, [this](int64_t n) { sweep(n); });
     write_total(args_, launch, [this](int64_t n) { return samples_[n].labels; });

@@ -54,7 +54,7 @@ class BatchProduct {
         channels_(channels),
         depth_(depth),
         row_bytes_(ceil_div(depth, kStepDepth) * form.step_bytes),
-        stored_(launch.take<char>(std::min(all_rows, kBatchRows) * row_bytes_)) {}
+        stored_(launch.take<char>(std::min(all_rows, kBatchRows), row_bytes_)) {}
 
   // `order` is as in format.h, or null.
   template <class Value>

@@ -65,7 +65,7 @@ template <class Value>
 class BatchRows {
  public:
   BatchRows(int64_t slots, int64_t width, Launch& launch)
-      : values_(launch.take<Value>(std::min(slots, kBatchRows) * width)), width_(width) {}
+      : values_(launch.take<Value>(std::min(slots, kBatchRows), width)), width_(width) {}
 
   Value* operator[](int64_t row) const { return values_ + row * width_; }
 
@@ -148,7 +148,7 @@ void fused_experts(const FusedExpertsArgs& args, Launch& launch) {
   const SortedSlots sorted(args.topk_ids, args.w1_weight.size(0), launch);
   const BatchRows<float> widened(count, quantizes ? 0 : hidden, launch), halves(count, 2 * inner, launch);
   const BatchRows<int8_t> quanta(count, quantizes ? std::max(hidden, inner) : 0, launch);
-  char* results = launch.take<char>(count * hidden * float_bytes(dtype));
+  char* results = launch.take<char>(count, hidden, float_bytes(dtype));
   if (launch.sizing()) return;
 
   const StridedRows x(args.x), topk_weights(args.topk_weights);

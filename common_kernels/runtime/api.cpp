@@ -27,6 +27,8 @@ lightop_status guarded(const lightop_call* call, Body body) noexcept {
     return LIGHTOP_OK;
   } catch (const Error& error) {
     return report(error.status, error.message.c_str());
+  } catch (const WorkspaceImpossible&) {
+    return report(LIGHTOP_INVALID_VALUE, "these shapes would need a workspace of over 2^62 bytes");
   } catch (const std::exception& error) {
     return report(LIGHTOP_FAILED, error.what());
   }
@@ -45,21 +47,32 @@ const lightop_context& checked_context(const lightop_context* context) {
   return *context;
 }
 
-void verify(const Call& call) {
+void verify(Call& call) {
   call.require_known_inputs();
   infer(call, Inference::kVerifyOutputs);
+  call.bound_strides();
+}
+
+// An empty tensor's other extents may be huge, and a kernel would step through them or take room for them.
+bool has_nothing_to_write(const Call& call, const lightop_context& context) {
+  for (size_t i = 0; i < call.op().outputs.size(); ++i) {
+    if (call.output(i) && call.output(i).elements() > 0) return false;
+  }
+  if (context.device == LIGHTOP_CPU) chosen_cpu_isa(context);  // a wrong one is refused all the same
+  return true;
 }
 
 size_t workspace_needed(const Call& call, const lightop_context& context) {
-  verify(call);
+  if (has_nothing_to_write(call, context)) return 0;
   Launch sizing(context, Launch::kSizing);
   call.op().launch(call, sizing);
   return sizing.workspace_needed();
 }
 
-void run(const Call& call, const lightop_context& context) {
+void run(Call& call, const lightop_context& context) {
   verify(call);
   call.require_data();
+  if (has_nothing_to_write(call, context)) return;
 #ifdef LIGHTOP_WITH_CUDA
   const gpu::DeviceGuard guard(context);
 #endif
@@ -84,12 +97,19 @@ lightop_status lightop_infer(const lightop_call* call) {
 lightop_status lightop_workspace_size(const lightop_call* call, const lightop_context* context, size_t* bytes) {
   return guarded(call, [&] {
     if (!bytes) fail(LIGHTOP_INVALID_VALUE, "bytes is NULL");
-    *bytes = workspace_needed(Call(call), checked_context(context));
+    const lightop_context& where = checked_context(context);
+    Call checked(call);
+    verify(checked);
+    *bytes = workspace_needed(checked, where);
   });
 }
 
 lightop_status lightop_run(const lightop_call* call, const lightop_context* context) {
-  return guarded(call, [&] { run(Call(call), checked_context(context)); });
+  return guarded(call, [&] {
+    const lightop_context& where = checked_context(context);
+    Call checked(call);
+    run(checked, where);
+  });
 }
 
 lightop_status lightop_tell(const lightop_call* call, int32_t device, lightop_verdict* verdict) {

@@ -57,11 +57,11 @@ void require_struct(const void* pointer, size_t size, const char* name) {
 }
 
 Call::Call(const lightop_call* call) : raw_(checked(call)), op_(find_op(call->op)) {
-  check_tensors();
+  read_tensors();
   resolve_attrs();
 }
 
-void Call::check_tensors() const {
+void Call::read_tensors() {
   if (raw_.num_inputs > op_.inputs.size() || raw_.num_outputs > op_.outputs.size()) {
     fail(LIGHTOP_INVALID_VALUE, "takes at most ", op_.inputs.size(), " inputs and ", op_.outputs.size(),
          " outputs, got ", raw_.num_inputs, " and ", raw_.num_outputs);
@@ -69,6 +69,7 @@ void Call::check_tensors() const {
   for (size_t i = 0; i < op_.inputs.size(); ++i) {
     if (i < raw_.num_inputs && raw_.inputs[i]) {
       require_struct(raw_.inputs[i], sizeof(lightop_tensor), input_name(i));
+      inputs_[i] = raw_.inputs[i];
     }
     if (input(i)) {
       check_extents(input(i), input_name(i));
@@ -78,6 +79,7 @@ void Call::check_tensors() const {
   }
   for (size_t i = 0; i < raw_.num_outputs; ++i) {
     if (raw_.outputs[i]) require_struct(raw_.outputs[i], sizeof(lightop_tensor), output_name(i));
+    outputs_[i] = raw_.outputs[i];
   }
 }
 
@@ -108,6 +110,29 @@ void Call::require_known_inputs() const {
     const Tensor tensor = input(i);
     if (tensor && (tensor.dtype() == LIGHTOP_UNKNOWN || !tensor.has_known_shape())) {
       fail(LIGHTOP_INVALID_VALUE, "the shape and dtype of ", input_name(i), " must be known to run");
+    }
+  }
+}
+
+void Call::bound_strides() {
+  for (size_t i = 0; i < op_.inputs.size(); ++i) bound_strides(inputs_[i], input_name(i));
+  for (size_t i = 0; i < op_.outputs.size(); ++i) bound_strides(outputs_[i], output_name(i));
+}
+
+// A stride that leads to no element may be anything, as in PyTorch, so a wild one is replaced and not refused.
+void Call::bound_strides(const lightop_tensor*& view, const char* name) {
+  constexpr int64_t kMostIdleReach = int64_t{1} << 40;
+  const Tensor tensor(view);
+  for (int axis = 0; tensor && axis < tensor.rank(); ++axis) {
+    int64_t reach;
+    const bool overflows = __builtin_mul_overflow(tensor.stride(axis), std::max<int64_t>(tensor.size(axis), 1), &reach);
+    auto is_within = [&](int64_t most) { return !overflows && reach >= -most && reach <= most; };
+    if (is_within(kMostIdleReach)) continue;
+    if (tensor.size(axis) <= 1 || tensor.elements() == 0) {
+      amended_.emplace_front(*view).strides[axis] = 0;
+      view = &amended_.front();
+    } else if (!is_within(kMaxElements)) {
+      fail(LIGHTOP_INVALID_VALUE, name, " has the impossible stride ", tensor.stride(axis), " on axis ", axis);
     }
   }
 }

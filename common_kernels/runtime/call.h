@@ -1,6 +1,8 @@
 // A caller's lightop_call, checked for form and with its attributes resolved.
 #pragma once
 
+#include <forward_list>
+
 #include "runtime/op.h"
 #include "runtime/tensor.h"
 
@@ -14,8 +16,8 @@ class Call {
   explicit Call(const lightop_call* call);
 
   const Op& op() const { return op_; }
-  Tensor input(size_t index) const { return Tensor(index < raw_.num_inputs ? raw_.inputs[index] : nullptr); }
-  Tensor output(size_t index) const { return Tensor(output_view(index)); }
+  Tensor input(size_t index) const { return Tensor(inputs_[index]); }
+  Tensor output(size_t index) const { return Tensor(outputs_[index]); }
   lightop_tensor* output_view(size_t index) const { return index < raw_.num_outputs ? raw_.outputs[index] : nullptr; }
   const char* input_name(size_t index) const { return op_.inputs.begin()[index].name; }
   const char* output_name(size_t index) const { return op_.outputs.begin()[index]; }
@@ -25,13 +27,18 @@ class Call {
   // Inference may go ahead without these; a kernel may not.
   void require_known_inputs() const;
   void require_data() const;
+  // Lets kernels multiply any stride by an index and an element's size. It needs known shapes.
+  void bound_strides();
 
  private:
-  void check_tensors() const;
+  void read_tensors();
   void resolve_attrs();
+  void bound_strides(const lightop_tensor*& view, const char* name);
 
   const lightop_call& raw_;
   const Op& op_;
+  const lightop_tensor *inputs_[kMaxArguments] = {}, *outputs_[kMaxArguments] = {};
+  std::forward_list<lightop_tensor> amended_;
   int64_t integers_[kMaxArguments];
   float reals_[kMaxArguments];
 };

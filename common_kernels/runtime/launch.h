@@ -8,6 +8,7 @@
 namespace lightop {
 
 struct WorkspaceTooSmall {};
+struct WorkspaceImpossible {};
 
 // Each kernel is entered first to measure its workspace and then to run, so that one piece of code
 // decides both. It takes all its scratch memory, returns if sizing(), and only then starts work.
@@ -24,10 +25,15 @@ class Launch {
 
   size_t workspace_given() const { return context_.workspace ? context_.workspace_size : 0; }
 
-  template <class T>
-  T* take(int64_t count) {
+  // Room for the product of the extents. Give apart those of different tensors, whose product may overflow.
+  template <class T, class... Extents>
+  T* take(Extents... extents) {
+    size_t bytes = ((extents == 0) || ...) ? 0 : sizeof(T);
+    if ((__builtin_mul_overflow(bytes, static_cast<size_t>(extents), &bytes) || ...) || bytes > kMostBytes - taken_) {
+      throw WorkspaceImpossible{};
+    }
     const uintptr_t start = round_up(reinterpret_cast<uintptr_t>(context_.workspace), kAlignment) + taken_;
-    taken_ += round_up(count * sizeof(T), kAlignment);
+    taken_ += round_up(bytes, kAlignment);
     if (!sizing() && workspace_needed() > workspace_given()) throw WorkspaceTooSmall{};
     return reinterpret_cast<T*>(start);
   }
@@ -44,7 +50,7 @@ class Launch {
   }
 
  private:
-  static constexpr size_t kAlignment = 128;
+  static constexpr size_t kAlignment = 128, kMostBytes = size_t{1} << 62;
 
   const lightop_context& context_;
   Mode mode_;

@@ -227,6 +227,7 @@ void softmax_backward(const SoftmaxBackwardArgs& args, Launch& launch) {
     if (launch.sizing()) return;
     if (args.grad_bias)
       std::fill_n(args.grad_bias.data(), args.grad_bias.elements() * float_bytes(args.grad_bias.dtype()), 0);
+    if (width == 0) return;
     for_each_in_parallel(shape.batches, width, launch, [&](int64_t row) { backward.run_row(row, nullptr); });
     return;
   }

@@ -21,6 +21,7 @@ class RecycledMemory {
     for (const int64_t extent : shape) bytes *= extent;
     if (bytes < kSmallestBlock || bytes > kMostBytesKept) return paddle::empty(shape, dtype, phi::CPUPlace());
     const Block block = instance().take(bytes);
+    if (!block.data) return paddle::empty(shape, dtype, phi::CPUPlace());  // for Paddle's own error
     auto give_back = [](phi::Allocation* freed) { instance().keep({freed->ptr(), freed->size()}); };
     const auto memory = std::make_shared<phi::Allocation>(block.data, block.bytes, +give_back, phi::CPUPlace());
     return paddle::Tensor(std::make_shared<phi::DenseTensor>(memory, meta));
@@ -50,7 +51,7 @@ class RecycledMemory {
       bytes_kept_ -= found.bytes;
       return found;
     }
-    return {operator new(bytes, kAlignment), bytes};
+    return {operator new(bytes, kAlignment, std::nothrow), bytes};
   }
 
   void keep(Block block) {
