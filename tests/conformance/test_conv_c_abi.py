@@ -58,6 +58,13 @@ def test_negative_and_zero_strides(c_abi):
         check(c_abi, case.with_tensors(**halves))
 
 
+@pytest.mark.parametrize("layout", [*LAYOUTS[1:], "reversed"])
+def test_strides_in_the_baseline(c_abi, layout):
+    """No other tactic takes NCHW."""
+    case = CONV.case(DENSE, data_format="NCHW")
+    check(c_abi, case.with_tensors(**{name: array.laid_out(layout) for name, array in case.tensors.items()}))
+
+
 def test_the_largest_strides_pads_and_dilations(c_abi):
     most = 1 << 24
     for channels in (Problem(1, 3, 8, 8), depthwise(1, 3, 8)):

@@ -92,6 +92,12 @@ def test_strides_and_alignment(driver, spec):
 
 
 @each_op
+def test_strides_of_long_rows(device_kernels, spec):
+    """A stride that is left out of a tile's offset shows only past the first tile."""
+    check(device_kernels, laid_out(spec.case((2, 4, 8300), "bfloat16"), "every_other"))
+
+
+@each_op
 def test_the_gradient_of_a_sum_has_stride_zero(eager, spec):
     for shape in spec.shapes[:3]:
         case = spec.case(shape, "bfloat16")
