@@ -15,7 +15,7 @@ NATIVE_SOURCES := $(filter %.h %.cpp %.cu %.cuh,$(SOURCES)) $(wildcard examples/
 WHEEL = $$(echo build/wheel/lightop-*.whl)
 TOOLS := .envs/tools/bin
 
-.PHONY: demo test lint format cuda emulate sanitize clean $(FRAMEWORKS:%=test-%)
+.PHONY: demo test lint format cuda emulate fuzz sanitize clean $(FRAMEWORKS:%=test-%)
 .SECONDARY:
 
 demo: .envs/torch/installed
@@ -63,6 +63,16 @@ emulate: .envs/tools/installed .envs/torch/installed
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=1 .envs/torch/bin/python -m pytest -q -n $(JOBS) --dist worksteal \
 		--frameworks c --emulator build/emulator/liblightop.so tests/conformance -k "$(EMULATE)" $(PYTEST_ARGS)
+
+# Makes random calls of the C ABI, with the CPU kernels under the address and undefined-behaviour sanitizers.
+fuzz: .envs/tools/installed .envs/torch/installed
+	PATH="$(CURDIR)/$(TOOLS):$$PATH" cmake -S tests/stress -B build/sanitized -G Ninja
+	$(TOOLS)/cmake --build build/sanitized --parallel $(JOBS)
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=1:malloc_context_size=0 UBSAN_OPTIONS=halt_on_error=1 \
+		.envs/torch/bin/python -m pytest -q -n $(JOBS) --dist worksteal --capture=sys --frameworks c \
+		--library build/sanitized/liblightop.so tests/stress --ignore tests/stress/test_processes.py \
+		--random-calls 10 $(PYTEST_ARGS)
 
 # Needs a GPU. Without PyTorch's caching allocator, each input is an allocation whose bounds can be checked.
 TOOL ?= memcheck

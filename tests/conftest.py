@@ -45,6 +45,9 @@ def pytest_addoption(parser):
     parser.addoption("--emulator", type=Path, help="a library built from tests/emulator, whose GPU is then the device")
     parser.addoption("--devices", help="of cpu and cuda; by default all that each framework can use")
     parser.addoption("--unwritten-workspace", action="store_true", help="for initcheck: the C driver poisons none")
+    parser.addoption("--library", type=Path, help="another build of liblightop.so, for the C ABI's tests")
+    parser.addoption("--random-calls", type=int, default=3, help="how many each test of test_random_calls.py makes")
+    parser.addoption("--random-seed", type=int, default=0, help="for those calls")
 
 
 def chosen_frameworks(config):
@@ -101,7 +104,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_configure(config):
-    if library := config.getoption("emulator"):
+    if library := config.getoption("emulator") or config.getoption("library"):
         _core.LIBRARY_PATH = library.absolute()
     drivers.driver_class("c").poisons_workspace = not config.getoption("unwritten_workspace")
     config.addinivalue_line("markers", "cpu: applies to the CPU alone")
