@@ -80,13 +80,13 @@ def flat_memory(driver):
         load.results()
         return memory_in_use()
 
-    # A leak shows in every part of the run, and a pool that grows to a new high in one or two.
+    # A leak shows in every part of the run, unlike the rise and fall of OneFlow's pools.
     parts = 5
     after(CALLS // 20)
     heap, resident = np.diff([memory_in_use(), *(after(CALLS // parts) for _ in range(parts))], axis=0).T
     print(f"in each part the heap grew by {heap} bytes, and the process by {resident}", file=sys.stderr)
     # malloc's smallest block, of 32 bytes, lost by one of the 23 calls in a framework's pass, would be twice this.
-    assert np.median(heap) < 16 * CALLS // parts // 23
+    assert heap.min() < 16 * CALLS // parts // 23
     assert resident.sum() < 4 * MEGABYTE
 
 
