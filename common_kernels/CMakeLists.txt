@@ -54,7 +54,12 @@ endforeach()
 if(LIGHTOP_CUDA_ARCHS)
   # Machine code for each architecture, and PTX of the newest for later cards.
   string(REPLACE "," ";" archs "${LIGHTOP_CUDA_ARCHS}")
+  list(REMOVE_DUPLICATES archs)
   list(SORT archs COMPARE NATURAL)
+  if(80 IN_LIST archs)
+    # These cards run sm_80's machine code, and the sources are the same for all three.
+    list(REMOVE_ITEM archs 86 89)
+  endif()
   list(POP_BACK archs newest)
   list(TRANSFORM archs APPEND -real)
   set(CMAKE_CUDA_ARCHITECTURES ${archs} ${newest})
