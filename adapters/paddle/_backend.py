@@ -19,7 +19,7 @@ Dtype = Any
 FLOAT32 = paddle.float32
 FLOATS = (paddle.float32, paddle.float16, paddle.bfloat16)
 
-load_op_meta_info_and_register_op(str(AdapterBuild("paddle").ensure()))
+AdapterBuild("paddle").load(load_op_meta_info_and_register_op)
 
 _TENSOR_TYPES = (paddle.Tensor, paddle.pir.Value)
 _DTYPE_TYPES = (core.DataType, core.VarDesc.VarType, str)

@@ -10,6 +10,15 @@ namespace {
 
 __global__ void probe() {}
 
+[[noreturn]] void fail_for_want_of_a_driver() {
+  int version = 0;
+  cudaDriverGetVersion(&version);
+  if (version == 0) fail(LIGHTOP_UNSUPPORTED, "no NVIDIA driver was found");
+  fail(LIGHTOP_UNSUPPORTED, "the NVIDIA driver is too old: it supports CUDA ", version / 1000, ".", version % 1000 / 10,
+       ", and lightop was built with CUDA ", CUDART_VERSION / 1000, ".", CUDART_VERSION % 1000 / 10,
+       ". Update the driver, or rebuild lightop with an older toolkit (CUDA 12 or newer)");
+}
+
 int attribute(cudaDeviceAttr name, int device_index) {
   int value = 0;
   check(cudaDeviceGetAttribute(&value, name, device_index), "querying the device");
@@ -54,10 +63,7 @@ DeviceInfo query(int device_index) {
 void check(cudaError_t result, const char* action) {
   if (result == cudaSuccess) return;
   cudaGetLastError();
-  if (result == cudaErrorInsufficientDriver) {
-    fail(LIGHTOP_UNSUPPORTED, "the NVIDIA driver is missing, or too old for CUDA ", CUDART_VERSION / 1000,
-         ". Update it, or rebuild lightop with an older toolkit");
-  }
+  if (result == cudaErrorInsufficientDriver) fail_for_want_of_a_driver();
   fail(LIGHTOP_FAILED, "CUDA failed while ", action, ": ", cudaGetErrorString(result));
 }
 

@@ -41,6 +41,12 @@ def _parser() -> argparse.ArgumentParser:
     build.add_argument("--force", action="store_true", help="compile even if the cache has the adapter")
     build.set_defaults(run=_build)
 
+    check = commands.add_parser("check", help="compare every op, forward and backward, with float64 on this machine")
+    check.add_argument("--framework", choices=FRAMEWORKS, help="default: the first that is installed")
+    check.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda if there is one")
+    check.add_argument("--dtype", choices=("float32", "float16", "bfloat16"), help="default: all that the device has")
+    check.set_defaults(run=_check)
+
     bench = commands.add_parser("bench", help="time ops, forward plus backward, beside their peers and the floor")
     bench.add_argument(
         "ops", nargs="*", metavar="op", help=f"by default, all that suit the shape: {', '.join(WORKLOADS)}"
@@ -92,6 +98,13 @@ def _build(arguments: argparse.Namespace) -> int:
     command = [sys.executable, "-m", "lightop._adapter_build", "force" if arguments.force else "ensure"]
     frameworks = arguments.frameworks or _installed_frameworks()
     return int(any([subprocess.run([*command, name], check=False).returncode for name in frameworks]))
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    from ._bench.runner import make_host
+    from ._check.runner import report
+
+    return report(make_host(arguments.framework or _installed_frameworks()[0], arguments.device), arguments.dtype)
 
 
 def _explain(arguments: argparse.Namespace) -> int:

@@ -80,7 +80,13 @@ class CVerdict(_Sized):
 def library() -> ctypes.CDLL:
     if not LIBRARY_PATH.exists():
         raise ImportError(f"lightop's kernels are not built: {LIBRARY_PATH} is missing. In a clone, run: pip install .")
-    core = ctypes.CDLL(str(LIBRARY_PATH))
+    try:
+        core = ctypes.CDLL(str(LIBRARY_PATH))
+    except OSError as error:
+        raise ImportError(
+            f"lightop cannot load its kernels: {error}. A wheel needs a glibc and a libstdc++ as new as those it was "
+            "built with. Install lightop from source on this machine."
+        ) from None
     for function in (core.lightop_last_error, core.lightop_version, core.lightop_cuda_archs):
         function.restype = c_char_p
     return core

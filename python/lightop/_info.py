@@ -1,5 +1,6 @@
 """`lightop info`: what is installed, what is wrong, and how to mend it."""
 
+import ctypes
 import importlib.util
 import platform
 import shutil
@@ -9,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from . import __version__, _core
-from ._adapter_build import FRAMEWORKS, cache_folder, find_compiler, find_ninja
+from ._adapter_build import FRAMEWORKS, READY, cache_folder, find_compiler, find_ninja
 from ._table import aligned
 
 _SUPPORTED = {"torch": "2.11 or newer", "paddle": "3.3", "oneflow": "0.9.0, on Python 3.10 and x86-64"}
@@ -23,13 +24,16 @@ class Finding(NamedTuple):
 
 def report() -> int:
     """Prints the findings, and returns 1 if any of them is a problem."""
+    frameworks = list(map(_framework, FRAMEWORKS))
+    installed = [finding for finding in frameworks if importlib.util.find_spec(finding.subject)]
+    must_build = not installed or not all(READY in finding.text for finding in installed)
     findings = [
         Finding("lightop", f"{__version__}, on Python {platform.python_version()} and {platform.machine()}"),
         *_back_ends(),
-        _tool("compiler", lambda: " ".join(find_compiler())),
-        _tool("ninja", find_ninja),
+        _tool("compiler", lambda: " ".join(find_compiler()), must_build),
+        _tool("ninja", find_ninja, must_build),
         Finding("cache", str(cache_folder())),
-        *map(_framework, FRAMEWORKS),
+        *frameworks,
     ]
     print(aligned([[f.subject, f"PROBLEM: {f.text}" if f.is_problem else f.text] for f in findings], text_columns=2))
     return int(any(finding.is_problem for finding in findings))
@@ -49,14 +53,22 @@ def _back_ends() -> Iterator[Finding]:
     else:
         reason = core.lightop_last_error().decode().removeprefix("lightop: ")
         # Without a GPU there is nothing to mend.
-        yield Finding("CUDA", built + reason, is_problem=shutil.which("nvidia-smi") is not None)
+        yield Finding("CUDA", built + reason, is_problem=_has_nvidia_driver())
 
 
-def _tool(name: str, find: Callable[[], str]) -> Finding:
+def _has_nvidia_driver() -> bool:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return shutil.which("nvidia-smi") is not None
+    return True
+
+
+def _tool(name: str, find: Callable[[], str], is_needed: bool) -> Finding:
     try:
         return Finding(name, find())
     except ImportError as error:
-        return Finding(name, str(error), is_problem=True)
+        return Finding(name, str(error) if is_needed else "not found, and not needed: the adapters are built", is_needed)
 
 
 def _framework(name: str) -> Finding:

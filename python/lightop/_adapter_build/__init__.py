@@ -11,17 +11,23 @@ import sys
 import sysconfig
 import tempfile
 import time
+from collections.abc import Callable
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from pathlib import Path
 from types import ModuleType
+from typing import TypeVar
 
 from .. import _core
 from .._codegen.adapter import op_table
 from .._version import __version__
+from . import seal
 from .recipes import RECIPES, Recipe
 
 FRAMEWORKS = tuple(RECIPES)
+READY = "the adapter is ready"
 _COMMON_FLAGS = ("-O2", "-fPIC", "-DNDEBUG")
+_SCRATCH_PREFIX = "scratch-"
+_Loaded = TypeVar("_Loaded")
 
 
 class BuildError(ImportError):
@@ -31,7 +37,10 @@ class BuildError(ImportError):
 def cache_folder() -> Path:
     if chosen := os.environ.get("LIGHTOP_CACHE_DIR"):
         return Path(chosen).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lightop"
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lightop"
+    except RuntimeError as error:
+        raise BuildError("this user has no home folder for lightop's cache. Set LIGHTOP_CACHE_DIR.") from error
 
 
 def package_folder(name: str) -> Path:
@@ -53,63 +62,114 @@ class AdapterBuild:
 
     def _key(self) -> str:
         """Covers all that the binary depends on. It reaches the core through the C ABI alone."""
-        recipe = self.recipe
+        recipe, libraries = self.recipe, [path.name for path in self.recipe.libraries]
         digest = hashlib.sha256()
         digest.update(repr((__version__, sysconfig.get_config_var("SOABI"), recipe.abi, self.generated)).encode())
-        digest.update(repr((_COMMON_FLAGS, recipe.flags, [path.name for path in recipe.libraries])).encode())
+        digest.update(repr((_COMMON_FLAGS, recipe.flags, libraries, seal.SCHEME)).encode())
         for folder in (self.source_folder, *self.include_folders):
             for source in sorted(path for path in folder.iterdir() if path.suffix in (".h", ".cpp")):
                 digest.update(source.read_bytes())
         return digest.hexdigest()[:16]
 
+    def is_ready(self) -> bool:
+        return seal.is_intact(self.path)
+
+    def is_damaged(self) -> bool:
+        return os.access(self.path, os.R_OK) and not self.is_ready()
+
     def ensure(self, force: bool = False) -> Path:
-        """Returns the library's path. Of many processes that call this at once, one compiles."""
+        """Returns the path of a whole library. Of many processes that call this at once, one compiles."""
         _core.library()  # the adapter finds the core by its soname, once that is loaded
-        if self.path.exists() and not force:
+        if self.is_ready() and not force:
             return self.path
+        reason = self._reason_to_build()
+        try:
+            find_compiler()
+        except BuildError as error:
+            raise BuildError(f"{reason}{error}") from None
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with (self.path.parent / "lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                if force or not self.path.exists():
-                    self._build()
+                if force or not self.is_ready():
+                    self._build(reason)
         except OSError as error:
             raise BuildError(
-                f"lightop cannot build its {self.framework} adapter in {self.path.parent}: {error}. "
+                f"{reason}lightop cannot build its {self.framework} adapter in {self.path.parent}: {error}. "
                 "Set LIGHTOP_CACHE_DIR to a folder that you can write to."
-            ) from error
+            ) from None
         return self.path
+
+    def load(self, loader: Callable[[str], _Loaded]) -> _Loaded:
+        path = self.ensure()
+        try:
+            return loader(str(path))
+        except (ImportError, OSError, RuntimeError, ValueError) as error:
+            raise BuildError(
+                f"lightop cannot load its {self.framework} adapter: {' '.join(str(error).split())}. If it was built on "
+                f"another system, run `lightop build --force {self.framework}`. If programs may not run from "
+                f"{cache_folder()}, set LIGHTOP_CACHE_DIR to another folder."
+            ) from error
 
     def import_module(self) -> ModuleType:
         """For the adapters that are also Python extension modules."""
-        loader = ExtensionFileLoader(self.path.stem, str(self.ensure()))
-        return loader.create_module(ModuleSpec(loader.name, loader, origin=loader.path))
 
-    def _build(self) -> None:
+        def create(path: str) -> ModuleType:
+            loader = ExtensionFileLoader(self.path.stem, path)
+            return loader.create_module(ModuleSpec(loader.name, loader, origin=path))
+
+        return self.load(create)
+
+    def _reason_to_build(self) -> str:
+        """A sentence for those who thought that it was built already."""
+        if self.is_damaged():
+            return f"{self.path} is damaged. "
+        try:
+            others = [path.parent.name for path in cache_folder().glob(f"*-*/{self.path.name}") if path != self.path]
+        except OSError:
+            return ""
+        versions = sorted({name.partition("-")[2].rpartition("-")[0] for name in others})
+        if self.recipe.version in versions and not self.is_ready():
+            return f"The cached adapter is for another build of lightop, Python or {self.framework}. "
+        if versions and not self.is_ready():
+            return f"The cached adapter is for {self.framework} {' or '.join(versions)}, not {self.recipe.version}. "
+        return ""
+
+    def _build(self, reason: str) -> None:
         ninja = find_ninja()
         print(
             f"lightop: compiling the adapter for {self.framework} {self.recipe.version}. "
-            "This happens once and takes about a minute.",
+            f"{reason}This happens once and takes about a minute.",
             file=sys.stderr,
             flush=True,
         )
         started = time.monotonic()
+        # We hold the lock, so these are of builds that were killed.
+        for abandoned in self.path.parent.glob(f"{_SCRATCH_PREFIX}*"):
+            shutil.rmtree(abandoned, ignore_errors=True)
         # Only a finished library gets the final name, so a killed build leaves nothing that could be loaded.
-        with tempfile.TemporaryDirectory(dir=self.path.parent) as scratch:
+        with tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=self.path.parent) as scratch:
             folder = Path(scratch)
             self.write_project(folder)
             result = subprocess.run([ninja], cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)
             if result.returncode != 0:
-                log = self.path.parent / "build.log"
-                log.write_bytes(result.stdout)
-                errors = [line for line in result.stdout.decode(errors="replace").splitlines() if "error" in line]
-                raise BuildError(
-                    f"lightop's adapter does not compile against {self.framework} {self.recipe.version}:\n"
-                    + "".join(f"  {line[:300]}\n" for line in errors[:5])
-                    + f"The whole output is in {log}. `lightop info` lists the supported versions."
-                )
+                raise self._compile_error(result.stdout)
+            seal.seal(folder / "adapter.so")
             os.replace(folder / "adapter.so", self.path)
         print(f"lightop: done in {time.monotonic() - started:.0f} s.", file=sys.stderr, flush=True)
+
+    def _compile_error(self, output: bytes) -> BuildError:
+        log = self.path.parent / "build.log"
+        log.write_bytes(output)
+        errors = [line for line in output.decode(errors="replace").splitlines() if "error" in line]
+        advice = "`lightop info` lists the supported versions."
+        if any("Python.h" in line for line in errors):
+            advice = "Install Python's headers, such as Debian's python3-dev."
+        return BuildError(
+            f"lightop's adapter does not compile against {self.framework} {self.recipe.version}:\n"
+            + "".join(f"  {line[:300]}\n" for line in errors[:5])
+            + f"The whole output is in {log}. {advice}"
+        )
 
     def write_project(self, folder: Path) -> None:
         """Lays out a ninja project that builds adapter.so in `folder`."""
@@ -140,7 +200,10 @@ class AdapterBuild:
 
 
 def find_compiler() -> list[str]:
-    command = shlex.split(os.environ.get("CXX") or "c++")
+    try:
+        command = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    except ValueError as error:
+        raise BuildError(f"lightop cannot read CXX as a command: {error}") from None
     if not shutil.which(command[0]):
         raise BuildError(
             f"lightop needs a C++ compiler to build its adapters, and {command[0]} was not found. "

@@ -3,17 +3,18 @@
 import importlib
 import sys
 
-from . import AdapterBuild
+from . import READY, AdapterBuild
 
 action, framework = sys.argv[1:]
 try:
     build = AdapterBuild(framework)
-    if action == "inspect" and not build.path.exists():
-        print(f"{build.recipe.version}; the adapter will be compiled on first import, or by `lightop build`")
+    if action == "inspect" and not build.is_ready():
+        state = "is damaged, and will be compiled again" if build.is_damaged() else "will be compiled"
+        print(f"{build.recipe.version}; the adapter {state} on first import, or by `lightop build`")
     else:
         build.ensure(force=action == "force")
         importlib.import_module(f"lightop.{framework}")
         name = "" if action == "inspect" else f"{framework} "
-        print(f"{name}{build.recipe.version}; the adapter is ready: {build.path}")
+        print(f"{name}{build.recipe.version}; {READY}: {build.path}")
 except ImportError as error:
     sys.exit(str(error))

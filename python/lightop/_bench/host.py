@@ -92,6 +92,9 @@ class Host:
             name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "CPU")
         return f"{name}, {self.threads} thread{'s' * (self.threads > 1)}"
 
+    def seed(self, seed: int) -> None:
+        self.library.manual_seed(seed)
+
     def random(self, shape: Shape, dtype: str) -> Any:
         raise NotImplementedError
 
@@ -128,7 +131,8 @@ class Host:
 
     def conv3x3(self, x: Any, weight: Any, bias: Any) -> Any:
         """On NHWC tensors."""
-        return self.functional.conv2d(x.permute(0, 3, 1, 2), weight, bias, padding=1).permute(0, 2, 3, 1)
+        groups = x.shape[-1] // weight.shape[1]
+        return self.functional.conv2d(x.permute(0, 3, 1, 2), weight, bias, padding=1, groups=groups).permute(0, 2, 3, 1)
 
     def linear(self, x: Any, weight: Any) -> Any:
         """With an [out, in] weight."""

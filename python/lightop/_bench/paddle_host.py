@@ -29,6 +29,9 @@ class PaddleHost(Host):
     def gpu_name(self) -> str:
         return str(paddle.device.cuda.get_device_name())
 
+    def seed(self, seed: int) -> None:
+        paddle.seed(seed)
+
     def random(self, shape: Shape, dtype: str) -> Any:
         return paddle.randn(shape).astype(dtype)
 
@@ -48,7 +51,8 @@ class PaddleHost(Host):
             paddle.device.synchronize()
 
     def conv3x3(self, x: Any, weight: Any, bias: Any) -> Any:
-        return self.functional.conv2d(x, weight, bias, padding=1, data_format="NHWC")
+        groups = x.shape[-1] // weight.shape[1]
+        return self.functional.conv2d(x, weight, bias, padding=1, groups=groups, data_format="NHWC")
 
     def linear(self, x: Any, weight: Any) -> Any:
         return paddle.matmul(x, weight, transpose_y=True)

@@ -2,14 +2,14 @@
 
 import functools
 import importlib
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .._version import __version__
+from .accuracy import Trial, worst
 from .host import Composed, Contender, Host
-from .workloads import DROP_PROBABILITY, WORKLOADS, Shape, Tensors, Workload
+from .workloads import DROP_PROBABILITY, WORKLOADS, Shape, Tensors
 
 DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
@@ -58,26 +58,12 @@ def measure(host: Host, problem: Problem, dtype: str, peers: Sequence[str]) -> l
         )
         raise ValueError(f"{problem.op} needs a shape of {bound} axes, got {problem.shape_text}")
 
-    def random(shape: Shape, dtype: str) -> Any:
-        return host.channels_last(host.random(shape, dtype)) if problem.channels_last else host.random(shape, dtype)
-
-    dtypes = {name: "float32" if name in workload.float32_tensors else dtype for name in workload.tensor_shapes(shape)}
-    values = {name: random(own_shape, dtypes[name]) for name, own_shape in workload.tensor_shapes(shape).items()}
-    integers = {name: host.integers(array) for name, array in workload.integers(shape).items()}
-
-    def inputs(dtype: str | None = None) -> Tensors:
-        """Each contender gets its own, since some write to them."""
-        return {
-            name: workload.constants[name](host.leaf(value.clone(), dtype).detach() if dtype else value.clone())
-            if name in workload.constants
-            else host.leaf(value.clone(), dtype or dtypes[name])
-            for name, value in values.items()
-        } | integers
-
+    trial = Trial(host, workload, shape, dtype, problem.channels_last)
     offered = {name: host.contender(name, workload, shape) for name in ("lightop", *peers)}
     contenders = {name: contender for name, contender in offered.items() if contender}
-    incoming = random(tuple(contenders["lightop"](inputs(), 0.0).shape), workload.result_dtype or dtype)
-    errors = _errors(host, workload, contenders, inputs, incoming)
+    incoming = trial.incoming_gradient(contenders["lightop"])
+    # With nothing dropped, since no two contenders draw the same mask.
+    errors = trial.errors(contenders, Composed(host), incoming)
 
     def step(contender: Contender, tensors: Tensors, leaves: list[Any]) -> object:
         output = contender(tensors, DROP_PROBABILITY if workload.random else 0.0)
@@ -85,13 +71,13 @@ def measure(host: Host, problem: Problem, dtype: str, peers: Sequence[str]) -> l
 
     steps = []
     for contender in contenders.values():
-        tensors = inputs()
-        steps.append(functools.partial(step, contender, tensors, _leaves(workload, tensors)))
+        tensors = trial.inputs()
+        steps.append(functools.partial(step, contender, tensors, trial.leaves(tensors)))
     walls = host.wall_seconds(steps)
     gpus = [None if workload.peers_synchronize else host.gpu_seconds(step) for step in steps]
     floor = workload.bytes_moved(shape, DTYPE_BYTES[dtype]) / host.bytes_per_second
     return [
-        make_row(host, workload.op, problem.shape_text, dtype, name, gpu, wall, floor, errors[name])
+        make_row(host, workload.op, problem.shape_text, dtype, name, gpu, wall, floor, worst(errors[name]))
         for name, gpu, wall in zip(contenders, gpus, walls, strict=True)
     ]
 
@@ -112,30 +98,3 @@ def make_row(
         device=host.device_name(),
         versions=f"lightop {__version__}, {host.framework} {host.library.__version__}",
     )
-
-
-def _leaves(workload: Workload, tensors: Tensors) -> list[Any]:
-    return [tensor for name, tensor in tensors.items() if name not in workload.constants and tensor.is_floating_point()]
-
-
-def _errors(
-    host: Host, workload: Workload, contenders: dict[str, Contender], inputs: Callable[..., Tensors], incoming: Any
-) -> dict[str, float]:
-    """With nothing dropped, since no two contenders draw the same mask."""
-
-    def results(contender: Contender, tensors: Tensors, incoming: Any) -> list[Any]:
-        output, leaves = contender(tensors, 0.0), _leaves(workload, tensors)
-        return [output.detach(), *(host.gradients(output, leaves, incoming) if leaves else ())]
-
-    def exact(tensor: Any) -> Any:
-        return host.leaf(tensor, "float64").detach()
-
-    def error(got: Any, want: Any) -> float:
-        return float((exact(got) - want).abs().max().item() / (want.abs().max().item() or 1))
-
-    reference = results(functools.partial(workload.formula, Composed(host)), inputs("float64"), exact(incoming))
-    # max() would pass over a NaN that is not first.
-    return {
-        name: max(map(error, results(contender, inputs(), incoming), reference), key=lambda e: (math.isnan(e), e))
-        for name, contender in contenders.items()
-    }

@@ -24,7 +24,10 @@ class TorchHost(Host):
         if self.device == "cuda":
             self.copy_bytes = 1 << 30
             torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
-            self.flush = torch.zeros(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
+
+    @functools.cached_property
+    def flush(self) -> torch.Tensor:
+        return torch.zeros(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
 
     def has_gpu(self) -> bool:
         return torch.cuda.is_available()

@@ -94,7 +94,7 @@ _ROW_NORMS = (
     _row_norm("ln_droppath", SWIN_SHAPE),
     *map(_row_norm, ("rmsnorm", "rn_dropout", "rn_add_dropout", "rn_add_dropout_bias")),
 )
-_ELEMENTWISE = (
+ELEMENTWISE = (
     Workload("droppath", _shapes("x"), lambda use, t, p: use.droppath(t["x"], p) if p else t["x"] * 1, 4, SWIN_SHAPE),
     Workload("add_dropout", _shapes("x residual"), _dropout_add, 5, TRANSFORMER_SHAPE),
     Workload("bias_dropout_add", _shapes("x residual", "bias"), _dropout_add, 5, TRANSFORMER_SHAPE),
@@ -113,7 +113,7 @@ _ELEMENTWISE = (
         "geglu", _shapes("gate up"), lambda use, t, p: use.functional.gelu(t["gate"]) * t["up"], 8, TRANSFORMER_SHAPE
     ),
 )
-_SOFTMAXES = (
+SOFTMAXES = (
     Workload("softmax", _shapes("x"), lambda use, t, p: use.functional.softmax(t["x"], -1), 5, (512, 4096)),
     Workload("log_softmax", _shapes("x"), lambda use, t, p: use.functional.log_softmax(t["x"], -1), 5, (512, 4096)),
     Workload(
@@ -126,7 +126,7 @@ _SOFTMAXES = (
         constants={"masked_out": lambda normal: normal > 0.84},  # a fifth of the keys
     ),
 )
-_CHANNEL_NORMS = (
+CHANNEL_NORMS = (
     *map(_group_norm, ("groupnorm", "gn_silu", "celu_gn")),
     *(_batch_norm("bn_act", "silu"), _batch_norm("bn_relu", "relu")),
 )
@@ -145,5 +145,5 @@ _CONVOLUTION = Workload(
 ROW_NORMS = tuple(workload.op for workload in _ROW_NORMS)
 WORKLOADS = {
     workload.op: workload
-    for workload in (*_ROW_NORMS, *_ELEMENTWISE, *_SOFTMAXES, *_CHANNEL_NORMS, *LOSSES, _CONVOLUTION, *QUANTIZED)
+    for workload in (*_ROW_NORMS, *ELEMENTWISE, *SOFTMAXES, *CHANNEL_NORMS, *LOSSES, _CONVOLUTION, *QUANTIZED)
 }

@@ -12,6 +12,11 @@ struct dim3 {
 };
 
 enum cudaError_t { cudaSuccess, cudaErrorInsufficientDriver, cudaErrorInvalidDevice, cudaErrorInvalidConfiguration };
+inline cudaError_t cudaDriverGetVersion(int* version) {
+  *version = CUDART_VERSION;
+  return cudaSuccess;
+}
+
 enum cudaDeviceAttr {
   cudaDevAttrComputeCapabilityMajor,
   cudaDevAttrComputeCapabilityMinor,

@@ -1,0 +1,1 @@
+"""`lightop check`: a quick conformance pass on the user's own device and framework."""
