@@ -8,14 +8,14 @@ ifeq ($(shell uname -m),x86_64)
 FRAMEWORKS += oneflow
 endif
 
-SOURCES := setup.py pyproject.toml $(shell find common_kernels adapters python -type f \
+SOURCES := setup.py pyproject.toml MANIFEST.in $(shell find common_kernels adapters python -type f \
 	-not -name '*.pyc' -not -path 'python/lightop/lib/*' -not -path '*.egg-info/*')
 NATIVE_SOURCES := $(filter %.h %.cpp %.cu %.cuh,$(SOURCES)) $(wildcard examples/*.c tests/frameworks/*.cpp) \
 	$(shell find tests/emulator -type f -not -name CMakeLists.txt)
 WHEEL = $$(echo build/wheel/lightop-*.whl)
 TOOLS := .envs/tools/bin
 
-.PHONY: demo test lint format cuda emulate sanitize clean $(FRAMEWORKS:%=test-%)
+.PHONY: demo test test-install lint format cuda emulate sanitize clean $(FRAMEWORKS:%=test-%)
 .SECONDARY:
 
 demo: .envs/torch/installed
@@ -30,6 +30,11 @@ $(FRAMEWORKS:%=test-%): test-%: .envs/%/installed
 	.envs/$*/bin/python -m pytest -q -n $(JOBS) --dist worksteal \
 		--frameworks $(if $(filter torch,$*),c$(comma))$* $(PYTEST_ARGS)
 comma := ,
+
+# The sdist, the wheel on each Python, and the CUDA library for C programs and with an old driver. Needs nvcc.
+test-install: .envs/torch/installed cuda
+	PATH="$(CURDIR)/$(TOOLS):$$PATH" .envs/torch/bin/python -m pytest -q -n $(JOBS) --dist worksteal --frameworks c \
+		tests/installs $(PYTEST_ARGS)
 
 # mypy reads the packages as they are installed, where the shared code sits under each adapter.
 lint: .envs/tools/installed .envs/torch/installed
@@ -73,9 +78,13 @@ sanitize: .envs/torch/installed
 clean:
 	rm -rf build .envs
 
+# By way of the sdist, so that a file which that lacks is missed.
 build/wheel/built: $(SOURCES) | .envs/torch/bin/python
-	rm -rf build/wheel build/lib.* build/bdist.*
-	.envs/torch/bin/python -m pip wheel -q --no-deps -w build/wheel .
+	rm -rf build/wheel build/sdist
+	.envs/torch/bin/python -m pip install -q build "setuptools>=77"
+	.envs/torch/bin/python -m build -q --sdist --outdir build/sdist
+	tar -xf build/sdist/*.tar.gz -C build/sdist
+	.envs/torch/bin/python -m pip wheel -q --no-deps -w build/wheel build/sdist/lightop-*/
 	touch $@
 
 .envs/%/installed: build/wheel/built requirements/%.txt | .envs/%/bin/python
@@ -93,4 +102,4 @@ build/wheel/built: $(SOURCES) | .envs/torch/bin/python
 	$(PYTHON) -m venv .envs/$*
 
 .envs/oneflow/bin/python:
-	PYTHON=$(PYTHON) scripts/make-python310-env .envs/oneflow
+	PYTHON=$(PYTHON) scripts/make-python-env 3.10 .envs/oneflow

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from setuptools.command.build_ext import build_ext
 ROOT = Path(__file__).resolve().parent
 FRAMEWORKS = ("torch", "paddle", "oneflow")
 OLDEST_CUDA_ARCH = 80
+OLDEST_CUDA = 12
 
 
 def package_folders() -> dict[str, str]:
@@ -45,22 +47,65 @@ def installed_gpu_archs() -> set[int]:
 
 def parse_archs(text: str) -> set[int]:
     """Reads "80,90", "8.0;9.0" or "sm_90"."""
-    return {int(word.removeprefix("sm_").replace(".", "")) for word in re.split(r"[\s,;]+", text) if word}
+    words = [word.removeprefix("sm_") for word in re.split(r"[\s,;]+", text) if word]
+    if not all(re.fullmatch(r"[0-9]+\.?[0-9]", word) for word in words):
+        raise ValueError(text)
+    return {int(word.replace(".", "")) for word in words}
+
+
+def archs_offered_by(nvcc: str) -> list[int]:
+    def ask(option: str) -> str:
+        try:
+            return subprocess.run([nvcc, option], capture_output=True, text=True, check=True).stdout
+        except (OSError, subprocess.CalledProcessError) as error:
+            sys.exit(f"lightop cannot run {nvcc}: {error}")
+
+    release = re.search(r"release ((\d+)\.\d+)", ask("--version"))
+    if release and int(release[2]) < OLDEST_CUDA:
+        sys.exit(
+            f"lightop needs CUDA {OLDEST_CUDA} or newer, and {nvcc} is of CUDA {release[1]}. "
+            "Set CUDACXX to another nvcc, or LIGHTOP_CUDA_ARCHS to nothing for the CPU kernels alone."
+        )
+    offered = {int(arch) for arch in re.findall(r"sm_(\d+)", ask("--list-gpu-code"))}
+    return sorted(arch for arch in offered if arch >= OLDEST_CUDA_ARCH)
+
+
+def archs_for_installed_gpus() -> list[int]:
+    nvcc, cards = find_nvcc(), [arch for arch in installed_gpu_archs() if arch >= OLDEST_CUDA_ARCH]
+    if not nvcc or not cards:
+        return []
+    # A card that is newer than the toolkit runs the PTX of an earlier one.
+    offered = archs_offered_by(nvcc)
+    return sorted({max(arch for arch in offered if arch <= card) for card in cards})
 
 
 def cuda_archs() -> list[int]:
     requested = os.environ.get("LIGHTOP_CUDA_ARCHS")
     if requested is None:
-        return sorted(arch for arch in installed_gpu_archs() if arch >= OLDEST_CUDA_ARCH) if find_nvcc() else []
+        return archs_for_installed_gpus()
     try:
         archs = sorted(parse_archs(requested))
     except ValueError:
         sys.exit(f"LIGHTOP_CUDA_ARCHS must list architectures, such as 80,90; got {requested!r}")
-    if archs and archs[0] < OLDEST_CUDA_ARCH:
+    if not archs:
+        return []
+    if archs[0] < OLDEST_CUDA_ARCH:
         sys.exit(f"LIGHTOP_CUDA_ARCHS must name sm_{OLDEST_CUDA_ARCH} or newer; got {requested!r}")
-    if archs and not find_nvcc():
+    if not (nvcc := find_nvcc()):
         sys.exit("LIGHTOP_CUDA_ARCHS is set, but nvcc was not found. Put it on the PATH, or set CUDA_HOME.")
+    offered = archs_offered_by(nvcc)
+    if unknown := [arch for arch in archs if arch not in offered]:
+        sys.exit(
+            f"LIGHTOP_CUDA_ARCHS names sm_{unknown[0]}, which {nvcc} cannot compile for. "
+            f"It offers {','.join(map(str, offered))}, and later cards run the newest one's PTX."
+        )
     return archs
+
+
+def require_compiler() -> None:
+    compilers = shlex.split(os.environ.get("CXX", ""))[:1] or ["c++", "g++", "clang++"]
+    if not any(map(shutil.which, compilers)):
+        sys.exit(f"lightop needs a C++ compiler, and {compilers[0]} was not found. Install g++, or set CXX.")
 
 
 class BuildKernels(build_ext):
@@ -70,6 +115,7 @@ class BuildKernels(build_ext):
         return fullname.replace(".", os.sep) + ".so"
 
     def build_extension(self, extension: Extension) -> None:
+        require_compiler()
         archs = ",".join(map(str, cuda_archs()))
         print(f"lightop: building the CPU kernels, and CUDA kernels for {archs or 'no GPU'}")
         folder = Path(self.build_temp).resolve()

@@ -2,10 +2,13 @@
 
 import ctypes
 import multiprocessing
+import os
+import signal
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
+from harness.file_modes import make_read_only, obey_file_modes
 from lightop import _adapter_build
 from lightop._adapter_build import AdapterBuild, BuildError
 from lightop._adapter_build.recipes import Recipe
@@ -66,4 +69,74 @@ def test_a_failed_build_leaves_a_log_and_no_library(source):
 def test_an_unusable_cache_folder_is_named(source, monkeypatch):
     monkeypatch.setenv("LIGHTOP_CACHE_DIR", str(source))
     with pytest.raises(BuildError, match="Set LIGHTOP_CACHE_DIR"):
+        build()
+
+
+DAMAGE = {
+    "truncated": lambda good: good[: len(good) // 2],
+    "empty": lambda good: b"",
+    "garbage": lambda good: bytes(range(256)) * 16,
+    "one bit": lambda good: good[:999] + bytes([good[999] ^ 1]) + good[1000:],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_library_is_built_again(damage, source, capfd):
+    path = build()
+    path.write_bytes(DAMAGE[damage](path.read_bytes()))
+    assert AdapterBuild("tiny").load(ctypes.CDLL).op_count() > 0
+    assert f"{path} is damaged" in capfd.readouterr().err
+
+
+def test_an_upgraded_framework_is_named_and_built_for(source, monkeypatch):
+    old = build()
+    monkeypatch.setitem(_adapter_build.RECIPES, "tiny", lambda root: Recipe("1.1-rc1", "", [], [], []))
+    with monkeypatch.context() as patch:
+        patch.setenv("CXX", "no-such-compiler")
+        with pytest.raises(BuildError, match=r"adapter is for tiny 1\.0, not 1\.1-rc1\. lightop needs a C\+\+ comp"):
+            build()
+    assert build() != old
+    assert AdapterBuild("tiny").load(ctypes.CDLL).op_count() > 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_read_only_cache_serves_what_it_has_and_names_what_it_lacks(source):
+    path = build()
+    make_read_only(source.parents[1] / "cache")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), obey_file_modes) as pool:
+        assert pool.submit(build).result() == path
+        source.write_text("// another release")
+        with pytest.raises(BuildError, match=r"for another build of lightop.*Permission denied.*Set LIGHTOP_CACHE_DIR"):
+            pool.submit(build).result()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_killed_build_is_cleared_away(source, tmp_path):
+    killer = tmp_path / "compiler"
+    killer.write_text('#!/bin/sh\necho half > adapter.so\nkill -KILL "$BUILDER"\nexit 1\n')
+    killer.chmod(0o755)
+
+    def doomed_build():
+        os.environ |= {"CXX": str(killer), "BUILDER": str(os.getpid())}
+        build()
+
+    builder = multiprocessing.get_context("fork").Process(target=doomed_build)
+    builder.start()
+    builder.join()
+    folder = AdapterBuild("tiny").path.parent
+    assert builder.exitcode == -signal.SIGKILL
+    assert list(folder.glob("*/adapter.so"))
+    assert AdapterBuild("tiny").load(ctypes.CDLL).op_count() > 0
+    assert sorted(path.name for path in folder.iterdir()) == ["lightop_tiny.so", "lock"]
+
+
+def test_a_library_that_the_loader_refuses_gets_advice(source):
+    source.write_text("extern int from_elsewhere; int read_it() { return from_elsewhere; }")
+    with pytest.raises(BuildError, match=r"undefined symbol: from_elsewhere.*lightop build --force tiny"):
+        AdapterBuild("tiny").load(ctypes.CDLL)
+
+
+def test_missing_python_headers_get_advice(source):
+    source.write_text('#include "absent/Python.h"')
+    with pytest.raises(BuildError, match="Install Python's headers"):
         build()

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import lightop
+from lightop import _info
 from lightop._bench import report, runner
 from lightop._bench.quantized import QUANTIZED
 from lightop._bench.workloads import WORKLOADS
@@ -34,6 +35,14 @@ def test_info_names_the_problem_and_the_cure(tmp_path):
     assert lines["compiler"].startswith("PROBLEM: lightop needs a C++ compiler")
     assert lines["oneflow"].startswith("PROBLEM: libcudnn.so.8")
     assert 'pip install ".[oneflow]"' in lines["oneflow"]
+
+
+@pytest.mark.cpu
+def test_info_does_not_miss_a_compiler_once_the_adapters_are_built(eager_framework, monkeypatch, capsys):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(_info, "FRAMEWORKS", [eager_framework.framework])
+    main(["info"])
+    assert "not found, and not needed" in capsys.readouterr().out
 
 
 def test_build(eager_framework):

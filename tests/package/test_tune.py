@@ -60,6 +60,8 @@ def test_the_core_follows_a_choice_and_survives_any_file(path, convolution):
     for contents, expected in [
         (good + bytes(range(256)), by_baseline),
         (good[:-4], by_rule),
+        (b"", by_rule),
+        (bytes(range(256)), by_rule),
         (good.replace(b"baseline", b"retired"), by_rule),
         (good.replace(b"tuning 1", b"tuning 2"), by_rule),
         (good.replace(b" cpu ", b" cpu another_"), by_rule),
