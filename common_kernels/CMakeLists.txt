@@ -81,6 +81,8 @@ if(LIGHTOP_CUDA_ARCHS)
   target_compile_options(lightop PRIVATE "${cuda_flags}")
   target_include_directories(lightop SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   set_target_properties(lightop PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}" CUDA_RUNTIME_LIBRARY Static)
+  # The target is older than the CUDA language, so it missed a launcher that came from the environment.
+  set_property(TARGET lightop PROPERTY CUDA_COMPILER_LAUNCHER ${CMAKE_CUDA_COMPILER_LAUNCHER})
 
   # Kernels in a subfolder of their family are built on CUTLASS, and get Hopper's own instructions.
   execute_process(COMMAND ${Python_EXECUTABLE} -c "import sys; print(*sys.path, sep=';')"

@@ -88,7 +88,7 @@ def test_info_reports_an_old_driver(with_driver):
     assert TOO_OLD in lines["CUDA"]
 
 
-@pytest.mark.parametrize(("driver", "message"), [(OLD_DRIVER, TOO_OLD), ("int nothing;", "no NVIDIA driver was found")])
-def test_a_call_says_what_is_wrong_with_the_driver(driver, message, with_driver):
-    result = with_driver(driver, "-c", CUDA_CALL)
+@pytest.mark.parametrize(("source", "message"), [(OLD_DRIVER, TOO_OLD), ("int nothing;", "no NVIDIA driver was found")])
+def test_a_call_says_what_is_wrong_with_the_driver(source, message, with_driver):
+    result = with_driver(source, "-c", CUDA_CALL)
     assert result.stderr.splitlines()[-1].startswith(f"RuntimeError: lightop.layernorm: {message}")
