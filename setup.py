@@ -79,8 +79,13 @@ def archs_for_installed_gpus() -> list[int]:
     return sorted({max(arch for arch in offered if arch <= card) for card in cards})
 
 
+def hip_archs() -> str:
+    """CMake checks the names, and finds hipcc."""
+    return ",".join(re.findall(r"[^\s,;]+", os.environ.get("LIGHTOP_HIP_ARCHS", "")))
+
+
 def cuda_archs() -> list[int]:
-    requested = os.environ.get("LIGHTOP_CUDA_ARCHS")
+    requested = os.environ.get("LIGHTOP_CUDA_ARCHS", "" if hip_archs() else None)
     if requested is None:
         return archs_for_installed_gpus()
     try:
@@ -122,6 +127,9 @@ class BuildKernels(build_ext):
         # The tools of an isolated build move each time, so the last build's cache cannot be trusted.
         configure = ["cmake", "--fresh", "-S", str(ROOT / "common_kernels"), "-B", str(folder), "-G", "Ninja"]
         configure += [f"-DPython_EXECUTABLE={sys.executable}", f"-DLIGHTOP_CUDA_ARCHS={archs}"]
+        if hip_archs():
+            print(f"lightop: building HIP kernels for {hip_archs()}")
+            configure.append(f"-DLIGHTOP_HIP_ARCHS={hip_archs()}")
         if archs:
             configure.append(f"-DCMAKE_CUDA_COMPILER={find_nvcc()}")
         subprocess.run(configure, check=True)

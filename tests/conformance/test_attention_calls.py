@@ -48,7 +48,7 @@ def compositions(monkeypatch):
         module, seen = importlib.import_module(f"lightop.{driver.framework}.functional._attention"), []
         is_composable = module._is_composable
         monkeypatch.setattr(module, "_ask_teller", lambda *problem: False)
-        monkeypatch.setattr(module, "_is_composable", module.constant_in_graphs(lambda *call: note(*call)))
+        monkeypatch.setattr(module, "_is_composable", module.tracing.constant_in_graphs(lambda *call: note(*call)))
 
         def note(*call):
             verdict = is_composable(*call)
@@ -149,4 +149,4 @@ def test_the_function_asks_the_teller_a_valid_question(eager_framework, monkeypa
         run(eager_framework, call)
     on_cpu = eager_framework.device == "cpu"
     assert [verdict.supported for verdict in verdicts] == [True] * 4
-    assert [verdict.profitable for verdict in verdicts] == [on_cpu, on_cpu, True, on_cpu]
+    assert [verdict.profitable for verdict in verdicts] == [on_cpu, on_cpu, on_cpu or not _core.is_hip(), on_cpu]

@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.arrays import Array
-from harness.loss_checks import LossChecks, check, check_invalid, drawn_case, solved
+from harness.loss_checks import LossChecks
+from harness.loss_runs import check, check_invalid, drawn_case, solved
 from harness.specs.losses import CTC, Batch, changed, concatenated, each_form, given_case, random_case, time_major
 
 
@@ -89,4 +90,4 @@ def test_long_sequences(eager, batch):
 @given(data=st.data())
 def test_random_calls(eager, data):
     batch = data.draw(st.builds(Batch, st.integers(1, 5), st.integers(1, 40), st.integers(0, 20), st.integers(2, 70)))
-    check(eager, drawn_case(data, CTC, batch, zero_infinity=data.draw(st.booleans(), "zero_infinity")))
+    check(eager, drawn_case(data, CTC, batch, zero_infinity=data.draw(st.booleans(), label="zero_infinity")))

@@ -9,17 +9,19 @@ from hypothesis import strategies as st
 from ..arrays import Array
 from ..cases import Spec
 from . import formulas
-from .common import ACTIVATIONS, DEFAULT_PARAMETERS
+from .common import ACTIVATIONS, act_param_of
 
 SHAPES = (
     *((3, 6, 4, 5), (4, 1), (7, 3), (2, 6, 3, 5), (2, 8, 3, 2, 2), (3, 1, 33), (5, 48, 7, 7), (2, 320, 8, 8)),
     *((3, 20, 14, 14), (2, 2100, 3), (40, 4, 6), (1, 3, 9000), (2, 16, 40, 40), (17, 8, 7, 7), (70, 3, 5)),
+    *((3, 4, 13, 11), (2, 2, 1301), (17, 1, 1030)),
 )
 LARGE_SHAPES = {
     "cpu": ((70001, 2, 2), (5, 12, 90, 101), (1, 2, 700, 700)),
     "cuda": (
         *((70001, 2, 2), (16, 320, 32, 32), (1, 128, 200, 200), (96, 256, 14, 14), (64, 512, 7, 7)),
         *((3, 5, 601, 601), (70001, 64), (2, 70001, 8), (2, 2560, 16, 16), (128, 17, 56, 56)),
+        *((16, 96, 57, 57), (300, 3, 35, 35)),
     ),
 }
 SHAPE_STRATEGY = st.builds(
@@ -68,7 +70,7 @@ def _batch_norm(mask, x, running_mean=None, running_var=None, weight=None, bias=
     else:
         n = (lines - _per_channel(running_mean)) * (_per_channel(running_var) + eps) ** -0.5
     z = _from_lines(_affine(n, weight, bias), x.shape, data_format)
-    y = formulas.activation(z if residual is None else z + residual, act, _act_param(options))
+    y = formulas.activation(z if residual is None else z + residual, act, act_param_of(options))
     return [(y, options.get("out_dtype") or (x if residual is None else residual).dtype)]
 
 
@@ -84,17 +86,12 @@ def _running_statistics(x, data_format="NCHW", momentum=0.1, unbiased_running_va
     }
 
 
-def _act_param(options):
-    given = options.get("act_param")
-    return DEFAULT_PARAMETERS.get(options.get("act"), 0.0) if given is None else given
-
-
 def _lower(case):
     name, attrs, x = case.spec.name, dict(case.options), case.tensors["x"]
     attrs["channel_axis"] = {"NCHW": 1, "NHWC": -1}[attrs.pop("data_format", "NCHW")]
     attrs["channels_last"] = attrs["channel_axis"] == 1 and x.layout == "channels_last"
     if "act" in attrs:
-        attrs |= {"act": list(ACTIVATIONS).index(attrs["act"]), "act_param": _act_param(attrs)}
+        attrs |= {"act": list(ACTIVATIONS).index(attrs["act"]), "act_param": act_param_of(attrs)}
     if attrs.pop("training", True):
         return name, attrs
     return f"{name}_eval", {n: value for n, value in attrs.items() if n not in ("momentum", "unbiased_running_var")}
