@@ -75,9 +75,8 @@ def _tool(name: str, find: Callable[[], str], is_needed: bool) -> Finding:
     try:
         return Finding(name, find())
     except ImportError as error:
-        return Finding(
-            name, str(error) if is_needed else "not found, and not needed: the adapters are built", is_needed
-        )
+        text = str(error) if is_needed else "not found, and not needed: the adapters are built"
+        return Finding(name, text, is_problem=is_needed)
 
 
 def _framework(name: str) -> Finding:

@@ -30,6 +30,10 @@ class Case:
     def name(self) -> str:
         return f"{self.workload.op} {self.variant}".strip()
 
+    @property
+    def needs_tensor_cores(self) -> bool:
+        return "gemm" in self.name or self.name in ("fused_experts", "conv2d_bias_act dense")
+
     def limit(self, dtype: str) -> float:
         return _ONE_INT8_STEP if self.workload.op == "quantize_per_token" else LIMITS[dtype]
 

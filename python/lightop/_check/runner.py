@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from .. import _core
 from .._bench.accuracy import Trial, worst
 from .._bench.host import Composed, Host
 from .._bench.workloads import DROP_PROBABILITY
@@ -54,10 +55,10 @@ def report(host: Host, dtype: str | None = None) -> int:
     started = time.monotonic()
     rows = [(case, {name: _run(host, case, name) for name in _dtypes_of(case, host, dtypes)}) for case in CASES]
     lines = [["family", "op", *dtypes, "verdict"]]
-    for case, outcomes in filter(lambda row: row[1], rows):
+    for case, outcomes in rows:
         cells = [outcomes[name].cell if name in outcomes else "-" for name in dtypes]
         failed = any(outcome.failure for outcome in outcomes.values())
-        lines.append([case.family, case.name, *cells, "FAILED" if failed else "ok"])
+        lines.append([case.family, case.name, *cells, "FAILED" if failed else "ok" if outcomes else "no kernel"])
     print(f"\n{aligned(lines, text_columns=len(lines[0]))}\n")
 
     checks = [(f"{case.name} in {name}", each.failure) for case, outcomes in rows for name, each in outcomes.items()]
@@ -68,6 +69,8 @@ def report(host: Host, dtype: str | None = None) -> int:
 
 
 def _dtypes_of(case: Case, host: Host, dtypes: Sequence[str]) -> list[str]:
+    if case.needs_tensor_cores and host.device == "cuda" and _core.is_hip():
+        return []
     return [name for name in dtypes if name in case.dtypes.get(host.device, dtypes)]
 
 
