@@ -49,4 +49,8 @@ def test_only_depthwise_convolutions_are_accepted(gpu_c_abi):
 
 def test_attention_runs_but_does_not_pay(gpu_c_abi):
     operands = dict.fromkeys("qkv", _core.TensorType((2, 4, 64, 64), "float16"))
-    assert tell("attention_bhsd", operands, {"p": 0.0}) == (True, False, "a HIP build has only the slow baseline for attention")
+    assert tell("attention_bhsd", operands, {"p": 0.0}) == (
+        True,
+        False,
+        "a HIP build has only the slow baseline for attention",
+    )
