@@ -5,6 +5,12 @@ set(LIGHTOP_CUDA_ARCHS "" CACHE STRING "CUDA architectures, such as 80,90. Empty
 set(LIGHTOP_HIP_ARCHS "" CACHE STRING "HIP architectures, such as gfx906, to build for instead.")
 option(LIGHTOP_WERROR "Treat compiler warnings as errors" OFF)
 
+set(arch_pattern "([89]|[1-9][0-9])[0-9]")
+if(NOT LIGHTOP_CUDA_ARCHS MATCHES "^(${arch_pattern}(,${arch_pattern})*)?$")
+  message(FATAL_ERROR "LIGHTOP_CUDA_ARCHS must list architectures from 80 up, such as 80,90; "
+                      "got '${LIGHTOP_CUDA_ARCHS}'")
+endif()
+
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
@@ -33,6 +39,7 @@ list(FILTER host_sources EXCLUDE REGEX "_cpu\\.cpp$")
 add_library(lightop SHARED ${host_sources} ${PROJECT_BINARY_DIR}/generated/ops.cpp)
 set_source_files_properties(runtime/api.cpp PROPERTIES COMPILE_DEFINITIONS "LIGHTOP_VERSION=${version}")
 # Export lightop.h alone, and keep the static CUDA runtime apart from a framework's own.
+target_link_options(lightop PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
 target_link_options(lightop PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
 set(cuda_archs_definition LIGHTOP_CUDA_ARCHS="${LIGHTOP_CUDA_ARCHS}${LIGHTOP_HIP_ARCHS}")
 set_property(SOURCE runtime/api.cpp gpu/device.cu APPEND PROPERTY COMPILE_DEFINITIONS ${cuda_archs_definition})
@@ -59,11 +66,19 @@ endif()
 if(LIGHTOP_CUDA_ARCHS)
   # Machine code for each architecture, and PTX of the newest for later cards.
   string(REPLACE "," ";" archs "${LIGHTOP_CUDA_ARCHS}")
+  list(REMOVE_DUPLICATES archs)
   list(SORT archs COMPARE NATURAL)
+  if(80 IN_LIST archs)
+    # These cards run sm_80's machine code, and the sources are the same for all three.
+    list(REMOVE_ITEM archs 86 89)
+  endif()
   list(POP_BACK archs newest)
   list(TRANSFORM archs APPEND -real)
   set(CMAKE_CUDA_ARCHITECTURES ${archs} ${newest})
   enable_language(CUDA)
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
+    message(FATAL_ERROR "lightop needs CUDA 12 or newer, and ${CMAKE_CUDA_COMPILER} is ${CMAKE_CUDA_COMPILER_VERSION}")
+  endif()
   file(GLOB cuda_sources CONFIGURE_DEPENDS */*.cu)
   target_sources(lightop PRIVATE ${cuda_sources})
   target_compile_definitions(lightop PRIVATE LIGHTOP_WITH_CUDA)
@@ -71,6 +86,8 @@ if(LIGHTOP_CUDA_ARCHS)
   target_compile_options(lightop PRIVATE "${cuda_flags}")
   target_include_directories(lightop SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   set_target_properties(lightop PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}" CUDA_RUNTIME_LIBRARY Static)
+  # The target is older than the CUDA language, so it missed a launcher that came from the environment.
+  set_property(TARGET lightop PROPERTY CUDA_COMPILER_LAUNCHER ${CMAKE_CUDA_COMPILER_LAUNCHER})
 
   # Kernels in a subfolder of their family are built on CUTLASS, and get Hopper's own instructions.
   execute_process(COMMAND ${Python_EXECUTABLE} -c "import sys; print(*sys.path, sep=';')"
@@ -89,3 +106,5 @@ if(LIGHTOP_CUDA_ARCHS)
   set_target_properties(tensor_cores PROPERTIES CUDA_ARCHITECTURES "${archs}")
   target_link_libraries(lightop PRIVATE tensor_cores)
 endif()
+
+include(cmake/install.cmake)
