@@ -21,19 +21,25 @@ __global__ void __launch_bounds__(kQuads* kSlices)
   const int64_t pitch = ColumnSum::pitch(width);
   for (int64_t strip = int64_t{blockIdx.x} * kColumns; strip < width; strip += int64_t{gridDim.x} * kColumns) {
     const int64_t column = strip + 4 * quad;
-    float4 total{};
+    const ElementSet elements = elements_within<4>(column, width);
+    Chunk<4> total{};
 #pragma unroll 1
     for (Int first = slice; first < rows && column < width; first += kSlices * kLoadsInFlight) {
-      float4 parts[kLoadsInFlight] = {};
-      unrolled<kLoadsInFlight>([&](int i) {
-        const Int row = first + i * kSlices;
-        if (row < rows) parts[i] = *reinterpret_cast<const float4*>(sum.partials + row * pitch + column);
-      });
-      unrolled<kLoadsInFlight>([&](int i) {
-        total = {total.x + parts[i].x, total.y + parts[i].y, total.z + parts[i].z, total.w + parts[i].w};
-      });
+      RawChunk<4> parts[kLoadsInFlight] = {};
+      auto load_parts = [&](auto load) {
+        unrolled<kLoadsInFlight>([&](int i) {
+          const Int row = first + i * kSlices;
+          if (row < rows) parts[i] = load(reinterpret_cast<const char*>(sum.partials + row * pitch + column));
+        });
+      };
+      if (elements == kAllElements<4>) {
+        load_parts([](const char* address) { return load_whole<4>(address, LIGHTOP_FLOAT32); });
+      } else {  // nothing has written the padding
+        load_parts([&](const char* address) { return load_each<4>(address, LIGHTOP_FLOAT32, elements, 1); });
+      }
+      unrolled<kLoadsInFlight>([&](int i) { add(total, unpack(parts[i], LIGHTOP_FLOAT32)); });
     }
-    reinterpret_cast<float4*>(slice_totals[slice])[quad] = total;
+    reinterpret_cast<float4*>(slice_totals[slice])[quad] = {total[0], total[1], total[2], total[3]};
     __syncthreads();
     if (threadIdx.x < kColumns && strip + threadIdx.x < width) {
       Chunk<2> result{};

@@ -367,5 +367,7 @@ def test_more_pixels_than_cuda_has_room_for_as_heads(device):
     for width, permutes in [(15, False), (16, True)]:
         video = torch.randn(2, 256, 16, width, device=device).to(memory_format=torch.channels_last)
         inputs = video, torch.randn(2, 1, 4, device=device), torch.zeros(1, 2, device=device)
-        assert bool(layout_copies(lambda inputs=inputs: fused(*inputs))) == permutes
+        # On CUDA, PyTorch's attention copies heads this narrow by itself.
+        operators = {each.operator for each in layout_copies(lambda inputs=inputs: fused(*inputs))}
+        assert bool(operators - {"aten::scaled_dot_product_attention"}) == permutes
         assert_close(fused(*inputs).sample, stock(*inputs).sample, rtol=1e-4, atol=1e-4)

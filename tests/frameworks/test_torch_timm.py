@@ -143,7 +143,8 @@ def test_backward_keeps_no_more_than_the_stock_models(family, device):
             family.run(model, device)
         return sum(storage.nbytes() for storage in storages.values())
 
-    stock, fused = map(saved_bytes, family.pair(device))
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32  # there attention is fused only in 16 bits
+    stock, fused = (saved_bytes(model.to(dtype)) for model in family.pair(device))
     assert fused <= stock
 
 

@@ -286,7 +286,8 @@ def check_modes(mesh):
         """Each rank's rows are then scattered over the axis, and have no one offset."""
         return ops.ln_dropout(x.view(-1, 12), p=0.5, seed=1)
 
-    check_function(mesh, merged, [torch.randn(3, 4, 12)], [[1]], [None], count=1, exact=True)
+    if torch.__version__ >= "2.13":  # older releases refuse the view
+        check_function(mesh, merged, [torch.randn(3, 4, 12)], [[1]], [None], count=1, exact=True)
 
 
 def check_refusals(mesh):
