@@ -8,10 +8,10 @@ namespace {
 
 // 16-bit scores in the workspace, with these extents before the keys, which are padded to whole patches.
 HeadRows take_scores(const int64_t* extents, const AttentionPlan& plan, Launch& launch) {
-  const int64_t row_bytes = 2 * round_up(plan.keys, kPatch), head_bytes = extents[2] * row_bytes;
-  const int64_t batch_bytes = extents[1] * head_bytes;
+  const int64_t row_bytes = 2 * round_up(plan.keys, kPatch);
+  char* data = launch.take<char>(extents[0], extents[1], extents[2], row_bytes);
+  const int64_t head_bytes = extents[2] * row_bytes, batch_bytes = extents[1] * head_bytes;
   auto step = [&](int axis, int64_t bytes) { return extents[axis] == 1 ? 0 : bytes; };
-  char* data = launch.take<char>(extents[0] * batch_bytes);
   return {data, step(0, batch_bytes), step(1, head_bytes), step(2, row_bytes), 2, plan.y.dtype};
 }
 
@@ -33,7 +33,7 @@ void prepare_tiles(AttentionPlan& plan, Launch& launch) {
   pad_ragged_bias(plan, launch);
   plan.bias_is_aligned = plan.bias.dtype == plan.y.dtype && has_whole_chunks(plan.bias, 0);
   if (!plan.relative_bias) return;
-  plan.relative_table = launch.take<float>(plan.heads * plan.table_width());
+  plan.relative_table = launch.take<float>(plan.heads, plan.table_width());
   if (!launch.sizing()) enqueue_relative_table(plan, launch);
 }
 
@@ -72,7 +72,7 @@ BroadcastSum route_relative_gradient(AttentionBackwardPlan& plan, const Tensor& 
   plan.blocks_per_head = grad_relative_bias ? blocks_for_relative_gradient(plan, launch) : plan.tiles_per_head();
   if (!grad_relative_bias) return {};
   const int64_t rows = plan.blocks_per_head * kPatchWarps, row_bytes = plan.table_width() * sizeof(float);
-  char* partials = launch.take<char>(plan.heads * rows * row_bytes);
+  char* partials = launch.take<char>(plan.heads, rows, row_bytes);
   plan.relative_partials = reinterpret_cast<float*>(partials);
   return {{partials, 0, rows * row_bytes, row_bytes, sizeof(float), LIGHTOP_FLOAT32},
           rows_of_heads(grad_relative_bias),
@@ -103,7 +103,7 @@ void attention_backward(const AttentionBackwardArgs& args, Launch& launch) {
   // A bias that is the same for all keys changes no probability.
   const bool bias_is_idle = args.grad_bias && args.grad_bias.width() == 1;
   const Tensor grad_bias = bias_is_idle ? Tensor() : args.grad_bias;
-  plan.facts = launch.take<QueryFacts>(plan.batch * plan.heads * plan.padded_queries());
+  plan.facts = launch.take<QueryFacts>(plan.batch, plan.heads, plan.padded_queries());
   const bool is_tiled = plan.uses_tensor_cores() && plan.y.dtype == plan.q.dtype && plan.grad.y.dtype == plan.q.dtype;
   BroadcastSum sums[2] = {};
   if (is_tiled) {

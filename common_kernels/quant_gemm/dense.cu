@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kCopyThreads) copy_operand(Operand source, cha
 ByteRows in_place_or_copied(const Operand& operand, Launch& launch) {
   if (operand.suits_tensor_cores() || operand.depth == 0) return {operand.data, operand.pitch};
   const int64_t pitch = round_up(operand.depth, kRunLength);
-  char* const copy = launch.take<char>(operand.rows * pitch);
+  char* const copy = launch.take<char>(operand.rows, pitch);
   if (!launch.sizing()) {
     enqueue<copy_operand>(striding_grid(operand.rows * pitch / kRunLength, kCopyThreads, launch), launch, operand, copy,
                           std::abs(operand.pitch) < std::abs(operand.stride));

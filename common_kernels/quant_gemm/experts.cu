@@ -32,7 +32,7 @@ class ExpertProduct {
     p.steps = steps, p.row_bytes = row_bytes, p.row_count = slots;
     p.channels = experts.out_channels, p.expert_channels = experts.weight.size(1),
     p.weight_rows = experts.weight.rows();
-    p.rows = {rows_ = launch.take<char>(slots * row_bytes), row_bytes};
+    p.rows = {rows_ = launch.take<char>(slots, row_bytes), row_bytes};
     p.row_scales = {launch.take<float>(slots), 1, LIGHTOP_FLOAT32};
     p.y = y;
     if (!scales_groups(p.form)) {
@@ -74,7 +74,7 @@ class ExpertProduct {
 
 Matrix take_matrix(int64_t rows, int64_t width, Dtype dtype, Launch& launch) {
   const int64_t row_bytes = round_up(width * float_bytes(dtype), 16);
-  return {launch.take<char>(rows * row_bytes), row_bytes, dtype};
+  return {launch.take<char>(rows, row_bytes), row_bytes, dtype};
 }
 
 SlotValues scales_by_slot(const Tensor& scales, const Tensor& rows) {
