@@ -21,6 +21,7 @@ from lightop._bench import runner
 from lightop._table import aligned
 
 THREADS = 2
+ROUNDS = 9
 PROFILED_STEPS = 2
 Step = Callable[[], None]
 
@@ -98,7 +99,7 @@ def prepare(name: str, device: str, contenders: list[str]) -> dict[str, tuple[St
 def measure(name: str, device: str, prepared: dict[str, tuple[Step, Any]], kernels: int) -> list[Row]:
     device_name = torch.cuda.get_device_name() if device == "cuda" else runner.make_host("torch", device).device_name()
     versions = f"lightop {lightop.__version__}, torch {torch.__version__}"
-    rounds = [[wall_ms(step, device) for step, _ in prepared.values()] for _ in range(6)][1:]
+    rounds = [[wall_ms(step, device) for step, _ in prepared.values()] for _ in range(ROUNDS + 1)][1:]
     rows = []
     for (contender, (step, model)), walls in zip(prepared.items(), zip(*rounds, strict=True), strict=True):
         gpu, peak = None, None

@@ -361,13 +361,11 @@ def test_more_pixels_than_cuda_has_room_for_as_heads(device):
     """The temporal block then permutes as the stock one does."""
     torch.manual_seed(0)
     stock = TransformerSpatioTemporalModel(
-        num_attention_heads=256, attention_head_dim=1, in_channels=256, cross_attention_dim=4
+        num_attention_heads=64, attention_head_dim=4, in_channels=256, cross_attention_dim=4
     ).to(device)
     fused = ops.optimize(copy.deepcopy(stock))
-    for width, permutes in [(15, False), (16, True)]:
-        video = torch.randn(2, 256, 16, width, device=device).to(memory_format=torch.channels_last)
+    for width, permutes in [(31, False), (32, True)]:
+        video = torch.randn(2, 256, 32, width, device=device).to(memory_format=torch.channels_last)
         inputs = video, torch.randn(2, 1, 4, device=device), torch.zeros(1, 2, device=device)
-        # On CUDA, PyTorch's attention copies heads this narrow by itself.
-        operators = {each.operator for each in layout_copies(lambda inputs=inputs: fused(*inputs))}
-        assert bool(operators - {"aten::scaled_dot_product_attention"}) == permutes
+        assert bool(layout_copies(lambda inputs=inputs: fused(*inputs))) == permutes
         assert_close(fused(*inputs).sample, stock(*inputs).sample, rtol=1e-4, atol=1e-4)

@@ -1,6 +1,7 @@
 """optimize(model) on Hugging Face's BERT, GPT-2, Llama and T5 families."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -98,6 +99,15 @@ def test_llamas_relatives(family, device):
     stock, fused = family.pair(device)
     assert family.ops <= called_ops(lambda: family.loss(fused, device))
     assert_same_results(family.results(fused, device), family.results(stock, device))
+
+
+def test_bert_joins_its_projections_for_many_tokens(device):
+    family = Family("bert", bert, lambda model, device: model(**tokens(device, 64)).logits, frozenset())
+    stock, fused = family.pair(device)
+    with mock.patch("torch.cat", wraps=torch.cat) as joins:
+        got = family.results(fused, device)
+    assert joins.call_count == 4
+    assert_same_results(got, family.results(stock, device))
 
 
 DROPPING = {

@@ -27,7 +27,9 @@ class BertSelfAttention(stock.BertSelfAttention):
 
     def forward(self, hidden_states: Tensor, attention_mask: Any = None, cache: Any = None, **options: Any) -> Any:
         cache = options.pop("past_key_values", cache)  # its name before transformers 5.24
-        if cache is not None or not torch.is_grad_enabled() or self.objection():
+        # On the CPU, only many tokens repay copying the weights.
+        pays = torch.is_grad_enabled() and (hidden_states.is_cuda or hidden_states.numel() >= 4 * self.all_head_size**2)
+        if cache is not None or not pays or self.objection():
             return super().forward(hidden_states, attention_mask, cache, **options)
         layers = self.query, self.key, self.value
         weight, bias = torch.cat([layer.weight for layer in layers]), torch.cat([layer.bias for layer in layers])
