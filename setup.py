@@ -24,7 +24,7 @@ def package_folders() -> dict[str, str]:
     for framework in FRAMEWORKS:
         folders[f"lightop.{framework}"] = f"adapters/{framework}"
         folders |= {
-            f"lightop.{framework}.{name}": f"adapters/{framework}/{name}"
+            f"lightop.{framework}.{name}": f"adapters/{framework}/{name.replace('.', '/')}"
             for name in find_packages(f"adapters/{framework}")
         }
         # Written once, and installed under each adapter, whose backend their relative imports then find.
