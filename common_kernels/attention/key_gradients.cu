@@ -9,8 +9,7 @@ namespace {
 // The gradients that a launch makes.
 constexpr int kOfK = 1, kOfV = 2, kOfLogits = 4;
 
-// It is short of registers, so calls without a dense bias have a kernel to themselves.
-template <Dtype kDtype, int kDepth, int kGradients, bool kHasBias>
+template <Dtype kDtype, int kDepth, int kGradients, Calls kCalls>
 __global__ void __launch_bounds__(kPatchThreads, 2)
     sweep_for_keys(const __grid_constant__ AttentionBackwardPlan plan, const Stream stream) {
   using Bands = gpu::Bands<kDtype, kDepth>;
@@ -30,13 +29,14 @@ __global__ void __launch_bounds__(kPatchThreads, 2)
     tile.for_each_head(plan, [&] {
       tile.sweep_queries<Bands>(stream, shared, plan, [&](uint32_t q, uint32_t grad_y) {
         if (!corner.sees_any_key(plan)) return;
-        RecalledPatch<kDtype, kDepth, kHasBias> patch(corner, q, k, seed, plan);
+        RecalledPatch<kDtype, kDepth, kCalls> patch(corner, q, k, seed, plan);
         if constexpr (kMakesV) Bands::add_weighted_rows(grad_v, patch.kept_probabilities().transposed(), grad_y);
         if constexpr (kNeedsValues) {
           Patch grads = patch.grad_logits(grad_y, v, plan);
           const PackedPatch packed = PackedPatch::of(kDtype, grads);
           if constexpr (kMakesK) Bands::add_weighted_rows(grad_k, packed.transposed(), q);
-          if (kHasBias && (kGradients & kOfLogits) && plan.grad_logits) store_patch(packed, corner, plan);
+          if (kCalls != Calls::kWithoutBias && (kGradients & kOfLogits) && plan.grad_logits)
+            store_patch(packed, corner, plan);
         }
       });
     });
@@ -54,10 +54,17 @@ __global__ void __launch_bounds__(kPatchThreads, 2)
 template <Dtype kDtype, int kDepth, int kGradients>
 void enqueue_sweep(const AttentionBackwardPlan& plan, const Launch& launch) {
   const Stream stream(Bands<kDtype, kDepth>::kBytes, 2, 0, launch);
-  with_constant<false, true>(static_cast<bool>(plan.bias), [&](auto has_bias) {
-    enqueue<sweep_for_keys<kDtype, kDepth, kGradients, has_bias() || kGradients == (kOfV | kOfLogits)>>(
-        stream.grid(KeyTile::count(plan)), launch, plan, stream);
-  });
+  const Grid grid = stream.grid(KeyTile::count(plan));
+  auto run = [&](auto calls) {
+    enqueue<sweep_for_keys<kDtype, kDepth, kGradients, calls()>>(grid, launch, plan, stream);
+  };
+  if constexpr (kGradients != (kOfV | kOfLogits)) {
+    if (!plan.bias) return run(std::integral_constant<Calls, Calls::kWithoutBias>{});
+  }
+  if constexpr ((kGradients & kOfLogits) != 0) {
+    if (plan.keys % kChunk == 0) return run(std::integral_constant<Calls, Calls::kOfWholeChunks>{});
+  }
+  run(std::integral_constant<Calls, Calls::kAll>{});
 }
 
 }  // namespace

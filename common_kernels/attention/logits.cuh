@@ -8,6 +8,9 @@ namespace lightop::gpu {
 
 constexpr int kLanesPerRow = kPatch / kChunk;
 
+// The calls that a kernel is built for. One that is short of registers leaves out the code for the others.
+enum class Calls { kAll, kWithoutBias, kOfWholeChunks };
+
 // A lane's 11 diagonals, and one more to make whole float4s.
 constexpr int kLaneDiagonals = 12;
 LIGHTOP_DEVICE int first_lane_diagonal() { return first_lane_key() - first_lane_query() + kPatch - kLaneRows; }
@@ -39,9 +42,10 @@ LIGHTOP_DEVICE void hide_keys(Patch& logits, const Corner& corner, const Attenti
   });
 }
 
-template <Dtype kDtype, int kDepth, bool kMayHaveBias = true>
+template <Dtype kDtype, int kDepth, Calls kCalls = Calls::kAll>
 LIGHTOP_DEVICE Patch logits_of(const Corner& corner, uint32_t query_band, uint32_t key_band,
                                const AttentionPlan& plan) {
+  constexpr bool kMayHaveBias = kCalls != Calls::kWithoutBias;
   // The usual bias is on its way while the tensor cores work.
   const bool loads_early = kMayHaveBias && (plan.bias_is_padded || (plan.bias_is_aligned && corner.is_inside(plan)));
   RawChunk<kChunk> early[kLaneRows];
@@ -103,11 +107,11 @@ LIGHTOP_DEVICE uint32_t kept_across_blocks(uint64_t first, uint64_t seed, const 
 }
 
 // Calls drop(row, column) for each element that dropout zeroes. It must be cheap enough to be predicated.
-template <class Drop>
+template <Calls kCalls = Calls::kAll, class Drop>
 LIGHTOP_DEVICE void for_each_dropped(const Corner& corner, uint64_t seed, const AttentionPlan& plan, Drop drop) {
   if (!plan.dropout.active) return;
   const uint64_t first = plan.mask_index(corner.sample, corner.head, corner.lane_query()) + corner.lane_key();
-  if (plan.keys % kChunk == 0) {
+  if (kCalls == Calls::kOfWholeChunks || plan.keys % kChunk == 0) {
     const uint32_t row_blocks = plan.keys / kChunk;
     unrolled<kLaneRows>([&](int row) {
       const MaskChunk<kChunk> mask = aligned_mask<kChunk>(first / kChunk + row * row_blocks, seed);
@@ -124,17 +128,17 @@ LIGHTOP_DEVICE void for_each_dropped(const Corner& corner, uint64_t seed, const 
 }
 
 // A patch as backward makes it again.
-template <Dtype kDtype, int kDepth, bool kMayHaveBias = true>
+template <Dtype kDtype, int kDepth, Calls kCalls = Calls::kAll>
 struct RecalledPatch {
   LIGHTOP_DEVICE RecalledPatch(const Corner& corner, uint32_t q, uint32_t k, uint64_t seed,
                                const AttentionBackwardPlan& plan) {
+    probabilities = logits_of<kDtype, kDepth, kCalls>(corner, q, k, plan);
     const QueryFacts* stored = plan.facts_of(corner.sample, corner.head, corner.lane_query());
     unrolled<kLaneRows>([&](int row) { facts[row] = stored[row]; });
-    probabilities = logits_of<kDtype, kDepth, kMayHaveBias>(corner, q, k, plan);
     probabilities.for_each(
         [&](int row, int, float& value) { value = exp_below(value, facts[row].peak, facts[row].log2_share); });
-    for_each_dropped(corner, seed, plan,
-                     [&](int row, int column) { probabilities(row, column) = -probabilities(row, column); });
+    for_each_dropped<kCalls>(corner, seed, plan,
+                             [&](int row, int column) { probabilities(row, column) = -probabilities(row, column); });
   }
 
   // Without dropout's scale.
