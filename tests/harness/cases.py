@@ -141,6 +141,9 @@ def assert_matches(result, answers, context=""):
             rounding = last_place(np.abs(want.value) + arithmetic, dtype) / 2 if dtype in FLOATS else 0
             tolerance = arithmetic + rounding
             close = (np.abs(got.values - want.value) <= tolerance) | (got.values == want.value)
+            # From half a place past float16's largest number, the rounded result is an infinity of the same sign.
+            overflows = (dtype == "float16") & (np.abs(want.value) + arithmetic >= 65520)
+            close |= overflows & (got.values == np.copysign(np.inf, want.value))
         wrong = ~np.where(np.isfinite(want.value), close, ~np.isfinite(got.values))
         if wrong.any():
             at = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
