@@ -91,6 +91,8 @@ def small_models() -> dict[str, tuple[Any, Callable[[Any], Tensor]]]:
     gpt2 = hf.GPT2Config(**layers, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
     t5 = hf.T5Config(vocab_size=100, d_model=64, d_ff=128, num_layers=2, dropout_rate=0, decoder_start_token_id=0)
     swin = {"img_size": 32, "embed_dim": 32, "depths": (2, 2), "num_heads": (1, 2), "window_size": 4}
+    # With ReLU and max pooling, the stock curve itself moves by percents when its input moves by one rounding.
+    resnet = {"channels": (16, 16, 32, 32), "act_layer": "silu", "replace_stem_pool": True, "output_stride": 8}
     blocks = {"down_block_types": ("DownBlock2D",) * 2, "up_block_types": ("UpBlock2D",) * 2, "layers_per_block": 1}
 
     def language(model: Any) -> Any:
@@ -105,7 +107,7 @@ def small_models() -> dict[str, tuple[Any, Callable[[Any], Tensor]]]:
         "Llama": (hf.LlamaForCausalLM(hf.LlamaConfig(**layers, intermediate_size=128)), language),
         "T5": (hf.T5ForConditionalGeneration(t5), language),
         "Swin": (timm.models.SwinTransformer(**swin, num_classes=10, drop_path_rate=0), vision),
-        "ResNet": (timm.create_model("resnet10t", num_classes=10, channels=(16, 16, 32, 32)), vision),
+        "ResNet": (timm.create_model("resnet10t", num_classes=10, **resnet), vision),
         "UNet": (
             diffusers.UNet2DModel(**blocks, block_out_channels=(8, 16), norm_num_groups=4),
             lambda model: (model(images, 10).sample - images).square().mean(),
