@@ -28,7 +28,7 @@ def optimize(model: Model, *, verbose: bool = False) -> Model:
         # A model on the meta device has yet to choose one.
         return parameter.dtype, "cpu" if parameter.is_meta else parameter.device
 
-    with _without_fsdp_classes(model):
+    with _without_fsdp_classes(model), _keeping_fx_leaves(model):
         swap_layers(model.named_modules(), find_swap, dtype_and_device, verbose)
     return model
 
@@ -51,3 +51,13 @@ def _without_fsdp_classes(model: torch.nn.Module) -> Iterator[None]:
             fused = type(layer)
             members = {name: value for name, value in vars(wrapper).items() if name != "forward"}
             become(wrapper if fused is stock else type(wrapper.__name__, (mixin, fused), members))(layer)
+
+
+@contextlib.contextmanager
+def _keeping_fx_leaves(model: torch.nn.Module) -> Iterator[None]:
+    """torch.fx calls a layer instead of tracing it if its `__module__` is PyTorch's, so a swapped one keeps that."""
+    builtin = [(layer, type(layer)) for layer in model.modules() if type(layer).__module__.startswith("torch.nn.")]
+    yield
+    for layer, stock in builtin:
+        if type(layer) is not stock:
+            layer.__module__ = stock.__module__

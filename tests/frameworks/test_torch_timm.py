@@ -225,3 +225,9 @@ def test_what_is_not_known_is_left_and_reported():
     assert [type(block) for block in blocks] == classes
     reasons = "a subclass", "bn1 is a SyncBatchNorm", "act1 is a Mish", "qkv has a hook", "_attn has been replaced"
     assert [reason for reason in reasons if reason not in report] == []
+
+
+@pytest.mark.parametrize("family", FAMILIES[:3], ids=str)
+def test_torch_fx_still_traces_it(family, device):
+    stock, fused = family.pair(device)
+    assert_same_results(family.results(torch.fx.symbolic_trace(fused), device), family.results(stock, device))

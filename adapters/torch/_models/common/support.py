@@ -8,11 +8,17 @@ from ...functional._attention import fusing_pays
 
 
 def has_kernels(x: Tensor) -> bool:
-    """A model may have been cast or moved since it was fused."""
-    return x.dtype in FLOATS and ((x.is_cuda and HAS_CUDA_KERNELS) or x.is_cpu) and not x.is_nested
+    """A model may have been cast or moved since it was fused, and torch.fx traces the stock code."""
+    return (
+        isinstance(x, Tensor)
+        and x.dtype in FLOATS
+        and ((x.is_cuda and HAS_CUDA_KERNELS) or x.is_cpu)
+        and not x.is_nested
+    )
 
 
 def has_fast_attention(x: Tensor, head_size: int) -> bool:
     """For projections of `x`. Where it would only be composed, the stock attention takes less memory."""
-    dtype = autocast_operand_dtype("matmul", x) or x.dtype
-    return has_kernels(x) and fusing_pays("attention_bshd", head_size, dtype, x.device)
+    return has_kernels(x) and fusing_pays(
+        "attention_bshd", head_size, autocast_operand_dtype("matmul", x) or x.dtype, x.device
+    )
