@@ -15,7 +15,7 @@ def einsum(equation):
 
 def composed_attention(q, k, v, relative_bias):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_attention, "_fusing_pays", lambda *arguments: False)
+        patch.setattr(_attention, "fusing_pays", lambda *arguments: False)
         return ops.attention(q, k, v, layout="BSHD", relative_bias=relative_bias)
 
 
