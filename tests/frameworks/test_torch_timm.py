@@ -231,3 +231,10 @@ def test_what_is_not_known_is_left_and_reported():
 def test_torch_fx_still_traces_it(family, device):
     stock, fused = family.pair(device)
     assert_same_results(family.results(torch.fx.symbolic_trace(fused), device), family.results(stock, device))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("family", FAMILIES[:3], ids=str)
+def test_torchscript_compiles_the_stock_code(family, device):
+    stock, fused = family.pair(device)
+    assert_same_results(family.results(torch.jit.script(fused), device), family.results(stock, device))

@@ -11,9 +11,22 @@ Fused = TypeVar("Fused", bound=type)
 SWAPS: dict[str, Swap] = {}
 
 
+def _register(fused: Any, swap: Swap) -> None:
+    stock = fused.__bases__[-1]
+
+    def stock_twin(layer: Any) -> Any:
+        """TorchScript cannot compile a fused class, and takes this in its place."""
+        twin = object.__new__(stock)
+        vars(twin).update(vars(layer), _modules=dict(layer._modules))
+        return twin
+
+    fused.__prepare_scriptable__ = stock_twin
+    SWAPS[qualified_name(stock)] = swap
+
+
 def replaces(fused: Fused) -> Fused:
     """Makes a class the fused form of its last base, a layer whose formula is part of its library's API."""
-    SWAPS[qualified_name(fused.__bases__[-1])] = Swap(become(fused))
+    _register(fused, Swap(become(fused)))
     return fused
 
 
@@ -37,7 +50,7 @@ def rule(fusion: str, *, digests: str, methods: str = "forward", reads: Sequence
             reason: str | None = fused.objection(layer) if hasattr(fused, "objection") else None
             return reason
 
-        SWAPS[qualified_name(stock)] = Swap(become(fused), fusion, objection)
+        _register(fused, Swap(become(fused), fusion, objection))
         return fused
 
     return register
