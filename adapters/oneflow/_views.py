@@ -27,9 +27,12 @@ def _has_views(tensor: Tensor) -> bool:
 
 
 def _may_have_lost_its_offset(tensor: Tensor) -> bool:
-    if not _has_views(tensor) or not tensor.is_leaf or tensor.storage_offset() != 0:
+    if not _has_views(tensor) or tensor.storage_offset() != 0:
         return False
-    if tensor.numel() < _CHEAPER_TO_COPY or tensor.is_cuda or tensor.dtype == flow.bfloat16:
+    # An op that works in place gives a detached slice a history, but a product always has memory of its own.
+    if not tensor.is_leaf and "matmul" in tensor.grad_fn.name():
+        return False
+    if (tensor.is_leaf and tensor.numel() < _CHEAPER_TO_COPY) or tensor.is_cuda or tensor.dtype == flow.bfloat16:
         return True
     # Only NumPy's view shows where a tensor really begins.
     return bool(tensor.numpy().ctypes.data != tensor.detach().as_strided([1], [1], 0).numpy().ctypes.data)

@@ -89,3 +89,14 @@ def test_a_large_tensor_is_copied_only_if_it_has_lost_its_offset():
     assert all(viewable(tensor) is tensor for tensor in (x, x[0].detach(), x[0].T, flow.nn.Parameter(x)))
     for lost in (x[1].detach(), x[1].T.detach(), flow.nn.Parameter(x[1].detach())):
         np.testing.assert_array_equal(viewable(lost).T.numpy(), lost.numpy().T)
+
+
+@pytest.mark.parametrize("rows", [3, 4000])
+def test_a_detached_slice_that_gains_a_history_in_place(rows):
+    x, weight = flow.randn(2, rows, 4, 5)[1].detach(), flow.randn(5, 6)
+    addend = flow.zeros(rows, 4, 5, requires_grad=True)
+    x += addend
+    y = ops.einsum("abc,cd->abd", x, weight)
+    np.testing.assert_allclose(y.numpy(), x.numpy() @ weight.numpy(), rtol=1e-4, atol=1e-4)
+    y.sum().backward()
+    np.testing.assert_allclose(addend.grad.numpy(), np.broadcast_to(weight.numpy().sum(1), x.shape), atol=1e-4)
