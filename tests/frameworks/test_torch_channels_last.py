@@ -1,5 +1,7 @@
 """A channels_last tensor runs without a copy and stays so."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -37,6 +39,26 @@ def test_nothing_is_copied(device):
         torch.autograd.grad(y, x, y.detach())
     allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
     assert allocated // x.nbytes == 2
+
+
+@pytest.mark.parametrize("own_format", [torch.channels_last, torch.contiguous_format], ids=str)
+def test_a_gradient_in_the_other_format_is_freed_before_the_results_are_made(device, own_format):
+    """As after a global pool, where a ResNet's memory peaks."""
+    other_format = torch.contiguous_format if own_format == torch.channels_last else torch.channels_last
+    x, residual = (torch.randn(8, 64, 32, 32, device=device).to(memory_format=own_format) for _ in range(2))
+    inputs, incoming = [x.requires_grad_(), residual.requires_grad_()], torch.randn_like(x)
+
+    class Rearrange(torch.autograd.Function):
+        forward = staticmethod(lambda _, y: y.sum())
+        backward = staticmethod(lambda *_: incoming.contiguous(memory_format=other_format))
+
+    y = ops.bn_relu(x, None, None, training=True, residual=residual)
+    want, loss = torch.autograd.grad(y, inputs, incoming, retain_graph=True), Rearrange.apply(y)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        got = torch.autograd.grad(loss, inputs)
+    changes = sorted((e.start_ns(), e.nbytes()) for e in profile.profiler.kineto_results.events() if e.nbytes())
+    assert max(itertools.accumulate(size for _, size in changes)) // x.nbytes == 3
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
 def test_inductor_keeps_the_format_at_any_size(device):

@@ -23,6 +23,7 @@ struct OutputSpec {
   bool conditional;  // some calls do not produce it
   bool differentiable;
   int gradient_switch;  // the boolean attribute without which its gradient is zero, or kNone
+  int channels_last;    // the boolean attribute with which its axis 1 is innermost, or kNone
 };
 
 enum class AttrKind { kBool, kInt, kFloat, kDtype };

@@ -2,6 +2,7 @@
 //
 // It is a plain Node, as PyTorch's own operators have. torch::autograd::Function would add several
 // microseconds to each call, which is the margin between a fused norm and a built-in one.
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/utils.h>
@@ -17,6 +18,21 @@ using torch::autograd::variable_list;
 void run_below_autograd(Operator target, c10::DispatchKeySet keys, c10::Stack* stack) {
   const at::AutoDispatchBelowADInplaceOrView guard;
   target.handle().redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
+}
+
+// A kernel would copy a gradient of the other layout into its workspace, and hold both while it writes its results.
+// Copied beforehand, the original is freed first.
+at::Tensor in_layout(at::Tensor grad, bool channels_last) {
+  if (!grad.defined() || at::isTensorSubclassLike(grad) || grad.is_contiguous() != channels_last ||
+      grad.stride(channels_last ? 1 : -1) == 1 || !grad.is_non_overlapping_and_dense()) {
+    return grad;
+  }
+  static const c10::OperatorHandle permute = c10::Dispatcher::singleton().findSchemaOrThrow("lightop::permute", "");
+  int64_t same_order = 0;
+  for (int64_t axis = 0; axis < grad.dim(); ++axis) same_order |= axis << 4 * axis;
+  c10::Stack stack{channels_last ? grad.movedim(1, -1) : grad, same_order};
+  permute.callBoxed(&stack);
+  return channels_last ? stack[0].toTensor().movedim(-1, 1) : stack[0].toTensor();
 }
 
 // Has an edge for each of the op's inputs, present or not.
@@ -45,7 +61,9 @@ struct GradientNode final : torch::autograd::Node {
         stack.push_back(or_none(next_saved++->unpack(getptr())));
       } else {
         const int place = grad_places[source.index];
-        stack.push_back(place == kNone ? c10::IValue() : or_none(std::move(grad_outputs[place])));
+        at::Tensor grad = place == kNone ? at::Tensor() : std::move(grad_outputs[place]);
+        if (op.outputs[source.index].channels_last != kNone) grad = in_layout(std::move(grad), channels_last);
+        stack.push_back(or_none(std::move(grad)));
       }
     }
     stack.insert(stack.end(), attrs.begin(), attrs.end());
@@ -68,6 +86,7 @@ struct GradientNode final : torch::autograd::Node {
   std::vector<torch::autograd::SavedVariable> saved;
   c10::SmallVector<c10::IValue, 4> attrs;
   c10::IValue input_shard;
+  bool channels_last = false;
   c10::ScalarType input_dtypes[kMaxArguments];
   int grad_places[kMaxArguments];  // of each output's gradient among those that apply() gets, or kNone
 };
@@ -115,6 +134,7 @@ void run_and_record(Operator target, c10::DispatchKeySet keys, c10::Stack* stack
   }
   node->set_next_edges(std::move(edges));
   for (const int attr : op.gradient.attrs) node->attrs.push_back(attrs[attr]);
+  if (const int layout = op.outputs[0].channels_last; layout != kNone) node->channels_last = attrs[layout].toBool();
   if (target.on_shard) node->input_shard = stack->back();
 
   run_below_autograd(target, keys, stack);

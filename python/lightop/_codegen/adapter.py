@@ -77,7 +77,8 @@ def _shards(op: Op) -> str:
 
 def _row(op: Op) -> str:
     def output(t: Output) -> str:
-        return braces([quoted(t.name), _is_conditional(t), bool(t.differentiable), _attr_index(op, t.differentiable)])
+        switches = _attr_index(op, t.differentiable), _attr_index(op, t.channels_last)
+        return braces([quoted(t.name), _is_conditional(t), bool(t.differentiable), *switches])
 
     return braces(
         [
