@@ -26,6 +26,7 @@ def paddle_models(paddle: Any) -> Models:
         return nn.Sequential(nn.GroupNorm(8, 32), nn.Silu(), nn.Conv2D(32, 32, 3, padding=1))
 
     return {
+        "one-token encoder layer": (lambda: encoder(64), (1, 1, 64)),
         "tiny encoder layer": (lambda: encoder(64), (2, 16, 64)),
         "small encoder layer": (lambda: encoder(128), (4, 64, 128)),
         "encoder layer": (lambda: encoder(256), (8, 128, 256)),

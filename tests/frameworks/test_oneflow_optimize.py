@@ -1,7 +1,5 @@
 """optimize on flowvision's models, and cancel_transposes."""
 
-import pickle
-
 import flowvision.models
 import oneflow as flow
 import pytest
@@ -12,6 +10,7 @@ from oneflow import nn
 import lightop.oneflow as ops
 from harness import blocks
 from harness.blocks import assert_close, counted_ops, random_tensor, twins
+from harness.pickles import through_pickle
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +47,7 @@ def test_a_whole_resnet_and_its_pickle():
     stock.eval(), model.eval()
     x = random_tensor(flow, (1, 3, 32, 32))
     with counted_ops(ops) as counts:
-        assert_close(pickle.loads(pickle.dumps(model))(x), stock(x))
+        assert_close(through_pickle(model)(x), stock(x))
     assert counts == {"bn_relu": 17}
 
 

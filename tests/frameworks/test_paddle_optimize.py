@@ -2,7 +2,6 @@
 
 import gc
 import os
-import pickle
 import socket
 import subprocess
 import sys
@@ -18,6 +17,7 @@ from paddle.vision.models.resnet import BasicBlock, BottleneckBlock
 import lightop.paddle as ops
 from harness import blocks
 from harness.blocks import assert_close, counted_ops, random_tensor, twins
+from harness.pickles import through_pickle
 from lightop import _source_digest
 
 pytestmark = pytest.mark.usefixtures("seeded_paddle_on_cpu")
@@ -119,7 +119,7 @@ def test_a_whole_resnet_and_its_pickle():
         assert_close(model(x), stock(x))
     assert counts == {"bn_relu": 17}
     rebuild, arguments, *_ = model.__reduce_ex__(2)
-    assert type(rebuild(*pickle.loads(pickle.dumps(arguments)))) is type(model)
+    assert type(rebuild(*through_pickle(arguments))) is type(model)
 
 
 @pytest.mark.usefixtures("any_size")
@@ -182,6 +182,50 @@ def test_only_large_tensors_are_fused_on_the_cpu():
         with counted_ops(ops) as counts:
             layer(random_tensor(paddle, shape))
         assert set(counts) == wanted
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 16), (32, 1, 64), (5, 7, 64)])
+@pytest.mark.parametrize("pre_norm", [False, True])
+def test_layers_too_small_to_fuse_match_the_stock_ones(shape, pre_norm):
+    def make():
+        return nn.TransformerDecoderLayer(shape[-1], 4, 32, 0.3, "gelu", normalize_before=pre_norm)
+
+    def results(layer):
+        x = random_tensor(paddle, shape)
+        memory, mask = random_tensor(paddle, (shape[0], 9, shape[-1])), random_tensor(paddle, (shape[0], 1, 1, 9))
+        x.stop_gradient = False
+        paddle.seed(1)  # Paddle's own dropout runs, so the masks are the stock ones
+        trained = layer(x, memory, None, mask)
+        (gradient,) = paddle.grad((trained * x).sum(), x)
+        layer.eval()
+        with paddle.no_grad():
+            return trained, gradient, layer(x, memory, None, mask)
+
+    stock, model = twins(ops, paddle, make)
+    with counted_ops(ops) as counts:
+        for got, want in zip(results(model), results(stock), strict=True):
+            assert_close(got, want)
+    assert not counts
+
+
+def test_small_attention_keeps_the_double_backward_of_its_values():
+    def second_gradient(layer):
+        x, value = (random_tensor(paddle, (5, 7, 64), seed) for seed in (1, 2))
+        value.stop_gradient = False
+        (gradient,) = paddle.grad(layer(x, x, value).square().sum(), value, create_graph=True)
+        return paddle.grad(gradient.square().sum(), value)[0]
+
+    stock, model = twins(ops, paddle, lambda: nn.MultiHeadAttention(64, 4))
+    assert_close(second_gradient(model), second_gradient(stock))
+
+
+def test_a_hook_on_a_dropout_runs_in_evaluation():
+    stock, model = twins(ops, paddle, lambda: nn.TransformerEncoderLayer(16, 2, 32))
+    for layer in (stock, model):
+        layer.eval()
+        for dropout in (layer.dropout, layer.dropout1):
+            dropout.register_forward_post_hook(lambda _, __, y: 2 * y)
+    assert_close(*(layer(random_tensor(paddle, SOURCE)) for layer in (model, stock)))
 
 
 def test_unknown_code_and_other_dropouts_are_left(monkeypatch, capsys):

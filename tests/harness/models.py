@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import io
-import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,6 +10,7 @@ import pytest
 import torch
 
 import lightop.torch as ops
+from harness.pickles import through_pickle
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class FamilyChecks:
         stock, fused = family.pair(device)
         assert list(fused.state_dict()) == list(stock.state_dict())
         want = family.results(stock, device)
-        for model in (copy.deepcopy(fused), pickle.loads(pickle.dumps(fused))):
+        for model in (copy.deepcopy(fused), through_pickle(fused)):
             assert "fused" not in report_of(model)
             assert [type(layer) for layer in model.modules()] == [type(layer) for layer in fused.modules()]
             assert_same_results(family.results(model, device), want)

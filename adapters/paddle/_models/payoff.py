@@ -19,6 +19,7 @@ _SMALLEST = {
     "batch_norm": (1 << 20, math.inf),
     "attention": (1 << 16, 1 << 16),  # of the scores
 }
+_MAY_BE_ON_GPU = paddle.is_compiled_with_cuda()
 
 
 def has_kernels(x: Any) -> bool:
@@ -28,11 +29,14 @@ def has_kernels(x: Any) -> bool:
 
 def pays(op: str, layer: Any, x: Tensor, shape: Sequence[int] | None = None) -> bool:
     """For an op that stands in for `layer`, and works on `shape`, or else x's. An unknown extent counts as large."""
-    if op == "batch_norm" and not layer.training and not paddle.in_dynamic_mode():
+    smallest, shape = _SMALLEST[op][0 if layer.training else 1], x.shape if shape is None else shape
+    if paddle.in_dynamic_mode():
+        # A small layer asks several times a call, and comparing dtypes or places takes a microsecond.
+        return math.prod(shape) >= smallest or x.element_size() != 4 or (_MAY_BE_ON_GPU and x.is_cuda)
+    if op == "batch_norm" and not layer.training:
         return False  # the predictor folds a stock batch norm into its convolution
-    shape = x.shape if shape is None else shape
     elements = math.prod(shape) if -1 not in shape else sys.maxsize
-    return elements >= _SMALLEST[op][0 if layer.training else 1] or x.dtype != FLOAT32 or _is_on_gpu(x)
+    return elements >= smallest or x.dtype != FLOAT32 or _is_on_gpu(x)
 
 
 def _is_on_gpu(x: Tensor) -> bool:

@@ -32,3 +32,25 @@ class Steps(FusedSteps):
     _lightop_norm_add_act = _as_one_operator(FusedSteps._lightop_norm_add_act)
     _lightop_add = _as_one_operator(FusedSteps._lightop_add)
     _lightop_add_norm = _as_one_operator(FusedSteps._lightop_add_norm)
+
+
+def dropped(dropout: Any, x: Any) -> Any:
+    """`dropout(x)`, without the copy that Paddle makes in evaluation."""
+    return dropout(x) if getattr(dropout, "training", True) or parts.kind(dropout) != "dropout" else x
+
+
+class UnfusedSteps:
+    """For a layer that knows that none of its steps pays, and so spares them their checks."""
+
+    @staticmethod
+    def _lightop_pair(first: Any, second: Any, x: Any) -> Any:
+        return second(first(x))
+
+    @staticmethod
+    def _lightop_add(dropout: Any, x: Any, residual: Any) -> Any:
+        return residual + dropped(dropout, x)
+
+    @staticmethod
+    def _lightop_add_norm(norm: Any, dropout: Any, x: Any, residual: Any, return_sum: bool = False) -> Any:
+        total = residual + dropped(dropout, x)
+        return (norm(total), total) if return_sum else norm(total)

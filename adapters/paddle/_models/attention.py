@@ -1,0 +1,50 @@
+"""The ways to run MultiHeadAttention between its projections. Operands and results are [B, S, H, D]."""
+
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+import paddle.nn.functional as F
+
+from .. import functional
+from .._backend import Tensor, autocast_operand_dtype, wants_gradient
+from .._tracing import device
+from ..functional._attention import fusing_pays
+from .payoff import has_kernels, pays
+
+Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None, float, bool], Tensor]
+
+_FEWEST_TO_REARRANGE = 2048  # elements of the queries, and of the keys
+_SWAP_HEADS = [0, 2, 1, 3]
+
+
+def faster_attention(layer: Any, query: Tensor, key: Tensor, value: Tensor) -> Attend | None:
+    """None where nothing beats the stock code."""
+    (batch, queries, width), (key_batch, keys, _) = query.shape, key.shape
+    if not batch == key_batch == value.shape[0]:
+        return None  # the stock matmul broadcasts the batch
+    if pays("attention", layer, query, [batch, layer.num_heads, queries, keys]):
+        if not has_kernels(query):
+            return None
+        dtype = autocast_operand_dtype("matmul", query) or query.dtype
+        return _fused if fusing_pays("attention_bshd", layer.head_dim, dtype, device(query)) else None
+    # A program keeps the stock operators, which the predictor's passes look for.
+    if batch * min(queries, keys) * width < _FEWEST_TO_REARRANGE or not paddle.in_dynamic_mode():
+        return None
+    return _rearranged if autocast_operand_dtype("matmul", query) is None else None
+
+
+def _fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, p: float, training: bool) -> Tensor:
+    return functional.attention(q, k, v, layout="BSHD", bias=bias, p=p, training=training)
+
+
+def _rearranged(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, p: float, training: bool) -> Tensor:
+    """Paddle's own operators, with fewer of its slow copies of strided views."""
+    scores = paddle._C_ops.einsum([q * q.shape[-1] ** -0.5, k], "bqhd,bkhd->bhqk")[0]
+    weights = F.softmax(scores if bias is None else scores + bias)
+    if p and training:
+        weights = F.dropout(weights, p)
+    if not wants_gradient(v):
+        return paddle._C_ops.einsum([weights, v], "bhqk,bkhd->bqhd")[0]
+    # The einsum kernel has no double backward. Nor has softmax, but v's gradient does not pass through that.
+    return paddle.matmul(weights, v.transpose(_SWAP_HEADS).contiguous()).transpose(_SWAP_HEADS)
