@@ -5,16 +5,17 @@ namespace lightop::gpu {
 namespace {
 
 // The partial rows are in L2, so the cost is latency: many short slices keep all their loads in flight.
-// A block takes one 128-byte strip of columns.
-constexpr int kQuads = 8, kColumns = 4 * kQuads, kSlices = 32, kLoadsInFlight = 5;
+// A block takes one strip of columns, which is 128 bytes wide unless the rows are too few for so many slices.
+constexpr int kThreads = 256, kLoadsInFlight = 5, kMostSlices = 32, kFewestSlices = 4;
 
 struct Sums {
   ColumnSum items[kMaxColumnSums];
 };
 
-template <class Int>
-__global__ void __launch_bounds__(kQuads* kSlices)
+template <class Int, int kSlices>
+__global__ void __launch_bounds__(kThreads)
     add_partial_rows(const __grid_constant__ Sums sums, Int rows, int64_t width) {
+  constexpr int kQuads = kThreads / kSlices, kColumns = 4 * kQuads;
   __shared__ __align__(16) float slice_totals[kSlices][kColumns];
   const ColumnSum& sum = sums.items[blockIdx.y];
   const int quad = threadIdx.x % kQuads, slice = threadIdx.x / kQuads;
@@ -54,14 +55,18 @@ __global__ void __launch_bounds__(kQuads* kSlices)
 
 void finish_column_sums(std::initializer_list<ColumnSum> sums, int64_t rows, int64_t width, const Launch& launch) {
   Sums present{};
-  Grid grid = striding_grid(ceil_div(width, kColumns) * kQuads * kSlices, kQuads * kSlices, launch);
-  grid.blocks.y = 0;
+  int count = 0;
   for (const ColumnSum& sum : sums) {
-    if (sum) present.items[grid.blocks.y++] = sum;
+    if (sum) present.items[count++] = sum;
   }
-  if (grid.blocks.y == 0) return;
-  if (rows > INT32_MAX / 2) return enqueue<add_partial_rows<int64_t>>(grid, launch, present, rows, width);
-  enqueue<add_partial_rows<int>>(grid, launch, present, static_cast<int>(rows), width);
+  if (count == 0) return;
+  const int slices = rows <= kFewestSlices * kLoadsInFlight ? kFewestSlices : kMostSlices;
+  Grid grid = striding_grid(ceil_div(width, 4) * slices, kThreads, launch);
+  grid.blocks.y = count;
+  if (rows > INT32_MAX / 2) return enqueue<add_partial_rows<int64_t, kMostSlices>>(grid, launch, present, rows, width);
+  with_constant<kFewestSlices, kMostSlices>(slices, [&](auto each) {
+    enqueue<add_partial_rows<int, decltype(each)::value>>(grid, launch, present, static_cast<int>(rows), width);
+  });
 }
 
 }  // namespace lightop::gpu

@@ -1,24 +1,23 @@
 // Softmax on the GPU for rows that are too wide for registers, or misaligned. softmax/problem.h has the formulas.
 //
 // A block sweeps a segment of a row twice: to measure it, and then to write it. Few rows are cut into several
-// segments so as to fill the GPU, and then the sweeps are two launches. Chunks are aligned in the tensor, not in
-// the row, so that odd widths keep whole loads and stores.
+// segments so as to fill the GPU, and then the sweeps are two launches.
 #include "gpu/block_reducer.cuh"
-#include "gpu/dropout.cuh"
 #include "gpu/launch.cuh"
+#include "gpu/row_chunk.cuh"
 #include "softmax/gradient.cuh"
 #include "softmax/logits.cuh"
 
 namespace lightop::gpu {
 namespace {
 
-constexpr int kSize = philox::kFields;
-using Values = Chunk<kSize>;
+constexpr int kSize = RowChunk::kSize;
+using Values = RowChunk::Values;
 
 struct Segments {
   Segments(int64_t rows, int64_t width, const DeviceInfo& device) : rows(rows), width(width) {
     constexpr int64_t kBlocksPerMultiprocessor = 16, kFewestSteps = 4;
-    const int64_t row_chunks = ceil_div(width, kSize) + 1;
+    const int64_t row_chunks = RowChunk::count(width);
     threads = std::min<int64_t>(round_up(ceil_div(row_chunks, kFewestSteps), kWarpSize), kMaxReducedThreads);
     const int64_t wanted = ceil_div(kBlocksPerMultiprocessor * device.multiprocessors, rows);
     count = std::clamp<int64_t>(row_chunks / (threads * kFewestSteps), 1, wanted);
@@ -28,18 +27,6 @@ struct Segments {
   int64_t rows, width;
   int threads, count;
   int64_t steps;  // that each thread takes in its segment
-};
-
-struct Place {
-  int64_t row, column;
-  ElementSet elements;
-
-  LIGHTOP_DEVICE Values load(const Matrix& matrix) const {
-    return unpack(load_some<kSize>(matrix.address(row, column), matrix.dtype, elements), matrix.dtype);
-  }
-  LIGHTOP_DEVICE void store(const Matrix& matrix, const Values& values) const {
-    if (matrix) store_some(matrix.address(row, column), matrix.dtype, elements, pack(values, matrix.dtype));
-  }
 };
 
 class Segment {
@@ -53,11 +40,12 @@ class Segment {
         logits_(attention, row, segments.width) {}
 
   template <class Body>
-  LIGHTOP_DEVICE void for_each_place(Order order, Body body) const {
-    const int64_t first = (index * segments_.steps * blockDim.x + threadIdx.x) * kSize - row * segments_.width % kSize;
+  LIGHTOP_DEVICE void for_each_chunk(Order order, Body body) const {
+    const int64_t first = index * segments_.steps * blockDim.x + threadIdx.x;
     for (int64_t i = 0; i < segments_.steps; ++i) {
-      const int64_t column = first + (order == Order::kAscending ? i : segments_.steps - 1 - i) * blockDim.x * kSize;
-      if (column < segments_.width) body(Place{row, column, elements_within<kSize>(column, segments_.width)});
+      const int64_t step = order == Order::kAscending ? i : segments_.steps - 1 - i;
+      const RowChunk chunk(row, first + step * blockDim.x, segments_.width);
+      if (chunk.elements) body(chunk);
     }
   }
 
@@ -67,18 +55,16 @@ class Segment {
     for (int i = threadIdx.x; i < segments_.count; i += blockDim.x) body(records[row * segments_.count + i]);
   }
 
-  LIGHTOP_DEVICE Values logits(const Matrix& x, const Place& place) const {
+  LIGHTOP_DEVICE Values logits(const Matrix& x, const RowChunk& chunk) const {
     const auto flags =
-        load_hidden_keys<kSize, false>(attention_, mask_row_, place.column, mask_row_ ? place.elements : 0);
-    Values z = place.load(x);
-    logits_.build(place.column, place.elements, flags, z);
+        load_hidden_keys<kSize, false>(attention_, mask_row_, chunk.column, mask_row_ ? chunk.elements : 0);
+    Values z = chunk.load(x);
+    logits_.build(chunk.column, chunk.elements, flags, z);
     return z;
   }
 
-  LIGHTOP_DEVICE void drop(const Place& place, Values& values) const {
-    const Dropout& dropout = attention_.dropout;
-    if (dropout.active)
-      unaligned_mask(attention_.global.first_element(row) + place.column, dropout.seed()).apply(dropout, values);
+  LIGHTOP_DEVICE void drop(const RowChunk& chunk, Values& values) const {
+    if (attention_.dropout.active) chunk.drop(attention_.dropout, attention_.global, values);
   }
 
   int64_t row, index;
@@ -108,8 +94,8 @@ __global__ void __launch_bounds__(kMaxReducedThreads)
         sum += record.y * Math::exp(record.x - maximum);
       });
     } else {
-      segment.for_each_place(Order::kAscending, [&](const Place& place) {
-        const Values z = segment.logits(p.x, place);
+      segment.for_each_chunk(Order::kAscending, [&](const RowChunk& chunk) {
+        const Values z = segment.logits(p.x, chunk);
         raise_maximum(largest(z));
         float chunk_sum = 0;
         unrolled<kSize>([&](int i) { chunk_sum += Math::exp(z[i] - maximum); });
@@ -126,12 +112,12 @@ __global__ void __launch_bounds__(kMaxReducedThreads)
     const float inverse = p.inverse_of(sum), log_sum = logf(sum);
     if (p.stats && segment.index == 0 && threadIdx.x == 0)
       p.stats[2 * segment.row] = maximum, p.stats[2 * segment.row + 1] = inverse;
-    segment.for_each_place(Order::kDescending, [&](const Place& place) {
-      Values y = segment.logits(p.x, place);
+    segment.for_each_chunk(Order::kDescending, [&](const RowChunk& chunk) {
+      Values y = segment.logits(p.x, chunk);
       unrolled<kSize>(
           [&](int i) { y[i] = p.logarithm ? y[i] - maximum - log_sum : Math::exp(y[i] - maximum) * inverse; });
-      segment.drop(place, y);
-      place.store(p.y, y);
+      segment.drop(chunk, y);
+      chunk.store(p.y, y);
     });
   });
 }
@@ -142,16 +128,16 @@ __global__ void __launch_bounds__(kMaxReducedThreads)
                                float2* records, Phases phases) {
   for_each_block_task(segments.rows * segments.count, [&](int64_t task) {
     const Segment segment(segments, task, p.attention);
-    auto probabilities = [&](const Place& place) {
-      if (!p.stats) return place.load(p.saved);
+    auto probabilities = [&](const RowChunk& chunk) {
+      if (!p.stats) return chunk.load(p.saved);
       const float* stats = reinterpret_cast<const float*>(p.stats.address(segment.row, 0));
-      Values z = segment.logits(p.saved, place);
+      Values z = segment.logits(p.saved, chunk);
       unrolled<kSize>([&](int i) { z[i] = Math::exp(z[i] - stats[0]) * stats[1]; });
       return z;
     };
-    auto incoming = [&](const Place& place) {
-      Values g = place.load(p.grad_y);
-      segment.drop(place, g);
+    auto incoming = [&](const RowChunk& chunk) {
+      Values g = chunk.load(p.grad_y);
+      segment.drop(chunk, g);
       return g;
     };
 
@@ -159,9 +145,9 @@ __global__ void __launch_bounds__(kMaxReducedThreads)
     if (phases == Phases::kApply) {
       segment.for_each_record(records, [&](float2 record) { sum += record.x; });
     } else {
-      segment.for_each_place(Order::kAscending, [&](const Place& place) {
-        const Values g = incoming(place);
-        sum += projection(p.logarithm, p.logarithm ? Values{} : probabilities(place), g);
+      segment.for_each_chunk(Order::kAscending, [&](const RowChunk& chunk) {
+        const Values g = incoming(chunk);
+        sum += projection(p.logarithm, p.logarithm ? Values{} : probabilities(chunk), g);
       });
     }
     sum_over_block(sum);
@@ -170,11 +156,11 @@ __global__ void __launch_bounds__(kMaxReducedThreads)
       return;
     }
 
-    segment.for_each_place(Order::kDescending, [&](const Place& place) {
-      Values grad = logit_gradient(p.logarithm, probabilities(place), incoming(place), filled<kSize>(sum));
-      place.store(p.grad_logits, grad);
+    segment.for_each_chunk(Order::kDescending, [&](const RowChunk& chunk) {
+      Values grad = logit_gradient(p.logarithm, probabilities(chunk), incoming(chunk), filled<kSize>(sum));
+      chunk.store(p.grad_logits, grad);
       multiply(grad, filled<kSize>(p.attention.scale));
-      place.store(p.grad_x, grad);
+      chunk.store(p.grad_x, grad);
     });
   });
 }
