@@ -13,19 +13,23 @@
 
 namespace lightop::gpu {
 
-template <Dtype kDtype, int kSide>
+template <Dtype kDtype, int kRows, int kColumns>
 struct AmpereTile {
-  static constexpr int kThreads = 2 * kSide, kChunk = 8, kChunksPerRow = kTileDepth / kChunk;
-  static constexpr int kStageBytes = 2 * kSide * kTileRowBytes, kStages = kSide == 128 ? 3 : 4;
+  static constexpr int kThreads = 2 * kRows, kChunk = 8, kChunksPerRow = kTileDepth / kChunk;
+  static constexpr int kStageBytes = (kRows + kColumns) * kTileRowBytes, kStages = kRows == 128 ? 3 : 4;
+  static constexpr int kMostBlocks = kColumns >= 96 ? 2 : 3;  // for which a multiprocessor has registers
   // The padding keeps the rows of a fragment in different banks.
-  static constexpr int kSumPitch = kSide + 8;
+  static constexpr int kSumPitch = kColumns + 8;
+  // A warp takes its filters 16 at a time.
+  static constexpr int kWarpsAcross = kColumns % 32 == 0 ? 2 : 1, kWarpsDown = kThreads / kWarpSize / kWarpsAcross;
 
   static constexpr bool kIsHalf = kDtype == LIGHTOP_FLOAT16;
   using Element = std::conditional_t<kIsHalf, cute::half_t, cute::bfloat16_t>;
   using Atom = std::conditional_t<kIsHalf, cute::SM80_16x8x16_F32F16F16F32_TN, cute::SM80_16x8x16_F32BF16BF16F32_TN>;
-  using Mma = decltype(cute::make_tiled_mma(Atom{}, cute::Layout<cute::Shape<cute::Int<kSide / 32>, cute::_2>>{},
-                                            cute::Tile<cute::Int<kSide / 2>, cute::_32, cute::_16>{}));
-  using Extents = cute::Shape<cute::Int<kSide>, cute::Int<kSide>>;
+  using Mma =
+      decltype(cute::make_tiled_mma(Atom{}, cute::Layout<cute::Shape<cute::Int<kWarpsDown>, cute::Int<kWarpsAcross>>>{},
+                                    cute::Tile<cute::Int<16 * kWarpsDown>, cute::Int<16 * kWarpsAcross>, cute::_16>{}));
+  using Extents = cute::Shape<cute::Int<kRows>, cute::Int<kColumns>>;
   using Sums = decltype(cute::partition_fragment_C(Mma{}, Extents{}));
 
   // Each thread copies the same chunk of a few rows of each matrix.
@@ -52,14 +56,15 @@ struct AmpereTile {
         const bool inside = has_depth && y < static_cast<uint32_t>(p_.height) && x < static_cast<uint32_t>(p_.width);
         ptx::copy_async<16>(target, channels + wide_product((samples_[i] + y) * p_.width + x, 2u * p_.in_channels),
                             inside ? 16 : 0);
-        ptx::copy_async<16>(target + kSide * kTileRowBytes, weights + wide_product(filter, 2u * p_.depth),
+        if (kColumns < kRows && threadIdx.x / kChunksPerRow + i * kRowsAtOnce >= kColumns) return;
+        ptx::copy_async<16>(target + kRows * kTileRowBytes, weights + wide_product(filter, 2u * p_.depth),
                             has_depth && filter < static_cast<uint32_t>(p_.out_channels) ? 16 : 0);
       });
       depth_ += kTileDepth;
     }
 
    private:
-    static constexpr int kRowsAtOnce = kThreads / kChunksPerRow, kOwnRows = kSide / kRowsAtOnce;
+    static constexpr int kRowsAtOnce = kThreads / kChunksPerRow, kOwnRows = kRows / kRowsAtOnce;
 
     const ImplicitGemm& p_;
     uint32_t place_;
@@ -71,9 +76,9 @@ struct AmpereTile {
     using namespace cute;
     const auto atom =
         composition(Swizzle<3, 3, 3>{}, Layout<Shape<_8, Int<kTileDepth>>, Stride<Int<kTileDepth>, _1>>{});
-    const auto layout = tile_to_shape(atom, Shape<Int<kSide>, Int<kTileDepth>>{});
-    const auto a = make_tensor(make_smem_ptr(stage), layout);
-    const auto b = make_tensor(make_smem_ptr(stage + kSide * kTileDepth), layout);
+    const auto a = make_tensor(make_smem_ptr(stage), tile_to_shape(atom, Shape<Int<kRows>, Int<kTileDepth>>{}));
+    const auto b = make_tensor(make_smem_ptr(stage + kRows * kTileDepth),
+                               tile_to_shape(atom, Shape<Int<kColumns>, Int<kTileDepth>>{}));
     const Mma mma;
     const Copy_Atom<SM75_U32x4_LDSM_N, Element> load_matrices;
     const auto load_a = make_tiled_copy_A(load_matrices, mma).get_slice(threadIdx.x);
@@ -97,9 +102,10 @@ struct AmpereTile {
   // Each thread keeps its chunk of channels, and loads its residuals a row ahead.
   LIGHTOP_DEVICE static void finish(const ImplicitGemm& p, ImplicitGemm::Corner corner, const float* sums,
                                     const float* biases) {
-    constexpr int kLanes = kSide / kChunk, kRowsApart = kThreads / kLanes;
+    constexpr int kLanes = kColumns / kChunk, kRowsApart = kThreads / kLanes;
     const int column = threadIdx.x % kLanes * kChunk, channel = corner.filter + column;
-    const int rows = channel < p.out_channels ? min(kSide, p.pixels - corner.pixel) : 0;
+    const bool has_rows = channel < p.out_channels && threadIdx.x < kRowsApart * kLanes;
+    const int rows = has_rows ? min(kRows, p.pixels - corner.pixel) : 0;
     auto load_residual = [&](int row) {
       return p.residual && row < rows
                  ? load_whole<kChunk>(p.residual + p.byte_offset(corner.pixel + row, channel), kDtype)
@@ -117,12 +123,12 @@ struct AmpereTile {
   }
 };
 
-template <Dtype kDtype, int kSide>
-__global__ void __launch_bounds__(2 * kSide, kSide == 128 ? 2 : 3)
+template <Dtype kDtype, int kRows, int kColumns>
+__global__ void __launch_bounds__(2 * kRows, (AmpereTile<kDtype, kRows, kColumns>::kMostBlocks))
     convolve_by_warps(const __grid_constant__ ImplicitGemm p) {
-  using T = AmpereTile<kDtype, kSide>;
-  __shared__ __align__(16) float biases[kSide];
-  const auto corner = p.corner_of<kSide, kSide>(blockIdx.x);
+  using T = AmpereTile<kDtype, kRows, kColumns>;
+  __shared__ __align__(16) float biases[kColumns];
+  const auto corner = p.corner_of<kRows, kColumns>(blockIdx.x);
   const uint32_t stages = pinned_address(ptx::dynamic_shared_memory());
   const int steps = ceil_div(p.depth, kTileDepth);
   typename T::Gatherer gatherer(p, corner, stages);
@@ -132,7 +138,7 @@ __global__ void __launch_bounds__(2 * kSide, kSide == 128 ? 2 : 3)
   };
 #pragma unroll 1
   for (int step = 0; step < T::kStages - 1; ++step) request(step, step);
-  if (threadIdx.x < kSide) biases[threadIdx.x] = p.bias_at(corner.filter + threadIdx.x);
+  if (threadIdx.x < kColumns) biases[threadIdx.x] = p.bias_at(corner.filter + threadIdx.x);
 
   // While one stage is multiplied, the one before it is filled again.
   typename T::Sums sums;
@@ -154,12 +160,12 @@ __global__ void __launch_bounds__(2 * kSide, kSide == 128 ? 2 : 3)
 
 template <Dtype kDtype>
 void enqueue_ampere_tiles(const ImplicitGemm& p, TileShape tile, const Launch& launch) {
-  with_constant<64, 128>(tile.rows, [&](auto side) {
-    constexpr int kSide = decltype(side)::value;
-    using T = AmpereTile<kDtype, kSide>;
+  with_constant<48, 64, 80, 96, 128>(tile.columns, [&](auto columns) {
+    constexpr int kColumns = decltype(columns)::value, kRows = kColumns == 64 ? 64 : 128;
+    using T = AmpereTile<kDtype, kRows, kColumns>;
     const int bytes =
-        std::max(std::min(ceil_div(p.depth, kTileDepth), int{T::kStages}) * T::kStageBytes, kSide * T::kSumPitch * 4);
-    enqueue<convolve_by_warps<kDtype, kSide>>({dim3(p.tiles), dim3(T::kThreads), bytes}, launch, p);
+        std::max(std::min(ceil_div(p.depth, kTileDepth), int{T::kStages}) * T::kStageBytes, kRows * T::kSumPitch * 4);
+    enqueue<convolve_by_warps<kDtype, kRows, kColumns>>({dim3(p.tiles), dim3(T::kThreads), bytes}, launch, p);
   });
 }
 

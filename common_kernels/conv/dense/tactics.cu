@@ -33,15 +33,22 @@ constexpr TileTactic tile_tactic(const char* name, int step_cycles, int finishin
 }
 
 constexpr TileTactic kTiles[] = {
-    tile_tactic<128, 128, true>("wgmma_128x128", 585, 3600), tile_tactic<128, 64, true>("wgmma_128x64", 400, 900),
-    tile_tactic<64, 128, true>("wgmma_64x128", 355, 1100),   tile_tactic<64, 64, true>("wgmma_64x64", 280, 500),
-    tile_tactic<128, 128, false>("mma_128x128", 1350, 3300), tile_tactic<64, 64, false>("mma_64x64", 400, 800),
+    tile_tactic<128, 128, true>("wgmma_128x128", 585, 3600),
+    tile_tactic<128, 64, true>("wgmma_128x64", 400, 900),
+    tile_tactic<64, 128, true>("wgmma_64x128", 355, 1100),
+    tile_tactic<64, 64, true>("wgmma_64x64", 280, 500),
+    tile_tactic<128, 128, false>("mma_128x128", 1000, 2300),
+    tile_tactic<64, 64, false>("mma_64x64", 350, 600),
+    // For layers, such as MobileNet's, whose filters would leave much of those tiles empty.
+    tile_tactic<128, 96, false>("mma_128x96", 800, 2100),
+    tile_tactic<128, 80, false>("mma_128x80", 1150, 1000),
+    tile_tactic<128, 48, false>("mma_128x48", 700, 1000),
 };
 
 // In cycles of the busiest multiprocessor.
 int64_t estimated_cost(const TileTactic& each, const ConvShape& shape, const DeviceInfo& device) {
   // The copy engine takes each tap by itself, and is slow at rows that end part-way.
-  constexpr int kPartialRowCycles = 20;
+  constexpr int kPartialRowCycles = 6;
   const TileShape& tile = each.tile;
   const int64_t tiles = ceil_div(shape.out_pixels(), tile.rows) * ceil_div(shape.out_channels, tile.columns);
   const int partial_step = shape.in_channels % kTileDepth == 0 ? 0 : kPartialRowCycles * (tile.rows + tile.columns);

@@ -2,9 +2,9 @@
 // made: kernels gather its tiles from the image, with zeros for the padding. Sums are float32.
 #pragma once
 
-#include "conv/dense/short_divisor.h"
 #include "conv/problem.cuh"
 #include "gpu/hopper/support.h"
+#include "runtime/short_divisor.h"
 
 namespace lightop::gpu {
 
