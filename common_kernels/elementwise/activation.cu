@@ -105,15 +105,22 @@ void run(const Args& args, const Tensor& result, const Operands& grads, const Op
   const int64_t partial_rows = pieces.enqueue_each([&](const Piece& piece) {
     Problem p = whole;
     for (Matrix* matrix : {&p.gate, &p.up, &p.y, &p.grad_gate, &p.grad_up}) *matrix = piece.of(*matrix);
-    const ColumnPlan plan = piece.plan(widest_chunk(piece.width, {p.gate, p.up, p.y, p.grad_gate, p.grad_up}));
+    const Matrices matrices = {p.gate, p.up, p.y, p.grad_gate, p.grad_up};
+    const ColumnPlan plan = piece.plan(widest_chunk(piece.width, matrices));
     const int tensors = (p.up ? 2 : 1) + kIsBackward;
     const QueuePlan queue(plan.chunk_size, kColumnThreads, tensors, plan.most_steps(), steps_ahead(tensors));
     const Grid grid = grid_for(plan, queue.bytes);
-    with_chunk_build(plan.chunk_size, p.gate.dtype, [&](auto build) {
-      using Build = decltype(build);
-      if (p.up) return enqueue<activate<Build, true, kIsBackward>>(grid, launch, p, piece, plan, queue);
-      enqueue<activate<Build, false, kIsBackward>>(grid, launch, p, piece, plan, queue);
-    });
+    auto enqueue_build = [&](auto build, auto gated) {
+      enqueue<activate<decltype(build), decltype(gated)::value, kIsBackward>>(grid, launch, p, piece, plan, queue);
+    };
+    if (plan.chunk_size == 1 && p.up) {
+      // Halves of an odd width move a whole tensor this way, so single elements are worth a build for each dtype.
+      with_uniform_dtype(matrices, [&](auto dtype) { enqueue_build(ChunkBuild<dtype(), 1>{}, std::true_type{}); });
+    } else {
+      with_chunk_build(plan.chunk_size, p.gate.dtype, [&](auto build) {
+        p.up ? enqueue_build(build, std::true_type{}) : enqueue_build(build, std::false_type{});
+      });
+    }
     return plan;
   });
   finish_column_sums({whole.sums[0], whole.sums[1]}, partial_rows, width, launch);

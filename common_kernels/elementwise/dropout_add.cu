@@ -1,8 +1,9 @@
 // y = dropout(x + bias) + residual on the GPU, and droppath. Backward is the same sweep over grad_y, which also
 // sums the bias's gradient in registers.
 //
-// Every byte moves once, in 16-byte chunks that a queue fetches ahead (elementwise/pieces.cuh), and one Philox block
-// serves a whole chunk.
+// Every byte moves once, in 16-byte chunks, and one Philox block serves a whole chunk. With a bias a thread keeps its
+// columns, and a queue fetches them ahead (elementwise/pieces.cuh). Dense tensors without one are flat: a block takes
+// one short stretch, and draws its masks while its loads are in flight.
 #include "elementwise/pieces.cuh"
 #include "elementwise/problem.h"
 #include "generated/dropout_add_args.h"
@@ -14,6 +15,7 @@ namespace {
 
 constexpr int kBlocks = 2;  // on a multiprocessor
 constexpr int kAhead = 6;
+constexpr int kFlatThreads = 256, kFlatShare = 8;  // elements to a thread
 
 struct Problem {
   Matrix x, y;
@@ -83,6 +85,61 @@ __global__ void __launch_bounds__(kColumnThreads, kBlocks* crowding(Build::kSize
   });
 }
 
+// No chunk may span two samples that are dropped whole.
+template <class Build, bool kAdds>
+__global__ void __launch_bounds__(kFlatThreads)
+    drop_flat(const __grid_constant__ Problem p, int64_t elements, Order order) {
+  constexpr int kSize = Build::kSize, kChunks = kFlatShare / kSize, kApart = kFlatThreads * kSize;
+  const int64_t block = order == Order::kAscending ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
+  const int64_t first = block * (kChunks * kApart) + threadIdx.x * kSize;
+  const int left = min(elements - first, int64_t{kChunks * kApart});
+  auto for_each_chunk = [&](auto body) {
+    unrolled<kChunks>([&](int c) {
+      if (c * kApart < left) body(c, first + c * kApart);
+    });
+  };
+  RawChunk<kSize> xs[kChunks], residuals[kChunks];
+  for_each_chunk([&](int c, int64_t at) {
+    xs[c] = Build::load(p.x, at);
+    if (kAdds) residuals[c] = Build::load(p.residual, at);
+  });
+
+  const Masks& masks = p.masks;
+  const uint64_t seed = masks.dropout.seed();
+  for_each_chunk([&](int c, int64_t at) {
+    Chunk<kSize> values = Build::unpack(p.x, xs[c]);
+    if (masks.drops_elements) {
+      apply_dropout(masks.dropout, at, seed, values);
+    } else if (masks.drops_samples) {
+      multiply(values, filled<kSize>(masks.sample_multiplier(p.sample_size.divide(at).quotient, seed)));
+    }
+    if (kAdds) add(values, Build::unpack(p.residual, residuals[c]));
+    Build::store(p.y, at, values);
+  });
+}
+
+// Returns false if it has done nothing.
+template <bool kIsBackward>
+bool try_flat(const Problem& p, const Tensor& x, const Launch& launch) {
+  const bool needs_columns = p.bias || p.sum_of_y || (p.masks.drops_elements && p.masks.global.is_shard);
+  if (needs_columns || (kIsBackward && p.residual) || !have_no_gaps({p.x, p.y, p.residual}, x.width())) return false;
+  auto one_row = [](const Matrix& matrix) { return Matrix{matrix.data, 0, matrix.dtype}; };
+  const int64_t run = p.masks.drops_samples ? int64_t{p.sample_size} : x.elements();
+  const int chunk_size = widest_chunk(run, {one_row(p.x), one_row(p.y), one_row(p.residual)});
+  const int64_t blocks = ceil_div(x.elements(), kFlatThreads * kFlatShare);
+  if (chunk_size == 1 || blocks > most_blocks(kFlatThreads)) return false;
+  const Grid grid{dim3(blocks), dim3(kFlatThreads)};
+  const Order order = kIsBackward ? Order::kDescending : Order::kAscending;
+  with_chunk_build(chunk_size, p.x.dtype, [&](auto build) {
+    using Build = decltype(build);
+    if constexpr (Build::kSize > 1) {
+      if (p.residual) return enqueue<drop_flat<Build, true>>(grid, launch, p, x.elements(), order);
+      enqueue<drop_flat<Build, false>>(grid, launch, p, x.elements(), order);
+    }
+  });
+  return true;
+}
+
 Divisor sample_size_of(const Tensor& x) { return Divisor(x.rank() > 0 ? x.elements() / x.size(0) : 1); }
 
 Pieces pieces_for(const Problem& p, const Tensor& x, bool has_bias, const Launch& launch) {
@@ -122,6 +179,7 @@ void dropout_add(const DropoutAddArgs& args, Launch& launch) {
   x.prepare(launch), residual.prepare(launch);
   const Problem p{x.matrix(), dense_matrix(args.y),  residual.matrix(), Vector(args.bias), {},
                   masks,      sample_size_of(args.x)};
+  if (try_flat<false>(p, args.x, launch)) return;
   enqueue_pieces<false>(p, pieces_for(p, args.x, static_cast<bool>(args.bias), launch), launch);
 }
 
@@ -137,6 +195,7 @@ void dropout_add_backward(const DropoutAddBackwardArgs& args, Launch& launch) {
   if (launch.sizing()) return;
 
   grad_y.prepare(launch);
+  if (try_flat<true>(p, args.grad_y, launch)) return;
   finish_column_sums({p.sum_of_y}, enqueue_pieces<true>(p, pieces, launch), args.grad_y.width(), launch);
 }
 

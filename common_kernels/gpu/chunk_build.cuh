@@ -24,6 +24,12 @@ inline Dtype uniform_dtype(Matrices matrices) {
   return first == LIGHTOP_FLOAT32 ? kMixedDtypes : first;
 }
 
+// Calls body(std::integral_constant) with the dtype of the build that suits the matrices.
+template <class Body>
+void with_uniform_dtype(Matrices matrices, Body body) {
+  with_constant<Dtype{LIGHTOP_FLOAT16}, Dtype{LIGHTOP_BFLOAT16}, kMixedDtypes>(uniform_dtype(matrices), body);
+}
+
 // The widest chunks that divide `run` and are aligned in every row of every matrix.
 inline int widest_chunk(int64_t run, Matrices matrices) {
   for (const int size : kChunkSizes) {

@@ -37,6 +37,9 @@ inline void fill_zero(const Tensor& output, const Launch& launch) {
   if (output) fill_zero(output.data(), output.elements() * dtype_bytes(output.dtype()), launch);
 }
 
+// Along a grid's x axis, where HIP counts threads in 32 bits.
+constexpr int64_t most_blocks(int block_threads) { return kIsHip ? UINT32_MAX / block_threads : INT32_MAX; }
+
 // A block for each task, or for every so many of them if one each would overflow the grid.
 inline Grid task_grid(int64_t tasks, int block_threads) {
   constexpr int64_t kMaxBlocks = 1 << 20;

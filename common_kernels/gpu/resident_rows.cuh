@@ -30,12 +30,6 @@ inline bool can_stay_resident(const std::optional<RowPlan>& plan, Matrices matri
   return !dropout_rows || dropout_rows->first_element.congruent(plan->width, chunk_size);
 }
 
-// Calls body(std::integral_constant) with the dtype of the build that suits the matrices.
-template <class Body>
-void with_resident_dtype(Matrices matrices, Body body) {
-  with_constant<Dtype{LIGHTOP_FLOAT16}, Dtype{LIGHTOP_BFLOAT16}, kMixedDtypes>(uniform_dtype(matrices), body);
-}
-
 inline Grid grid_for(const RowPlan& plan) {
   return {dim3(plan.cluster_size, plan.clusters), dim3(plan.group_threads, plan.groups), plan.ring_bytes,
           plan.cluster_size};

@@ -19,7 +19,7 @@ bool try_resident(const Problem& problem, const std::optional<RowPlan>& plan, Ma
                   const Launch& launch) {
   if (!can_stay_resident(plan, activations, problem.masks.drops_elements ? &problem.masks.global : nullptr))
     return false;
-  with_resident_dtype(activations, [&](auto dtype) { enqueue_resident<dtype()>(problem, *plan, launch); });
+  with_uniform_dtype(activations, [&](auto dtype) { enqueue_resident<dtype()>(problem, *plan, launch); });
   return true;
 }
 

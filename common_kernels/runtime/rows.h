@@ -39,6 +39,11 @@ class RowIndexer {
     return offset + row * strides_[last_];
   }
 
+  // The axes that are left after merging, innermost first.
+  LIGHTOP_HOST_DEVICE int outermost() const { return last_; }
+  LIGHTOP_HOST_DEVICE int64_t size(int axis) const { return sizes_[axis]; }
+  LIGHTOP_HOST_DEVICE int64_t stride(int axis) const { return strides_[axis]; }
+
   bool evenly_spaced() const { return last_ == 0; }
   int64_t spacing() const { return strides_[0]; }
 

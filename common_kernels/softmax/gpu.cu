@@ -1,4 +1,4 @@
-// Softmax on the GPU: lays out the workspace and chooses among the resident, streaming and column kernels.
+// Softmax on the GPU: lays out the workspace and chooses among the short-row, resident, streaming and column kernels.
 #include "generated/softmax_args.h"
 #include "generated/softmax_backward_args.h"
 #include "gpu/resident_rows.cuh"
@@ -21,7 +21,7 @@ bool try_resident(const Problem& p, Matrices activations, RowTraffic traffic, co
   traffic.is_issue_bound = p.attention.dropout.active;
   const auto plan = plan_rows(p.rows, p.width, shares, share_count, traffic, device_of(launch));
   if (!can_stay_resident(plan, activations, p.attention.dropout.active ? &p.attention.global : nullptr)) return false;
-  with_resident_dtype(activations, [&](auto dtype) { enqueue_resident<dtype()>(p, *plan, launch); });
+  with_uniform_dtype(activations, [&](auto dtype) { enqueue_resident<dtype()>(p, *plan, launch); });
   return true;
 }
 
@@ -49,7 +49,8 @@ void softmax(const SoftmaxArgs& args, Launch& launch) {
   x.prepare(launch);
   const SoftmaxForward p{shape.batches, shape.keys, args.logarithm,           args.attention,
                          x.matrix(),    y.matrix(), args.stats.data<float>(), attention};
-  if (!try_resident(p, {p.x, p.y}, {1, false}, launch)) enqueue_streaming(p, records, launch);
+  if (!try_short_rows(p, launch) && !try_resident(p, {p.x, p.y}, {1, false}, launch))
+    enqueue_streaming(p, records, launch);
 }
 
 void softmax_backward(const SoftmaxBackwardArgs& args, Launch& launch) {
@@ -67,9 +68,10 @@ void softmax_backward(const SoftmaxBackwardArgs& args, Launch& launch) {
   for (const AsMatrix* input : {&saved, &stats, &grad_y}) input->prepare(launch);
   const SoftmaxBackward p{shape.batches,   shape.keys,      args.logarithm,          saved.matrix(), stats.matrix(),
                           grad_y.matrix(), grad_x.matrix(), grad_bias.grad_logits(), attention};
-  const bool resident = (!p.stats || fits_ring_scalars(p.stats)) &&
-                        try_resident(p, {p.saved, p.grad_y, p.grad_x}, {2, static_cast<bool>(p.stats)}, launch);
-  if (!resident) enqueue_streaming(p, records, launch);
+  const RowTraffic traffic{2, static_cast<bool>(p.stats)};
+  const bool done = try_short_rows(p, launch) || ((!p.stats || fits_ring_scalars(p.stats)) &&
+                                                  try_resident(p, {p.saved, p.grad_y, p.grad_x}, traffic, launch));
+  if (!done) enqueue_streaming(p, records, launch);
   grad_bias.finish(launch);
 }
 

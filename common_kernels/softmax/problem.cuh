@@ -1,8 +1,9 @@
-// A softmax as its GPU kernels see it, and the three kinds of kernel that can run it.
+// A softmax as its GPU kernels see it, and the four kinds of kernel that can run it.
 #pragma once
 
 #include "gpu/matrix.cuh"
 #include "gpu/row_plan.h"
+#include "runtime/short_divisor.h"
 #include "softmax/problem.h"
 
 namespace lightop::gpu {
@@ -24,13 +25,36 @@ struct MaskExtent {
   const char *begin = nullptr, *end = nullptr;
 };
 
+// A mask or a bias. An `int` row stands for a problem of fewer than 2^31 rows, and is found without dividing.
+struct BroadcastRows : StridedRows {
+  BroadcastRows(const Tensor& tensor, const Tensor& scores) : StridedRows(broadcast_rows(tensor, scores)) {
+    for (int axis = 0; axis < row_offset.outermost(); ++axis)
+      sizes[axis] = ShortDivisor(std::min<int64_t>(row_offset.size(axis), INT32_MAX));
+  }
+
+  LIGHTOP_DEVICE int64_t offset_of(int64_t row) const { return row_offset(row); }
+  LIGHTOP_DEVICE int64_t offset_of(int row) const {
+    uint32_t rest = row;
+    int64_t offset = 0;
+#pragma unroll 1
+    for (int axis = 0; axis < row_offset.outermost(); ++axis) {
+      const uint32_t outer = sizes[axis].quotient(rest);
+      offset += (rest - outer * sizes[axis].value) * row_offset.stride(axis);
+      rest = outer;
+    }
+    return offset + rest * row_offset.stride(row_offset.outermost());
+  }
+
+  ShortDivisor sizes[LIGHTOP_MAX_RANK] = {};
+};
+
 // What turns scores into logits, and the dropout that follows the softmax.
 struct Attention {
   template <class Args>
   Attention(const Args& args, const Tensor& scores, const lightop_context& context)
       : scale(args.scale),
-        bias(broadcast_rows(args.bias, scores)),
-        masked_out(broadcast_rows(args.masked_out, scores)),
+        bias(args.bias, scores),
+        masked_out(args.masked_out, scores),
         mask_extent(args.masked_out, masked_out.column_stride),
         causality(args.causal, scores, context),
         dropout(args.p, true, args.seed, args.fixed_seed),
@@ -39,7 +63,7 @@ struct Attention {
   bool does_anything() const { return scale != 1 || bias || masked_out || causality.active || dropout.active; }
 
   float scale;
-  StridedRows bias, masked_out;
+  BroadcastRows bias, masked_out;
   MaskExtent mask_extent;
   Causality causality;
   Dropout dropout;
@@ -83,6 +107,11 @@ template <Dtype kDtype>
 void enqueue_resident(const SoftmaxForward& problem, const RowPlan& plan, const Launch& launch);
 template <Dtype kDtype>
 void enqueue_resident(const SoftmaxBackward& problem, const RowPlan& plan, const Launch& launch);
+
+// Short-row kernels take dense 16-bit rows that a warp can hold. These return false if they have done nothing.
+
+bool try_short_rows(const SoftmaxForward& problem, const Launch& launch);
+bool try_short_rows(const SoftmaxBackward& problem, const Launch& launch);
 
 // Streaming kernels read the row twice, and so take any width and alignment.
 
