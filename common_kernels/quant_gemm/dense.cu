@@ -2,6 +2,7 @@
 #include "generated/dense_gemm_args.h"
 #include "quant_gemm/runs.cuh"
 #include "quant_gemm/tactics.h"
+#include "runtime/divisor.h"
 
 namespace lightop::gpu {
 namespace {
@@ -23,28 +24,41 @@ struct Operand {
   int64_t rows, depth, pitch, stride;
 };
 
-// Neighbouring threads take whichever of runs and rows are nearer in the source.
-__global__ void __launch_bounds__(kCopyThreads) copy_operand(Operand source, char* target, bool down_columns) {
-  const int64_t runs = ceil_div(source.depth, kRunLength), total = runs * source.rows;
-  for (int64_t i = int64_t{blockIdx.x} * kCopyThreads + threadIdx.x; i < total;
-       i += int64_t{gridDim.x} * kCopyThreads) {
-    const int64_t row = down_columns ? i % source.rows : i / runs;
-    const int64_t first = (down_columns ? i / source.rows : i % runs) * kRunLength;
-    const char* const start = source.data + row * source.pitch + first * source.stride;
-    store_words<4>(target + row * runs * kRunLength + first,
-                   load_byte_run(start, source.depth - first, source.stride).words);
+// An operand's way into the workspace, if it needs one. Neighbouring threads take whichever of runs and rows are nearer
+// in the source.
+struct Copy {
+  Copy(const Operand& operand, Launch& launch) : source(operand) {
+    if (operand.suits_tensor_cores() || operand.depth == 0) return;
+    const int64_t row_runs = ceil_div(operand.depth, kRunLength);
+    pitch = row_runs * kRunLength, runs = row_runs * operand.rows;
+    target = launch.take<char>(operand.rows, pitch);
+    down_columns = std::abs(operand.pitch) < std::abs(operand.stride);
+    nearer = Divisor(down_columns ? operand.rows : row_runs);
   }
-}
 
-ByteRows in_place_or_copied(const Operand& operand, Launch& launch) {
-  if (operand.suits_tensor_cores() || operand.depth == 0) return {operand.data, operand.pitch};
-  const int64_t pitch = round_up(operand.depth, kRunLength);
-  char* const copy = launch.take<char>(operand.rows, pitch);
-  if (!launch.sizing()) {
-    enqueue<copy_operand>(striding_grid(operand.rows * pitch / kRunLength, kCopyThreads, launch), launch, operand, copy,
-                          std::abs(operand.pitch) < std::abs(operand.stride));
+  ByteRows result() const { return runs > 0 ? ByteRows{target, pitch} : ByteRows{source.data, source.pitch}; }
+
+  LIGHTOP_DEVICE void move_run(int64_t index) const {
+    const auto [far, near] = nearer.divide(index);
+    const int64_t row = down_columns ? near : far, first = (down_columns ? far : near) * kRunLength;
+    const char* const start = source.data + row * source.pitch + first * source.stride;
+    store_words<4>(target + row * pitch + first, load_byte_run(start, source.depth - first, source.stride).words);
   }
-  return {copy, pitch};
+
+  Operand source;
+  char* target = nullptr;
+  int64_t pitch = 0, runs = 0;
+  bool down_columns = false;
+  Divisor nearer{1};
+};
+
+// One launch takes both, since launching costs as much as copying a small one.
+__global__ void __launch_bounds__(kCopyThreads)
+    copy_operands(const __grid_constant__ Copy a, const __grid_constant__ Copy b) {
+  for (int64_t i = int64_t{blockIdx.x} * kCopyThreads + threadIdx.x; i < a.runs + b.runs;
+       i += int64_t{gridDim.x} * kCopyThreads) {
+    i < a.runs ? a.move_run(i) : b.move_run(i - a.runs);
+  }
 }
 
 Vector scales_along(int axis, const Tensor& scales, const Tensor& y) {
@@ -58,10 +72,13 @@ void dense_gemm(const DenseGemmArgs& args, Launch& launch) {
   if (args.y.elements() == 0) return;
   const Operand a(args.a, 1), b(args.b, 0);
   require_product_extents({a.rows, b.rows, a.depth});
+  const Copy a_copy(a, launch), b_copy(b, launch);
+  if (launch.sizing()) return;
+  if (const int64_t runs = a_copy.runs + b_copy.runs; runs > 0)
+    enqueue<copy_operands>(striding_grid(runs, kCopyThreads, launch), launch, a_copy, b_copy);
   Product p{};
   p.form = Form::kW8A8;
-  p.rows = in_place_or_copied(a, launch), p.weights = in_place_or_copied(b, launch);
-  if (launch.sizing()) return;
+  p.rows = a_copy.result(), p.weights = b_copy.result();
   p.row_count = a.rows, p.channels = p.expert_channels = p.weight_rows = b.rows;
   p.row_bytes = a.depth, p.steps = ceil_div(a.depth, kStepDepth);
   p.row_scales = scales_along(0, args.scale_a, args.y), p.channel_scales = scales_along(1, args.scale_b, args.y);

@@ -7,6 +7,14 @@
 
 namespace lightop::gpu {
 
+// The fields of a Product that describe its records, as constants.
+template <Dtype kScaleDtype, bool kHasZeroPoints>
+struct FixedRecords {
+  static constexpr Dtype scale_dtype = kScaleDtype;
+  static constexpr bool has_zero_points = kHasZeroPoints;
+  static constexpr int record_bytes = kSlabChannels * (float_bytes(kScaleDtype) + kHasZeroPoints);
+};
+
 // A lane's share of its warp's slab: a quarter of each of two channels.
 template <Form kForm, int kRows>
 class Nibbles {
@@ -38,15 +46,18 @@ class Nibbles {
     return step;
   }
 
-  LIGHTOP_DEVICE Group load_group(const char* stage, int index) const {
-    const char* record = stage + index * p_.record_bytes;
+  LIGHTOP_DEVICE Group load_group(const char* stage, int index) const { return load_group(p_, stage, index); }
+
+  template <class Records>
+  LIGHTOP_DEVICE Group load_group(const Records& records, const char* stage, int index) const {
+    const char* record = stage + index * records.record_bytes;
     Group group;
     unrolled<2>([&](int half) {
       // A 16-bit scale goes to the top of the word, where a bfloat16 is a float32 already.
       const uint32_t bits = __byte_perm(*reinterpret_cast<const uint32_t*>(record + scales_[half]), 0, selector_);
       group.scales[half] =
-          p_.scale_dtype == LIGHTOP_FLOAT16 ? unpack_pair(bits, LIGHTOP_FLOAT16).y : __uint_as_float(bits);
-      const uint32_t zero = p_.has_zero_points ? static_cast<uint8_t>(record[zeros_ + 8 * half]) : kNibbleOffset;
+          records.scale_dtype == LIGHTOP_FLOAT16 ? unpack_pair(bits, LIGHTOP_FLOAT16).y : __uint_as_float(bits);
+      const uint32_t zero = records.has_zero_points ? static_cast<uint8_t>(record[zeros_ + 8 * half]) : kNibbleOffset;
       group.zeros[half] = kDtype == LIGHTOP_INT8 ? kSignBits - zero * 0x01010101 : kExponents + zero * 0x00010001;
     });
     return group;

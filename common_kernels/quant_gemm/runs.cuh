@@ -21,11 +21,15 @@ LIGHTOP_DEVICE ByteRun make_byte_run(ByteAt byte_at) {
 
 // At any alignment and stride. Past `count` it is zeros, and memory is not touched.
 LIGHTOP_DEVICE ByteRun load_byte_run(const char* first, int64_t count, int64_t stride = 1) {
-  if (count < kRunLength || stride != 1 || !is_aligned(first, kRunLength)) {
+  if (count < kRunLength || stride != 1 || !is_aligned(first, 4)) {
     return make_byte_run([&](int i) { return i < count ? first[i * stride] : 0; });
   }
   ByteRun run;
-  load_words<4>(first, run.words);
+  if (is_aligned(first, kRunLength)) {
+    load_words<4>(first, run.words);
+  } else {
+    unrolled<4>([&](int i) { load_words<1>(first + 4 * i, run.words + i); });
+  }
   return run;
 }
 

@@ -1,8 +1,8 @@
 // A warpgroup's loops over the steps of one tile, of whose kRows rows it multiplies the first kWidth.
 //
 // Every other instruction costs the tensor cores most of a cycle, whichever warpgroup issues it, so the wider the
-// tile the better, and expanding ahead gains nothing. Nor is it safe: past a branch, ptxas reuses the registers of
-// weights that are still in flight.
+// tile the better, and expanding the next step ahead gains nothing. Nor is it safe: past a branch, ptxas reuses the
+// registers of weights that are still in flight, or serialises the instructions.
 #pragma once
 
 #include "quant_gemm/hopper/pipeline.cuh"
@@ -45,9 +45,9 @@ class Multiplier {
     } else if (p_.step_groups == 1) {
       multiply_groups<1>(totals);
     } else if (p_.step_groups == 2) {
-      multiply_groups<2>(totals);
+      multiply_short_groups<2>(totals);
     } else {
-      multiply_groups<4>(totals);
+      multiply_short_groups<4>(totals);
     }
   }
 
@@ -110,6 +110,62 @@ class Multiplier {
           nibbles.add_scaled(group, sums, totals + pass * kPassRows / 2);
         });
       });
+    }
+  }
+
+  template <int kGroups>
+  LIGHTOP_DEVICE void multiply_short_groups(float* totals) {
+    constexpr Dtype kDtype = row_dtype(kForm);
+    if constexpr (kWidth < 64 || kWidth > 128) {
+      multiply_groups<kGroups>(totals);  // which is bound by memory, or has no registers for more sums
+    } else {
+      // Reading records of any form would take a fifth of this loop's instructions, so the usual forms are built in.
+      if constexpr (kGroups == 4 && kWidth == 128 && kDtype != LIGHTOP_INT8) {
+        if (p_.scale_dtype == kDtype) {
+          return p_.has_zero_points ? overlap_groups<kGroups>(FixedRecords<kDtype, true>{}, totals)
+                                    : overlap_groups<kGroups>(FixedRecords<kDtype, false>{}, totals);
+        }
+      }
+      overlap_groups<kGroups>(p_, totals);
+    }
+  }
+
+  // A short group is over before the other warpgroup has scaled its own, so turns would leave the tensor cores idle.
+  // Instead each group is issued, into a second set of sums, before the last is scaled.
+  template <int kGroups, class Records>
+  LIGHTOP_DEVICE void overlap_groups(const Records& records, float* totals) {
+    constexpr int kSlices = S::kSlices / kGroups;
+    const Weights nibbles(p_, warp_);
+    Sum<kForm> sums[2][kWidth / 2];
+#pragma unroll 1
+    for (int step = 0; step < steps_; ++step) {
+      const Filled stage = pipeline_.take();
+      const auto words = nibbles.load_step(stage.memory);
+      const uint64_t rows = describe_rows(stage.memory);
+      typename Weights::Group groups[kGroups];
+      uint4 weights[kGroups][kSlices];
+      unrolled<kGroups>([&](int index) { groups[index] = nibbles.load_group(records, stage.memory, index); });
+      auto scale = [&](int index) {
+        Mma::fence(sums[index % 2]);
+        unrolled<kSlices>([&](int i) { Mma::fence(weights[index][i]); });
+        nibbles.add_scaled(groups[index], sums[index % 2], totals);
+      };
+      unrolled<kGroups>([&](int index) {
+        unrolled<kSlices>([&](int i) {
+          weights[index][i] = nibbles.operand(words, groups[index], index * kSlices + i);
+          Mma::fence(weights[index][i]);
+        });
+        Mma::fence(sums[index % 2]);
+        cute::warpgroup_arrive();
+        unrolled<kSlices>([&](int i) {
+          Mma::issue(weights[index][i], rows + S::slice_offset(index * kSlices + i) / 16, sums[index % 2], i > 0);
+        });
+        cute::warpgroup_commit_batch();
+        if (index > 0) cute::warpgroup_wait<1>(), scale(index - 1);
+      });
+      cute::warpgroup_wait<0>();
+      pipeline_.release(stage);
+      scale(kGroups - 1);
     }
   }
 
