@@ -73,10 +73,8 @@ __global__ void __launch_bounds__(kPatchThreads, kDepth <= 64 ? 3 : 2)
 }  // namespace
 
 void enqueue_tiled_forward(const AttentionPlan& plan, const Launch& launch) {
-  const int64_t tiles_per_head = plan.tiles_per_head();
   with_bands(plan, [&](auto dtype, auto depth) {
-    const Stream stream(Bands<dtype, depth>::kBytes, 1, 0, launch);
-    enqueue<attend<dtype, depth>>(stream.grid(plan.heads * tiles_per_head), launch, plan, stream, tiles_per_head);
+    enqueue_query_tiles<attend<dtype, depth>, Bands<dtype, depth>>(plan, launch);
   });
 }
 

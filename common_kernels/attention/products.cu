@@ -66,10 +66,8 @@ __global__ void __launch_bounds__(kPatchThreads, 2)
 }  // namespace
 
 void enqueue_query_product(const AttentionBackwardPlan& plan, const Launch& launch) {
-  const int64_t tiles_per_head = plan.tiles_per_head();
   with_bands(plan, [&](auto dtype, auto depth) {
-    const Stream stream(Bands<dtype, depth>::kBytes, 1, 0, launch);
-    enqueue<weigh_keys<dtype, depth>>(stream.grid(plan.heads * tiles_per_head), launch, plan, stream, tiles_per_head);
+    enqueue_query_tiles<weigh_keys<dtype, depth>, Bands<dtype, depth>>(plan, launch);
   });
 }
 

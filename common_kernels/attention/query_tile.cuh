@@ -44,4 +44,12 @@ struct QueryTile {
   Corner corner;
 };
 
+// For a kernel that takes one such tile as each task.
+template <auto kKernel, class Bands, class Plan>
+void enqueue_query_tiles(const Plan& plan, const Launch& launch) {
+  const int64_t tiles_per_head = plan.tiles_per_head();
+  const Stream stream(Bands::kBytes, 1, 0, launch);
+  enqueue<kKernel>(stream.grid(plan.heads * tiles_per_head), launch, plan, stream, tiles_per_head);
+}
+
 }  // namespace lightop::gpu
