@@ -42,7 +42,7 @@ lint: .envs/tools/installed .envs/torch/installed
 	$(TOOLS)/ruff format --check .
 	$(TOOLS)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 	rm -rf build/typed && $(PYTHON) -m zipfile -e $(WHEEL) build/typed
-	$(TOOLS)/mypy --python-executable .envs/torch/bin/python build/typed/lightop setup.py examples benchmarks
+	$(TOOLS)/mypy --python-executable .envs/torch/bin/python build/typed/lightop setup.py examples benchmarks $(wildcard scripts/*.py)
 
 format: .envs/tools/installed
 	$(TOOLS)/ruff check --fix-only .
