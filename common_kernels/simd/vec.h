@@ -101,6 +101,7 @@ struct TailStep {
   LIGHTOP_INLINE V load(const T* array) const {
 #if defined(__AVX512F__)
     if constexpr (std::is_same_v<T, float>) return _mm512_maskz_loadu_ps((1 << count) - 1, array + at);
+    if constexpr (std::is_same_v<V, Shorts>) return (V)_mm256_maskz_loadu_epi16((1 << count) - 1, array + at);
 #elif defined(__AVX2__)
     if constexpr (std::is_same_v<T, float>) return _mm256_maskload_ps(array + at, (__m256i)own_lanes());
 #endif
@@ -112,6 +113,7 @@ struct TailStep {
   LIGHTOP_INLINE void store(T* array, V v) const {
 #if defined(__AVX512F__)
     if constexpr (std::is_same_v<T, float>) return _mm512_mask_storeu_ps(array + at, (1 << count) - 1, v);
+    if constexpr (std::is_same_v<V, Shorts>) return _mm256_mask_storeu_epi16(array + at, (1 << count) - 1, (__m256i)v);
 #endif
     // In pieces of fixed sizes, which spares a call. AVX2's masked store is slow on AMD's processors.
     char* target = reinterpret_cast<char*>(array + at);

@@ -210,6 +210,7 @@ class Backward {
 void softmax(const SoftmaxArgs& args, Launch& launch) {
   const SoftmaxShape shape(args.x, args.dim);
   if (suits_columns(args, shape)) return softmax_columns(args, shape, launch);
+  if (!args.attention && suits_short_rows(shape, args.x)) return softmax_short_rows(args, shape, launch);
   const View x = shape.as_rows(args.x), y = shape.as_rows(args.y);
   const Forward forward(args, x.tensor(), y.tensor(), launch.context());
   if (launch.sizing()) return;
@@ -220,6 +221,8 @@ void softmax(const SoftmaxArgs& args, Launch& launch) {
 void softmax_backward(const SoftmaxBackwardArgs& args, Launch& launch) {
   const SoftmaxShape shape(args.grad_y, args.dim);
   if (suits_columns(args, shape)) return softmax_columns(args, shape, launch);
+  if (args.grad_x && !args.grad_bias && suits_short_rows(shape, args.y) && suits_short_rows(shape, args.grad_y))
+    return softmax_short_rows(args, shape, launch);
   const View y = shape.as_rows(args.y), grad_y = shape.as_rows(args.grad_y), grad_x = shape.as_rows(args.grad_x);
   const Backward backward(args, y.tensor(), grad_y.tensor(), grad_x.tensor(), launch.context());
   const int64_t width = shape.keys;
