@@ -16,7 +16,7 @@ _SMALLEST = {
     "row_norm": (1 << 16, math.inf),
     "gelu": (1 << 18, math.inf),
     "group_norm": (1 << 16, 1 << 18),
-    "batch_norm": (1 << 20, math.inf),
+    "batch_norm": (1 << 20, 1 << 20),
     "attention": (1 << 16, 1 << 16),  # of the scores
 }
 _MAY_BE_ON_GPU = paddle.is_compiled_with_cuda()
