@@ -168,7 +168,9 @@ template <int kInputs, class Problem>
 bool try_rows(const Problem& p, Matrices activations, const Launch& launch) {
   const bool aligned = p.width % kAlignedChunkSize == 0;
   const int size = aligned ? kAlignedChunkSize : kStagedChunkSize, most_chunks = aligned ? 3 : 7;
-  if (p.width <= kStagedChunkSize || p.width > kMostShortRowLanes * most_chunks * size) return false;
+  // Staging the longest rows pays only where logits take many instructions to build.
+  const int most_lanes = aligned || p.builds_logits() ? kMostShortRowLanes : kMostShortRowLanes / 2;
+  if (p.width <= kStagedChunkSize || p.width > most_lanes * most_chunks * size) return false;
   if (!suits_short_rows(p, activations)) return false;
 
   const int width = p.width, chunks = ceil_div(width, size), lanes = lanes_for(p.rows, chunks, most_chunks, launch);

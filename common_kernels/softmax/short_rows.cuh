@@ -173,7 +173,7 @@ class StagedRows : public ShortRows<kDtype, kStagedChunkSize, kChunks> {
 
   LIGHTOP_DEVICE uint32_t stage(int input) const { return memory_ + input * 2 * blockDim.y * this->width_; }
   LIGHTOP_DEVICE uint16_t* elements(int input, int chunk) const {
-    return shared_at<uint16_t>(stage(input) + 2 * (threadIdx.y * this->width_ + column(chunk)));
+    return shared_at<uint16_t>(stage(input) + 2 * threadIdx.y * this->width_) + column(chunk);
   }
 
   // Calls body(offset in a stage, the piece's number in the matrix, the bytes from there to the last row's end).
