@@ -7,11 +7,13 @@ import pytest
 
 from harness.arrays import FLOATS
 from harness.cases import assert_matches, check, expected
+from harness.quantized import Kind
 from harness.specs.quant_gemm import (
     FORMS,
     LARGE_PRODUCTS,
     LARGE_ROUTED,
     LARGE_ROW_SHAPES,
+    Form,
     Product,
     Routed,
     block_case,
@@ -63,6 +65,15 @@ def test_every_form(gpu_c_abi, make_case, forms):
     for index, (form, dtype) in enumerate(itertools.product(forms, dtypes)):
         case = make_case(form, Routed(36, 2, 3, 272, 40), dtype or FLOATS[index % 3])
         check_every_tactic(gpu_c_abi, with_values(case, topk_ids=ids))
+
+
+@pytest.mark.parametrize("has_zeros", [False, True])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.quantised_gemms
+def test_short_groups_whose_scales_have_the_rows_dtype(gpu_c_abi, dtype, has_zeros):
+    """Hopper's widest tile has a loop for each such form."""
+    case = moe_case(Form(16, Kind(4, 32, has_zeros, False, dtype)), Routed(70, 1, 1, 400, 24), dtype)
+    check_every_tactic(gpu_c_abi, case)
 
 
 def test_large_rows(device_kernels):

@@ -23,7 +23,12 @@ LIGHTOP_DEVICE void pass_turn(int warp) {
   asm volatile("bar.arrive %0, %1;" ::"r"(kTurnBarriers + 1 - warp / kGroupWarps), "n"(kMultiplyingThreads) : "memory");
 }
 
-template <Form kForm, int kRows, int kWidth>
+// Groups shorter than a step have a kernel of their own where they overlap, for that loop leaves no registers over.
+LIGHTOP_HOST_DEVICE constexpr bool overlaps_groups(Form form, int rows) {
+  return scales_groups(form) && rows >= 64 && rows <= 128;
+}
+
+template <Form kForm, int kRows, int kWidth, bool kOverlaps>
 class Multiplier {
   using S = Stage<kForm, kRows>;
   // Sums that are scaled group by group need registers beside the totals, so the widest tile takes two passes.
@@ -42,12 +47,14 @@ class Multiplier {
       multiply_bytes(totals);
     } else if constexpr (kForm == Form::kW4A8) {
       multiply_nibbles(totals);
-    } else if (p_.step_groups == 1) {
+    } else if constexpr (kOverlaps) {
+      p_.step_groups == 2 ? multiply_short_groups<2>(totals) : multiply_short_groups<4>(totals);
+    } else if (overlaps_groups(kForm, kRows) || p_.step_groups == 1) {
       multiply_groups<1>(totals);
     } else if (p_.step_groups == 2) {
-      multiply_short_groups<2>(totals);
+      multiply_groups<2>(totals);
     } else {
-      multiply_short_groups<4>(totals);
+      multiply_groups<4>(totals);
     }
   }
 
@@ -116,8 +123,8 @@ class Multiplier {
   template <int kGroups>
   LIGHTOP_DEVICE void multiply_short_groups(float* totals) {
     constexpr Dtype kDtype = row_dtype(kForm);
-    if constexpr (kWidth < 64 || kWidth > 128) {
-      multiply_groups<kGroups>(totals);  // which is bound by memory, or has no registers for more sums
+    if constexpr (!overlaps_groups(kForm, kWidth)) {
+      multiply_groups<kGroups>(totals);  // a narrow band is bound by memory
     } else {
       // Reading records of any form would take a fifth of this loop's instructions, so the usual forms are built in.
       if constexpr (kGroups == 4 && kWidth == 128 && kDtype != LIGHTOP_INT8) {

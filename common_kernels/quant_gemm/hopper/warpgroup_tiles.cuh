@@ -85,7 +85,7 @@ struct WarpgroupTile {
 #endif
 };
 
-template <Form kForm, int kRows>
+template <Form kForm, int kRows, bool kOverlaps>
 __global__ void __launch_bounds__((WarpgroupTile<kForm, kRows>::kThreads), (WarpgroupTile<kForm, kRows>::kBlocks))
     multiply_by_warpgroups(const __grid_constant__ Product p, const __grid_constant__ OperandMaps maps, int stages,
                            int splits) {
@@ -119,18 +119,19 @@ __global__ void __launch_bounds__((WarpgroupTile<kForm, kRows>::kThreads), (Warp
     });
   } else {
     if constexpr (T::kBorrowsRegisters) cutlass::arch::warpgroup_reg_alloc<240>();
-    if (takes_turns(kForm, kRows) && warp >= kGroupWarps) pass_turn(warp);
+    constexpr bool kTakesTurns = takes_turns(kForm, kRows) && !kOverlaps;
+    if (kTakesTurns && warp >= kGroupWarps) pass_turn(warp);
     T::for_each_tile(p, [&](const Tile& tile) {
       const Finisher<kRows> finisher(p, tile, warp);
       Total<kForm> totals[T::kSums] = {};
       if (T::is_narrow(tile)) {
-        Multiplier<kForm, kRows, T::kNarrowRows>(p, pipeline, warp, end_step - first_step).multiply(totals);
+        Multiplier<kForm, kRows, T::kNarrowRows, kOverlaps>(p, pipeline, warp, end_step - first_step).multiply(totals);
       } else {
-        Multiplier<kForm, kRows, kRows>(p, pipeline, warp, end_step - first_step).multiply(totals);
+        Multiplier<kForm, kRows, kRows, kOverlaps>(p, pipeline, warp, end_step - first_step).multiply(totals);
       }
       finisher.finish(totals, shared.finishers, is_split ? T::add_up_splits(splits, rank, warp, shared, totals) : ~0u);
     });
-    if (takes_turns(kForm, kRows) && warp < kGroupWarps) await_turn(warp);
+    if (kTakesTurns && warp < kGroupWarps) await_turn(warp);
   }
 #endif
 }
@@ -176,7 +177,12 @@ void enqueue_warpgroup_bands(const Product& p, int splits, const Launch& launch)
       std::min((device.shared_bytes_for(together) - fixed_bytes) / stage_bytes, +StageBarriers::kMostStages);
   const int clusters = splits > 1 ? tiles : std::min(tiles, together * resident);
   const Grid grid{dim3(clusters * splits), dim3(T::kThreads), fixed_bytes + stages * stage_bytes, splits};
-  enqueue<multiply_by_warpgroups<kForm, kRows>>(grid, launch, p, operand_maps<kForm, kRows>(p), stages, splits);
+  const OperandMaps maps = operand_maps<kForm, kRows>(p);
+  if constexpr (overlaps_groups(kForm, kRows)) {
+    if (p.step_groups > 1)
+      return enqueue<multiply_by_warpgroups<kForm, kRows, true>>(grid, launch, p, maps, stages, splits);
+  }
+  enqueue<multiply_by_warpgroups<kForm, kRows, false>>(grid, launch, p, maps, stages, splits);
 }
 
 template <Form kForm>
