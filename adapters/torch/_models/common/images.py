@@ -43,8 +43,11 @@ def split_conv_bias(conv: Any, image: Tensor) -> tuple[Tensor, Tensor | None]:
 
 
 def project_rows(conv: Any, rows: Tensor) -> Tensor:
-    """Runs the layer on [batch, ..., channels]. A pointwise one is a product, which adds its bias for free."""
-    if _is_plain(conv, torch.nn.Conv2d) and _is_pointwise(conv) and conv.groups == 1:
+    """Runs the layer on [batch, ..., channels]. On a GPU a pointwise one is a product, which adds its bias for free.
+
+    oneDNN's convolution does so too, and on AMD's processors MKL's product takes twice as long.
+    """
+    if not rows.is_cpu and _is_plain(conv, torch.nn.Conv2d) and _is_pointwise(conv) and conv.groups == 1:
         return F.linear(rows, conv.weight.flatten(1), conv.bias)
     image: Tensor = conv(rows.movedim(-1, 1))
     return image.movedim(1, -1)
