@@ -101,5 +101,5 @@ class Upsample2D(upsampling.Upsample2D):
             return super().forward(hidden_states, output_size, *args, **kwargs)
         y: Tensor = F.interpolate(plainly_channels_last(hidden_states), size=size, mode="nearest")
         if self.use_conv:
-            y = self.conv(y) if self.name == "conv" else self.Conv2d_0(y)
+            y = convolve(self.conv if self.name == "conv" else self.Conv2d_0, y)
         return y

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ... import functional
+from .few_pixels import convolve_few_pixels, has_few_pixels
 from .parts import add_residual, is_plain
 
 
@@ -70,6 +71,8 @@ def _can_convolve(conv: Any) -> bool:
 
 def _convolve(conv: Any, image: Tensor, bias: Tensor | None) -> Tensor:
     if type(conv) is torch.nn.Conv2d:
+        if has_few_pixels(conv, image):
+            return convolve_few_pixels(image, conv.weight, bias)
         return F.conv2d(image, conv.weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
     # Along frames alone it is a 2-D convolution, and only those have channels-last kernels at every size.
     geometry = conv.stride[:2], conv.padding[:2], conv.dilation[:2], conv.groups
