@@ -3,6 +3,8 @@
 // Every sum has one owner, so its order does not depend on the threads. One sweep gives each of a sample's k and v
 // heads, with the queries that read it, to a task. It makes the gradients of q, k and v, and that sample's share of
 // relative_bias's. A bias may be shared in any way, so its gradient has a sweep of its own, by tiles of the bias.
+// That makes the logits' gradients again, unless the keys fit one tile: keeping those takes memory linear in the
+// length.
 #include <utility>
 
 #include "attention/cpu.h"
@@ -16,7 +18,13 @@ struct Targets {
   AttentionGradients grads;
   HeadRows bias;
   float* relative_shares;  // [batch, heads, offsets], or null
+  float* kept_logits;      // their gradients as [batch, heads, queries, keys], or null
 };
+
+Matrix kept_rows(const AttentionProblem& problem, float* kept_logits, const Block& block) {
+  const Matrix all{kept_logits, round_up(problem.keys, kLanes)};
+  return all.from_row((block.sample * problem.heads + block.head) * problem.queries + block.queries.first);
+}
 
 // Makes a block's probabilities again, and from them the gradient of its logits.
 struct BlockGradient {
@@ -113,6 +121,10 @@ class KeyHeads {
     if (grads.q) multiply(Into::kAdd, grad_q_.from_row(grad_q_row), tile_.grad_logits, tile_.k, queries, keys, depth);
     if (grads.k) multiply_transposed(Into::kAdd, grad_k_, tile_.grad_logits, tile_.q, keys, queries, depth);
     if (grads.v) multiply_transposed(Into::kAdd, grad_v_, tile_.weights, tile_.grad_y, keys, queries, depth);
+    if (targets_.kept_logits) {
+      const Matrix kept = kept_rows(problem_, targets_.kept_logits, block);
+      for (int64_t row = 0; row < queries; ++row) std::copy_n(tile_.grad_logits[row], kept.pitch, kept[row]);
+    }
     if (!targets_.relative_shares) return;
     float* share = targets_.relative_shares + (block.sample * problem_.heads + block.head) * problem_.offsets();
     float* of_first_row = share + block.keys.first - block.queries.first + problem_.queries - 1;
@@ -130,6 +142,7 @@ class BiasTiles {
   BiasTiles(Arena& arena, const AttentionProblem& problem, const Targets& targets)
       : problem_(problem),
         grad_(targets.bias),
+        kept_logits_(targets.kept_logits),
         tile_(arena, problem, targets.grads.y),
         totals_(arena.matrix(kSide, kSide)) {}
 
@@ -151,7 +164,7 @@ class BiasTiles {
     totals_.clear(rows.count);
     for (int64_t sample = samples.first; sample < samples.first + samples.count; ++sample) {
       for (int64_t head = heads.first; head < heads.first + heads.count; ++head) {
-        tile_.load_keys(sample, head / problem_.group, keys);
+        if (!kept_logits_) tile_.load_keys(sample, head / problem_.group, keys);
         for (int64_t tile = query_tiles.first; tile < query_tiles.first + query_tiles.count; ++tile) {
           add({sample, head, Span::of_tile(tile, problem_.queries), keys});
         }
@@ -163,14 +176,16 @@ class BiasTiles {
  private:
   void add(const Block& block) const {
     if (is_hidden(problem_, block)) return;
-    tile_.compute(block);
+    if (!kept_logits_) tile_.compute(block);
+    const Matrix grad_logits = kept_logits_ ? kept_rows(problem_, kept_logits_, block) : tile_.grad_logits;
     for (int64_t row = 0; row < block.queries.count; ++row) {
-      add_to(totals_[grad_.row_bytes ? row : 0], tile_.grad_logits[row], block.keys.count);
+      add_to(totals_[grad_.row_bytes ? row : 0], grad_logits[row], round_up(block.keys.count, kLanes));
     }
   }
 
   const AttentionProblem& problem_;
   const HeadRows& grad_;
+  float* kept_logits_;
   BlockGradient tile_;
   Matrix totals_;
 };
@@ -187,12 +202,15 @@ void attention_backward(const AttentionBackwardArgs& args, Launch& launch) {
   const AttentionProblem problem(args, launch.context());
   const int64_t shares =
       args.grad_relative_bias ? std::max<int64_t>(problem.batch, 1) * problem.heads * problem.offsets() : 0;
-  const Targets targets{AttentionGradients(args, problem.layout), rows_of_scores(args.grad_bias),
-                        shares > 0 ? launch.take<float>(shares) : nullptr};
+  const HeadRows grad_bias = rows_of_scores(args.grad_bias);
   const auto has_elements = [](const auto&... grads) { return ((grads && grads.elements() > 0) || ...); };
   const bool sweeps_heads = has_elements(args.grad_q, args.grad_k, args.grad_v, args.grad_qkv) || shares > 0;
   // A bias that is the same for all of a row's keys changes nothing.
-  const bool sweeps_bias = targets.bias.column_bytes != 0 && problem.query_rows() > 0;
+  const bool sweeps_bias = grad_bias.column_bytes != 0 && problem.query_rows() > 0;
+  const bool keeps_logits = sweeps_heads && sweeps_bias && problem.keys <= kSide;
+  const Targets targets{
+      AttentionGradients(args, problem.layout), grad_bias, shares > 0 ? launch.take<float>(shares) : nullptr,
+      keeps_logits ? launch.take<float>(problem.query_rows(), round_up(problem.keys, kLanes)) : nullptr};
   const Workers<KeyHeads> heads(launch, problem, sweeps_heads ? problem.batch * problem.kv_heads : 0, targets);
   const Workers<BiasTiles> bias(launch, problem, sweeps_bias ? BiasTiles::count(problem, targets.bias) : 0, targets);
   if (launch.sizing()) return;

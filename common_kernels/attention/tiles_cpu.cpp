@@ -41,14 +41,11 @@ void multiply_any(Into into, Matrix out, LeftOperand a, Matrix b, int64_t rows, 
   }
 }
 
-void load_run(const HeadRows& tensor, const char* source, int64_t count, float* target) {
-  const auto* shorts = reinterpret_cast<const uint16_t*>(source);
-  const auto* floats = reinterpret_cast<const float*>(source);
-  const int64_t stride = tensor.column_bytes / float_bytes(tensor.dtype);
-  if (tensor.dtype == LIGHTOP_FLOAT16) return widen_run<Float16>(shorts, stride, count, target);
-  if (tensor.dtype == LIGHTOP_BFLOAT16) return widen_run<BFloat16>(shorts, stride, count, target);
-  if (stride == 1) return for_each_step(count, [=](auto s) { s.store(target, s.load(floats)); });
-  for (int64_t i = 0; i < count; ++i) target[i] = floats[i * stride];
+// The run itself if it is dense float32, else a copy in `buffer`.
+const float* read_run(const HeadRows& tensor, char* source, int64_t count, float* buffer) {
+  StridedRows run(source, tensor.dtype);
+  run.column_stride = tensor.column_bytes / float_bytes(tensor.dtype);
+  return read(run, Tile{0, 0, count}, buffer);
 }
 
 void hide(const char* flags, int64_t stride, int64_t count, float* __restrict logits) {
@@ -74,7 +71,9 @@ void multiply_transposed(Into into, Matrix out, Matrix a, Matrix b, int64_t rows
 
 void load_rows(const HeadRows& tensor, int64_t sample, int64_t head, Span rows, int64_t depth, Matrix target) {
   for (int64_t row = 0; row < rows.count; ++row) {
-    load_run(tensor, tensor.address(sample, head, rows.first + row), depth, target[row]);
+    float* copy = target[row];
+    const float* values = read_run(tensor, tensor.address(sample, head, rows.first + row), depth, copy);
+    if (values != copy) for_each_step(depth, [=](auto s) { s.whole().store(copy, s.load(values)); });
   }
 }
 
@@ -95,10 +94,11 @@ void store_rows(const HeadRows& tensor, int64_t sample, int64_t head, Span rows,
                 float factor) {
   if (!tensor || columns.count == 0) return;
   for (int64_t row = 0; row < rows.count; ++row) {
-    float* values = source[row];
-    if (factor != 1) for_each_step(columns.count, [=](auto s) { s.store(values, s.load(values) * factor); });
     const StridedRows target(tensor.address(sample, head, rows.first + row, columns.first), tensor.dtype);
-    write(target, Tile{0, 0, columns.count}, values);
+    const Tile run{0, 0, columns.count};
+    float *values = source[row], *scaled = destination(target, run, values);
+    for_each_step(run.count, [=](auto s) { s.store(scaled, s.load(values) * factor); });
+    write(target, run, scaled);
   }
 }
 
@@ -115,9 +115,9 @@ void make_logits(const AttentionProblem& problem, const Block& block, Matrix q, 
     if (scale != 1) for_each_step(count, [=](auto s) { s.whole().store(z, s.load(z) * scale); });
     for (const HeadRows* addend : {&problem.relative_bias, &problem.bias}) {
       if (!*addend) continue;
-      float values[kSide];
-      load_run(*addend, row_of(*addend), count, values);
-      add_to(z, values, count);
+      float buffer[kSide];
+      const float* values = read_run(*addend, row_of(*addend), count, buffer);
+      for_each_step(count, [=](auto s) { s.whole().store(z, s.load(z) + s.load(values)); });
     }
     if (problem.masked_out) hide(row_of(problem.masked_out), problem.masked_out.column_bytes, count, z);
     std::fill(z + std::clamp<int64_t>(problem.visible_keys(query) - block.keys.first, 0, count), z + count, -INFINITY);

@@ -87,6 +87,14 @@ def test_a_bias_that_is_shared_across_tiles(eager, axes):
     check(eager, case((2, 2, 70, 67, 32), bias=axes, bias_dtype="float32", causal=True))
 
 
+@pytest.mark.cpu
+@pytest.mark.parametrize("axes", ["BHQK", "1HQK", "B11K"])
+@pytest.mark.parametrize("keys", [49, 64, 65])
+def test_a_bias_of_one_tile_of_keys(eager, axes, keys):
+    """Up to 64 keys its gradient is summed from kept rows. The first tile of queries is hidden, and keeps none."""
+    check(eager, case((2, 4, 150, keys, 8), "float32", kv_heads=2, bias=axes, causal=True, p=0.2))
+
+
 @pytest.mark.parametrize(("dtype", "bias_dtype"), list(itertools.permutations(FLOATS, 2)))
 def test_biases_of_another_dtype(eager, dtype, bias_dtype):
     check(eager, case(SMALL, dtype, bias_dtype=bias_dtype, **EVERYTHING))

@@ -51,8 +51,9 @@ def test_backward_reads_what_forward_saved_in_any_layout(c_abi):
 
 @pytest.mark.cpu
 @pytest.mark.parametrize("bias", ["1HQK", "111K"])
-def test_bits_do_not_depend_on_the_threads(c_abi, bias):
-    call = case((3, 4, 130, 140, 24), "float32", kv_heads=2, **EVERYTHING | {"bias": bias})
+@pytest.mark.parametrize("keys", [49, 140])
+def test_bits_do_not_depend_on_the_threads(c_abi, bias, keys):
+    call = case((3, 4, 130, keys, 24), "float32", kv_heads=2, **EVERYTHING | {"bias": bias})
     assert_same_bits(run(c_abi, call, parallel_for=backwards_on_three_threads), check(c_abi, call))
 
 
