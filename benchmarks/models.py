@@ -96,12 +96,14 @@ def prepare(name: str, device: str, contenders: list[str]) -> dict[str, tuple[St
     return prepared
 
 
-def measure(name: str, device: str, prepared: dict[str, tuple[Step, Any]], kernels: int) -> list[Row]:
+def measure(
+    name: str, device: str, prepared: dict[str, tuple[Step, Any]], kernels: int, rounds: int = ROUNDS
+) -> list[Row]:
     device_name = torch.cuda.get_device_name() if device == "cuda" else runner.make_host("torch", device).device_name()
     versions = f"lightop {lightop.__version__}, torch {torch.__version__}"
-    rounds = [[wall_ms(step, device) for step, _ in prepared.values()] for _ in range(ROUNDS + 1)][1:]
+    turns = [[wall_ms(step, device) for step, _ in prepared.values()] for _ in range(rounds + 1)][1:]
     rows = []
-    for (contender, (step, model)), walls in zip(prepared.items(), zip(*rounds, strict=True), strict=True):
+    for (contender, (step, model)), walls in zip(prepared.items(), zip(*turns, strict=True), strict=True):
         gpu, peak = None, None
         if device == "cuda":
             times = kernel_ms(step)
@@ -134,13 +136,18 @@ def main() -> None:
     parser.add_argument("--device", default="cuda" if has_cuda else "cpu", choices=("cuda", "cpu"))
     parser.add_argument("--compile", action="store_true", help="add torch.compile, with and without lightop")
     parser.add_argument("--kernels", type=int, default=0, metavar="N", help="print the N longest kernels")
+    parser.add_argument("--rounds", type=int, default=ROUNDS, help="how many wall times each median is taken over")
     options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
     torch.set_num_threads(THREADS)
     contenders = ["eager", "lightop", *(["compile", "lightop+compile"] if options.compile else [])]
     rows = []
     for name in options.models:
         torch.compiler.reset()
-        rows += measure(name, options.device, prepare(name, options.device, contenders), options.kernels)
+        rows += measure(
+            name, options.device, prepare(name, options.device, contenders), options.kernels, options.rounds
+        )
     print(f"On {rows[0].device}\n{table(rows)}")
     if options.csv:
         with options.csv.open("w", newline="") as file:
