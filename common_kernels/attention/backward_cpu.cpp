@@ -3,8 +3,7 @@
 // Every sum has one owner, so its order does not depend on the threads. One sweep gives each of a sample's k and v
 // heads, with the queries that read it, to a task. It makes the gradients of q, k and v, and that sample's share of
 // relative_bias's. A bias may be shared in any way, so its gradient has a sweep of its own, by tiles of the bias.
-// That makes the logits' gradients again, unless the keys fit one tile: keeping those takes memory linear in the
-// length.
+// That makes the logits' gradients again, unless the keys fit one tile and so the first sweep can afford to keep them.
 #include <utility>
 
 #include "attention/cpu.h"
