@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import statistics
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from .host import Contender, Host, Step
 from .workloads import EPS, Shape, Workload, groups_for
 
 _REPLAYS = 25
+_SETTLE_SECONDS = 0.1
 _LIGER_MAX_KEYS = 65536
 _FLUSH_BYTES = 512 << 20
 
@@ -86,6 +88,8 @@ class TorchHost(Host):
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
             step()
+        # Capturing empties PyTorch's cache, and each freed GB takes bandwidth from other work for about 2 ms.
+        time.sleep(_SETTLE_SECONDS)
         milliseconds = []
         for _ in range(_REPLAYS):
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
