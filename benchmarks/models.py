@@ -148,10 +148,11 @@ def main() -> None:
         rows += measure(
             name, options.device, prepare(name, options.device, contenders), options.kernels, options.rounds
         )
+        # Compiling every model takes minutes, so a run that is stopped keeps those that it has timed.
+        if options.csv:
+            with options.csv.open("w", newline="") as file:
+                csv.writer(file, lineterminator="\n").writerows([Row._fields, *rows])
     print(f"On {rows[0].device}\n{table(rows)}")
-    if options.csv:
-        with options.csv.open("w", newline="") as file:
-            csv.writer(file, lineterminator="\n").writerows([Row._fields, *rows])
 
 
 if __name__ == "__main__":
