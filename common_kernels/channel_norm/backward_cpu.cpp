@@ -24,6 +24,7 @@ class Backward {
         bias_(args.bias, shape_.channels, 0, launch),
         needs_sums_(!args.frozen || args.grad_weight || args.grad_bias),
         records_(launch.take<Sums>(needs_sums_ ? shape_.samples * schedule_.parts() * shape_.channels : 0)),
+        keeps_d_(needs_sums_ && args.act == LIGHTOP_ACT_RELU && grad_residual_ && grad_residual_.is_float32()),
         means_(launch.take<Sums>(shape_.sets())) {}
 
   void run(const Launch& launch) const {
@@ -65,6 +66,7 @@ class Backward {
   Run read_run(const Strip& strip, const Affine<Strip>& affine, int64_t offset, int64_t count, bool second_sweep,
                Buffers& buffers) const {
     const float* u = read_u(offset, count, buffers);
+    if (second_sweep && keeps_d_) return {u, nullptr, grad_residual_.read(offset, count, nullptr), false};
     float* d = grad_x_.destination(offset, buffers.d.values);
     if (needs_own_pass(args_.act) && second_sweep && grad_x_.is_float32()) return {u, nullptr, d, false};
 
@@ -94,8 +96,10 @@ class Backward {
       Buffers buffers;
       const Affine affine(strip, stats_, weight_.at({}), bias_.at({}), buffers.affine);
       auto terms = [&](int64_t offset, int64_t count) {
+        float* kept = keeps_d_ ? grad_residual_.destination(offset, nullptr) : nullptr;
         return [=, run = read_run(strip, affine, offset, count, false, buffers)](auto s) {
           const Vec d = run.d(s, affine);
+          if (kept) s.store(kept, d);
           return TermPair{d, d * (s.load(run.u) - affine.mean(s))};
         };
       };
@@ -133,7 +137,8 @@ class Backward {
       strip.for_each_run(piece.range, [&](int64_t offset, int64_t count) {
         const Run run = read_run(strip, affine, offset, count, needs_sums_, buffers);
         float* grad_x = grad_x_.destination(offset, buffers.result.values);
-        float* grad_residual = grad_residual_ ? grad_residual_.destination(offset, buffers.d.values) : nullptr;
+        float* grad_residual =
+            grad_residual_ && !keeps_d_ ? grad_residual_.destination(offset, buffers.d.values) : nullptr;
         strip.sweep(count, [=](auto s) {
           const Vec d = run.d(s, affine);
           Vec grad = d * affine.gain(s);
@@ -170,6 +175,7 @@ class Backward {
   FloatParameter weight_, bias_;
   bool needs_sums_;
   Sums* records_;  // [samples, parts, channels]
+  bool keeps_d_;   // in grad_residual, so that the second sweep reads neither grad_y nor the residual
   Sums* means_;    // [sets]
 };
 

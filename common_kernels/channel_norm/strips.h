@@ -205,18 +205,21 @@ class InterleavedStrip {
         s.store(first, s.load(first) + pair.first), s.store(second, s.load(second) + pair.second);
       });
     });
-    for_each_line([&](int64_t i, Line line) {
-      SumPair totals;
-      for (int64_t at = i; at < run; at += width) totals.first += first_totals[at], totals.second += second_totals[at];
-      finish(line, totals.first, totals.second);
-    });
+    const double *first = first_totals.folded(width), *second = second_totals.folded(width);
+    for_each_line([&](int64_t i, Line line) { finish(line, first[i], second[i]); });
   }
 
  private:
   static constexpr int64_t kLongRun = kShortTileWidth / 2;
 
   template <class Body>
-  void for_each_line(Body body) const {
+  LIGHTOP_INLINE void for_each_line(Body body) const {
+    // A wide batch norm has few positions to pay for this loop, which vectorises only without the counter below.
+    if (shape_.group_channels == 1) {
+      const int64_t width = channels_.size(), channel = channels_.begin, set = first_set_;
+      for (int64_t i = 0; i < width; ++i) body(i, Line{channel + i, set + i});
+      return;
+    }
     int64_t set = first_set_, member = channels_.begin % shape_.group_channels;
     for (int64_t i = 0; i < channels_.size(); ++i) {
       body(i, Line{channels_.begin + i, set});

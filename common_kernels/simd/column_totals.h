@@ -26,6 +26,15 @@ class ColumnTotals {
 
   double operator[](int64_t column) const { return earlier_[column] + recent_.values[column]; }
 
+  // Ends the sum. Total i is of columns i, i + period and so on, where `period` divides the width.
+  const double* folded(int64_t period) {
+    for (int64_t i = 0; i < width_; ++i) earlier_[i] += recent_.values[i];
+    for (int64_t first = period; first < width_; first += period) {
+      for (int64_t i = 0; i < period; ++i) earlier_[i] += earlier_[first + i];
+    }
+    return earlier_;
+  }
+
  private:
   static constexpr int64_t kRecentRows = 32;
 
