@@ -28,6 +28,15 @@ class Inference(flow.nn.Graph):
         return self.module(*inputs)
 
 
+def run_graph(graph, *inputs):
+    """A build that raises leaves its tensors' names behind, and they can end a later one. See docs/oneflow.md."""
+    try:
+        return graph(*inputs)
+    except Exception:
+        Inference(flow.nn.ReLU())(flow.ones(1))
+        raise
+
+
 class GradientProbe(flow.nn.Module):
     """A graph gives no gradients, only updated parameters. So a parameter of zeros is added to each wanted
     input, and one step of SGD at rate 1 leaves minus that input's gradient in it. A graph copies its inputs, so
@@ -104,7 +113,7 @@ class OneFlowDriver(FrameworkDriver):
         )
 
         def differentiate():
-            outputs = graph(*map(feedable, tensors.values()))
+            outputs = run_graph(graph, *map(feedable, tensors.values()))
             grads = [
                 with_rows(-zero.detach(), probe.rows[name]).to(tensors[name].dtype) for name, zero in zeros.items()
             ]
