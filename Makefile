@@ -15,7 +15,7 @@ NATIVE_SOURCES := $(filter %.h %.cpp %.cu %.cuh,$(SOURCES)) $(wildcard examples/
 WHEEL = $$(echo build/wheel/lightop-*.whl)
 TOOLS := .envs/tools/bin
 
-.PHONY: demo test test-install lint format cuda emulate fuzz sanitize clean $(FRAMEWORKS:%=test-%)
+.PHONY: kernels generate demo test test-install lint format cuda emulate fuzz sanitize clean $(FRAMEWORKS:%=test-%)
 .SECONDARY:
 
 demo: .envs/torch/installed
@@ -36,13 +36,21 @@ test-install: .envs/torch/installed cuda
 	PATH="$(CURDIR)/$(TOOLS):$$PATH" .envs/torch/bin/python -m pytest -q -n $(JOBS) --dist worksteal --frameworks c \
 		tests/installs $(PYTEST_ARGS)
 
-# mypy reads the packages as they are installed, where the shared code sits under each adapter.
 lint: .envs/tools/installed .envs/torch/installed
 	$(TOOLS)/ruff check .
 	$(TOOLS)/ruff format --check .
 	$(TOOLS)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
-	rm -rf build/typed && $(PYTHON) -m zipfile -e $(WHEEL) build/typed
-	$(TOOLS)/mypy --python-executable .envs/torch/bin/python build/typed/lightop setup.py examples benchmarks $(wildcard scripts/*.py)
+	$(TOOLS)/mypy --python-executable .envs/torch/bin/python python/lightop setup.py examples benchmarks $(wildcard scripts/*.py)
+
+# Builds what has changed of the CPU kernels, into the checkout.
+kernels: .envs/tools/installed
+	PATH="$(CURDIR)/$(TOOLS):$$PATH" cmake -S common_kernels -B build/cpu -G Ninja
+	$(TOOLS)/cmake --build build/cpu --parallel $(JOBS)
+	install -D -t python/lightop/lib build/cpu/liblightop.so common_kernels/include/lightop.h
+
+# Writes the files that list the ops: the type stubs, the reference and the support matrix.
+generate: kernels
+	for script in type_stubs operator_reference support_matrix; do PYTHONPATH=python $(PYTHON) scripts/$$script.py; done
 
 format: .envs/tools/installed
 	$(TOOLS)/ruff check --fix-only .

@@ -1,4 +1,4 @@
-"""Builds liblightop.so with CMake, and lays the Python packages out. pyproject.toml has the metadata."""
+"""Builds liblightop.so with CMake, into the package. pyproject.toml has the metadata."""
 
 import os
 import re
@@ -13,23 +13,8 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
-FRAMEWORKS = ("torch", "paddle", "oneflow")
 OLDEST_CUDA_ARCH = 80
 OLDEST_CUDA = 12
-
-
-def package_folders() -> dict[str, str]:
-    folders = {name: f"python/{name.replace('.', '/')}" for name in find_packages("python")}
-    folders["lightop._csrc"] = "adapters/common/csrc"
-    for framework in FRAMEWORKS:
-        folders[f"lightop.{framework}"] = f"adapters/{framework}"
-        folders |= {
-            f"lightop.{framework}.{name}": f"adapters/{framework}/{name.replace('.', '/')}"
-            for name in find_packages(f"adapters/{framework}")
-        }
-        # Written once, and installed under each adapter, whose backend their relative imports then find.
-        folders |= {f"lightop.{framework}.{shared}": f"adapters/common/{shared}" for shared in ("functional", "nn")}
-    return folders
 
 
 def find_nvcc() -> str | None:
@@ -152,9 +137,9 @@ class WheelForAnyPython(bdist_wheel):
 
 
 setup(
-    packages=list(package_folders()),
-    package_dir=package_folders(),
-    package_data={"": ["py.typed", "*.h", "csrc/*.h", "csrc/*.cpp"]},
+    packages=find_packages("python"),
+    package_dir={"": "python"},
+    package_data={"": ["py.typed", "*.pyi", "*.h", "csrc/*.h", "csrc/*.cpp"]},
     include_package_data=False,
     setup_requires=(ROOT / "requirements/cutlass.txt").read_text().split() if cuda_archs() else [],
     ext_modules=[Extension("lightop.lib.liblightop", sources=[])],

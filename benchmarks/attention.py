@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.nn import functional
 
 import lightop.torch
-from lightop._bench import report, runner
-from lightop._bench.host import Host
-from lightop._table import aligned
+from lightop._core.table import aligned
+from lightop._tools.bench import report, runner
+from lightop._tools.bench.host import Host
 
 # From q, k and v as [B, S, H, D], the bias and the drop probability.
 Attention = Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]

@@ -13,9 +13,9 @@ import torch
 from torch.nn import functional
 
 import lightop.torch
-from lightop._bench import report, runner
-from lightop._bench.host import Host
-from lightop._table import aligned
+from lightop._core.table import aligned
+from lightop._tools.bench import report, runner
+from lightop._tools.bench.host import Host
 
 BATCH = 32
 

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 import lightop.torch
-from lightop._bench import report, runner
-from lightop._bench.host import Host
-from lightop._table import aligned
+from lightop._core.table import aligned
+from lightop._tools.bench import report, runner
+from lightop._tools.bench.host import Host
 
 CPU_THREADS = 2
 # AlphaFold at its fine-tuning crop of 384 residues, with 128 sequences. Attention as in mT5-base, at 512 tokens.

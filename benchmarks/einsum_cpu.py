@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from lightop._bench import report, runner
-from lightop._bench.host import Host
-from lightop._table import aligned
+from lightop._core.table import aligned
+from lightop._tools.bench import report, runner
+from lightop._tools.bench.host import Host
 
 THREADS = 2  # OneFlow sizes its pool itself
 # AlphaFold at 96 residues, with 32 sequences. Attention as in mT5-base, at 256 tokens. The last three time the host.

@@ -6,9 +6,9 @@ Usage: python benchmarks/lightop_table.py [CSV_FILE]
 import sys
 from pathlib import Path
 
-from lightop._bench import report, runner
-from lightop._bench.workloads import WORKLOADS
-from lightop._table import aligned
+from lightop._core.table import aligned
+from lightop._tools.bench import report, runner
+from lightop._tools.bench.workloads import WORKLOADS
 
 # As that library's README reports them: forward plus backward on a Z100 card, host time included.
 # Its baseline for RMS norms is the composed formula.

@@ -7,10 +7,10 @@ import math
 import sys
 from pathlib import Path
 
-from lightop._bench import report, runner
-from lightop._bench.runner import Problem
-from lightop._bench.workloads import WORKLOADS
-from lightop._table import aligned
+from lightop._core.table import aligned
+from lightop._tools.bench import report, runner
+from lightop._tools.bench.runner import Problem
+from lightop._tools.bench.workloads import WORKLOADS
 
 BYTES_MOVED = 256 << 20
 ELEMENTWISE = ("droppath", "add_dropout", "bias_dropout_add", "bias_gelu", "bias_swiglu", "swiglu", "geglu")

@@ -17,8 +17,8 @@ import torch
 from model_workloads import WORKLOADS, Workload
 
 import lightop.torch
-from lightop._bench import runner
-from lightop._table import aligned
+from lightop._core.table import aligned
+from lightop._tools.bench import runner
 
 THREADS = 2
 ROUNDS = 9

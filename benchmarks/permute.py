@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 import lightop.torch
-from lightop._bench import report, runner
-from lightop._bench.host import Host
-from lightop._table import aligned
+from lightop._core.table import aligned
+from lightop._tools.bench import report, runner
+from lightop._tools.bench.host import Host
 
 THREADS = 2
 # The first axis is cut to an eighth on the CPU.

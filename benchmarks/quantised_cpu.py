@@ -17,9 +17,9 @@ import torch
 from torch.nn import functional
 
 import lightop.torch as ops
-from lightop._bench import report, runner
-from lightop._bench.host import Host
-from lightop._table import aligned
+from lightop._core.table import aligned
+from lightop._tools.bench import report, runner
+from lightop._tools.bench.host import Host
 
 THREADS = 2
 SHAPES = ((4096, 4096), (14336, 4096), (4096, 14336), (1536, 2048))  # N, K

@@ -7,9 +7,9 @@ import math
 import sys
 from pathlib import Path
 
-from lightop._bench import report, runner
-from lightop._bench.workloads import ROW_NORMS, WORKLOADS
-from lightop._table import aligned
+from lightop._core.table import aligned
+from lightop._tools.bench import report, runner
+from lightop._tools.bench.workloads import ROW_NORMS, WORKLOADS
 
 BYTES_MOVED = 256 << 20
 MODEL_WIDTHS = (96, 192, 384, 768, 1024, 1280, 2048, 2560, 3072, 4096, 5120, 7168, 8192, 10240, 12288, 16384)

@@ -6,9 +6,9 @@ Usage: python benchmarks/untuned_shapes.py [CSV_FILE]
 import sys
 from pathlib import Path
 
-from lightop._bench import report, runner
-from lightop._bench.runner import Problem
-from lightop._table import aligned
+from lightop._core.table import aligned
+from lightop._tools.bench import report, runner
+from lightop._tools.bench.runner import Problem
 
 ROWS = ((8191, 771), (4099, 5003), (400000, 33), (200, 100003), (1, 1, 4096), (10, 4096, 4096))
 IMAGES = ((16, 96, 57, 57), (32, 34, 35, 35), (1, 320, 64, 64), (160, 320, 64, 64))

@@ -27,9 +27,10 @@ include_directories(. include ${PROJECT_BINARY_DIR})
 # while configuring, which a change to a declaration triggers again.
 set(python_root ${PROJECT_SOURCE_DIR}/../python)
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
-file(GLOB declarations CONFIGURE_DEPENDS ${python_root}/lightop/_ops/*.py ${python_root}/lightop/_codegen/*.py)
+file(GLOB_RECURSE declarations CONFIGURE_DEPENDS
+     ${python_root}/lightop/_ops/*.py ${python_root}/lightop/_core/*.py ${python_root}/lightop/_builder/codegen/*.py)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${declarations} ${python_root}/lightop/_version.py)
-execute_process(COMMAND ${Python_EXECUTABLE} -B -m lightop._codegen.core ${PROJECT_BINARY_DIR}/generated
+execute_process(COMMAND ${Python_EXECUTABLE} -B -m lightop._builder.codegen.core ${PROJECT_BINARY_DIR}/generated
                 WORKING_DIRECTORY ${python_root} COMMAND_ERROR_IS_FATAL ANY)
 file(STRINGS ${python_root}/lightop/_version.py version REGEX "^__version__")
 string(REGEX MATCH "\".*\"" version "${version}")

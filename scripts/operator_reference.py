@@ -1,14 +1,15 @@
 """Writes docs/reference.md from the public functions and the ops' declarations. It imports no framework."""
 
 import ast
+import importlib
+import inspect
 from collections.abc import Iterator
 from pathlib import Path
 
-from lightop._ops import OPS
-from lightop._ops.declaration import Axes, Input, Shape
+from lightop._core.declaration import Axes, Input, Shape
+from lightop._ops import FUNCTIONS, OPS
 
 ROOT = Path(__file__).parents[1]
-FUNCTIONS = ROOT / "adapters" / "common" / "functional"
 PAGE = ROOT / "docs" / "reference.md"
 
 HEAD = """\
@@ -20,32 +21,17 @@ HEAD = """\
 rules that they share, and the [support matrix](support.md) their dtypes and gradients. In a shape, `name...` is a run
 of axes, and tensors agree wherever they share a name."""
 
-# By file: its heading, and where the manual says more.
-FAMILIES = {
-    "_row_norm": ("Row norms", "operators.md#row-norms"),
-    "_elementwise": ("Elementwise", "operators.md#shared-keywords"),
-    "_softmax": ("Softmax", "operators.md#softmax"),
-    "_channel_norm": ("Group norm and batch norm", "operators.md#group-norm-and-batch-norm"),
-    "_attention": ("Attention", "attention.md"),
-    "_losses": ("Losses", "losses.md"),
-    "_conv": ("Convolution", "operators.md#convolution"),
-    "_quant_gemm": ("Quantised GEMM", "quantisation.md"),
-    "_expert_weights": ("Packing experts", "quantisation.md#packing-experts"),
-    "_permute": ("Permutation", "operators.md#permute"),
-    "_einsum": ("Contraction", "einsum.md"),
-}
 # Their ops' shapes are not what the functions take, or depend on an option.
-WITHOUT_SHAPES = ("_losses", "_conv", "_quant_gemm")
+WITHOUT_SHAPES = ("lattice", "conv", "quant_gemm")
 
 
 def public_functions() -> dict[str, list[ast.FunctionDef]]:
-    """By file, those that the package imports from it."""
-    functions = {}
-    for node in ast.parse((FUNCTIONS / "__init__.py").read_text()).body:
-        if isinstance(node, ast.ImportFrom):
-            names, file = {alias.name for alias in node.names}, str(node.module)
-            body = ast.parse((FUNCTIONS / f"{file}.py").read_text()).body
-            functions[file] = [each for each in body if isinstance(each, ast.FunctionDef) and each.name in names]
+    """By family."""
+    functions: dict[str, list[ast.FunctionDef]] = {}
+    for function in filter(inspect.isfunction, FUNCTIONS.values()):
+        (definition,) = ast.parse(inspect.getsource(function)).body
+        assert isinstance(definition, ast.FunctionDef)
+        functions.setdefault(function.__module__.split(".")[-2], []).append(definition)
     return functions
 
 
@@ -74,15 +60,15 @@ def shapes(function: ast.FunctionDef) -> str:
 
 
 def paragraphs() -> Iterator[str]:
-    functions = public_functions()
-    if functions.keys() != FAMILIES.keys():
-        raise ValueError(f"FAMILIES and the package's files differ in {functions.keys() ^ FAMILIES}")
     yield HEAD
-    for file, (heading, more) in FAMILIES.items():
-        yield f"## {heading}\n\n[More on these]({more})."
-        for function in functions[file]:
+    for family, functions in public_functions().items():
+        # A family's docstring begins with its heading and, if the manual says more, with that page.
+        title = str(importlib.import_module(f"lightop._ops.{family}").__doc__).splitlines()[0]
+        heading, _, more = title.partition(": docs/")
+        yield f"## {heading}" + (f"\n\n[More on these]({more})." if more else "")
+        for function in functions:
             yield f"### {function.name}\n\n`{signature(function)}`\n\n{ast.get_docstring(function)}"
-            if function.name in OPS and file not in WITHOUT_SHAPES:
+            if function.name in OPS and family not in WITHOUT_SHAPES:
                 yield shapes(function)
 
 

@@ -9,9 +9,10 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from lightop import _core, teller
+from lightop import teller
+from lightop._core import abi
+from lightop._core.declaration import DTYPES, FLOATS, Op
 from lightop._ops import FORWARD_OPS, OPS
-from lightop._ops.declaration import DTYPES, FLOATS, Op
 
 PAGE = Path(__file__).parents[1] / "docs" / "support.md"
 
@@ -67,8 +68,8 @@ def declarations() -> str:
 
 
 def attention(head_size: int, *, dtype: str, device: str) -> teller.Verdict:
-    operand = _core.TensorType((8, 512, 12, head_size), dtype)
-    verdict = _core.tell(OPS["attention_bshd"], [operand] * 3, {"p": 0.0}, device)
+    operand = abi.TensorType((8, 512, 12, head_size), dtype)
+    verdict = abi.tell(OPS["attention_bshd"], [operand] * 3, {"p": 0.0}, device)
     return teller.Verdict(bool(verdict.supported), bool(verdict.profitable), verdict.reason.decode())
 
 
@@ -111,5 +112,5 @@ def contents() -> str:
 
 if __name__ == "__main__":
     if len(sys.argv) > 1:
-        _core.LIBRARY_PATH = Path(sys.argv[1]).absolute()
+        abi.LIBRARY_PATH = Path(sys.argv[1]).absolute()
     PAGE.write_text(contents())

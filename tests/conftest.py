@@ -7,7 +7,7 @@ import hypothesis
 import pytest
 
 from harness import drivers
-from lightop import _core
+from lightop._core import abi
 
 hypothesis.settings.register_profile(
     "lightop", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
@@ -98,7 +98,7 @@ def pytest_collection_modifyitems(config, items):
         if any(name in parameters and not isinstance(parameters[name], drivers.Driver) for name in DRIVER_FIXTURES):
             return False
         devices = [p.device for p in parameters.values() if isinstance(p, drivers.Driver)] + [parameters.get("device")]
-        on_hip = _core.is_hip() and bool({"cuda", "emulated"} & set(devices))
+        on_hip = abi.is_hip() and bool({"cuda", "emulated"} & set(devices))
         if item.get_closest_marker("quantised_gemms" if on_hip else "hip"):
             return False
         return all(wanted in devices for wanted in ("cpu", "cuda") if item.get_closest_marker(wanted))
@@ -109,7 +109,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_configure(config):
     if library := config.getoption("emulator") or config.getoption("library"):
-        _core.LIBRARY_PATH = library.absolute()
+        abi.LIBRARY_PATH = library.absolute()
     drivers.driver_class("c").poisons_workspace = not config.getoption("unwritten_workspace")
     config.addinivalue_line("markers", "cpu: applies to the CPU alone")
     config.addinivalue_line("markers", "cuda: applies to CUDA devices alone")

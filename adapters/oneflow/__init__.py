@@ -1,8 +1,15 @@
 """lightop's operators for OneFlow. The first import compiles the adapter."""
 
-from . import functional, nn
+from typing import TYPE_CHECKING
+
+from lightop._core.backend import LOADED
+
+from . import _backend, functional, nn
 from ._optimize import optimize
 from ._transposes import cancel_transposes
 from .functional import *  # noqa: F403
 
-__all__ = [*functional.__all__, "cancel_transposes", "nn", "optimize"]
+if not TYPE_CHECKING:  # a checker would take a computed list for an empty one
+    __all__ = [*functional.__all__, "cancel_transposes", "nn", "optimize"]
+
+LOADED.append(_backend)

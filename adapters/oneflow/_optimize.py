@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 
 import oneflow as flow
 
-from .._blocks.classes import proven_swap
-from .._layer_swap import Swap, become, qualified_name, stand_in, swap_layers
+from lightop._fuse.blocks.classes import proven_swap
+from lightop._fuse.swap import Swap, become, qualified_name, stand_in, swap_layers
+
 from . import nn
 from ._models import Steps
 from ._models.parts import has_kernels

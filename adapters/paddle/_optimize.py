@@ -5,8 +5,9 @@ from typing import Any, TypeVar
 
 import paddle
 
-from .._blocks.classes import proven_swap
-from .._layer_swap import swap_layers
+from lightop._fuse.blocks.classes import proven_swap
+from lightop._fuse.swap import swap_layers
+
 from ._models import SWAPS
 from ._models.steps import Steps
 

@@ -1,7 +1,14 @@
 """lightop's operators for PyTorch. The first import compiles the adapter."""
 
-from . import functional, nn
+from typing import TYPE_CHECKING
+
+from lightop._core.backend import LOADED
+
+from . import _backend, functional, nn
 from ._optimize import optimize
 from .functional import *  # noqa: F403
 
-__all__ = [*functional.__all__, "nn", "optimize"]
+if not TYPE_CHECKING:  # a checker would take a computed list for an empty one
+    __all__ = [*functional.__all__, "nn", "optimize"]
+
+LOADED.append(_backend)

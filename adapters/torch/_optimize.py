@@ -7,7 +7,8 @@ from typing import TypeVar
 
 import torch
 
-from .._layer_swap import become, swap_layers
+from lightop._fuse.swap import become, swap_layers
+
 from ._models import find_swap
 
 Model = TypeVar("Model", bound=torch.nn.Module)

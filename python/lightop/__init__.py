@@ -11,25 +11,10 @@ from ._version import __version__
 
 __all__ = ["__version__"]
 
-_SUBMODULES = frozenset({"teller"})
-_TORCH_LAYERS = frozenset(
-    {
-        *("LayerNorm", "LnDropout", "LnAddDropout", "LnAddDropoutBias", "LnDropPath"),
-        *("RMSNorm", "RMSNormDropout", "RMSNormAddDropout", "RMSNormAddDropoutBias"),
-        *("DropPath", "AddDropout", "FuseBiasDropoutAdd", "FuseBiasGelu", "FuseBiasSwiGLU", "SwiGLU", "GeGLU"),
-        *("FuseSoftmax", "FuseLogSoftmax", "FusedScaleMaskSoftmax", "FusedScaleMaskSoftmaxDropout"),
-        *("GroupNorm", "GNSilu", "CeluGN"),
-        *("FuseBatchNormRelu1d", "FuseBatchNormRelu2d", "FuseBatchNormRelu3d", "FuseBatchNormAct2d"),
-        *("CTCLoss", "RNNTLoss"),
-        "Conv2dBiasAct",
-        *("W8A8Linear", "MoEGemm", "FusedExperts"),
-    }
-)
-
 
 def __getattr__(name: str) -> Any:
-    if name in _TORCH_LAYERS:
+    if name == "teller":
+        return importlib.import_module("lightop.teller")
+    if not name.startswith("_") and name in importlib.import_module("lightop._ops").LAYERS:
         return getattr(importlib.import_module("lightop.torch.nn"), name)
-    if name in _SUBMODULES:
-        return importlib.import_module(f"lightop.{name}")
     raise AttributeError(f"module 'lightop' has no attribute {name!r}")

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from . import _core
-from ._conv_options import conv_attributes
+from ._core import abi
 from ._ops import OPS
+from ._ops.conv.options import conv_attributes
 
 __all__ = ["Verdict", "conv2d", "layernorm", "rmsnorm"]
 
@@ -55,15 +55,15 @@ def conv2d(
     except (TypeError, ValueError) as error:
         return Verdict(False, False, str(error))
     x, weight, addend = (
-        _core.TensorType(tuple(shape), _core.dtype_name(dtype)) for shape in (x_shape, weight_shape, [None] * 4)
+        abi.TensorType(tuple(shape), abi.dtype_name(dtype)) for shape in (x_shape, weight_shape, [None] * 4)
     )
     return _ask("conv2d_bias_act", [x, weight, None, addend if residual else None], attrs._asdict(), device)
 
 
 def _row_norm(op: str, x_shape: Sequence[int | None], dtype: object, device: object, eps: float) -> Verdict:
-    return _ask(op, [_core.TensorType(tuple(x_shape), _core.dtype_name(dtype))], {"eps": eps}, device)
+    return _ask(op, [abi.TensorType(tuple(x_shape), abi.dtype_name(dtype))], {"eps": eps}, device)
 
 
-def _ask(op: str, inputs: Sequence[_core.TensorType | None], attrs: Mapping[str, object], device: object) -> Verdict:
-    verdict = _core.tell(OPS[op], inputs, attrs, _core.device_kind(device))
+def _ask(op: str, inputs: Sequence[abi.TensorType | None], attrs: Mapping[str, object], device: object) -> Verdict:
+    verdict = abi.tell(OPS[op], inputs, attrs, abi.device_kind(device))
     return Verdict(bool(verdict.supported), bool(verdict.profitable), verdict.reason.decode())

@@ -1,6 +1,5 @@
 """Attention's functions: bad input, and the composition that a GPU runs where fusing does not pay."""
 
-import importlib
 from dataclasses import replace
 
 import numpy as np
@@ -8,8 +7,10 @@ import pytest
 
 from harness.arrays import Array
 from harness.specs.attention import LAYOUTS, case, check, run
-from lightop import _core
+from lightop._core import abi
+from lightop._core.backend import constant_in_graphs
 from lightop._ops import OPS
+from lightop._ops.attention import ops as attention_ops
 
 EVERYTHING = {"bias": "1HQK", "relative": True, "mask": "B11K", "p": 0.2}
 GOOD = case((2, 4, 5, 6, 8), "float32", kv_heads=2, **EVERYTHING)
@@ -45,10 +46,10 @@ def compositions(monkeypatch):
     """Given a driver, makes the teller decline every call. Returns a list with an item for each composed one."""
 
     def decline(driver):
-        module, seen = importlib.import_module(f"lightop.{driver.framework}.functional._attention"), []
+        module, seen = attention_ops, []
         is_composable = module._is_composable
         monkeypatch.setattr(module, "_ask_teller", lambda *problem: False)
-        monkeypatch.setattr(module, "_is_composable", module.tracing.constant_in_graphs(lambda *call: note(*call)))
+        monkeypatch.setattr(module, "_is_composable", constant_in_graphs(lambda *call: note(*call)))
 
         def note(*call):
             verdict = is_composable(*call)
@@ -141,12 +142,12 @@ def test_empty_tensors_are_not_composed(eager_framework, compositions):
 
 def test_the_function_asks_the_teller_a_valid_question(eager_framework, monkeypatch):
     """The op runs if the teller cannot answer, so no result would show a bad one."""
-    module, tell = importlib.import_module(f"lightop.{eager_framework.framework}.functional._attention"), _core.tell
+    module, tell = attention_ops, abi.tell
     verdicts = []
-    monkeypatch.setattr(_core, "tell", lambda *question: verdicts.append(tell(*question)) or verdicts[-1])
+    monkeypatch.setattr(abi, "tell", lambda *question: verdicts.append(tell(*question)) or verdicts[-1])
     module._ask_teller.cache_clear()
     for call in (GOOD, PACKED, case((1, 1, 2, 2, 128), packed=True), case((1, 1, 2, 2, 129))):
         run(eager_framework, call)
     on_cpu = eager_framework.device == "cpu"
     assert [verdict.supported for verdict in verdicts] == [True] * 4
-    assert [verdict.profitable for verdict in verdicts] == [on_cpu, on_cpu, on_cpu or not _core.is_hip(), on_cpu]
+    assert [verdict.profitable for verdict in verdicts] == [on_cpu, on_cpu, on_cpu or not abi.is_hip(), on_cpu]

@@ -4,10 +4,10 @@ import pytest
 
 from harness.cases import assert_matches, expected
 from harness.specs.conv import CONV, DENSE, DEPTHWISE, Problem, depthwise
-from lightop._tune import convolution as tuned
-from lightop._tune import tuner
-from lightop._tune.convolution import last_trial, on_trial
-from lightop._tune.devices import DEVICES
+from lightop._tools.tune import convolution as tuned
+from lightop._tools.tune import tuner
+from lightop._tools.tune.convolution import last_trial, on_trial
+from lightop._tools.tune.devices import DEVICES
 
 # Each block of a persistent grid takes several tiles, with different filters, and each ring turns several times.
 LONG_WALKS = (Problem(9, 60, 8, 200), Problem(3, 9, 136, 72, 3, 1, 1), depthwise(40, 30, 72, 3, 1, 1))

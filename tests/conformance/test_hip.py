@@ -5,7 +5,8 @@ import pytest
 from harness.arrays import LAYOUTS
 from harness.cases import check
 from harness.specs.quant_gemm import FORMS, block_case, dense_case, laid_out, moe_case, quantize_case
-from lightop import _core, teller
+from lightop import teller
+from lightop._core import abi
 from lightop._ops import OPS
 
 pytestmark = pytest.mark.hip
@@ -15,8 +16,8 @@ NO_GEMMS = "the quantised GEMMs need NVIDIA's tensor cores, and this is a HIP bu
 
 def tell(name, tensors, attrs):
     inputs = [tensors.get(tensor.name) for tensor in OPS[name].inputs]
-    types = [None if array is None else _core.TensorType(array.shape, array.dtype) for array in inputs]
-    verdict = _core.tell(OPS[name], types, attrs, "cuda")
+    types = [None if array is None else abi.TensorType(array.shape, array.dtype) for array in inputs]
+    verdict = abi.tell(OPS[name], types, attrs, "cuda")
     return bool(verdict.supported), bool(verdict.profitable), verdict.reason.decode()
 
 
@@ -48,7 +49,7 @@ def test_only_depthwise_convolutions_are_accepted(gpu_c_abi):
 
 
 def test_attention_runs_but_does_not_pay(gpu_c_abi):
-    operands = dict.fromkeys("qkv", _core.TensorType((2, 4, 64, 64), "float16"))
+    operands = dict.fromkeys("qkv", abi.TensorType((2, 4, 64, 64), "float16"))
     assert tell("attention_bhsd", operands, {"p": 0.0}) == (
         True,
         False,

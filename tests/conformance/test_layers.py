@@ -24,7 +24,7 @@ def test_every_op_has_a_function_and_a_layer(eager_framework):
     assert set(eager_framework.api.functional.__all__) == functions
     assert set(SPECS) == wrapped
     layers = {*ROW_NORM_LAYERS, *LAYERS, *LOSS_LAYERS, "Conv2dBiasAct", *QUANTISED_LAYERS}
-    assert set(eager_framework.api.nn.__all__) == layers == lightop._TORCH_LAYERS
+    assert set(eager_framework.api.nn.__all__) == layers == set(lightop._ops.LAYERS)
 
 
 @each_layer

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from harness.arrays import LAYOUTS, Array
 from harness.drivers.c_driver import GUARD_BYTES, POISON, Buffer, backwards_on_three_threads
-from lightop import _core
-from lightop._axis_order import packed_order
+from lightop._core import abi
 from lightop._ops import OPS
+from lightop._ops.permute.axis_order import packed_order
 
 DTYPE_OF_SIZE = {1: "uint8", 2: "float16", 4: "float32", 8: "int64", 16: "complex128"}
 each_size = pytest.mark.parametrize("size", DTYPE_OF_SIZE)
@@ -56,16 +56,16 @@ def check_copy(driver, size, stored_shape, dims, view=lambda x: x, shifts=(0, 0)
     x, dtype = view(stored), DTYPE_OF_SIZE[size]
     source = Buffer(driver.device, noise, shift=shifts[0] * size)
     target = Buffer(driver.device, np.full(x.nbytes, POISON, np.uint8), GUARD_BYTES, shifts[1] * size)
-    given, result = _core.TensorType(x.shape, dtype).view(), _core.CTensor()
+    given, result = abi.TensorType(x.shape, dtype).view(), abi.CTensor()
     given.data = source.address + x.ctypes.data - stored.ctypes.data
     given.strides[: x.ndim] = [stride // size for stride in x.strides]
 
     attrs = {"order": packed_order(np.argsort(dims).tolist() if backward else dims, x.ndim)}
     attrs |= {"grad_x_dtype": dtype} if backward else {}
-    call = _core.make_call(OPS["permute_backward" if backward else "permute"], [given], [result], attrs)
-    _core.check(_core.library().lightop_infer(byref(call)))
+    call = abi.make_call(OPS["permute_backward" if backward else "permute"], [given], [result], attrs)
+    abi.check(abi.library().lightop_infer(byref(call)))
     result.data = target.address
-    _core.check(_core.library().lightop_run(byref(call), byref(driver.context(**context))))
+    abi.check(abi.library().lightop_run(byref(call), byref(driver.context(**context))))
 
     assert tuple(result.shape[: result.rank]) == x.transpose(dims).shape
     np.testing.assert_array_equal(target.read(), np.frombuffer(x.transpose(dims).tobytes(), np.uint8))
@@ -116,19 +116,17 @@ def test_threads(c_abi):
 @pytest.mark.parametrize("order", [0x00, 0x12, 0x110, 0x301, -1])
 def test_an_order_must_name_each_axis_once(order):
     with pytest.raises(ValueError, match="order must name each of the 2 axes once"):
-        _core.infer(OPS["permute"], [_core.TensorType((2, 3), "int8")], {"order": order})
+        abi.infer(OPS["permute"], [abi.TensorType((2, 3), "int8")], {"order": order})
 
 
 def test_unknown_extents_move_too():
-    (y,) = _core.infer(OPS["permute"], [_core.TensorType((None, 3, 5), "bool")], {"order": 0x021})
-    assert y.shape[: y.rank] == [3, 5, _core.UNKNOWN]
+    (y,) = abi.infer(OPS["permute"], [abi.TensorType((None, 3, 5), "bool")], {"order": 0x021})
+    assert y.shape[: y.rank] == [3, 5, abi.UNKNOWN]
 
 
 def test_a_gradient_keeps_its_dtype():
     with pytest.raises(TypeError, match="grad_x_dtype must be float16, got float32"):
-        _core.infer(
-            OPS["permute_backward"], [_core.TensorType((2,), "float16")], {"order": 0, "grad_x_dtype": "float32"}
-        )
+        abi.infer(OPS["permute_backward"], [abi.TensorType((2,), "float16")], {"order": 0, "grad_x_dtype": "float32"})
 
 
 def counting(shape, dtype="float32", layout="dense"):

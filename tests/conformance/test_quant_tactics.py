@@ -22,7 +22,7 @@ from harness.specs.quant_gemm import (
     quantize_case,
     with_values,
 )
-from lightop._tune.convolution import last_trial, on_trial
+from lightop._tools.tune.convolution import last_trial, on_trial
 
 each_op = pytest.mark.parametrize("make_case", [moe_case, block_case], ids=["gemm", "block"])
 each_width = pytest.mark.parametrize("forms", FORMS.values(), ids=FORMS)

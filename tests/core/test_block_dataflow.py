@@ -5,8 +5,8 @@ import importlib.util
 
 import pytest
 
-from lightop._blocks.dataflow import Rewriter
-from lightop._blocks.methods import reachable_methods
+from lightop._fuse.blocks.dataflow import Rewriter
+from lightop._fuse.blocks.methods import reachable_methods
 
 KINDS = {"conv": "conv", "bn": "batch_norm", "relu": "relu", "ln": "layer_norm", "drop": "dropout"}
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from lightop import _core, teller
+from lightop import teller
+from lightop._core import abi
 from lightop._ops import OPS
 
 POINTWISE = {"x_shape": (1, 14, 14, 32), "weight_shape": (64, 32, 1, 1), "data_format": "NHWC"}
@@ -54,8 +55,8 @@ def test_it_says_what_runs_but_does_not_pay():
 
 
 def test_few_pixels_pay_on_packed_weights():
-    x, packed = (_core.TensorType(shape, "float32") for shape in [(1, 1, 1, 960), (15, 1, 1, 960, 16)])
-    assert _core.tell(OPS["conv2d_packed"], [x, packed], {"channel_axis": -1, "out_channels": 240}, "cpu").profitable
+    x, packed = (abi.TensorType(shape, "float32") for shape in [(1, 1, 1, 960), (15, 1, 1, 960, 16)])
+    assert abi.tell(OPS["conv2d_packed"], [x, packed], {"channel_axis": -1, "out_channels": 240}, "cpu").profitable
 
 
 @pytest.mark.parametrize(
@@ -85,7 +86,7 @@ def test_the_rules_for_cuda_apply_only_if_it_was_built(change, reason):
     ],
 )
 def test_unknown_extents_propagate_alone(x_shape, attrs, want):
-    x, weight, packed = (_core.TensorType(shape, "float32") for shape in (x_shape, (16, 8, 3, 3), (4, 3, 3, 8, 5)))
+    x, weight, packed = (abi.TensorType(shape, "float32") for shape in (x_shape, (16, 8, 3, 3), (4, 3, 3, 8, 5)))
     for op, second, extra in [("conv2d_bias_act", weight, {}), ("conv2d_packed", packed, {"out_channels": 16})]:
-        (y,) = _core.infer(OPS[op], [x, second], attrs | extra)
+        (y,) = abi.infer(OPS[op], [x, second], attrs | extra)
         assert y.shape[: y.rank] == want

@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.einsum import EMPTY, NOTATION, WIDE_INTERMEDIATES, Problem, problems, published_problems, with_extents
-from lightop._einsum.draft import Draft
-from lightop._einsum.explain import flops
-from lightop._einsum.layout import ABILITIES, Layout, is_matrix_batch
-from lightop._einsum.plain import plain_product
-from lightop._einsum.planner import Plan, make_plan
-from lightop._einsum.steps import Copy
+from lightop._ops.einsum.draft import Draft
+from lightop._ops.einsum.layout import ABILITIES, Layout, is_matrix_batch
+from lightop._ops.einsum.plain import plain_product
+from lightop._ops.einsum.planner import Plan, make_plan
+from lightop._ops.einsum.steps import Copy
+from lightop._tools.explain_einsum import flops
 
 each_framework = pytest.mark.parametrize("abilities", ABILITIES.values(), ids=ABILITIES)
 

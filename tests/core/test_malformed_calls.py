@@ -8,7 +8,7 @@ import pytest
 
 import lightop
 from harness.drivers.c_driver import CContext
-from lightop import _core
+from lightop._core import abi
 from lightop._ops import OPS
 
 
@@ -17,16 +17,16 @@ class Layernorm:
 
     def __init__(self):
         self.memory = {"x": np.ones((2, 8), np.float32), "y": np.full((2, 8), 7, np.float32)}
-        self.x, self.y = (_core.TensorType((2, 8), "float32").view() for _ in range(2))
+        self.x, self.y = (abi.TensorType((2, 8), "float32").view() for _ in range(2))
         for view, array in zip((self.x, self.y), self.memory.values(), strict=True):
             view.data, view.strides[:2] = array.ctypes.data, (8, 1)
-        self.call = _core.make_call(OPS["layernorm"], [self.x], [self.y], {"eps": 1.0})
+        self.call = abi.make_call(OPS["layernorm"], [self.x], [self.y], {"eps": 1.0})
         self.attr = self.call.attrs[0].contents
         self.workspace = np.zeros(4096, np.uint8)
         self.context = CContext(workspace=self.workspace.ctypes.data, workspace_size=self.workspace.size)
 
     def run(self):
-        _core.check(_core.library().lightop_run(byref(self.call), byref(self.context)))
+        abi.check(abi.library().lightop_run(byref(self.call), byref(self.context)))
 
 
 def test_the_unspoilt_call_runs():
@@ -36,7 +36,7 @@ def test_the_unspoilt_call_runs():
 
 
 def extents(*values):
-    return (ctypes.c_int64 * _core.MAX_RANK)(*values)
+    return (ctypes.c_int64 * abi.MAX_RANK)(*values)
 
 
 @pytest.mark.parametrize(
@@ -79,17 +79,17 @@ def test_refusals(part, field, value, error, message):
 
 
 def test_null_pointers_are_refused():
-    core, call = _core.library(), Layernorm().call
+    core, call = abi.library(), Layernorm().call
     assert core.lightop_run(None, None) == core.lightop_infer(None) == 1
     assert core.lightop_workspace_size(byref(call), None, None) == core.lightop_tell(byref(call), 0, None) == 1
 
 
 def test_unknown_extents_propagate_and_their_checks_wait():
     def infer(x, residual):
-        outputs = [_core.CTensor() for _ in range(3)]
-        inputs = [_core.TensorType(x, "float16").view(), _core.TensorType(residual, "float32").view()]
-        call = _core.make_call(OPS["ln_add_dropout"], inputs, outputs, {"p": 0.1, "for_backward": True})
-        _core.check(_core.library().lightop_infer(byref(call)))
+        outputs = [abi.CTensor() for _ in range(3)]
+        inputs = [abi.TensorType(x, "float16").view(), abi.TensorType(residual, "float32").view()]
+        call = abi.make_call(OPS["ln_add_dropout"], inputs, outputs, {"p": 0.1, "for_backward": True})
+        abi.check(abi.library().lightop_infer(byref(call)))
         return [output.shape[: output.rank] for output in outputs]
 
     assert infer((None, 3, None), (None, None, 8)) == [[-1, 3, 8], [-1, 3, 8], [-1, 3, 2]]
@@ -98,11 +98,11 @@ def test_unknown_extents_propagate_and_their_checks_wait():
 
 
 def test_the_core_and_the_package_are_one_version():
-    assert _core.library().lightop_version().decode() == lightop.__version__
+    assert abi.library().lightop_version().decode() == lightop.__version__
 
 
 def test_a_cuda_call_says_how_to_mend_what_it_lacks():
-    core, call = _core.library(), Layernorm()
+    core, call = abi.library(), Layernorm()
     call.context.device, call.context.device_index = 1, 63
     message = (
         "driver|selecting the device" if core.lightop_cuda_archs() else "no CUDA kernels.*LIGHTOP_CUDA_ARCHS=90 pip"

@@ -1,6 +1,7 @@
 import pytest
 
-from lightop import _core, teller
+from lightop import teller
+from lightop._core import abi
 
 
 @pytest.mark.parametrize("ask", [teller.layernorm, teller.rmsnorm])
@@ -35,7 +36,7 @@ def test_it_declines_with_a_reason(change, reason):
 
 @pytest.mark.parametrize("device", ["cuda", "cuda:1", "gpu", "Place(gpu:0)"])
 def test_it_declines_a_back_end_that_was_not_built(device):
-    built = bool(_core.library().lightop_cuda_archs())
+    built = bool(abi.library().lightop_cuda_archs())
     verdict = teller.rmsnorm((2, 8), dtype="float16", device=device)
     assert verdict.supported == built
     assert ("LIGHTOP_CUDA_ARCHS" in verdict.reason) != built

@@ -7,7 +7,7 @@ import numpy as np
 import oneflow as flow
 
 import lightop.oneflow as ops
-from lightop.oneflow.functional import _attention
+from lightop._ops.attention import ops as _attention
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from harness.arrays import Array

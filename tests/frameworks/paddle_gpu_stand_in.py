@@ -13,9 +13,9 @@ import numpy as np
 import paddle
 from paddle.nn import functional as F
 
-from lightop import _core
-from lightop._adapter_build import find_compiler, package_folder
-from lightop._adapter_build.recipes import paddle_recipe
+from lightop._builder.adapter import find_compiler, package_folder
+from lightop._builder.adapter.recipes import paddle_recipe
+from lightop._core import abi
 
 # Each pass of the stand-in, the dtype that the fused ops should get, and the spacing of its numbers.
 PRECISIONS = [
@@ -28,7 +28,7 @@ ROUNDINGS = 7  # of the input, and of each convolution's weight and result
 
 def load_stand_in(folder):
     recipe, library = paddle_recipe(package_folder("paddle")), folder / "stand_in.so"
-    flags = [*recipe.flags, f"-I{_core.LIBRARY_FOLDER}", *(f"-isystem{path}" for path in recipe.include_folders)]
+    flags = [*recipe.flags, f"-I{abi.LIBRARY_FOLDER}", *(f"-isystem{path}" for path in recipe.include_folders)]
     links = [flag for path in recipe.libraries for flag in (f"-L{path.parent}", f"-l:{path.name}")]
     source = Path(__file__).with_suffix(".cpp")
     subprocess.run([*find_compiler(), "-shared", "-fPIC", *flags, source, "-o", library, *links], check=True)

@@ -5,8 +5,8 @@ import oneflow as flow
 import pytest
 
 import lightop.oneflow as ops
-from lightop.oneflow._views import viewable
-from lightop.oneflow.functional import _attention
+from lightop._ops.attention import ops as _attention
+from lightop.oneflow._backend.views import viewable
 
 
 def einsum(equation):

@@ -6,7 +6,7 @@ import pytest
 from paddle.static import InputSpec
 
 import lightop.paddle as ops
-from lightop.paddle.functional import _attention
+from lightop._ops.attention import ops as _attention
 
 
 @pytest.mark.usefixtures("seeded_paddle_on_cpu")

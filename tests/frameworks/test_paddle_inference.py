@@ -28,7 +28,7 @@ from harness.paddle_inference import (
     random,
 )
 from lightop import teller
-from lightop._cli import main as command_line
+from lightop._tools.cli import main as command_line
 
 ROOT = Path(__file__).parents[2]
 BENCHMARK = runpy.run_path(str(ROOT / "benchmarks" / "paddle_models.py"))

@@ -18,7 +18,7 @@ import lightop.paddle as ops
 from harness import blocks
 from harness.blocks import assert_close, counted_ops, random_tensor, twins
 from harness.pickles import through_pickle
-from lightop import _source_digest
+from lightop._fuse import source_digest
 
 pytestmark = pytest.mark.usefixtures("seeded_paddle_on_cpu")
 SOURCE, TARGET = (3, 7, 16), (3, 5, 16)
@@ -233,7 +233,7 @@ def test_unknown_code_and_other_dropouts_are_left(monkeypatch, capsys):
     layer.dropout1 = nn.Dropout(0.1, mode="downscale_in_infer")
     assert type(ops.optimize(layer, verbose=True)) is nn.TransformerEncoderLayer
     assert "left: its dropout1 is a Dropout" in capsys.readouterr().out
-    monkeypatch.setattr(_source_digest, "source_digest", lambda *functions: "another")
+    monkeypatch.setattr(source_digest, "source_digest", lambda *functions: "another")
     assert type(ops.optimize(nn.MultiHeadAttention(16, 2), verbose=True)) is nn.MultiHeadAttention
     assert "does not know this version" in capsys.readouterr().out
 

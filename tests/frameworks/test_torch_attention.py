@@ -10,9 +10,9 @@ from transformers import T5Config
 from transformers.models.t5.modeling_t5 import T5Attention
 
 import lightop.torch as ops
-from lightop import _core
-from lightop._ops import OPS, attention
-from lightop.torch.functional import _attention
+from lightop._core import abi
+from lightop._ops import OPS
+from lightop._ops.attention import ops as attention
 
 
 def leaves(device, dtype, *shapes):
@@ -57,7 +57,7 @@ def test_one_compiled_graph_serves_every_length(monkeypatch, device, packed, com
         return ops.attention(x, memory, memory, **options)
 
     if composed:
-        monkeypatch.setattr(_attention, "_ask_teller", lambda *problem: False)
+        monkeypatch.setattr(attention, "_ask_teller", lambda *problem: False)
     torch.compiler.reset()
     compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
     for index, (batch, queries, keys) in enumerate([(3, 5, 7), (4, 11, 6)]):
@@ -186,19 +186,19 @@ def test_backward_keeps_nothing_of_the_scores_size(device):
 @pytest.mark.parametrize("name", ["attention_bshd", "attention_bshd_backward"])
 def test_the_workspace_is_linear_in_the_length_with_a_relative_bias(device, name):
     def workspace_bytes(length):
-        op, operand = OPS[name], _core.TensorType((2, length, 8, 64), "bfloat16")
+        op, operand = OPS[name], abi.TensorType((2, length, 8, 64), "bfloat16")
         types = dict.fromkeys(("q", "k", "v", "y", "grad_y"), operand)
-        types["relative_bias"] = _core.TensorType((8, 2 * length - 1), "float32")
-        types["stats"] = _core.TensorType((2, 8, length, 2), "float32")
+        types["relative_bias"] = abi.TensorType((8, 2 * length - 1), "float32")
+        types["stats"] = abi.TensorType((2, 8, length, 2), "float32")
         inputs = [types[t.name].view() if t.name in types else None for t in op.inputs]
         for view in filter(None, inputs):
             view.strides[: view.rank] = torch.empty(view.shape[: view.rank], device="meta").stride()
         wanted = {f"grad_{n}_dtype": types[n].dtype for n in ("q", "k", "v", "relative_bias")}
         attrs = {"p": 0.1} | ({"for_backward": True} if op.backward else wanted)
-        call, needed = _core.make_call(op, inputs, [_core.CTensor() for _ in op.outputs], attrs), ctypes.c_size_t()
-        context, core = _core.CContext(device=_core.DEVICES.index(device)), _core.library()
-        _core.check(core.lightop_infer(ctypes.byref(call)))
-        _core.check(core.lightop_workspace_size(ctypes.byref(call), ctypes.byref(context), ctypes.byref(needed)))
+        call, needed = abi.make_call(op, inputs, [abi.CTensor() for _ in op.outputs], attrs), ctypes.c_size_t()
+        context, core = abi.CContext(device=abi.DEVICES.index(device)), abi.library()
+        abi.check(core.lightop_infer(ctypes.byref(call)))
+        abi.check(core.lightop_workspace_size(ctypes.byref(call), ctypes.byref(context), ctypes.byref(needed)))
         return needed.value
 
     assert workspace_bytes(65536) <= 8.1 * workspace_bytes(8192)

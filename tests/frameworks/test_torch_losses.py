@@ -16,7 +16,7 @@ import lightop.torch as ops
 from harness import drivers
 from harness.ragged import LOSS_FUNCTIONS, assert_agrees, assert_same, loss_and_gradient, ragged_batch
 from harness.specs.losses import REDUCTIONS
-from lightop._ops import losses
+from lightop._ops.lattice import ops as losses
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "recogniser.py"
 each_loss = pytest.mark.parametrize("name", LOSS_FUNCTIONS)

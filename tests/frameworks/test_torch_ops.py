@@ -11,10 +11,13 @@ import torch.utils.checkpoint
 import lightop.torch as ops
 from harness import drivers
 from harness.specs import SPECS, row_norm
-from lightop._bench.host import Composed
-from lightop._bench.torch_host import TorchHost
-from lightop._bench.workloads import WORKLOADS
-from lightop._ops import FORWARD_OPS, attention, losses, permute
+from lightop._ops import FORWARD_OPS
+from lightop._ops.attention import ops as attention
+from lightop._ops.lattice import ops as losses
+from lightop._ops.permute import ops as permute
+from lightop._tools.bench.host import Composed
+from lightop._tools.bench.torch_host import TorchHost
+from lightop._tools.bench.workloads import WORKLOADS
 
 each_op = pytest.mark.parametrize("spec", SPECS.values(), ids=str)
 

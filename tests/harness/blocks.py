@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import gc
-import importlib
 import types
 
 import numpy as np
@@ -107,13 +106,14 @@ def counted_ops(api):
     """Counts the lightop ops that are called, or added to a graph."""
     counts = collections.Counter()
 
+    uncounted = api._backend.call
+
     def call(op, *arguments):
         counts[op.removesuffix("_eval")] += 1
-        return api._backend.call(op, *arguments)
+        return uncounted(op, *arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        for family in ("attention", "channel_norm", "elementwise", "row_norm"):
-            patch.setattr(importlib.import_module(f"{api.__name__}.functional._{family}"), "call", call)
+        patch.setattr(api._backend, "call", call)
         yield counts
 
 

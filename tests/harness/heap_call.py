@@ -6,9 +6,9 @@ from ctypes import POINTER, addressof, byref, c_int64, c_size_t, c_void_p, cast,
 
 import numpy as np
 
-from lightop import _core
-from lightop._core import CAttr, CCall, CTensor, CVerdict
-from lightop._ops.declaration import DTYPES, FLOATS
+from lightop._core import abi
+from lightop._core.abi import CAttr, CCall, CTensor, CVerdict
+from lightop._core.declaration import DTYPES, FLOATS
 
 from .drivers.c_driver import encode
 from .random_calls import HUGE, WILD_INTEGERS, WILD_REALS
@@ -93,29 +93,29 @@ class HeapCall:
 
     def view_of(self, described):
         view = self.place(CTensor(dtype=described.dtype, rank=len(described.shape)))
-        view.shape[:] = view.strides[:] = [2**63 - 1] * _core.MAX_RANK  # nothing past the rank may count
+        view.shape[:] = view.strides[:] = [2**63 - 1] * abi.MAX_RANK  # nothing past the rank may count
         view.shape[: view.rank], view.strides[: view.rank] = described.shape, random_strides(self.rng, described.shape)
         return view
 
     def tell(self, device):
         verdict = self.place(CVerdict())
-        assert _core.library().lightop_tell(byref(self.call), device, byref(verdict)) == 0
+        assert abi.library().lightop_tell(byref(self.call), device, byref(verdict)) == 0
         return verdict
 
     def infer(self):
-        return _core.library().lightop_infer(byref(self.call))
+        return abi.library().lightop_infer(byref(self.call))
 
     def size_workspace(self):
         needed = c_size_t()
-        status = _core.library().lightop_workspace_size(byref(self.call), byref(self.context), byref(needed))
+        status = abi.library().lightop_workspace_size(byref(self.call), byref(self.context), byref(needed))
         self.context.workspace_size = needed.value
         return status
 
     def run(self):
-        return _core.library().lightop_run(byref(self.call), byref(self.context))
+        return abi.library().lightop_run(byref(self.call), byref(self.context))
 
     def error(self):
-        return _core.library().lightop_last_error().decode(errors="replace")
+        return abi.library().lightop_last_error().decode(errors="replace")
 
     def present(self):
         return [view for view in self.inputs + self.outputs if view and view.dtype]

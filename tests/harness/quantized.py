@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightop._experts.layout import packed_scales, packed_weight
-from lightop._ops.declaration import DTYPES
-from lightop._ops.quant_gemm import STEP_DEPTH
+from lightop._core.declaration import DTYPES
+from lightop._ops.quant_gemm.checkpoints.layout import packed_scales, packed_weight
+from lightop._ops.quant_gemm.packed_format import STEP_DEPTH
 
 from .arrays import Array, round_to
 

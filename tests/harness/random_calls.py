@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from lightop._core.declaration import DTYPES, FLOATS, Op
 from lightop._ops import FORWARD_OPS
-from lightop._ops.declaration import DTYPES, FLOATS, Op
 
 FORWARD_OF = {op.name: forward for forward in FORWARD_OPS for op in (forward, forward.gradient) if op}
 

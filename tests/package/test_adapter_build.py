@@ -9,9 +9,9 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 from harness.file_modes import make_read_only, obey_file_modes
-from lightop import _adapter_build
-from lightop._adapter_build import AdapterBuild, BuildError
-from lightop._adapter_build.recipes import Recipe
+from lightop._builder import adapter
+from lightop._builder.adapter import AdapterBuild, BuildError
+from lightop._builder.adapter.recipes import Recipe
 
 
 @pytest.fixture
@@ -20,9 +20,9 @@ def source(tmp_path, monkeypatch):
     (folder / "csrc").mkdir(parents=True)
     path = folder / "csrc" / "adapter.cpp"
     path.write_text('#include "op_spec.h"\nextern "C" int op_count() { return lightop::kOpCount; }\n')
-    find = _adapter_build.package_folder
-    monkeypatch.setattr(_adapter_build, "package_folder", lambda name: folder if "tiny" in name else find(name))
-    monkeypatch.setitem(_adapter_build.RECIPES, "tiny", lambda root: Recipe("1.0", "", [], [], []))
+    find = adapter.package_folder
+    monkeypatch.setattr(adapter, "package_folder", lambda name: folder if "tiny" in name else find(name))
+    monkeypatch.setitem(adapter.RECIPES, "tiny", lambda root: Recipe("1.0", "", [], [], []))
     monkeypatch.setenv("LIGHTOP_CACHE_DIR", str(folder / "cache"))
     return path
 
@@ -44,7 +44,7 @@ def test_the_cache_follows_the_source_and_the_framework(source, monkeypatch):
     source.write_text("// changed")
     paths.add(AdapterBuild("tiny").path)
     for version, abi in [("1.1", ""), ("1.0", "another build")]:
-        monkeypatch.setitem(_adapter_build.RECIPES, "tiny", lambda root, v=version, a=abi: Recipe(v, a, [], [], []))
+        monkeypatch.setitem(adapter.RECIPES, "tiny", lambda root, v=version, a=abi: Recipe(v, a, [], [], []))
         paths.add(AdapterBuild("tiny").path)
     assert len(paths) == 4
 
@@ -90,7 +90,7 @@ def test_a_damaged_library_is_built_again(damage, source, capfd):
 
 def test_an_upgraded_framework_is_named_and_built_for(source, monkeypatch):
     old = build()
-    monkeypatch.setitem(_adapter_build.RECIPES, "tiny", lambda root: Recipe("1.1-rc1", "", [], [], []))
+    monkeypatch.setitem(adapter.RECIPES, "tiny", lambda root: Recipe("1.1-rc1", "", [], [], []))
     with monkeypatch.context() as patch:
         patch.setenv("CXX", "no-such-compiler")
         with pytest.raises(BuildError, match=r"adapter is for tiny 1\.0, not 1\.1-rc1\. lightop needs a C\+\+ comp"):

@@ -2,10 +2,10 @@
 
 import pytest
 
-from lightop._bench.runner import make_host
-from lightop._check import runner
-from lightop._check.cases import CASES
-from lightop._cli import main
+from lightop._tools.bench.runner import make_host
+from lightop._tools.check import runner
+from lightop._tools.check.cases import CASES
+from lightop._tools.cli import main
 
 
 @pytest.fixture

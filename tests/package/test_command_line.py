@@ -6,12 +6,13 @@ import sys
 import pytest
 
 import lightop
-from lightop import _info
-from lightop._bench import report, runner
-from lightop._bench.quantized import QUANTIZED
-from lightop._bench.workloads import WORKLOADS
-from lightop._cli import main, parse_shapes
-from lightop._ops import FORWARD_OPS, attention
+from lightop._ops import FORWARD_OPS
+from lightop._ops.attention import ops as attention
+from lightop._tools import info
+from lightop._tools.bench import report, runner
+from lightop._tools.bench.quantized import QUANTIZED
+from lightop._tools.bench.workloads import WORKLOADS
+from lightop._tools.cli import main, parse_shapes
 
 
 def run(*arguments, **environment):
@@ -40,7 +41,7 @@ def test_info_names_the_problem_and_the_cure(tmp_path):
 @pytest.mark.cpu
 def test_info_does_not_miss_a_compiler_once_the_adapters_are_built(eager_framework, monkeypatch, capsys):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setattr(_info, "FRAMEWORKS", [eager_framework.framework])
+    monkeypatch.setattr(info, "FRAMEWORKS", [eager_framework.framework])
     main(["info"])
     assert "not found, and not needed" in capsys.readouterr().out
 

@@ -7,7 +7,7 @@ import pkgutil
 from pathlib import Path
 
 from harness.pickles import ON_RECORD
-from lightop._codegen.adapter import torch_schema
+from lightop._builder.codegen.adapter import torch_schema
 from lightop._ops import OPS
 
 RELEASED = Path(__file__).parents[1] / "stored" / "op_signatures.txt"

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness.file_modes import make_read_only, obey_file_modes
-from lightop._adapter_build import AdapterBuild
+from lightop._builder.adapter import AdapterBuild
 
 pytestmark = pytest.mark.cpu
 MAIN_JOB = Path(__file__).with_name("main_job.py")

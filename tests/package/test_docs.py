@@ -91,3 +91,14 @@ def test_the_readme_lists_every_page():
 )
 def test_generated_files_are_current(script, file):
     assert (ROOT / file).read_text() == runpy.run_path(str(ROOT / script))["contents"](), f"run {script}"
+
+
+def test_the_type_stubs_are_current():
+    for path, text in runpy.run_path(str(ROOT / "scripts/type_stubs.py"))["contents"]().items():
+        assert path.read_text() == text, "run make generate"
+
+
+def test_the_build_needs_the_standard_library_alone(tmp_path):
+    command = [sys.executable, "-S", "-m", "lightop._builder.codegen.core", tmp_path]
+    subprocess.run(command, cwd=ROOT / "python", check=True)
+    assert (tmp_path / "ops.cpp").exists()

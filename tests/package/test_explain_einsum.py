@@ -2,7 +2,7 @@
 
 import pytest
 
-from lightop._cli import main
+from lightop._tools.cli import main
 
 
 def explained(capsys, *arguments):

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from lightop._tune import choices, tuner
-from lightop._tune.convolution import Convolution, Problem, on_trial
-from lightop._tune.devices import DEVICES
+from lightop._tools.tune import choices, tuner
+from lightop._tools.tune.convolution import Convolution, Problem, on_trial
+from lightop._tools.tune.devices import DEVICES
 
 FIELDS = (
     "batch=2 height=9 width=11 in=24 out=40 out_height=5 out_width=6 kernel_h=3 kernel_w=3 stride_h=2 stride_w=2 "

@@ -9,8 +9,8 @@ import pytest
 
 from harness.heap_call import HeapCall
 from harness.random_calls import Described, Drawn
+from lightop._core.declaration import DTYPES
 from lightop._ops import OPS
-from lightop._ops.declaration import DTYPES
 
 pytestmark = pytest.mark.cpu
 FLOAT32 = DTYPES.index("float32")

@@ -6,14 +6,14 @@ import pytest
 
 from harness.heap_call import HeapCall
 from harness.random_calls import Drawer, spoil
-from lightop import _core
+from lightop._core import abi
 from lightop._ops import OPS
 
 pytestmark = [pytest.mark.cpu, pytest.mark.parametrize("op", OPS.values(), ids=OPS)]
 REFUSALS = (1, 2, 3)  # any status but the system's failure
 
 
-@_core.PARALLEL_FOR
+@abi.PARALLEL_FOR
 def backwards(_pool, count, task, closure):
     for index in reversed(range(count)):
         task(closure, index)

@@ -1,6 +1,7 @@
 """OneFlow's side of the fused blocks."""
 
-from ..._blocks.steps import FusedSteps
+from lightop._fuse.blocks.steps import FusedSteps
+
 from . import parts
 
 

@@ -1,4 +1,4 @@
-"""The kit of `lightop._blocks`: what OneFlow's layers are, and their options. In nn.Graph a part is a proxy."""
+"""The kit of `lightop._fuse.blocks`: what OneFlow's layers are, and their options. In nn.Graph a part is a proxy."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,13 +8,13 @@ import oneflow.nn.functional as F
 from oneflow.nn.graph import GraphModule
 from oneflow.nn.graph.proxy import ProxyModule
 
-from ..._layer_swap import HAS_CUDA_KERNELS
-from .. import functional as functional
-from .. import nn
-from .._backend import FLOAT32 as FLOAT32
-from .._backend import FLOATS, Tensor, is_tensor
-from .._backend import cast as cast
-from .._layer_bases import BatchNorm2dBase, GroupNormBase
+from lightop._fuse.swap import HAS_CUDA_KERNELS
+from lightop.oneflow import functional as functional
+from lightop.oneflow import nn
+from lightop.oneflow._backend.calls import FLOAT32 as FLOAT32
+from lightop.oneflow._backend.calls import FLOATS, Tensor, is_tensor
+from lightop.oneflow._backend.calls import cast as cast
+from lightop.oneflow._backend.layer_bases import BatchNorm2dBase, GroupNormBase
 
 Sequential = flow.nn.Sequential
 group_norm_options = GroupNormBase.norm_arguments

@@ -6,10 +6,11 @@ from typing import Any
 import paddle
 import paddle.nn.functional as F
 
-from .. import functional
-from .._backend import Tensor, autocast_operand_dtype, wants_gradient
-from .._tracing import device
-from ..functional._attention import fusing_pays
+from lightop._ops.attention.ops import fusing_pays
+from lightop.paddle import functional
+from lightop.paddle._backend.calls import Tensor, autocast_operand_dtype, wants_gradient
+from lightop.paddle._backend.tracing import device
+
 from .payoff import has_kernels, pays
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None, float, bool], Tensor]

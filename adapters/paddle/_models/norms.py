@@ -5,9 +5,10 @@
 
 import paddle
 
-from ..._layer_swap import Swap, become, qualified_name, stand_in
-from .. import nn
-from .._backend import Tensor
+from lightop._fuse.swap import Swap, become, qualified_name, stand_in
+from lightop.paddle import nn
+from lightop.paddle._backend.calls import Tensor
+
 from .payoff import has_kernels, pays
 
 

@@ -1,4 +1,4 @@
-"""The kit of `lightop._blocks`: what Paddle's layers are, and their options."""
+"""The kit of `lightop._fuse.blocks`: what Paddle's layers are, and their options."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,12 +7,13 @@ import paddle
 import paddle.nn.functional as F
 from paddle.base.dygraph.base import in_to_static_mode
 
-from .. import functional as functional
-from .. import nn
-from .._backend import FLOAT32 as FLOAT32
-from .._backend import Tensor
-from .._backend import cast as cast
-from .._layer_bases import BatchNorm2dBase, GroupNormBase
+from lightop.paddle import functional as functional
+from lightop.paddle import nn
+from lightop.paddle._backend.calls import FLOAT32 as FLOAT32
+from lightop.paddle._backend.calls import Tensor
+from lightop.paddle._backend.calls import cast as cast
+from lightop.paddle._backend.layer_bases import BatchNorm2dBase, GroupNormBase
+
 from . import norms
 from .payoff import has_kernels as has_kernels
 from .payoff import pays as pays

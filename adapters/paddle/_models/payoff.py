@@ -7,8 +7,8 @@ from typing import Any
 
 import paddle
 
-from ..._layer_swap import HAS_CUDA_KERNELS
-from .._backend import FLOAT32, FLOATS, Tensor, is_tensor
+from lightop._fuse.swap import HAS_CUDA_KERNELS
+from lightop.paddle._backend.calls import FLOAT32, FLOATS, Tensor, is_tensor
 
 # The fewest float32 elements that pay on the CPU, in training and evaluation. See benchmarks/optimize_cpu.py.
 _SMALLEST = {

@@ -7,7 +7,8 @@ import paddle
 from paddle.base.dygraph.base import in_to_static_mode, to_static_mode_guard
 from paddle.jit.dy2static.parameter_recorder import _global_parameter_recorder
 
-from ..._blocks.steps import FusedSteps
+from lightop._fuse.blocks.steps import FusedSteps
+
 from . import parts
 
 

@@ -5,10 +5,11 @@ from typing import Any
 import paddle
 from paddle.nn.layer.transformer import _convert_attention_mask
 
-from ..._blocks.classes import objection_to
-from ..._layer_swap import Swap, become, qualified_name
-from ..._source_digest import objection_to_code
-from .._backend import Tensor
+from lightop._fuse.blocks.classes import objection_to
+from lightop._fuse.source_digest import objection_to_code
+from lightop._fuse.swap import Swap, become, qualified_name
+from lightop.paddle._backend.calls import Tensor
+
 from . import parts
 from .attention import faster_attention
 from .payoff import pays

@@ -6,7 +6,8 @@ Pickled models name the fused classes, so those keep their files and names.
 import importlib
 import sys
 
-from ..._layer_swap import Swap
+from lightop._fuse.swap import Swap
+
 from .common.rule import SWAPS
 
 # By the module that defines the stock classes.

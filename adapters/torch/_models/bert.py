@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from transformers.models.bert import modeling_bert as stock
 
-from .. import functional
+from lightop.torch import functional
+
 from .common.parts import DROPOUT, LAYER_NORM, add_and_normalise, drop_rate, has_kernels, objection_to, split_bias
 from .common.rule import rule
 from .common.transformers_parts import GELU, approximation_of

@@ -15,7 +15,8 @@ from diffusers.models.unets.unet_spatio_temporal_condition import UNetSpatioTemp
 from torch import Tensor
 from torch.nn import Module
 
-from ..._layer_swap import Swap, become, qualified_name
+from lightop._fuse.swap import Swap, become, qualified_name
+
 from .common.channels_last import store_weights_channels_last
 from .common.rule import SWAPS, objection_to_code
 

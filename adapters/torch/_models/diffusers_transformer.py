@@ -7,7 +7,8 @@ from diffusers.models import activations, attention
 from diffusers.models.transformers import transformer_2d, transformer_temporal
 from torch import Tensor
 
-from .. import functional
+from lightop.torch import functional
+
 from .common.images import has_rows, project_rows
 from .common.parts import LAYER_NORM, add_and_normalise, has_kernels, is_plain, objection_to
 from .common.rule import rule

@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor
 from transformers.models.gpt2 import modeling_gpt2 as stock
 
-from .. import functional
+from lightop.torch import functional
+
 from .common.parts import (
     DROPOUT,
     LAYER_NORM,

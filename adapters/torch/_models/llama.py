@@ -9,7 +9,8 @@ from transformers.models.mistral import modeling_mistral as mistral
 from transformers.models.qwen2 import modeling_qwen2 as qwen2
 from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
-from .. import functional
+from lightop.torch import functional
+
 from .common.parts import has_kernels, objection_to
 from .common.rule import rule, with_stock_classes
 from .common.transformers_parts import SILU, RMSNorm, add_and_rms_normalise

@@ -7,8 +7,9 @@ from torch import Tensor
 from transformers.models.mt5 import modeling_mt5 as mt5
 from transformers.models.t5 import modeling_t5 as t5
 
-from ..._layer_swap import Swap, qualified_name
-from .. import functional
+from lightop._fuse.swap import Swap, qualified_name
+from lightop.torch import functional
+
 from .common.parts import DROPOUT, add_residual, drop_rate, has_kernels, is_plain, objection_to
 from .common.rule import SWAPS, objection_to_code, rule, with_stock_classes
 from .common.transformers_parts import GELU, RMSNorm, add_and_rms_normalise, approximation_of

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import EncoderDecoderCache
 
-from .. import functional
+from lightop.torch import functional
+
 from .common.support import has_fast_attention
 
 

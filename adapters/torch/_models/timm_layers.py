@@ -6,7 +6,8 @@ import torch
 from timm.layers import drop, mlp
 from torch import Tensor
 
-from .. import functional
+from lightop.torch import functional
+
 from .common.parts import has_kernels, linear_and_gelu, objection_to
 from .common.rule import rule
 

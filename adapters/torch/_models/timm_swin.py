@@ -8,8 +8,9 @@ from timm.models import swin_transformer as swin
 from torch import Tensor
 from torch.nn.functional import embedding, linear, pad
 
-from .. import functional
-from .._backend import autocast_operand_dtype
+from lightop.torch import functional
+from lightop.torch._backend.calls import autocast_operand_dtype
+
 from .common.parts import DROPOUT, LAYER_NORM, add_and_normalise, drop_rate, has_kernels, is_plain, objection_to
 from .common.rule import rule
 from .common.support import has_fast_attention

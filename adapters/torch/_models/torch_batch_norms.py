@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .. import functional
-from .._layer_bases import BatchNorm2dBase
+from lightop.torch import functional
+from lightop.torch._backend.layer_bases import BatchNorm2dBase
+
 from .common.parts import has_kernels, is_plain
 from .common.rule import replaces
 

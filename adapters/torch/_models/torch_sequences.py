@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import functional
-from .._layer_bases import RMSNormBase
+from lightop.torch import functional
+from lightop.torch._backend.layer_bases import RMSNormBase
+
 from .common.parts import DROPOUT, GROUP_NORM, LAYER_NORM, RMS_NORM, drop_rate, has_kernels, is_plain, linear_and_gelu
 from .common.rule import rule
 from .torch_batch_norms import ACTIVATION, BATCH_NORM, batch_norm

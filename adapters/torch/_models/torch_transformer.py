@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import functional
+from lightop.torch import functional
+
 from .common.parts import (
     DROPOUT,
     LAYER_NORM,

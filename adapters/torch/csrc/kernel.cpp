@@ -151,7 +151,7 @@ struct Boxed final : c10::OperatorKernel {
 auto* const handles = new std::optional<c10::OperatorHandle>[2][kOpCount];
 
 void register_operators(torch::Library& library, bool on_shard) {
-  library.set_python_module("lightop.torch._fake");
+  library.set_python_module("lightop.torch._backend.fake");
   for (size_t i = 0; i < kOpCount; ++i) {
     const Operator target{i, on_shard};
     const OpSpec& op = target.spec();

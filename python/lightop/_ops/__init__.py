@@ -1,9 +1,57 @@
-"""Every operator's declaration. This package needs only the standard library: the build runs it."""
+"""The ops, a package for each family. This module finds them, so a new one needs no entry in any list.
 
-from . import attention, channel_norm, conv, elementwise, losses, permute, quant_gemm, row_norm, softmax
-from .declaration import Op
+Any file of a family may have `OPS`, its declarations, and `__all__`, its public functions and layers. The build
+imports each of those files, so they import only the standard library and lightop at their top.
+"""
 
-_FAMILIES = (row_norm, elementwise, softmax, channel_norm, conv, quant_gemm, losses, permute, attention)
-FORWARD_OPS: tuple[Op, ...] = tuple(op for family in _FAMILIES for op in family.OPS)
+import importlib
+import pkgutil
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from lightop._core.backend import Backend
+from lightop._core.declaration import Op
+from lightop._core.layers import Layer, bind
+
+_FAMILIES = [family.name for family in pkgutil.iter_modules(__path__) if family.ispkg]
+MODULES: tuple[ModuleType, ...] = tuple(
+    importlib.import_module(f"{__name__}.{family}.{file.name}")
+    for family in _FAMILIES
+    for file in pkgutil.iter_modules([str(Path(__file__).with_name(family))])
+    if not file.ispkg
+)
+
+FORWARD_OPS: tuple[Op, ...] = tuple(op for module in MODULES for op in getattr(module, "OPS", ()))
 OPS: dict[str, Op] = {op.name: op for forward in FORWARD_OPS for op in (forward, forward.gradient) if op}
 MUTABLE_INPUTS = {name: tuple(i for i, tensor in enumerate(op.inputs) if tensor.mutable) for name, op in OPS.items()}
+# The folder that an op is declared in, which is also that of its kernels.
+FAMILY_OF = {
+    op.name: module.__name__.split(".")[-2]
+    for module in MODULES
+    for forward in getattr(module, "OPS", ())
+    for op in (forward, forward.gradient)
+    if op
+}
+
+# In the order of their definitions. Layers, and whatever else a layers.py exports, are each framework's `nn`.
+_PUBLIC = {
+    name: value for module in MODULES for name, value in vars(module).items() if name in getattr(module, "__all__", ())
+}
+LAYERS = {
+    name: value
+    for name, value in _PUBLIC.items()
+    if value.__module__.endswith(".layers") or (isinstance(value, type) and issubclass(value, Layer))
+}
+FUNCTIONS = {name: value for name, value in _PUBLIC.items() if name not in LAYERS}
+
+
+def exports(public: dict[str, Any], backend: Backend, module: str) -> dict[str, Any]:
+    """The contents of a framework's `functional` or `nn`. A class that declares `_backend` gets that framework's."""
+
+    def exported(value: Any) -> Any:
+        bases = getattr(value, "__mro__", ())
+        is_bound = any("_backend" in getattr(base, "__annotations__", ()) for base in bases)
+        return bind(value, backend, module) if is_bound else value
+
+    return {"__all__": sorted(public)} | {name: exported(value) for name, value in public.items()}

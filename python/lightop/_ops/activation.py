@@ -1,6 +1,7 @@
 """The activations that an op can be asked to apply. common_kernels/runtime/activation.h computes them."""
 
-from .declaration import Attr, Check
+from lightop._core.arguments import choose
+from lightop._core.declaration import Attr, Check
 
 # In the order of lightop.h, so that a name's index is its value there.
 ACTIVATIONS = (
@@ -27,3 +28,16 @@ ACT_CHECKS = (
         ACT_PARAM,
     ),
 )
+
+
+_ACTIVATION_CODES = {name: code for code, name in enumerate(ACTIVATIONS)}
+
+
+def activation_arguments(op: str, act: str, act_param: float | None) -> tuple[int, float]:
+    code = choose(op, "act", act, _ACTIVATION_CODES)
+    if act not in PARAMETER_DEFAULTS and act_param is not None:
+        raise ValueError(f"lightop.{op}: act_param must be None for {act}, which has no parameter, got {act_param}")
+    parameter = PARAMETER_DEFAULTS.get(act, 0.0) if act_param is None else act_param
+    if parameter is None:
+        raise ValueError(f"lightop.{op}: act_param must be a number for {act}, got None")
+    return code, parameter

@@ -18,7 +18,7 @@ from harness.checkpoints import Experts
 from harness.ragged import ragged_batch
 from harness.specs import SPECS, attention, conv
 from harness.specs.losses import REDUCTIONS
-from lightop.torch.functional import _attention
+from lightop._ops.attention import ops as _attention
 
 LOCAL = drivers.make(drivers.Key("torch", "eager", "cpu"))
 SHAPE = (5, 7, 12)  # odd extents, so the shards are uneven

@@ -6,10 +6,10 @@ from ctypes import byref, c_size_t
 
 import numpy as np
 
-from lightop import _core
-from lightop._core import CContext
+from lightop._core import abi
+from lightop._core.abi import CContext
+from lightop._core.declaration import DTYPES, FOR_BACKWARD
 from lightop._ops import OPS
-from lightop._ops.declaration import DTYPES, FOR_BACKWARD
 
 from ..arrays import Array
 from ..cases import Result
@@ -21,10 +21,10 @@ POISON = 0xFF  # NaN in every float format
 
 def emulated_cards():
     """By device index; see tests/emulator/runtime.cpp."""
-    return ("small_gfx906",) if _core.is_hip() else ("tiny_ampere", "small_hopper", "h100")
+    return ("small_gfx906",) if abi.is_hip() else ("tiny_ampere", "small_hopper", "h100")
 
 
-@_core.PARALLEL_FOR
+@abi.PARALLEL_FOR
 def backwards_on_three_threads(_pool, count, task, closure):
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda index: task(closure, index), reversed(range(count))))
@@ -106,43 +106,41 @@ class CDriver(Driver):
 
     @classmethod
     def devices(cls):
-        usable = _core.library().lightop_check_cuda_device(0) == 0 and importlib.util.find_spec("torch")
+        usable = abi.library().lightop_check_cuda_device(0) == 0 and importlib.util.find_spec("torch")
         return ["cpu", "cuda"] if usable else ["cpu"]
 
     @classmethod
     def modes(cls, device):
         if device == "cpu":
-            return _core.CPU_ISAS[1 : _core.library().lightop_cpu_isa() + 1]
+            return abi.CPU_ISAS[1 : abi.library().lightop_cpu_isa() + 1]
         return emulated_cards() if device == "emulated" else ("auto",)
 
     def context(self, **fields):
         if self.device == "emulated":
-            return CContext(
-                device=_core.DEVICES.index("cuda"), device_index=emulated_cards().index(self.mode), **fields
-            )
-        return CContext(device=_core.DEVICES.index(self.device), cpu_isa=_core.CPU_ISAS.index(self.mode), **fields)
+            return CContext(device=abi.DEVICES.index("cuda"), device_index=emulated_cards().index(self.mode), **fields)
+        return CContext(device=abi.DEVICES.index(self.device), cpu_isa=abi.CPU_ISAS.index(self.mode), **fields)
 
     def upload(self, array):
         stored, steps = array.storage()
         encoded = encode(stored, array.dtype)
         view = viewed(encoded, steps)
         buffer = Buffer(self.device, encoded)
-        tensor = _core.TensorType(array.shape, array.dtype).view()
+        tensor = abi.TensorType(array.shape, array.dtype).view()
         tensor.data = buffer.address + view.ctypes.data - encoded.ctypes.data
         tensor.strides[: view.ndim] = [stride // view.itemsize for stride in view.strides]
         return tensor, buffer
 
     def call(self, op, arrays, attrs, misalign_outputs=False, **context_fields):
         """Runs one declared op. Returns, by name, the outputs that it produces and the inputs that it updates."""
-        core = _core.library()
+        core = abi.library()
         uploaded = {name: self.upload(array) for name, array in arrays.items() if array is not None}
-        outputs = {output.name: _core.CTensor() for output in op.outputs}
+        outputs = {output.name: abi.CTensor() for output in op.outputs}
         inputs = [uploaded[t.name][0] if t.name in uploaded else None for t in op.inputs]
-        call = _core.make_call(op, inputs, list(outputs.values()), attrs)
-        _core.check(core.lightop_infer(byref(call)))
+        call = abi.make_call(op, inputs, list(outputs.values()), attrs)
+        abi.check(core.lightop_infer(byref(call)))
 
         context, needed = self.context(**context_fields), c_size_t()
-        _core.check(core.lightop_workspace_size(byref(call), byref(context), byref(needed)))
+        abi.check(core.lightop_workspace_size(byref(call), byref(context), byref(needed)))
         if self.poisons_workspace:
             workspace = Buffer(self.device, np.full(needed.value, POISON, np.uint8), GUARD_BYTES, shift=1)
         else:
@@ -156,7 +154,7 @@ class CDriver(Driver):
                 blank = encode(np.full(tensor.shape[: tensor.rank], unwritten), dtype)
                 buffers[name] = Buffer(self.device, blank, GUARD_BYTES, blank.itemsize * misalign_outputs)
                 tensor.data = buffers[name].address
-        _core.check(core.lightop_run(byref(call), byref(context)))
+        abi.check(core.lightop_run(byref(call), byref(context)))
 
         workspace.read()
         mutable = {tensor.name for tensor in op.inputs if tensor.mutable}

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ... import functional
+from lightop.torch import functional
+
 from .few_pixels import convolve_few_pixels, has_few_pixels
 from .parts import add_residual, is_plain
 

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ... import functional, nn
-from .. import torch_norms
+from lightop.torch import functional, nn
+from lightop.torch._models import torch_norms
+
 from .support import has_kernels as has_kernels
 
 DROPOUT = (torch.nn.Dropout,)

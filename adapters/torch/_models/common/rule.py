@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from ...._layer_swap import Swap, become, qualified_name
-from ...._source_digest import objection_to_code
+from lightop._fuse.source_digest import objection_to_code
+from lightop._fuse.swap import Swap, become, qualified_name
 
 Fused = TypeVar("Fused", bound=type)
 

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from ...._layer_swap import HAS_CUDA_KERNELS
-from ..._backend import FLOATS, autocast_operand_dtype
-from ...functional._attention import fusing_pays
+from lightop._fuse.swap import HAS_CUDA_KERNELS
+from lightop._ops.attention.ops import fusing_pays
+from lightop.torch._backend.calls import FLOATS, autocast_operand_dtype
 
 
 def has_kernels(x: Tensor) -> bool:

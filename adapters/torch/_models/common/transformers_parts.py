@@ -7,7 +7,8 @@ from torch import Tensor
 from transformers import activations
 from transformers.pytorch_utils import Conv1D
 
-from ... import functional
+from lightop.torch import functional
+
 from .parts import has_kernels, is_plain
 
 GELU = (torch.nn.GELU, activations.GELUActivation, activations.NewGELUActivation, activations.GELUTanh)

@@ -1,1 +1,0 @@
-"""C++ that all three adapters compile in."""

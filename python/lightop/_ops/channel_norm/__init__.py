@@ -1,0 +1,1 @@
+"""Group norm and batch norm: docs/operators.md#group-norm-and-batch-norm"""

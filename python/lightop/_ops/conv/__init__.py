@@ -1,0 +1,1 @@
+"""Convolution: docs/operators.md#convolution"""

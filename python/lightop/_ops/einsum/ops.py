@@ -1,0 +1,36 @@
+"""einsum. `planner` plans it, and the backend's `einsum_steps` runs the plan."""
+
+from collections.abc import Sequence
+
+from lightop._core.arguments import type_error
+from lightop._core.backend import Tensor, backend_of
+from lightop._ops.autocast import as_matmul_operands
+
+__all__ = ["einsum"]
+
+
+def einsum(equation: str, *operands: Tensor) -> Tensor:
+    """Sums products of the operands' elements over the axes that `equation` leaves out of the result.
+
+    The notation is NumPy's, and an ellipsis that the result lacks is summed. The result may be a view of an operand,
+    and on PyTorch it may be strided.
+    """
+    if not isinstance(equation, str):
+        raise type_error("einsum", "equation", "a string", equation)
+    if not operands:
+        raise ValueError("lightop.einsum: there must be at least one operand")
+    backend = backend_of(operands[0])
+    for index, operand in enumerate(operands):
+        if not backend.is_tensor(operand):
+            raise type_error("einsum", f"operand {index}", "a tensor", operand)
+    return backend.einsum_steps.evaluate(equation, _of_one_dtype(operands) if len(operands) > 1 else operands)
+
+
+def _of_one_dtype(operands: Sequence[Tensor]) -> Sequence[Tensor]:
+    # Casting first halves the copies, and gives one dtype whichever steps the plan has.
+    operands = as_matmul_operands(operands)
+    dtype = operands[0].dtype
+    for index, operand in enumerate(operands):
+        if operand.dtype != dtype:
+            raise ValueError(f"lightop.einsum: operand 0 is {dtype} and operand {index} is {operand.dtype}; cast one")
+    return operands

@@ -1,0 +1,1 @@
+"""Elementwise: docs/operators.md#shared-keywords"""

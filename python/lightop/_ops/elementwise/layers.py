@@ -1,0 +1,95 @@
+"""The elementwise ops as layers. None has parameters: a bias belongs to the layer before, and is passed in."""
+
+from __future__ import annotations
+
+from lightop._core.backend import Tensor
+from lightop._core.layers import Layer
+from lightop._ops.dropout import probability
+
+from . import ops
+from .ops import uses_tanh
+
+__all__ = ["AddDropout", "DropPath", "FuseBiasDropoutAdd", "FuseBiasGelu", "FuseBiasSwiGLU", "GeGLU", "SwiGLU"]
+
+
+class DropPath(Layer):
+    """Zeroes whole samples along axis 0."""
+
+    def __init__(self, drop_prob: float = 0.0, scale_by_keep: bool = True) -> None:
+        super().__init__()
+        self.drop_prob = probability(self, "drop_prob", drop_prob)
+        self.scale_by_keep = scale_by_keep
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training or self.drop_prob == 0:
+            return x  # as the frameworks' dropout layers do, to spare a copy
+        return ops.droppath(x, p=self.drop_prob, scale_by_keep=self.scale_by_keep)
+
+    def extra_repr(self) -> str:
+        return f"drop_prob={self.drop_prob}, scale_by_keep={self.scale_by_keep}"
+
+
+class AddDropout(Layer):
+    """`dropout(x) + residual`."""
+
+    def __init__(self, rate: float = 0.5) -> None:
+        super().__init__()
+        self.rate = probability(self, "rate", rate)
+
+    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
+        return ops.add_dropout(x, residual, p=self.rate, training=self.training)
+
+    def extra_repr(self) -> str:
+        return f"rate={self.rate}"
+
+
+class FuseBiasDropoutAdd(Layer):
+    """`dropout(x + bias) + residual`."""
+
+    def __init__(self, droprate: float = 0.5) -> None:
+        super().__init__()
+        self.droprate = probability(self, "droprate", droprate)
+
+    def forward(self, x: Tensor, bias: Tensor, residual: Tensor) -> Tensor:
+        return ops.bias_dropout_add(x, bias, residual, p=self.droprate, training=self.training)
+
+    def extra_repr(self) -> str:
+        return f"droprate={self.droprate}"
+
+
+class _Gelu(Layer):
+    def __init__(self, approximate: str = "none") -> None:
+        super().__init__()
+        uses_tanh(type(self).__name__, approximate)
+        self.approximate = approximate
+
+    def extra_repr(self) -> str:
+        return f"approximate={self.approximate!r}"
+
+
+class FuseBiasGelu(_Gelu):
+    """`gelu(x + bias)`."""
+
+    def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return ops.bias_gelu(x, bias, approximate=self.approximate)
+
+
+class GeGLU(_Gelu):
+    """`gelu(gate) * up`."""
+
+    def forward(self, gate: Tensor, up: Tensor) -> Tensor:
+        return ops.geglu(gate, up, approximate=self.approximate)
+
+
+class FuseBiasSwiGLU(Layer):
+    """`silu(first half) * second half`, of `x + bias`."""
+
+    def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return ops.bias_swiglu(x, bias)
+
+
+class SwiGLU(Layer):
+    """`silu(gate) * up`."""
+
+    def forward(self, gate: Tensor, up: Tensor) -> Tensor:
+        return ops.swiglu(gate, up)

@@ -1,0 +1,1 @@
+"""Losses: docs/losses.md"""

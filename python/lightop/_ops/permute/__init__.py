@@ -1,0 +1,1 @@
+"""Permutation: docs/operators.md#permute"""

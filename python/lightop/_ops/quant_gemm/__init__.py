@@ -1,0 +1,1 @@
+"""Quantised GEMM: docs/quantisation.md"""

@@ -1,0 +1,189 @@
+"""Reads quantised experts as checkpoints store them, an expert at a time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import numpy as np
+
+from lightop._core.abi import dtype_name
+from lightop._core.arguments import choose, type_error
+from lightop._core.backend import Tensor, backend_of
+from lightop._core.declaration import FLOATS
+from lightop._ops.quant_gemm.form import checked_bits
+
+from .layout import Array
+
+Extent = TypeVar("Extent")
+
+CALLER = "pack_experts"
+_WORD_BITS = 32
+_OUT, _IN = 0, 1
+_INTEGERS = ("int8", "int16", "int32", "int64")
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """A framework's tensor that has the experts on its first axis."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    expert: Callable[[int], Array]  # floats come as float32
+
+
+@dataclass(frozen=True)
+class _Format:
+    weight_dtypes: tuple[str, ...]
+    zero_dtypes: tuple[str, ...]
+    # An int32 word holds several values, low bits first, each plus half its range. Weights are packed along this
+    # axis, and zero points along the output channels. None means that nothing is packed.
+    packed_axis: int | None = None
+    # Every tensor has the output channels last.
+    transposed: bool = False
+    needs_zero_point: bool = False
+    # Which field of a word holds each of its values, if they are out of order.
+    fields: tuple[int, ...] | None = None
+    # Zero points are stored less this, modulo their range.
+    zero_deficit: int = 0
+    # There may be one scale for all of an expert.
+    may_be_per_tensor: bool = False
+
+
+_GPTQ_V2 = _Format(("int32",), ("int32",), _IN, transposed=True, needs_zero_point=True)
+_FORMATS = {
+    "plain": _Format(("int8",), _INTEGERS),
+    "gptq": replace(_GPTQ_V2, zero_deficit=1),
+    "gptq_v2": _GPTQ_V2,
+    "awq": replace(_GPTQ_V2, packed_axis=_OUT, fields=(0, 4, 1, 5, 2, 6, 3, 7)),
+    "compressed-tensors": _Format(("int32", "int8"), ("int32", "int8"), _IN, may_be_per_tensor=True),
+}
+
+
+def refusal(argument: str, expectation: str, given: object) -> ValueError:
+    return ValueError(f"lightop.{CALLER}: {argument} must {expectation}, got {given}")
+
+
+class Checkpoint:
+    """Checks shapes and dtypes when it is made, and values as it reads them. It gives the output channels first."""
+
+    def __init__(
+        self, weight: Stacked, scale: Stacked, zero_point: Stacked | None, g_idx: Stacked | None, bits: int, name: str
+    ) -> None:
+        self.weight, self.scale, self.zero_point, self.g_idx = weight, scale, zero_point, g_idx
+        self.bits, self._name = checked_bits(CALLER, bits), name
+        self._format = layout = choose(CALLER, "format", name, _FORMATS)
+        self._per_word = _WORD_BITS // self.bits
+        if layout.fields and len(layout.fields) != self._per_word:
+            raise refusal("bits", f"be {_WORD_BITS // len(layout.fields)} in the {name} format", bits)
+        if layout.needs_zero_point and zero_point is None:
+            raise refusal("zero_point", f"be given in the {name} format", None)
+        allowed = layout.weight_dtypes, FLOATS, layout.zero_dtypes, _INTEGERS
+        for tensor, dtypes in zip((weight, scale, zero_point, g_idx), allowed, strict=True):
+            self._require_dtype(tensor, dtypes)
+
+        if len(weight.shape) != 3 or 0 in weight.shape:
+            raise refusal("weight", "have 3 axes, the experts first, and not be empty", list(weight.shape))
+        extents = list(self._turned(weight.shape[1:]))
+        if layout.packed_axis is not None and self._is_packed(weight):
+            extents[layout.packed_axis] *= self._per_word
+        self.experts, (self.outs, self.ins) = weight.shape[0], extents
+
+        if layout.may_be_per_tensor and scale.shape == (self.experts, 1):
+            self.groups = 1
+            self._require_shape(zero_point, (1,))
+        else:
+            self.groups = self._turned(scale.shape[1:])[1] if len(scale.shape) == 3 else 0
+            self._require_shape(scale, self._turned((self.outs, self.groups or "groups")))
+            rows = -(-self.outs // self._per_word) if zero_point and self._is_packed(zero_point) else self.outs
+            self._require_shape(zero_point, self._turned((rows, self.groups)))
+        self._require_shape(g_idx, (self.ins,))
+
+    def values(self, expert: int) -> Array:
+        """int8 [out, in]."""
+        values = self._integers(self.weight, expert, self._format.packed_axis)
+        if not self._is_packed(self.weight):
+            self._require_range(self.weight, expert, values, self._half_range - 1)
+        return values
+
+    def scales(self, expert: int) -> Array:
+        """float32 [out, groups]."""
+        scales = self._read(self.scale, expert)
+        if not (is_finite := np.isfinite(scales)).all():
+            raise refusal("scale", "be finite", f"{scales[~is_finite][0]} in expert {expert}")
+        return np.broadcast_to(scales, (self.outs, self.groups))
+
+    def zeros(self, expert: int) -> Array:
+        """int16 [out, groups], on the scale of the values."""
+        if self.zero_point is None:
+            return np.zeros((self.outs, self.groups), np.int16)
+        zeros = self._integers(self.zero_point, expert, _OUT, self._format.zero_deficit)[: self.outs]
+        self._require_range(self.zero_point, expert, zeros, self._half_range)
+        return np.broadcast_to(zeros.astype(np.int16), (self.outs, self.groups))
+
+    def group_indices(self, expert: int) -> Array | None:
+        """Each input channel's group, unless the checkpoint leaves that to its position."""
+        if self.g_idx is None:
+            return None
+        indices = self.g_idx.expert(expert)
+        if self._name == "compressed-tensors" and (indices == -1).all():  # as it initialises them
+            return None
+        self._require_range(self.g_idx, expert, indices, self.groups - 1, 0)
+        return indices
+
+    @property
+    def _half_range(self) -> int:
+        return 1 << (self.bits - 1)
+
+    def _is_packed(self, tensor: Stacked) -> bool:
+        return self._format.packed_axis is not None and tensor.dtype == "int32" and len(tensor.shape) == 3
+
+    def _turned(self, extents: Sequence[Extent]) -> Sequence[Extent]:
+        return extents[::-1] if self._format.transposed else extents
+
+    def _read(self, tensor: Stacked, expert: int) -> Array:
+        stored = tensor.expert(expert)
+        return stored.T if self._format.transposed else stored
+
+    def _integers(self, tensor: Stacked, expert: int, axis: int | None, deficit: int = 0) -> Array:
+        stored = self._read(tensor, expert)
+        if not self._is_packed(tensor):
+            return stored
+        words = np.ascontiguousarray(stored.T if axis == _OUT else stored, "<i4")
+        fields = words.view(np.uint8)
+        if self.bits == 4:
+            fields = np.stack([fields & 15, fields >> 4], axis=-1)
+        if self._format.fields:
+            fields = fields.reshape(*words.shape, -1)[..., self._format.fields]
+        if deficit:
+            fields = (fields + np.uint8(deficit)) & np.uint8(2 * self._half_range - 1)
+        values: Array = (fields.reshape(len(words), -1) - np.uint8(self._half_range)).view(np.int8)
+        return values.T if axis == _OUT else values
+
+    def _require_dtype(self, tensor: Stacked | None, dtypes: tuple[str, ...]) -> None:
+        if tensor and tensor.dtype not in dtypes:
+            choices = " or ".join(filter(None, [", ".join(dtypes[:-1]), dtypes[-1]]))
+            raise TypeError(
+                f"lightop.{CALLER}: {tensor.name} must be {choices} in the {self._name} format, got {tensor.dtype}"
+            )
+
+    def _require_shape(self, tensor: Stacked | None, extents: Sequence[object]) -> None:
+        if tensor and tensor.shape != (self.experts, *extents):
+            wanted = ", ".join(map(str, (self.experts, *extents)))
+            beside = f"{self.bits}-bit {self._name} weights of shape {list(self.weight.shape)}"
+            raise refusal(tensor.name, f"have shape [{wanted}] beside {beside}", list(tensor.shape))
+
+    def _require_range(self, tensor: Stacked, expert: int, values: Array, most: int, least: int | None = None) -> None:
+        least = -self._half_range if least is None else least
+        for extreme in (int(values.min()), int(values.max())):
+            if not least <= extreme <= most:
+                raise refusal(tensor.name, f"hold values from {least} to {most}", f"{extreme} in expert {expert}")
+
+
+def stacked(name: str, tensor: Tensor) -> Stacked:
+    backend = backend_of(tensor)
+    if not backend.is_tensor(tensor):
+        raise type_error(CALLER, name, "a tensor", tensor)
+    return Stacked(
+        name, tuple(tensor.shape), dtype_name(tensor.dtype), lambda index: backend.tensors.to_numpy(tensor[index])
+    )

@@ -1,0 +1,87 @@
+"""Turns a checkpoint's experts into the packed form. Only one of them is unpacked at a time."""
+
+import numpy as np
+
+from lightop._core.declaration import DTYPES
+from lightop._ops.quant_gemm.form import GROUP_SIZE_CHOICES, Form, checked_group_size, form_of, is_group_size
+from lightop._ops.quant_gemm.packed_format import GROUP_SIZES, STEP_DEPTH
+
+from .checkpoint import CALLER, Checkpoint, refusal
+from .layout import Array, packed_scales, packed_weight
+
+_PADDING = -1
+
+
+def pack(checkpoint: Checkpoint, group_size: int | None) -> tuple[Form, list[Array | None]]:
+    """Returns the form and its tensors. Zero points that are all zero and an order that changes nothing are dropped."""
+    experts, ins = range(checkpoint.experts), checkpoint.ins
+    size = _group_size(checkpoint, group_size)
+    orders = [_order(checkpoint, expert, size) for expert in experts]
+    form = form_of(
+        CALLER,
+        (checkpoint.experts, checkpoint.outs, ins),
+        checkpoint.bits,
+        size,
+        DTYPES.index(checkpoint.scale.dtype),
+        has_zero_points=any(checkpoint.zeros(expert).any() for expert in experts),
+        has_g_idx=any((np.diff(order) != 1).any() for order in orders),
+    )
+    # The checkpoint's group that each packed one lies in.
+    sources = np.arange(0, ins, form.group_size or ins) // size
+
+    def packed(expert: int) -> list[Array]:
+        values, order = checkpoint.values(expert), orders[expert]
+        values = values.take(order, axis=1) if form.has_g_idx else values
+        scales = checkpoint.scales(expert)[:, sources]
+        zeros = checkpoint.zeros(expert)[:, sources] if form.has_zero_points else None
+        return [
+            packed_weight(np.ascontiguousarray(values), form.bits),
+            packed_scales(scales, zeros, form.group_size, checkpoint.scale.dtype),
+            np.pad(order, (0, -ins % STEP_DEPTH), constant_values=_PADDING),
+        ]
+
+    tensors = [np.empty(*described) if described else None for described in form.tensors()]
+    for expert in experts:
+        for tensor, part in zip(tensors, packed(expert), strict=True):
+            if tensor is not None:
+                tensor[expert] = part
+    return form, tensors
+
+
+def _group_size(checkpoint: Checkpoint, stated: int | None) -> int:
+    """That of every group but perhaps the last."""
+    ins, groups = checkpoint.ins, checkpoint.groups
+    if stated is not None:
+        size = checked_group_size(CALLER, stated, ins)
+        if (wanted := -(-ins // size)) != groups:
+            raise refusal("scale", f"have {wanted} groups for {ins} input channels and group_size={stated}", groups)
+        return size
+    if groups == 1:
+        return ins
+    if (indices := checkpoint.group_indices(0)) is not None:
+        sizes = [int((indices == 0).sum())]
+    elif ins % groups == 0:
+        sizes = [ins // groups]
+    else:
+        sizes = list({*GROUP_SIZES, *range(STEP_DEPTH, ins, STEP_DEPTH)})
+    fitting = [size for size in sizes if is_group_size(size) and -(-ins // size) == groups]
+    if len(fitting) != 1:
+        given = f"{groups} groups over {ins} input channels"
+        raise refusal(
+            "scale" if indices is None else "g_idx",
+            f"have one group, or groups of {GROUP_SIZE_CHOICES} (state group_size if the last is shorter)",
+            given if indices is None else f"{given}, the first of {sizes[0]}",
+        )
+    return fitting[0]
+
+
+def _order(checkpoint: Checkpoint, expert: int, size: int) -> Array:
+    """The input channels, group by group."""
+    positions, indices = np.arange(checkpoint.ins), checkpoint.group_indices(expert)
+    if indices is None:
+        return positions
+    counts, wanted = np.bincount(indices, minlength=checkpoint.groups), np.bincount(positions // size)
+    if (wrong := np.flatnonzero(counts != wanted)).size:
+        group = wrong[0]
+        raise refusal("g_idx", f"give group {group} {wanted[group]} channels", f"{counts[group]} in expert {expert}")
+    return np.argsort(indices, kind="stable")

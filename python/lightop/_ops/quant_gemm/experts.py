@@ -1,0 +1,192 @@
+"""GEMMs over a mixture of quantised experts, for inference. Differentiating through one raises an error."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lightop._core.arguments import type_error
+from lightop._core.backend import Dtype, Tensor, backend_of
+from lightop._core.declaration import Attr, Axes, Check, Input, Op, Output
+from lightop._ops.common import OUT_DTYPE
+
+from .dense import DEPTH, HAS_OUT_DTYPE, TOKENS, as_scale
+from .expert_weights import ExpertWeights
+from .packed_format import INT8, PACK_VERSION, PACKED, VERSION, VERSION_CHECKS, one_of, packed_arguments
+
+__all__ = ["fused_experts", "moe_gemm_w4a8", "moe_gemm_w4a16", "moe_gemm_w8a8"]
+
+
+SLOTS = Axes("top_k")
+ACTIVATION_BITS = Attr("activation_bits", "int")
+TOPK_IDS = Input("topk_ids", (TOKENS, SLOTS), ("int32", "int64"))
+_NO_EXPERT = -1
+
+
+def _moe_gemm_op(weight_bits: int, activation_bits: int) -> Op:
+    experts, own_slots = PACKED, Axes("own_slots", variadic=True)
+    bits, ins = experts.attr("bits"), experts.attr("in_channels")
+    if is_quantized := activation_bits == 8:
+        rows = Input("a", (TOKENS, own_slots, DEPTH), INT8)
+        operands: tuple[Input, ...] = (
+            rows,
+            Input("scale_a", (Axes("scale_axes", True),), broadcasts_to=(TOKENS, own_slots, 1)),
+        )
+    else:
+        rows = Input("x", (TOKENS, own_slots, DEPTH))
+        operands = (rows,)
+    shape = (TOKENS, SLOTS, Axes("channels", derived=experts.attr("out_channels")))
+    return Op(
+        name=f"moe_gemm_w{weight_bits}a{activation_bits}",
+        kernel="moe_gemm",
+        inputs=(*operands, TOPK_IDS, Input("topk_weights", TOPK_IDS.shape, optional=True), *experts.inputs),
+        outputs=(Output("y", shape, (OUT_DTYPE if is_quantized else rows,)),),
+        attrs=(*experts.attrs, VERSION, *[OUT_DTYPE] * is_quantized),
+        checks=(
+            *VERSION_CHECKS,
+            *experts.checks,
+            *[HAS_OUT_DTYPE] * is_quantized,
+            Check(bits.equals(weight_bits), "experts", f"have {weight_bits} bits", bits),
+            Check(rows.rank <= 3, rows.name, "have 2 or 3 axes", rows.rank),
+            Check(
+                rows.rank.equals(2) | rows.extent(1).equals(SLOTS.extent),
+                rows.name,
+                ("have one row for each token, or the ", SLOTS.extent, " of top_k"),
+                rows.extent(1),
+            ),
+            Check(DEPTH.extent.equals(ins), rows.name, ("have the experts' ", ins, " input channels"), DEPTH.extent),
+        ),
+        shardable=(TOKENS,),
+    )
+
+
+def _fused_experts() -> Op:
+    x, first, second = Input("x", (TOKENS, DEPTH)), packed_arguments("w1_"), packed_arguments("w2_")
+    hidden, inner, both_halves = first.attr("in_channels"), second.attr("in_channels"), first.attr("out_channels")
+    all_narrow = first.attr("bits").equals(4) & second.attr("bits").equals(4)
+    return Op(
+        name="fused_experts",
+        kernel="fused_experts",
+        inputs=(x, TOPK_IDS, Input("topk_weights", TOPK_IDS.shape), *first.inputs, *second.inputs),
+        outputs=(Output("y", x.shape, (x,)),),
+        attrs=(*first.attrs, *second.attrs, ACTIVATION_BITS, VERSION),
+        checks=(
+            *VERSION_CHECKS,
+            *first.checks,
+            *second.checks,
+            Check(one_of(ACTIVATION_BITS, 8, 16), "activation_bits", "be 8 or 16", ACTIVATION_BITS),
+            Check(all_narrow | ACTIVATION_BITS.equals(8), "activation_bits", "be 8 for 8-bit weights", ACTIVATION_BITS),
+            Check(DEPTH.extent.equals(hidden), "x", ("have w1's ", hidden, " input channels"), DEPTH.extent),
+            Check(
+                both_halves.equals(inner * 2),
+                "w1",
+                ("have ", inner * 2, " output channels, twice w2's input"),
+                both_halves,
+            ),
+            Check(
+                second.attr("out_channels").equals(hidden),
+                "w2",
+                ("have ", hidden, " output channels, like w1's input"),
+                second.attr("out_channels"),
+            ),
+        ),
+        shardable=(TOKENS,),
+    )
+
+
+OPS = (_moe_gemm_op(8, 8), _moe_gemm_op(4, 8), _moe_gemm_op(4, 16), _fused_experts())
+
+
+def moe_gemm_w8a8(
+    a: Tensor,
+    scale_a: Tensor | float,
+    experts: ExpertWeights,
+    topk_ids: Tensor,
+    *,
+    out_dtype: Dtype,
+    topk_weights: Tensor | None = None,
+) -> Tensor:
+    """Multiplies int8 rows, [M, K] or [M, top_k, K], by the 8-bit experts that `topk_ids` [M, top_k] names.
+
+    The result is [M, top_k, N], times `topk_weights` if they are given. The id -1 gives zeros.
+    """
+    return _moe_gemm("moe_gemm_w8a8", (a, as_scale(scale_a, a)), experts, topk_ids, topk_weights, out_dtype)
+
+
+def moe_gemm_w4a8(
+    a: Tensor,
+    scale_a: Tensor | float,
+    experts: ExpertWeights,
+    topk_ids: Tensor,
+    *,
+    out_dtype: Dtype,
+    topk_weights: Tensor | None = None,
+) -> Tensor:
+    """`moe_gemm_w8a8` for 4-bit experts."""
+    return _moe_gemm("moe_gemm_w4a8", (a, as_scale(scale_a, a)), experts, topk_ids, topk_weights, out_dtype)
+
+
+def moe_gemm_w4a16(
+    x: Tensor, experts: ExpertWeights, topk_ids: Tensor, *, topk_weights: Tensor | None = None
+) -> Tensor:
+    """`moe_gemm_w4a8` for float rows, which are not quantised. The result has their dtype."""
+    return _moe_gemm("moe_gemm_w4a16", (_autocast(x),), experts, topk_ids, topk_weights)
+
+
+def fused_experts(
+    x: Tensor,
+    w1: ExpertWeights,
+    w2: ExpertWeights,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    *,
+    activation_bits: int | None = None,
+) -> Tensor:
+    """The SwiGLU expert block: for each row of `x` [M, H], the weighted sum of its experts' `w2(silu(gate) * up)`.
+
+    `w1` packs [E, 2I, H], the gate's half first, and `w2` packs [E, H, I]. With `activation_bits=8` the rows of each
+    product are quantised per token. That is the default if either has 8-bit weights, and otherwise 16 is.
+    """
+    op = "fused_experts"
+    require_experts(op, "w1", w1)
+    require_experts(op, "w2", w2)
+    first, second = w1._form, w2._form
+    if activation_bits is None:
+        activation_bits = 16 if first.bits == second.bits == 4 else 8
+    inputs = _autocast(x), topk_ids, topk_weights, *w1._tensors, *w2._tensors
+    y: Tensor = backend_of(x).call(
+        op, *inputs, *first.attributes(), *second.attributes(), activation_bits, PACK_VERSION
+    )[0]
+    _check_ids(op, topk_ids, first.num_experts)
+    return y
+
+
+def require_experts(caller: str, name: str, experts: object) -> None:
+    if not isinstance(experts, ExpertWeights):
+        raise type_error(caller, name, "the ExpertWeights that pack_experts returns", experts)
+
+
+def _moe_gemm(
+    op: str, rows: tuple[Any, ...], experts: ExpertWeights, ids: Tensor, weights: Tensor | None, *options: Any
+) -> Tensor:
+    require_experts(op, "experts", experts)
+    form = experts._form
+    y: Tensor = backend_of(ids).call(
+        op, *rows, ids, weights, *experts._tensors, *form.attributes(), PACK_VERSION, *options
+    )[0]
+    _check_ids(op, ids, form.num_experts)
+    return y
+
+
+def _check_ids(op: str, topk_ids: Tensor, count: int) -> None:
+    """Comes after the op, which checks the tensor's dtype and is safe with any id."""
+    ids = backend_of(topk_ids).tensors.values_at_hand(topk_ids)
+    if ids is not None and ids.size:
+        for extreme in (ids.min(), ids.max()):
+            if not _NO_EXPERT <= extreme < count:
+                raise ValueError(f"lightop.{op}: topk_ids must be from 0 to {count - 1}, or -1 for none, got {extreme}")
+
+
+def _autocast(x: Tensor) -> Tensor:
+    backend = backend_of(x)
+    narrow = backend.autocast_operand_dtype("matmul", x) if backend.is_tensor(x) else None
+    return x if narrow is None or x.dtype not in backend.FLOATS else backend.cast(x, narrow)

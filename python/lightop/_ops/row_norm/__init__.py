@@ -1,0 +1,1 @@
+"""Row norms: docs/operators.md#row-norms"""

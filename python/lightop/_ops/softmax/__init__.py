@@ -1,0 +1,1 @@
+"""Softmax: docs/operators.md#softmax"""

@@ -1,0 +1,1 @@
+"""The `lightop` command, and a module or a package for each of its subcommands."""

@@ -1,0 +1,155 @@
+"""The `lightop` command."""
+
+import argparse
+import importlib.util
+import re
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from lightop import __version__
+from lightop._builder.adapter import FRAMEWORKS
+
+from . import info
+from .bench.workloads import WORKLOADS, Shape
+from .explain_einsum import explain_einsum
+from .explain_model import explain_model
+from .tune import command as tune
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    try:
+        status: int = arguments.run(arguments)
+    except (ImportError, OSError, ValueError) as error:
+        parser.exit(1, f"lightop {arguments.command}: {error}\n")
+    except KeyboardInterrupt:
+        return 130
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="lightop", description="Fused operators for PyTorch, Paddle and OneFlow.")
+    parser.add_argument("--version", action="version", version=f"lightop {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    show = commands.add_parser("info", help="show the back ends and frameworks, and how to mend what is wrong")
+    show.set_defaults(run=lambda _: info.report())
+
+    build = commands.add_parser("build", help="compile the adapters now instead of on first import")
+    build.add_argument("frameworks", nargs="*", metavar="framework", help="by default, all that are installed")
+    build.add_argument("--force", action="store_true", help="compile even if the cache has the adapter")
+    build.set_defaults(run=_build)
+
+    check = commands.add_parser("check", help="compare every op, forward and backward, with float64 on this machine")
+    check.add_argument("--framework", choices=FRAMEWORKS, help="default: the first that is installed")
+    check.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda if there is one")
+    check.add_argument("--dtype", choices=("float32", "float16", "bfloat16"), help="default: all that the device has")
+    check.set_defaults(run=_check)
+
+    bench = commands.add_parser("bench", help="time ops, forward plus backward, beside their peers and the floor")
+    bench.add_argument(
+        "ops", nargs="*", metavar="op", help=f"by default, all that suit the shape: {', '.join(WORKLOADS)}"
+    )
+    bench.add_argument("--shape", nargs="+", action="extend", help="one or more, such as 2048x3072 or 8,512,768")
+    bench.add_argument(
+        "--dtype", choices=("float32", "float16", "bfloat16"), help="default: bfloat16 on a GPU, else float32"
+    )
+    bench.add_argument("--channels-last", action="store_true", help="store 4-D and 5-D tensors so; PyTorch only")
+    bench.add_argument("--framework", choices=FRAMEWORKS, help="default: the first that is installed")
+    bench.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda if there is one")
+    bench.add_argument("--peers", help="of eager, composed, compile and liger, with commas; or none")
+    bench.add_argument("--threads", type=int, help="CPU threads; default: the framework's")
+    bench.add_argument("--csv", type=Path, metavar="FILE", help="also write the rows there")
+    bench.set_defaults(run=_bench)
+
+    tune.add_arguments(commands.add_parser("tune", help="find and store the fastest way to run each convolution"))
+
+    explain = commands.add_parser("explain", help="show an einsum's plan, or what is fused in a Paddle Inference model")
+    explain.add_argument(
+        "subject",
+        metavar="MODEL|EQUATION",
+        help="a .json or .pdmodel file, that path less its suffix, or its folder; or an einsum equation",
+    )
+    explain.add_argument("shapes", nargs="*", metavar="SHAPE", help="of each operand, such as 384x128, or scalar")
+    explain.add_argument("--framework", choices=FRAMEWORKS, default="torch", help="for an equation; default: torch")
+    explain.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="for a model")
+    explain.add_argument("--dtype", choices=("float32", "float16", "bfloat16"), default="float32", help="for a model")
+    explain.set_defaults(run=_explain)
+    return parser
+
+
+def _installed_frameworks() -> list[str]:
+    installed = [name for name in FRAMEWORKS if importlib.util.find_spec(name)]
+    if not installed:
+        raise ValueError('no framework is installed. In a clone, run: pip install ".[torch]"')
+    return installed
+
+
+def _require_known(kind: str, names: Sequence[str], known: Sequence[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise ValueError(f"there is no {kind} {name!r}; choose from {', '.join(known)}")
+
+
+def _build(arguments: argparse.Namespace) -> int:
+    _require_known("framework", arguments.frameworks, FRAMEWORKS)
+    # A process for each, since not all frameworks can share one.
+    command = [sys.executable, "-m", "lightop._builder.adapter", "force" if arguments.force else "ensure"]
+    frameworks = arguments.frameworks or _installed_frameworks()
+    return int(any([subprocess.run([*command, name], check=False).returncode for name in frameworks]))
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    from .bench.runner import make_host
+    from .check.runner import report
+
+    return report(make_host(arguments.framework or _installed_frameworks()[0], arguments.device), arguments.dtype)
+
+
+def _explain(arguments: argparse.Namespace) -> int:
+    subject = arguments.subject
+    if arguments.shapes:
+        print(explain_einsum(subject, arguments.shapes, arguments.framework))
+    elif re.fullmatch(r"[A-Za-z., ]*->[A-Za-z. ]*", subject):
+        raise ValueError('an equation needs its operands\' shapes, as in: lightop explain "ik,kj->ij" 8x64 64x32')
+    else:
+        print(explain_model(Path(subject), arguments.device, arguments.dtype))
+    return 0
+
+
+def parse_shapes(words: Sequence[str]) -> list[Shape]:
+    """Reads ["8x512", "4,96"] as two shapes, and ["8", "512"] as one."""
+    if all(word.isdigit() for word in words):
+        words = ["x".join(words)]
+    for word in words:
+        if not re.fullmatch(r"[1-9]\d*([x,\u00d7][1-9]\d*)*", word):
+            raise ValueError(f"a shape must be positive extents, such as 2048x3072; got {word!r}")
+    return [tuple(map(int, re.findall(r"\d+", word))) for word in words]
+
+
+def _bench(arguments: argparse.Namespace) -> int:
+    from .bench import report, runner
+
+    _require_known("op", arguments.ops, list(WORKLOADS))
+    if arguments.threads is not None and arguments.threads < 1:
+        raise ValueError(f"--threads must be at least 1, got {arguments.threads}")
+    if arguments.csv and not arguments.csv.absolute().parent.is_dir():
+        raise ValueError(f"cannot write {arguments.csv}: its folder does not exist")
+    shapes = parse_shapes(arguments.shape) if arguments.shape else None
+    problems = [
+        runner.Problem(op, shape, arguments.channels_last)
+        for op in arguments.ops or WORKLOADS
+        for shape in shapes or [WORKLOADS[op].default_shape]
+        if arguments.ops or WORKLOADS[op].takes(shape)
+    ]
+    peers = None if arguments.peers is None else [name for name in arguments.peers.split(",") if name != "none"]
+
+    host = runner.make_host(arguments.framework or _installed_frameworks()[0], arguments.device, arguments.threads)
+    groups = report.measure_all(host, problems, arguments.dtype, peers)
+    print(report.table(groups))
+    if arguments.csv:
+        report.write_csv(groups, arguments.csv)
+    return 0
