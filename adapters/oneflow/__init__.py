@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from lightop._core.backend import LOADED
 
 from . import _backend, functional, nn
-from ._optimize import optimize
+from ._fuse import optimize
 from ._transposes import cancel_transposes
 from .functional import *  # noqa: F403
 

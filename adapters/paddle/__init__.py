@@ -8,8 +8,8 @@ import paddle
 from lightop._core.backend import LOADED
 
 from . import _backend, functional, nn
+from ._fuse import optimize
 from ._inference import PASSES, enable
-from ._optimize import optimize
 from .functional import *  # noqa: F403
 
 if not TYPE_CHECKING:  # a checker would take a computed list for an empty one

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from lightop._core.backend import LOADED
 
 from . import _backend, functional, nn
-from ._optimize import optimize
+from ._fuse import optimize
 from .functional import *  # noqa: F403
 
 if not TYPE_CHECKING:  # a checker would take a computed list for an empty one

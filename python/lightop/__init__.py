@@ -5,11 +5,22 @@ gives the PyTorch one.
 """
 
 import importlib
+import sys
 from typing import Any
 
+from ._migrations import OldModules
 from ._version import __version__
 
-__all__ = ["__version__"]
+__all__ = ["__version__", "rebuild_layer"]
+
+sys.meta_path.append(OldModules())
+
+
+def rebuild_layer(stock_class: type, form: str = "") -> Any:
+    """What a pickle of an optimised layer calls. The layer becomes `stock_class`, and is optimised, with its state."""
+    from ._fuse.pickling import awaiting_state
+
+    return object.__new__(awaiting_state(stock_class, form))
 
 
 def __getattr__(name: str) -> Any:

@@ -118,8 +118,9 @@ def test_a_whole_resnet_and_its_pickle():
     with counted_ops(ops) as counts:
         assert_close(model(x), stock(x))
     assert counts == {"bn_relu": 17}
-    rebuild, arguments, *_ = model.__reduce_ex__(2)
-    assert type(rebuild(*through_pickle(arguments))) is type(model)
+    copied = through_pickle(model)
+    assert [type(layer) for layer in copied.sublayers(True)] == [type(layer) for layer in model.sublayers(True)]
+    assert_close(copied(x), stock(x))
 
 
 @pytest.mark.usefixtures("any_size")

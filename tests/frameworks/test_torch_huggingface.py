@@ -7,10 +7,11 @@ import pytest
 import torch
 import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.models.t5.modeling_t5 import T5LayerNorm
 
 import lightop.torch as ops
 from harness.models import Family, FamilyChecks, assert_same_results, called_ops, report_of
-from lightop.torch import huggingface
 
 VOCABULARY = 50
 
@@ -245,12 +246,12 @@ def test_pretrained_models_give_the_same_logits(device, name, model_class):
     assert torch.equal(got.argmax(-1), want.argmax(-1))
 
 
-@pytest.mark.parametrize("fused_class", [huggingface.LlamaRMSNorm, huggingface.T5LayerNorm])
+@pytest.mark.parametrize("norm", [LlamaRMSNorm, T5LayerNorm])
 @pytest.mark.parametrize("weight_dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("x_dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("autocast", [False, True])
-def test_result_dtypes_stay(device, fused_class, weight_dtype, x_dtype, autocast):
-    stock = fused_class.__bases__[-1](16).to(device, weight_dtype)
+def test_result_dtypes_stay(device, norm, weight_dtype, x_dtype, autocast):
+    stock = norm(16).to(device, weight_dtype)
     x = torch.randn(3, 16, device=device, dtype=x_dtype)
     with torch.autocast(device, torch.bfloat16, enabled=autocast):
         torch.testing.assert_close(ops.optimize(copy.deepcopy(stock))(x), stock(x), rtol=1e-2, atol=1e-2)

@@ -95,10 +95,10 @@ def random_tensor(library, shape, seed=1):
 
 def fuse_at_any_size(api, patch):
     if api.__name__.endswith("paddle"):
-        payoff = api._models.payoff
+        payoff = api._rules.payoff
         patch.setattr(payoff, "_SMALLEST", dict.fromkeys(payoff._SMALLEST, (0, 0)))
     else:
-        patch.setattr(api._models.parts, "_SMALLEST_CPU_BATCH_NORM", 0)
+        patch.setattr(api._rules.parts, "_SMALLEST_CPU_BATCH_NORM", 0)
 
 
 @contextlib.contextmanager

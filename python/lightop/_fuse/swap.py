@@ -12,6 +12,8 @@ from typing import Any
 from lightop import teller
 from lightop._core.table import aligned
 
+from .pickling import pickle_as_stock
+
 HAS_CUDA_KERNELS = teller.layernorm([None], dtype="float32", device="cuda").supported
 
 
@@ -22,6 +24,8 @@ class Swap:
     fusion: str = ""
     # Why this layer must stay as it is: None if it need not, and empty if it has nothing to fuse.
     objection: Callable[[Any], str | None] = lambda layer: None
+    # The same of the stock code, which unlike a layer's parts is not checked again on each call.
+    objection_to_code: Callable[[], str | None] = lambda: None
 
 
 # From a stock class's qualified name, so that its library need not be imported. Text says why that class is left.
@@ -42,6 +46,7 @@ def stand_in(public_class: type, runs_stock_if: Callable[[Any, Any], bool]) -> S
         become(public_class)(layer)
         layer._runs_stock_if = runs_stock_if
 
+    pickle_as_stock(public_class)
     return Swap(apply)
 
 
@@ -70,6 +75,20 @@ def swap_layers(
         print("lightop found no layer that it knows")
 
 
+def swap_again(layer: Any, find_swap: FindSwap, prove_swap: ProveSwap = lambda layer: None) -> None:
+    """For the copy of a layer that was fused. It stays stock if its library's code has changed since."""
+    swap = find_swap(qualified_name(type(layer))) or prove_swap(layer)
+    if isinstance(swap, Swap) and not swap.objection_to_code():
+        _apply(swap, layer)
+
+
+def _apply(swap: Swap, layer: Any) -> None:
+    stock = type(layer)
+    swap.apply(layer)
+    if type(layer) is not stock:
+        pickle_as_stock(type(layer))
+
+
 def _swap(layer: Any, find_swap: FindSwap, prove_swap: ProveSwap, dtype_and_device: DtypeAndDevice) -> str | None:
     own_class, *bases = map(qualified_name, type(layer).__mro__)
     if own_class.startswith("lightop."):
@@ -83,7 +102,7 @@ def _swap(layer: Any, find_swap: FindSwap, prove_swap: ProveSwap, dtype_and_devi
         return "left: no rule knows this class" if own_class.endswith(("LayerNorm", "RMSNorm")) else None
     if isinstance(swap, str):
         return f"left: {swap}"
-    if (objection := swap.objection(layer)) is not None:
+    if (objection := swap.objection_to_code() or swap.objection(layer)) is not None:
         return objection and f"left: {objection}"
     if "forward" in vars(layer):
         return "left: its forward has been replaced"
@@ -92,5 +111,5 @@ def _swap(layer: Any, find_swap: FindSwap, prove_swap: ProveSwap, dtype_and_devi
     verdict = teller.layernorm([None, None], dtype=dtype, device=device)
     if not verdict.profitable:
         return f"left: {verdict.reason}"
-    swap.apply(layer)
+    _apply(swap, layer)
     return f"fused: {swap.fusion}" if swap.fusion else "fused"

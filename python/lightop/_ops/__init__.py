@@ -54,4 +54,5 @@ def exports(public: dict[str, Any], backend: Backend, module: str) -> dict[str, 
         is_bound = any("_backend" in getattr(base, "__annotations__", ()) for base in bases)
         return bind(value, backend, module) if is_bound else value
 
-    return {"__all__": sorted(public)} | {name: exported(value) for name, value in public.items()}
+    # With a path, the module can have the old ones of _migrations.py beneath it.
+    return {"__all__": sorted(public), "__path__": []} | {name: exported(value) for name, value in public.items()}

@@ -90,13 +90,6 @@ def _rewritten(stock: type, kinds: Kinds) -> tuple[dict[str, FunctionType], list
 
 @functools.cache
 def _fused_class(steps: type, stock: type, plan: Plan) -> type:
-    def reduce(layer: Any, protocol: int) -> tuple[Any, ...]:
-        return _new_layer, (steps, stock, plan), *object.__reduce_ex__(layer, 2)[2:]  # no module holds this class
-
     is_sequential = isinstance(plan, tuple)
     members = {"forward": run_in_sequence, "_lightop_pairs_at": plan} if is_sequential else _rewritten(stock, plan)[0]
-    return type(stock.__name__, (steps, stock), {**members, "__module__": __name__, "__reduce_ex__": reduce})
-
-
-def _new_layer(steps: type, stock: type, plan: Plan) -> Any:
-    return object.__new__(_fused_class(steps, stock, plan))
+    return type(stock.__name__, (steps, stock), {**members, "__module__": __name__})

@@ -9,7 +9,7 @@ from transformers.models.bert import modeling_bert as stock
 from lightop.torch import functional
 
 from .common.parts import DROPOUT, LAYER_NORM, add_and_normalise, drop_rate, has_kernels, objection_to, split_bias
-from .common.rule import rule
+from .common.rule import apply_rule, rule
 from .common.transformers_parts import GELU, approximation_of
 
 _LINEAR = (torch.nn.Linear,)
@@ -69,11 +69,4 @@ class _Output:
 
 
 _output_rule = rule("bias + dropout + residual + norm", digests="6c83cf8c")
-
-
-@_output_rule
-class BertSelfOutput(_Output, stock.BertSelfOutput): ...
-
-
-@_output_rule
-class BertOutput(_Output, stock.BertOutput): ...
+apply_rule(_output_rule, _Output, stock.BertSelfOutput, stock.BertOutput)

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 import oneflow as flow
 
 from lightop._fuse.blocks.classes import proven_swap
-from lightop._fuse.swap import Swap, become, qualified_name, stand_in, swap_layers
+from lightop._fuse.swap import Swap, become, qualified_name, stand_in, swap_again, swap_layers
 
 from . import nn
-from ._models import Steps
-from ._models.parts import has_kernels
+from ._rules import Steps
+from ._rules.parts import has_kernels
 
 Model = TypeVar("Model")
 
@@ -53,3 +53,7 @@ def optimize(model: Model, *, verbose: bool = False) -> Model:
 
     swap_layers(root.named_modules(), _SWAPS.get, dtype_and_device, verbose, functools.partial(proven_swap, Steps))
     return model
+
+
+def fuse_again(layer: Any, form: str) -> None:
+    swap_again(layer, _SWAPS.get, functools.partial(proven_swap, Steps))

@@ -93,10 +93,12 @@ def _rule(fused: type, fusion: str, methods: str, digests: str, bypassed: str = 
         named = {name: getattr(layer, name, None) for name in bypassed.split()}
         if patched := [method for method in methods.split() if method in vars(layer)]:
             return f"its {patched[0]} has been replaced"
-        code = [getattr(stock, method, None) for method in methods.split()]
-        return objection_to_code(digests, *code) or objection_to(parts, named)
+        return objection_to(parts, named)
 
-    return {qualified_name(stock): Swap(become(fused), fusion, objection)}
+    def to_code() -> str | None:
+        return objection_to_code(digests, *[getattr(stock, method, None) for method in methods.split()])
+
+    return {qualified_name(stock): Swap(become(fused), fusion, objection, to_code)}
 
 
 _FUSION = "dropout + residual + norm, bias + GELU"

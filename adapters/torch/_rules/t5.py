@@ -11,7 +11,7 @@ from lightop._fuse.swap import Swap, qualified_name
 from lightop.torch import functional
 
 from .common.parts import DROPOUT, add_residual, drop_rate, has_kernels, is_plain, objection_to
-from .common.rule import SWAPS, objection_to_code, rule, with_stock_classes
+from .common.rule import SWAPS, apply_rule, objection_to_code, rule, with_stock_classes
 from .common.transformers_parts import GELU, RMSNorm, add_and_rms_normalise, approximation_of
 from .t5_attention import Attention
 
@@ -85,49 +85,13 @@ class _Block:
         return y, position_bias, cross_bias
 
 
-def _block_rule(sublayers: tuple[Any, ...]) -> Any:
-    forwards = [sublayer.forward for sublayer in sublayers]
-    return rule("dropout + residual + norm", digests="1a6f3b89 f8c775ad", reads=forwards)
-
-
-_norm_rule = rule("", digests="6cbf9bd0")
-_gated_rule = rule("GeGLU", digests="3c0401e0")
+_NORMS = with_stock_classes(*apply_rule(rule("", digests="6cbf9bd0"), _Norm, t5.T5LayerNorm, mt5.MT5LayerNorm))
 _attention_rule = rule("bias + mask + softmax + dropout", digests="85dea587 b80e78f4", methods="forward compute_bias")
-
-
-@_norm_rule
-class T5LayerNorm(_Norm, t5.T5LayerNorm): ...
-
-
-@_gated_rule
-class T5DenseGatedActDense(_GatedFeedForward, t5.T5DenseGatedActDense): ...
-
-
-@_attention_rule
-class T5Attention(Attention, t5.T5Attention): ...
-
-
-@_block_rule(_T5_SUBLAYERS)
-class T5Block(_Block, t5.T5Block): ...
-
-
-@_norm_rule
-class MT5LayerNorm(_Norm, mt5.MT5LayerNorm): ...
-
-
-@_gated_rule
-class MT5DenseGatedActDense(_GatedFeedForward, mt5.MT5DenseGatedActDense): ...
-
-
-@_attention_rule
-class MT5Attention(Attention, mt5.MT5Attention): ...
-
-
-@_block_rule(_MT5_SUBLAYERS)
-class MT5Block(_Block, mt5.MT5Block): ...
-
-
-_NORMS = with_stock_classes(T5LayerNorm, MT5LayerNorm)
+_ATTENTIONS = with_stock_classes(*apply_rule(_attention_rule, Attention, t5.T5Attention, mt5.MT5Attention))
+apply_rule(rule("GeGLU", digests="3c0401e0"), _GatedFeedForward, t5.T5DenseGatedActDense, mt5.MT5DenseGatedActDense)
+for _block, _sublayers in ((t5.T5Block, _T5_SUBLAYERS), (mt5.MT5Block, _MT5_SUBLAYERS)):
+    _forwards = [sublayer.forward for sublayer in _sublayers]
+    apply_rule(rule("dropout + residual + norm", digests="1a6f3b89 f8c775ad", reads=_forwards), _Block, _block)
 
 
 def _objection_to_relative_bias(stack: Any) -> str | None:
@@ -138,9 +102,10 @@ def _objection_to_relative_bias(stack: Any) -> str | None:
     if unknown := objection_to_code("bd92cd2d 5909da8a", type(stack).forward):
         return unknown
     for layer in layers:
-        if type(layer) not in with_stock_classes(T5Attention, MT5Attention) or "forward" in vars(layer):
+        if type(layer) not in _ATTENTIONS or "forward" in vars(layer):
             return "an attention that is not fused needs the dense position bias"
-    return SWAPS[qualified_name(t5.T5Attention)].objection(layers[0])
+    attention = SWAPS[qualified_name(t5.T5Attention)]
+    return attention.objection_to_code() or attention.objection(layers[0])
 
 
 def _share_relative_bias(stack: Any) -> None:

@@ -1,4 +1,4 @@
-"""Stores convolutions' weights channels last. PyTorch would otherwise copy each one on every channels-last call."""
+"""Runs convolutions channels last. Their weights are stored so, or PyTorch would copy each one on every call."""
 
 import functools
 from typing import Any
@@ -8,7 +8,30 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from lightop._fuse.pickling import pickle_as_stock
+
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+class FirstConv2d(torch.nn.Conv2d):
+    """Gives a channels-last result."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        # Unlike `contiguous`, `to` also sets the strides of an image that has one channel.
+        return super().forward(input.to(memory_format=torch.channels_last))
+
+
+class LastConv2d(torch.nn.Conv2d):
+    """Gives a contiguous result, which the model's callers may view."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input).contiguous()
+
+
+# By the name that pickles know each by.
+CONV_FORMS = {"channels_last_result": FirstConv2d, "contiguous_result": LastConv2d}
+for _form, _fused in CONV_FORMS.items():
+    pickle_as_stock(_fused, _form)
 
 
 def store_weights_channels_last(model: Module) -> None:

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 import paddle
 
 from lightop._fuse.blocks.classes import proven_swap
-from lightop._fuse.swap import swap_layers
+from lightop._fuse.swap import swap_again, swap_layers
 
-from ._models import SWAPS
-from ._models.steps import Steps
+from ._rules import SWAPS
+from ._rules.steps import Steps
 
 Model = TypeVar("Model")
 
@@ -35,3 +35,7 @@ def optimize(model: Model, *, verbose: bool = False) -> Model:
     layers = root.named_sublayers(include_self=True)
     swap_layers(layers, SWAPS.get, dtype_and_device, verbose, functools.partial(proven_swap, Steps))
     return model
+
+
+def fuse_again(layer: Any, form: str) -> None:
+    swap_again(layer, SWAPS.get, functools.partial(proven_swap, Steps))

@@ -10,7 +10,7 @@ from lightop.torch import functional
 from lightop.torch._backend.layer_bases import BatchNorm2dBase
 
 from .common.parts import has_kernels, is_plain
-from .common.rule import replaces
+from .common.rule import apply_rule, replaces, with_stock_classes
 
 _ACTS: dict[type, str] = {
     torch.nn.ReLU: "relu",
@@ -34,22 +34,9 @@ class _OnKernels:
         return torch.nn.modules.batchnorm._BatchNorm.forward(self, input)
 
 
-@replaces
-class BatchNorm1d(_OnKernels, torch.nn.BatchNorm1d):
-    pass
-
-
-@replaces
-class BatchNorm2d(_OnKernels, torch.nn.BatchNorm2d):
-    pass
-
-
-@replaces
-class BatchNorm3d(_OnKernels, torch.nn.BatchNorm3d):
-    pass
-
-
-BATCH_NORM = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d, BatchNorm1d, BatchNorm2d, BatchNorm3d)
+BATCH_NORM = with_stock_classes(
+    *apply_rule(replaces, _OnKernels, torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d)
+)
 
 
 def batch_norm(norm: Any, activation: Any, x: Tensor, residual: Tensor | None = None) -> Tensor:

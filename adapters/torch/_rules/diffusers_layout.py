@@ -12,12 +12,11 @@ from diffusers.models.autoencoders.vae import Decoder, Encoder
 from diffusers.models.unets.unet_2d import UNet2DModel
 from diffusers.models.unets.unet_2d_condition import UNet2DConditionModel
 from diffusers.models.unets.unet_spatio_temporal_condition import UNetSpatioTemporalConditionModel
-from torch import Tensor
 from torch.nn import Module
 
 from lightop._fuse.swap import Swap, become, qualified_name
 
-from .common.channels_last import store_weights_channels_last
+from .common.channels_last import FirstConv2d, LastConv2d, store_weights_channels_last
 from .common.rule import SWAPS, objection_to_code
 
 # These only chain their layers, so they take any layout.
@@ -37,21 +36,6 @@ _BLOCKS = frozenset(
 )
 # oneDNN repacks a weight on every call, and in backward it takes longer over a channels-last one.
 _WIDEST_FOR_CPU_TRAINING = 128
-
-
-class FirstConv2d(torch.nn.Conv2d):
-    """Gives a channels-last result."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        # Unlike `contiguous`, `to` also sets the strides of an image that has one channel.
-        return super().forward(input.to(memory_format=torch.channels_last))
-
-
-class LastConv2d(torch.nn.Conv2d):
-    """Gives a contiguous result, which the model's callers may view."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input).contiguous()
 
 
 def _blocks(model: Any) -> list[Module]:

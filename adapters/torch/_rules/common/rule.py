@@ -41,19 +41,24 @@ def rule(fusion: str, *, digests: str, methods: str = "forward", reads: Sequence
     def register(fused: Fused) -> Fused:
         stock = fused.__bases__[-1]
 
+        def to_code() -> str | None:
+            return objection_to_code(digests, *[getattr(stock, method, None) for method in methods.split()], *reads)
+
         def objection(layer: Any) -> str | None:
-            replaced = [getattr(stock, method, None) for method in methods.split()]
-            if unknown := objection_to_code(digests, *replaced, *reads):
-                return unknown
             if patched := [method for method in methods.split() if method in vars(layer)]:
                 return f"its {patched[0]} has been replaced"
             reason: str | None = fused.objection(layer) if hasattr(fused, "objection") else None
             return reason
 
-        _register(fused, Swap(become(fused), fusion, objection))
+        _register(fused, Swap(become(fused), fusion, objection, to_code))
         return fused
 
     return register
+
+
+def apply_rule(register: Callable[[type], type], mixin: type, *stocks: type) -> tuple[type, ...]:
+    """Makes a fused form of each of some stock classes that have the same code."""
+    return tuple(register(type(stock.__name__, (mixin, stock), {"__module__": mixin.__module__})) for stock in stocks)
 
 
 def with_stock_classes(*fused: type) -> tuple[type, ...]:

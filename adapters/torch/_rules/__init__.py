@@ -1,7 +1,4 @@
-"""The rules of `optimize`, a file for each family of models. A file is imported when one of its classes is met.
-
-Pickled models name the fused classes, so those keep their files and names.
-"""
+"""The rules of `optimize`, a file for each family of models. A file is imported when one of its classes is met."""
 
 import importlib
 import sys

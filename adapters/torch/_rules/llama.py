@@ -12,7 +12,7 @@ from transformers.models.qwen3 import modeling_qwen3 as qwen3
 from lightop.torch import functional
 
 from .common.parts import has_kernels, objection_to
-from .common.rule import rule, with_stock_classes
+from .common.rule import apply_rule, rule, with_stock_classes
 from .common.transformers_parts import SILU, RMSNorm, add_and_rms_normalise
 
 
@@ -45,57 +45,13 @@ class _DecoderLayer:
         return residual + self.mlp(x)
 
 
-_norm_rule = rule("", digests="24f02c11")
-_mlp_rule = rule("SwiGLU", digests="c00301cb")
-_layer_rule = rule("residual + norm", digests="f02ce34b 7c1a2e31 c4b9215e")
+def _of_each_family(suffix: str) -> list[type]:
+    families = {"Llama": llama, "Mistral": mistral, "Qwen2": qwen2, "Qwen3": qwen3}
+    return [getattr(module, family + suffix) for family, module in families.items()]
 
 
-@_norm_rule
-class LlamaRMSNorm(_Norm, llama.LlamaRMSNorm): ...
-
-
-@_mlp_rule
-class LlamaMLP(_MLP, llama.LlamaMLP): ...
-
-
-@_layer_rule
-class LlamaDecoderLayer(_DecoderLayer, llama.LlamaDecoderLayer): ...
-
-
-@_norm_rule
-class MistralRMSNorm(_Norm, mistral.MistralRMSNorm): ...
-
-
-@_mlp_rule
-class MistralMLP(_MLP, mistral.MistralMLP): ...
-
-
-@_layer_rule
-class MistralDecoderLayer(_DecoderLayer, mistral.MistralDecoderLayer): ...
-
-
-@_norm_rule
-class Qwen2RMSNorm(_Norm, qwen2.Qwen2RMSNorm): ...
-
-
-@_mlp_rule
-class Qwen2MLP(_MLP, qwen2.Qwen2MLP): ...
-
-
-@_layer_rule
-class Qwen2DecoderLayer(_DecoderLayer, qwen2.Qwen2DecoderLayer): ...
-
-
-@_norm_rule
-class Qwen3RMSNorm(_Norm, qwen3.Qwen3RMSNorm): ...
-
-
-@_mlp_rule
-class Qwen3MLP(_MLP, qwen3.Qwen3MLP): ...
-
-
-@_layer_rule
-class Qwen3DecoderLayer(_DecoderLayer, qwen3.Qwen3DecoderLayer): ...
-
-
-_NORMS = with_stock_classes(LlamaRMSNorm, MistralRMSNorm, Qwen2RMSNorm, Qwen3RMSNorm)
+_NORMS = with_stock_classes(*apply_rule(rule("", digests="24f02c11"), _Norm, *_of_each_family("RMSNorm")))
+apply_rule(rule("SwiGLU", digests="c00301cb"), _MLP, *_of_each_family("MLP"))
+apply_rule(
+    rule("residual + norm", digests="f02ce34b 7c1a2e31 c4b9215e"), _DecoderLayer, *_of_each_family("DecoderLayer")
+)

@@ -7,9 +7,10 @@ from typing import TypeVar
 
 import torch
 
-from lightop._fuse.swap import become, swap_layers
+from lightop._fuse.swap import become, swap_again, swap_layers
 
-from ._models import find_swap
+from ._rules import find_swap
+from ._rules.common.channels_last import CONV_FORMS, store_weights_channels_last
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -32,6 +33,14 @@ def optimize(model: Model, *, verbose: bool = False) -> Model:
     with _without_fsdp_classes(model), _keeping_fx_leaves(model):
         swap_layers(model.named_modules(), find_swap, dtype_and_device, verbose)
     return model
+
+
+def fuse_again(layer: torch.nn.Module, form: str) -> None:
+    if form:
+        store_weights_channels_last(layer)
+        become(CONV_FORMS[form])(layer)
+    else:
+        swap_again(layer, find_swap)
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from lightop.torch._models.torch_batch_norms import normalise_and_activate
+from lightop.torch._rules.torch_batch_norms import normalise_and_activate
 
 BLOCK_FUSION = "batch norm + residual + activation"
 STEM_FUSION = "the stem's batch norm + activation"

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from lightop.torch import functional, nn
-from lightop.torch._models import torch_norms
+from lightop.torch._rules import torch_norms
 
 from .support import has_kernels as has_kernels
 

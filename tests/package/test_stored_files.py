@@ -1,0 +1,91 @@
+"""What each release stored opens whole. tests/stored/make_files.py made the files."""
+
+import copy
+import io
+import lzma
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from harness.pickles import through_pickle
+
+STORED = Path(__file__).parents[1] / "stored"
+RELEASES = sorted(path.name for path in STORED.glob("*.*.*/"))
+pytestmark = [pytest.mark.cpu, pytest.mark.parametrize("release", RELEASES)]
+
+
+def opened(release, name):
+    return io.BytesIO(lzma.decompress((STORED / release / f"{name}.xz").read_bytes()))
+
+
+def pickles(driver, release):
+    if driver.framework != "torch":
+        return pickle.load(opened(release, f"{driver.framework}_pickles"))
+    import torch
+
+    return torch.load(opened(release, "torch_pickles.pt"), weights_only=False)
+
+
+def assert_gives(model, inputs, want):
+    got = model(*inputs)
+    got, want = ((y if hasattr(y, "shape") else y[0]).detach().numpy() for y in (got, want))
+    np.testing.assert_allclose(got, want, rtol=0, atol=1e-4 * np.abs(want).max())
+
+
+def classes_of(model):
+    layers = model.sublayers(include_self=True) if hasattr(model, "sublayers") else model.modules()
+    return [type(layer) for layer in layers]
+
+
+def test_pickles_give_their_results_and_are_stored_again_by_public_names(eager_framework, release):
+    for name, (model, inputs, want) in pickles(eager_framework, release)["cases"].items():
+        assert_gives(model, inputs, want)
+        if name == "function":
+            continue
+        classes = classes_of(model)
+        assert any(cls.__module__.startswith("lightop.") for cls in classes), name
+        assert classes_of(eager_framework.api.optimize(model)) == classes, f"{name} was not wholly fused"
+        for twin in (through_pickle(model), copy.deepcopy(model)):
+            assert classes_of(twin) == classes
+            assert_gives(twin, inputs, want)
+
+
+def test_packed_experts(eager_framework, release):
+    stored, api = pickles(eager_framework, release), eager_framework.api
+    assert type(stored["experts"]) is api.ExpertWeights
+    assert_gives(api.nn.MoEGemm(through_pickle(stored["experts"])), *stored["cases"]["MoEGemm"][1:])
+
+
+def test_a_pickle_imports_lightop_by_itself(pytorch, release):
+    script = "import lzma, sys, torch; cases = torch.load(lzma.open(sys.argv[1]), weights_only=False)['cases']\n"
+    script += "model, inputs, want = cases['norms']; torch.testing.assert_close(model(*inputs), want)"
+    subprocess.run([sys.executable, "-c", script, STORED / release / "torch_pickles.pt.xz"], check=True)
+
+
+def empty_layers(api):
+    def experts(outs):
+        return api.ExpertWeights.empty(2, outs, 64, bits=4, group_size=32)
+
+    return {"MoEGemm": api.nn.MoEGemm(experts(64)), "FusedExperts": api.nn.FusedExperts(experts(128), experts(64))}
+
+
+def test_pytorch_states(pytorch, release):
+    import torch
+
+    layers = empty_layers(pytorch.api) | {"W8A8Linear": pytorch.api.nn.W8A8Linear(8, 16)}
+    for name, (state, inputs, want) in torch.load(opened(release, "torch_states.pt")).items():
+        layers[name].load_state_dict(state)
+        assert_gives(layers[name], inputs, want)
+
+
+def test_an_exported_program(pytorch, release):
+    import torch
+
+    inputs, want = torch.load(opened(release, "torch_export.pt"))
+    program = torch.export.load(opened(release, "torch_export.pt2"))
+    with torch.no_grad():
+        torch.testing.assert_close(program.module()(*inputs), want, rtol=1e-4, atol=1e-5)
