@@ -10,7 +10,7 @@ endif
 
 SOURCES := setup.py pyproject.toml MANIFEST.in $(shell find common_kernels adapters python -type f \
 	-not -name '*.pyc' -not -path 'python/lightop/lib/*' -not -path '*.egg-info/*')
-NATIVE_SOURCES := $(filter %.h %.cpp %.cu %.cuh,$(SOURCES)) $(wildcard examples/*.c tests/frameworks/*.cpp) \
+NATIVE_SOURCES := $(filter %.h %.cpp %.cu %.cuh,$(SOURCES)) $(wildcard examples/*.c tests/frameworks/*/*/*.cpp) \
 	$(shell find tests/emulator -type f -not -name CMakeLists.txt)
 WHEEL = $$(echo build/wheel/lightop-*.whl)
 TOOLS := .envs/tools/bin
@@ -83,7 +83,7 @@ emulate emulate-hip: .envs/tools/installed .envs/torch/installed
 	$(TOOLS)/cmake --build $(EMULATOR) --parallel $(JOBS)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=1 .envs/torch/bin/python -m pytest -q -n $(JOBS) --dist worksteal \
-		--frameworks c --emulator $(EMULATOR)/liblightop.so tests/conformance -k "$(EMULATE)" $(PYTEST_ARGS)
+		--frameworks c --emulator $(EMULATOR)/liblightop.so tests/ops -k "$(EMULATE)" $(PYTEST_ARGS)
 
 # Makes random calls of the C ABI, with the CPU kernels under the address and undefined-behaviour sanitizers.
 fuzz: .envs/tools/installed .envs/torch/installed
@@ -99,7 +99,7 @@ fuzz: .envs/tools/installed .envs/torch/installed
 TOOL ?= memcheck
 sanitize: .envs/torch/installed
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --error-exitcode 1 --target-processes all \
-		.envs/torch/bin/python -m pytest -q -n $(JOBS) --dist worksteal --frameworks c --devices cuda tests/conformance \
+		.envs/torch/bin/python -m pytest -q -n $(JOBS) --dist worksteal --frameworks c --devices cuda tests/ops \
 		$(if $(filter initcheck,$(TOOL)),--unwritten-workspace) $(PYTEST_ARGS)
 
 clean:

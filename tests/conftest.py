@@ -1,13 +1,14 @@
 """Chooses the frameworks and devices, and runs each test that takes a driver once for each."""
 
 import importlib.util
+import os
 from pathlib import Path
 
 import hypothesis
 import pytest
 
-from harness import drivers
 from lightop._core import abi
+from tests import ROOT, drivers
 
 hypothesis.settings.register_profile(
     "lightop", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
@@ -69,10 +70,14 @@ def pytest_report_header(config):
     ]
 
 
+def framework_of(path):
+    """That which a test's folder or file is named after, as in models/torch/ or test_torch_cuda.py."""
+    names = [part.removeprefix("test_").split("_")[0] for part in path.relative_to(ROOT).with_suffix("").parts]
+    return next((name for name in names if name in drivers.ADAPTERS), None)
+
+
 def pytest_ignore_collect(collection_path, config):
-    if collection_path.parent.name == "frameworks" and collection_path.name.startswith("test_"):
-        return collection_path.stem.split("_")[1] not in chosen_frameworks(config) or None
-    return None
+    return framework_of(collection_path) not in (None, *chosen_frameworks(config)) or None
 
 
 def pytest_generate_tests(metafunc):
@@ -86,8 +91,8 @@ def pytest_generate_tests(metafunc):
     for fixture, applies in DRIVER_FIXTURES.items():
         if fixture in metafunc.fixturenames:
             metafunc.parametrize(fixture, [drivers.make(key) for key in keys if applies(key)], ids=str)
-    if "device" in metafunc.fixturenames and metafunc.definition.path.parent.name == "frameworks":
-        metafunc.parametrize("device", chosen_devices(config, metafunc.definition.path.stem.split("_")[1]))
+    if "device" in metafunc.fixturenames and (framework := framework_of(metafunc.definition.path)):
+        metafunc.parametrize("device", chosen_devices(config, framework))
 
 
 def pytest_collection_modifyitems(config, items):
@@ -108,6 +113,8 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_configure(config):
+    # For the scripts that tests start.
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
     if library := config.getoption("emulator") or config.getoption("library"):
         abi.LIBRARY_PATH = library.absolute()
     drivers.driver_class("c").poisons_workspace = not config.getoption("unwritten_workspace")

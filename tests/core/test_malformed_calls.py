@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import lightop
-from harness.drivers.c_driver import CContext
 from lightop._core import abi
 from lightop._ops import OPS
+from tests.drivers.c_driver import CContext
 
 
 class Layernorm:

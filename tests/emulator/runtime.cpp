@@ -11,7 +11,7 @@ struct Card {
   int arch, multiprocessors, shared_bytes;
 };
 
-// By device index, as tests/harness/drivers/c_driver.py names them. On the small ones, small tensors already take
+// By device index, as tests/drivers/c_driver.py names them. On the small ones, small tensors already take
 // several turns of each loop.
 #ifdef LIGHTOP_WITH_HIP
 constexpr Card kCards[] = {{0, 4, 64 << 10}};

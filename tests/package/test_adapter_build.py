@@ -8,10 +8,10 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
-from harness.file_modes import make_read_only, obey_file_modes
 from lightop._builder import adapter
 from lightop._builder.adapter import AdapterBuild, BuildError
 from lightop._builder.adapter.recipes import Recipe
+from tests.package.file_modes import make_read_only, obey_file_modes
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from harness.file_modes import make_read_only, obey_file_modes
 from lightop._builder.adapter import AdapterBuild
+from tests.package.file_modes import make_read_only, obey_file_modes
 
 pytestmark = pytest.mark.cpu
 MAIN_JOB = Path(__file__).with_name("main_job.py")

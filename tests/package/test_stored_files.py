@@ -6,14 +6,14 @@ import lzma
 import pickle
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-from harness.pickles import through_pickle
+from tests import ROOT
+from tests.models.pickles import through_pickle
 
-STORED = Path(__file__).parents[1] / "stored"
+STORED = ROOT / "tests/stored"
 RELEASES = sorted(path.name for path in STORED.glob("*.*.*/"))
 pytestmark = [pytest.mark.cpu, pytest.mark.parametrize("release", RELEASES)]
 

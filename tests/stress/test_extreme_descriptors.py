@@ -7,10 +7,10 @@ import sys
 import numpy as np
 import pytest
 
-from harness.heap_call import HeapCall
-from harness.random_calls import Described, Drawn
 from lightop._core.declaration import DTYPES
 from lightop._ops import OPS
+from tests.stress.heap_call import HeapCall
+from tests.stress.random_calls import Described, Drawn
 
 pytestmark = pytest.mark.cpu
 FLOAT32 = DTYPES.index("float32")

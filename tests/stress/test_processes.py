@@ -14,8 +14,7 @@ FOLDER = Path(__file__).parent
 
 def run_trial(driver, *arguments, threads=2):
     """With PYTHONMALLOC, malloc's count includes Python's objects."""
-    path = os.pathsep.join(filter(None, [str(FOLDER.parent), os.environ.get("PYTHONPATH")]))
-    settings = {"PYTHONPATH": path, "PYTHONMALLOC": "malloc", "OMP_NUM_THREADS": str(threads)}
+    settings = {"PYTHONMALLOC": "malloc", "OMP_NUM_THREADS": str(threads)}
     settings["OMP_WAIT_POLICY"] = "passive"
     command = [sys.executable, FOLDER / "trials.py", driver.framework, driver.mode, *arguments]
     return subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=600)

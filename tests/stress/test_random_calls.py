@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from harness.heap_call import HeapCall
-from harness.random_calls import Drawer, spoil
 from lightop._core import abi
 from lightop._ops import OPS
+from tests.stress.heap_call import HeapCall
+from tests.stress.random_calls import Drawer, spoil
 
 pytestmark = [pytest.mark.cpu, pytest.mark.parametrize("op", OPS.values(), ids=OPS)]
 REFUSALS = (1, 2, 3)  # any status but the system's failure
@@ -40,7 +40,7 @@ def repeat(request, c_abi, op):
             call.free()
             if done == wanted:
                 return
-        pytest.fail(f"only {done} calls were valid. Teach harness.random_calls this op's checks")
+        pytest.fail(f"only {done} calls were valid. Teach random_calls.py this op's checks")
 
     return until_enough
 

@@ -16,8 +16,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness import drivers
-from harness.workloads import workload
+from tests import drivers
+from tests.stress.workloads import workload
 
 THREADS = 8
 CALLS = 100_000

@@ -1,0 +1,83 @@
+"""Checks the rewrite for GPU mixed precision on a CPU. It replaces the teller, so it needs a process of its own.
+
+Usage: gpu_stand_in.py FOLDER
+"""
+
+import ctypes
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import paddle
+from paddle.nn import functional as F
+
+from lightop._builder.adapter import find_compiler, package_folder
+from lightop._builder.adapter.recipes import paddle_recipe
+from lightop._core import abi
+
+# Each pass of the stand-in, the dtype that the fused ops should get, and the spacing of its numbers.
+PRECISIONS = [
+    ("as_if_on_gpu", "f16", 2**-10),
+    ("as_if_on_gpu_float16", "f16", 2**-10),
+    ("as_if_on_gpu_bfloat16", "bf16", 2**-7),
+]
+ROUNDINGS = 7  # of the input, and of each convolution's weight and result
+
+
+def load_stand_in(folder):
+    recipe, library = paddle_recipe(package_folder("paddle")), folder / "stand_in.so"
+    flags = [*recipe.flags, f"-I{abi.LIBRARY_FOLDER}", *(f"-isystem{path}" for path in recipe.include_folders)]
+    links = [flag for path in recipe.libraries for flag in (f"-L{path.parent}", f"-l:{path.name}")]
+    source = Path(__file__).with_suffix(".cpp")
+    subprocess.run([*find_compiler(), "-shared", "-fPIC", *flags, source, "-o", library, *links], check=True)
+    ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
+
+
+def fused_operand_types(program_file):
+    """For each fused convolution, the dtype and shape of each operand that it has."""
+    (block,) = json.loads(program_file.read_text())["program"]["regions"][0]["blocks"]
+    results = [result for op in block["ops"] for result in (op["O"] if isinstance(op["O"], list) else [op["O"]])]
+    tensors = {result["%"]: result["TT"]["D"] for result in results if result["TT"]["#"] == "0.t_dtensor"}
+    return [
+        [(tensors[i["%"]][0]["#"].removeprefix("0.t_"), tensors[i["%"]][1]) for i in op["I"] if i["%"] in tensors]
+        for op in block["ops"]
+        if op["#"].endswith("conv2d_packed")
+    ]
+
+
+def main(folder):
+    load_stand_in(folder)
+    from tests.frameworks.paddle.inference import predictors as inference
+
+    def body(net, x):
+        y = F.relu(net.norm(net.first(x)))
+        y = F.max_pool2d(F.silu(net.second(y) + y), 2)
+        y = F.interpolate(F.channel_shuffle(y, 2), scale_factor=2) - y.mean([2, 3], keepdim=True)
+        return net.second(paddle.concat(paddle.split(y, [3, 5], 1)[::-1], 1))
+
+    paddle.set_device("cpu")
+    paddle.seed(0)
+    net = inference.Net(body, first=inference.conv(), norm=inference.batch_norm(), second=inference.conv())
+    x = inference.random(2, 8, 6, 6)
+    (expected,) = inference.eagerly(net, x)
+    prefix = inference.export(net, folder / "model", [None, 8, 6, 6])
+    for name, dtype, spacing in PRECISIONS:
+        predictor, ops = inference.optimised(
+            prefix, onednn=False, switch=lambda config, name=name: config.enable_custom_passes([name], True)
+        )
+        image, weight, bias = (dtype, [-1, 6, 6, 8]), (dtype, [8, 3, 3, 8, 1]), ("f32", [8])
+        plain = [image, weight, bias]
+        assert fused_operand_types(folder / "_optimized.json") == [plain, [*plain, image], plain], name
+        assert ops["transpose"] == 2, ops
+        assert not any(op.startswith("nhwc_") for op in ops), ops  # those are the CPU's
+        if name == "as_if_on_gpu":
+            assert ops["cast"] == 3 + 4, ops  # the weights, and around the first two convolutions and the last
+        (y,) = inference.predict(predictor, x)
+        assert y.dtype == np.float32
+        np.testing.assert_allclose(y, expected, rtol=0, atol=ROUNDINGS * spacing / 2 * np.abs(expected).max())
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

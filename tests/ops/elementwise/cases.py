@@ -1,0 +1,105 @@
+"""The elementwise ops: their formulas and their cases."""
+
+import functools
+
+import numpy as np
+
+from tests.ops.common import DROPOUT_OPTIONS, DROPOUT_VARIANTS, row_shapes
+from tests.oracle import formulas
+from tests.oracle.arrays import Array
+from tests.oracle.comparison import Spec
+
+SHAPES = (
+    (3, 5, 40),
+    (4, 1),
+    (7, 3),
+    (2, 3, 2, 2, 17),
+    (19,),
+    (300, 96),
+    (33, 255),
+    (37, 100),
+    (5, 1023),
+    (6, 4104),
+    (3, 8193),
+)
+LARGE_SHAPES = {
+    "cpu": ((70001, 3), (130, 2052), (1, 1_000_003)),
+    # More rows than one turn of the grid takes, at each chunk size, folded and not.
+    "cuda": ((700_001, 5), (60_001, 96), (40_003, 100), (2_500, 3072), (701, 8191), (2, 1_000_000)),
+}
+SCALARS_TOO = (*SHAPES[:5], (), *SHAPES[5:])
+
+
+def _droppath(mask, x, *, p, training=True, scale_by_keep=True):
+    return [(formulas.droppath(x, mask, p, training, scale_by_keep), x.dtype)]
+
+
+def _dropout_add(mask, x, residual, bias=None, *, p, training=True):
+    return [(formulas.dropout(x if bias is None else x + bias, mask, p, training) + residual, residual.dtype)]
+
+
+def _activation(mask, x=None, bias=None, gate=None, up=None, *, act, packed=False, approximate="none"):
+    dtype = (gate if x is None else x).dtype
+    if x is not None:
+        gate = x if bias is None else x + bias
+    if packed:
+        gate, up = gate[..., : x.shape[-1] // 2], gate[..., x.shape[-1] // 2 :]
+    y = formulas.activation(gate, "gelu_tanh" if approximate == "tanh" else act)
+    return [(y if up is None else y * up, dtype)]
+
+
+def _lower(case):
+    options = dict(case.options)
+    if "approximate" in options:
+        options["approximate"] = {"none": False, "tanh": True}[options["approximate"]]
+    return case.spec.name, options
+
+
+def _spec(name, reference, tensors, *, shapes=SHAPES, halves=1, options=None, variants=(), **fields):
+    def tensor_shapes(shape, options=None):
+        shape = (*shape[:-1], halves * shape[-1]) if shape else shape
+        return {name: shape[-1:] if name == "bias" else shape for name in tensors}
+
+    return Spec(
+        name=name,
+        reference=reference,
+        tensor_shapes=tensor_shapes,
+        options=options or {},
+        variants=variants,
+        shapes=shapes,
+        empty_shapes=((0, 8), (3, 0), (2, 0, 5)),
+        large_shapes=LARGE_SHAPES,
+        shape_strategy=row_shapes(1),
+        lower=_lower,
+        **{"optional": ()} | fields,
+    )
+
+
+def _dropout_add_spec(name, tensors, shapes):
+    def mask_probe():
+        arrays = {name: Array.of(np.full(200 if name == "bias" else (100, 200), name == "x")) for name in tensors}
+        return arrays, lambda outputs: outputs[0].values > 0
+
+    settings = {"options": DROPOUT_OPTIONS, "variants": DROPOUT_VARIANTS, "mask_probe": mask_probe}
+    return _spec(name, _dropout_add, tensors, shapes=shapes, **settings)
+
+
+_SILU, _GELU = functools.partial(_activation, act="silu"), functools.partial(_activation, act="gelu")
+_BOTH_GELUS = {"forms": ({}, {"approximate": "tanh"}), "variants": ({"approximate": "none"}, {"approximate": "tanh"})}
+
+SPECS = (
+    _spec(
+        "droppath",
+        _droppath,
+        ("x",),
+        options=DROPOUT_OPTIONS,
+        variants=(*DROPOUT_VARIANTS, {"scale_by_keep": False}),
+        mask_probe=lambda: ({"x": Array.of(np.ones((20000, 2, 2)))}, lambda outputs: outputs[0].values[:, :1, :1] != 0),
+    ),
+    _dropout_add_spec("add_dropout", ("x", "residual"), SCALARS_TOO),
+    _dropout_add_spec("bias_dropout_add", ("x", "bias", "residual"), SHAPES),
+    _spec("bias_gelu", _GELU, ("x", "bias"), optional=("bias",), **_BOTH_GELUS),
+    _spec("bias_swiglu", functools.partial(_SILU, packed=True), ("x", "bias"), halves=2, optional=("bias",)),
+    _spec("swiglu", _SILU, ("gate", "up"), shapes=SCALARS_TOO),
+    _spec("geglu", _GELU, ("gate", "up"), shapes=SCALARS_TOO, **_BOTH_GELUS),
+)

@@ -1,0 +1,97 @@
+"""The quantised ops in float64, whose sums of integers are exact, with bounds on what float32 may add."""
+
+import math
+
+import numpy as np
+
+from tests.oracle.arrays import round_to
+from tests.oracle.autodiff import ARITHMETIC_ERROR, Bounded
+
+NO_EXPERT = -1
+LARGEST_QUANTUM = 127
+STEEPEST_SILU = 1.1
+
+
+def _quanta(ratios):
+    return np.rint(np.clip(ratios, -LARGEST_QUANTUM, LARGEST_QUANTUM))
+
+
+def quantize(x):
+    """In float32, whose divisions every device rounds alike, so that the result is exact."""
+    x = np.float32(x)
+    largest = np.abs(x).max(-1, initial=0, keepdims=True)
+    scale = np.where(np.isfinite(largest), largest / np.float32(LARGEST_QUANTUM), np.float32(np.nan))
+    return Bounded(np.where(scale > 0, _quanta(x / scale), 0)), Bounded(scale)
+
+
+def dense(a, b, scale_a, scale_b, bias):
+    product = Bounded.rounded(a @ b, 0) * Bounded(scale_b) * Bounded(scale_a)
+    return product if bias is None else product + Bounded(bias)
+
+
+def routed(rows, scale_a, weights, ids, topk_weights):
+    """`rows` is Bounded, [M, K] or [M, top_k, K]. It holds integers unless `scale_a` is None."""
+    experts, channels, depth = weights.values.shape
+    is_exact = scale_a is not None and not weights.kind.group
+
+    def by_slot(array):
+        array = np.broadcast_to(array, (*rows.value.shape[:-1], np.shape(array)[-1] if np.ndim(array) else 1))
+        return np.broadcast_to(array[:, None] if array.ndim == 2 else array, (*ids.shape, array.shape[-1]))
+
+    factors = Bounded(1 if topk_weights is None else topk_weights[..., None])
+    factors = (factors if scale_a is None else factors * scale_a.rearranged(by_slot)).broadcast_to((*ids.shape, 1))
+    rows = rows.rearranged(by_slot)
+    y = Bounded(np.where(ids == NO_EXPERT, 0, np.nan)[..., None].repeat(channels, -1))
+    for expert in np.unique(ids[(ids >= 0) & (ids < experts)]):
+        chosen = ids == expert
+        matrix, channel_scales = weights.matrix(int(expert))
+        values, sizes = rows.value[chosen], rows.size[chosen]
+        if not is_exact:  # two roundings of each term, and then a sum with the bound of a pairwise one
+            sizes = sizes + (2 + math.log2(depth)) * np.abs(values)
+        sums = Bounded.rounded(values @ matrix.T, sizes @ np.abs(matrix.T) if sizes.any() else 0)
+        result = sums * Bounded(channel_scales) * Bounded(factors.value[chosen], factors.size[chosen])
+        y.value[chosen], y.size[chosen] = result.value, result.size
+    return y
+
+
+def _stepped(function, value, error):
+    """A rising step function, which errs only where a step is within `error` of the value."""
+    result = function(value)
+    farthest = np.maximum(function(value + error) - result, result - function(value - error))
+    return Bounded(result, farthest / ARITHMETIC_ERROR)
+
+
+def _rounded_to(bounded, dtype):
+    if dtype == "float32":
+        return bounded
+    return _stepped(lambda value: round_to(value, dtype), bounded.value, ARITHMETIC_ERROR * bounded.size)
+
+
+def _swiglu(halves):
+    """An operand that may round either way is off by too much for a bound of the first order."""
+    (gate, up), (gate_size, up_size) = np.split(halves.value, 2, -1), np.split(halves.size, 2, -1)
+    silu = Bounded(gate) * Bounded(gate).apply("sigmoid")
+    inherited = STEEPEST_SILU * gate_size * (np.abs(up) + ARITHMETIC_ERROR * up_size) + np.abs(silu.value) * up_size
+    product = silu * Bounded(up)
+    return Bounded(product.value, product.size + inherited)
+
+
+def _quantize_inexact(rows):
+    magnitudes, errors = np.abs(rows.value), ARITHMETIC_ERROR * rows.size
+    largest = _stepped(lambda value: value.max(-1, keepdims=True), magnitudes, errors)
+    scale = Bounded(np.where(np.isfinite(largest.value), largest.value, np.nan), largest.size)
+    scale = scale.scaled(1 / LARGEST_QUANTUM)
+    scale_error, divides = ARITHMETIC_ERROR * scale.size, scale.value > 0
+    ratios = np.where(divides, rows.value / scale.value, 0)
+    spread = (errors + np.abs(ratios) * scale_error) / np.abs(scale.value - scale_error)
+    quanta = _stepped(_quanta, ratios, np.where(divides, spread + ARITHMETIC_ERROR * np.abs(ratios), 0))
+    # The scale's error also multiplies that of the quanta.
+    return Bounded(quanta.value, quanta.size * np.where(divides, 1 + scale_error / scale.value, 1)), scale
+
+
+def block(x, dtype, w1, w2, topk_weights, ids, activation_bits):
+    rows = quantize(x) if activation_bits == 8 else (Bounded(x), None)
+    gated = _swiglu(_rounded_to(routed(*rows, w1, ids, None), dtype))
+    rows = _quantize_inexact(gated) if activation_bits == 8 else (_rounded_to(gated, dtype), None)
+    results = _rounded_to(routed(*rows, w2, ids, topk_weights), dtype)
+    return Bounded(results.value.sum(1), (results.size + ids.shape[1] * np.abs(results.value)).sum(1))

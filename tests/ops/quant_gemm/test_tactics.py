@@ -1,0 +1,110 @@
+"""Shapes that reach every path of the quantised kernels. On a GPU, each runs with every tactic that it offers."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from lightop._tools.tune.convolution import last_trial, on_trial
+from tests.ops.quant_gemm.cases import (
+    FORMS,
+    LARGE_PRODUCTS,
+    LARGE_ROUTED,
+    LARGE_ROW_SHAPES,
+    Form,
+    Product,
+    Routed,
+    block_case,
+    dense_case,
+    moe_case,
+    quantize_case,
+    with_values,
+)
+from tests.ops.quant_gemm.weights import Kind
+from tests.oracle.arrays import FLOATS
+from tests.oracle.comparison import assert_matches, check, expected
+
+each_op = pytest.mark.parametrize("make_case", [moe_case, block_case], ids=["gemm", "block"])
+each_width = pytest.mark.parametrize("forms", FORMS.values(), ids=FORMS)
+
+
+def check_every_tactic(driver, case):
+    if driver.device == "cpu":  # which has only one
+        check(driver, case)
+        return
+    answers, shapes = expected(case), {name: array.shape for name, array in case.tensors.items()}
+    with on_trial(""):
+        accepted = driver.run(case)
+    key, tactics = last_trial()
+    assert key.startswith("quant_gemm")
+    assert_matches(accepted, answers, f"{tactics[0]} with {shapes} and {case.options}")
+    for tactic in tactics[1:]:
+        with on_trial(tactic):
+            result = driver.run(case)
+        if not np.array_equal(result.outputs[0].values, accepted.outputs[0].values):  # much quicker than the bounds
+            assert_matches(result, answers, f"{tactic} with {shapes} and {case.options}")
+
+
+def large(shapes, driver):
+    return shapes["cuda" if driver.device == "cuda" else "cpu"]
+
+
+@pytest.mark.quantised_gemms
+def test_small_dense_shapes(gpu_c_abi):
+    for problem, dtype in zip([Product(3, 144, 20), Product(70, 272, 130), Product(130, 33, 9)], FLOATS, strict=True):
+        check_every_tactic(gpu_c_abi, dense_case(problem, dtype))
+
+
+@each_op
+@each_width
+@pytest.mark.quantised_gemms
+def test_every_form(gpu_c_abi, make_case, forms):
+    """One expert has more rows than the smaller tiles, and another few."""
+    ids = np.where(np.arange(72) % 18 == 0, 2, 0).reshape(36, 2)
+    dtypes = FLOATS if gpu_c_abi.device == "cuda" else [None]
+    for index, (form, dtype) in enumerate(itertools.product(forms, dtypes)):
+        case = make_case(form, Routed(36, 2, 3, 272, 40), dtype or FLOATS[index % 3])
+        check_every_tactic(gpu_c_abi, with_values(case, topk_ids=ids))
+
+
+@pytest.mark.parametrize("has_zeros", [False, True])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.quantised_gemms
+def test_short_groups_whose_scales_have_the_rows_dtype(gpu_c_abi, dtype, has_zeros):
+    """Hopper's widest tile has a loop for each such form."""
+    case = moe_case(Form(16, Kind(4, 32, has_zeros, False, dtype)), Routed(70, 1, 1, 400, 24), dtype)
+    check_every_tactic(gpu_c_abi, case)
+
+
+def test_large_rows(device_kernels):
+    for shape, dtype in itertools.product(large(LARGE_ROW_SHAPES, device_kernels), FLOATS):
+        check(device_kernels, quantize_case(shape, dtype))
+
+
+@pytest.mark.parametrize("half", range(2))
+@pytest.mark.quantised_gemms
+def test_large_dense_shapes(device_kernels, half):
+    for index, problem in enumerate(large(LARGE_PRODUCTS, device_kernels)[half::2]):
+        check_every_tactic(device_kernels, dense_case(problem, FLOATS[(half - index) % 3]))
+
+
+@each_op
+@pytest.mark.parametrize("width", FORMS)
+@pytest.mark.quantised_gemms
+def test_large_routed_shapes(device_kernels, make_case, width):
+    """The block and the plain product take the forms and dtypes in different turns."""
+    turn = list(FORMS).index(width) + 4 * (make_case is block_case)
+    for index, problem in enumerate(large(LARGE_ROUTED, device_kernels), turn):
+        form, dtype = FORMS[width][index % len(FORMS[width])], FLOATS[-index // 2 % 3]
+        if make_case is block_case:
+            case = block_case(form, problem._replace(channels=-(-problem.channels // 2)), dtype)
+        else:
+            case = moe_case(form, problem, dtype, own_rows=index % 3 == 0)
+        check_every_tactic(device_kernels, case)
+
+
+@pytest.mark.parametrize("form", [forms[0] for forms in FORMS.values()], ids=FORMS)
+@pytest.mark.quantised_gemms
+def test_many_tokens_on_the_last_expert(device_kernels, form):
+    case = moe_case(form, Routed(300, 2, 5, 144, 130), "bfloat16")
+    check_every_tactic(device_kernels, with_values(case, topk_ids=4))
