@@ -5,6 +5,8 @@
 #include <fstream>
 #include <mutex>
 #include <optional>
+#include <sstream>
+#include <string_view>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -35,17 +37,38 @@ std::string choices_path() {
   return (caches.empty() ? variable("HOME") + "/.cache" : caches) + "/lightop/tuning.txt";
 }
 
-struct Settings {
-  Settings() {
-    std::ifstream file(choices_path());
-    std::string line;
-    if (!std::getline(file, line) || line != kTuningHeader) return;
-    while (std::getline(file, line)) {
-      if (const size_t tab = line.find('\t'); tab != line.npos) choices[line.substr(0, tab)] = line.substr(tab + 1);
-    }
-  }
+// The lines that hold anything, with one space between words, however an editor saved the file.
+std::vector<std::string> tidy_lines(const std::string& path) {
+  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+  std::stringstream contents;
+  contents << std::ifstream(path).rdbuf();
+  std::string text = contents.str();
+  if (text.rfind(kByteOrderMark, 0) == 0) text.erase(0, kByteOrderMark.size());
+  std::replace(text.begin(), text.end(), '\r', '\n');
 
+  std::vector<std::string> lines;
+  std::istringstream rest(text);
+  for (std::string line; std::getline(rest, line);) {
+    std::istringstream words(line);
+    std::string tidy;
+    for (std::string word; words >> word;) tidy.append(tidy.empty() ? "" : " ").append(word);
+    if (!tidy.empty()) lines.push_back(tidy);
+  }
+  return lines;
+}
+
+std::unordered_map<std::string, std::string> stored_choices() {
+  const std::vector<std::string> lines = tidy_lines(choices_path());
+  if (lines.empty() || lines.front() != kTuningHeader) return {};
   std::unordered_map<std::string, std::string> choices;
+  for (auto line = lines.begin() + 1; line != lines.end(); ++line) {
+    if (const size_t gap = line->rfind(' '); gap != line->npos) choices[line->substr(0, gap)] = line->substr(gap + 1);
+  }
+  return choices;
+}
+
+struct Settings {
+  std::unordered_map<std::string, std::string> choices = stored_choices();
   // Where `lightop tune -- COMMAND` wants that command's problems listed.
   std::string problem_list = variable("LIGHTOP_LIST_PROBLEMS");
 };

@@ -1,6 +1,6 @@
 // The core's side of `lightop tune`. Ops only read its choices, from a file that is loaded once.
 //
-// The file's first line is kTuningHeader. Each other line is a problem's key, a tab and a tactic's name. Whatever is
+// The file's first line is kTuningHeader. Each other line is a problem's key and then a tactic's name. Whatever is
 // missing or not understood leaves the choice to the op's rule. python/lightop/_tune writes it.
 #pragma once
 
