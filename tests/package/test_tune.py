@@ -1,6 +1,7 @@
 """`lightop tune`, and how the core reads its file."""
 
 import logging
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from lightop._tools.cli import main
 from lightop._tools.tune import choices, tuner
 from lightop._tools.tune.convolution import Convolution, Problem, on_trial
 from lightop._tools.tune.devices import DEVICES
@@ -59,6 +61,7 @@ def test_the_core_follows_a_choice_and_survives_any_file(path, convolution):
     assert by_baseline != by_rule
     for contents, expected in [
         (good + bytes(range(256)), by_baseline),
+        (b"\xef\xbb\xbf\r\n" + good.replace(b"\n", b" \r\n").replace(b"\t", b"    "), by_baseline),
         (good[:-4], by_rule),
         (b"", by_rule),
         (bytes(range(256)), by_rule),
@@ -71,7 +74,6 @@ def test_the_core_follows_a_choice_and_survives_any_file(path, convolution):
 
 
 def test_tuning_a_command_is_silent_and_stores_its_problems(path, convolution):
-    path.write_bytes(b"\xff damaged")
     result = python("-m", "lightop", "tune", "--", sys.executable, "-c", RUN_ONCE.replace("print", "str"))
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
     assert list(choices.read(path)) == [convolution.key]
@@ -84,7 +86,7 @@ def test_quantised_products_are_passed_over():
 
 
 def test_tuning_one_shape_logs_when_asked(path):
-    result = python("-m", "lightop", "tune", "-v", "--input", "1x8x8x16", "--weight", "16x1x3x3", "--padding", "1")
+    result = python("-m", "lightop", "tune", "-v", "--input", "1X8X8X16", "--weight", "[16, 1, 3, 3]", "--padding", "1")
     ((key, tactic),) = choices.read(path).items()
     assert f"chose {tactic}" in result.stderr
     assert Problem.from_key(key).fields["groups"] == 16
@@ -108,11 +110,49 @@ def test_bad_requests_get_one_line(path, arguments, message):
     assert not path.exists()
 
 
-def test_a_newer_file_is_left_alone(path):
-    path.write_text("lightop tuning 2\nnew things")
-    with pytest.raises(ValueError, match="newer lightop"):
-        tuner.tune([PROBLEM], path)
-    assert path.read_text() == "lightop tuning 2\nnew things"
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (b"lightop tuning 2\nnew things", "from a newer lightop"),
+        (b"lightop tuning 2\r\nnew things", "from a newer lightop"),
+        (b"export PATH=/opt/bin\n", "is not a tuning file"),
+        (b"\xff damaged", "is not a tuning file"),
+        ("lightop tuning 1\nproblem\tquads\n".encode("utf-16"), "which is UTF-8 text"),
+    ],
+)
+def test_another_file_is_left_alone_before_the_command_runs(path, contents, message, capsys):
+    path.write_bytes(contents)
+    with pytest.raises(SystemExit, match="1"):
+        main(["tune", "--", "touch", str(path.with_name("ran"))])
+    assert message in capsys.readouterr().err
+    assert list(path.parent.iterdir()) == [path]
+    with pytest.raises(ValueError, match=message):
+        choices.store(path, {"problem": "baseline"})
+    assert path.read_bytes() == contents
+
+
+def test_what_is_no_regular_file_is_left_alone(path):
+    os.mkfifo(path)
+    with pytest.raises(ValueError, match="not a regular file"):
+        choices.store(path, {"problem": "baseline"})
+    assert path.is_fifo()
+
+
+@pytest.mark.parametrize(("start", "end"), [(b"", b"\n"), (b"", b"\r\n"), (b"\xef\xbb\xbf\n", b"\r")])
+def test_storing_keeps_other_lines_and_the_files_mode(path, start, end):
+    others = [b"conv on another\tquads", b"# tuned by Ren\xe9e.", b"conv on a third    pairs "]
+    path.write_bytes(start + end.join([b"lightop tuning 1", b"conv here  pairs", *others, b"conv cut sh-"]))
+    path.chmod(0o660)
+    choices.store(path, {"conv here": "baseline"})
+    assert path.read_bytes().split(b"\n") == [
+        b"lightop tuning 1",
+        *others,
+        b"conv cut sh-",
+        b"conv here\tbaseline",
+        b"",
+    ]
+    assert choices.read(path) == {"conv on another": "quads", "conv on a third": "pairs", "conv here": "baseline"}
+    assert path.stat().st_mode & 0o777 == 0o660
 
 
 def test_tuners_that_share_a_file_lose_nothing(path):

@@ -11,7 +11,7 @@ from pathlib import Path
 from lightop import __version__
 from lightop._builder.adapter import FRAMEWORKS
 
-from . import info
+from . import info, spelling
 from .bench.workloads import WORKLOADS, Shape
 from .explain_einsum import explain_einsum
 from .explain_model import explain_model
@@ -39,27 +39,31 @@ def _parser() -> argparse.ArgumentParser:
     show.set_defaults(run=lambda _: info.report())
 
     build = commands.add_parser("build", help="compile the adapters now instead of on first import")
-    build.add_argument("frameworks", nargs="*", metavar="framework", help="by default, all that are installed")
+    build.add_argument(
+        "frameworks", nargs="*", type=spelling.name, metavar="framework", help="by default, all that are installed"
+    )
     build.add_argument("--force", action="store_true", help="compile even if the cache has the adapter")
     build.set_defaults(run=_build)
 
     check = commands.add_parser("check", help="compare every op, forward and backward, with float64 on this machine")
-    check.add_argument("--framework", choices=FRAMEWORKS, help="default: the first that is installed")
-    check.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda if there is one")
-    check.add_argument("--dtype", choices=("float32", "float16", "bfloat16"), help="default: all that the device has")
+    spelling.add_choice(check, "--framework", help="default: the first that is installed")
+    spelling.add_choice(check, "--device", help="default: cuda if there is one")
+    spelling.add_choice(check, "--dtype", help="default: all that the device has")
     check.set_defaults(run=_check)
 
     bench = commands.add_parser("bench", help="time ops, forward plus backward, beside their peers and the floor")
     bench.add_argument(
-        "ops", nargs="*", metavar="op", help=f"by default, all that suit the shape: {', '.join(WORKLOADS)}"
+        "ops",
+        nargs="*",
+        type=spelling.name,
+        metavar="op",
+        help=f"by default, all that suit the shape: {', '.join(WORKLOADS)}",
     )
     bench.add_argument("--shape", nargs="+", action="extend", help="one or more, such as 2048x3072 or 8,512,768")
-    bench.add_argument(
-        "--dtype", choices=("float32", "float16", "bfloat16"), help="default: bfloat16 on a GPU, else float32"
-    )
+    spelling.add_choice(bench, "--dtype", help="default: bfloat16 on a GPU, else float32")
     bench.add_argument("--channels-last", action="store_true", help="store 4-D and 5-D tensors so; PyTorch only")
-    bench.add_argument("--framework", choices=FRAMEWORKS, help="default: the first that is installed")
-    bench.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda if there is one")
+    spelling.add_choice(bench, "--framework", help="default: the first that is installed")
+    spelling.add_choice(bench, "--device", help="default: cuda if there is one")
     bench.add_argument("--peers", help="of eager, composed, compile and liger, with commas; or none")
     bench.add_argument("--threads", type=int, help="CPU threads; default: the framework's")
     bench.add_argument("--csv", type=Path, metavar="FILE", help="also write the rows there")
@@ -74,9 +78,9 @@ def _parser() -> argparse.ArgumentParser:
         help="a .json or .pdmodel file, that path less its suffix, or its folder; or an einsum equation",
     )
     explain.add_argument("shapes", nargs="*", metavar="SHAPE", help="of each operand, such as 384x128, or scalar")
-    explain.add_argument("--framework", choices=FRAMEWORKS, default="torch", help="for an equation; default: torch")
-    explain.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="for a model")
-    explain.add_argument("--dtype", choices=("float32", "float16", "bfloat16"), default="float32", help="for a model")
+    spelling.add_choice(explain, "--framework", default="torch", help="for an equation; default: torch")
+    spelling.add_choice(explain, "--device", default="cpu", help="for a model")
+    spelling.add_choice(explain, "--dtype", default="float32", help="for a model")
     explain.set_defaults(run=_explain)
     return parser
 
@@ -122,12 +126,13 @@ def _explain(arguments: argparse.Namespace) -> int:
 
 def parse_shapes(words: Sequence[str]) -> list[Shape]:
     """Reads ["8x512", "4,96"] as two shapes, and ["8", "512"] as one."""
-    if all(word.isdigit() for word in words):
-        words = ["x".join(words)]
-    for word in words:
-        if not re.fullmatch(r"[1-9]\d*([x,\u00d7][1-9]\d*)*", word):
-            raise ValueError(f"a shape must be positive extents, such as 2048x3072; got {word!r}")
-    return [tuple(map(int, re.findall(r"\d+", word))) for word in words]
+    shapes = []
+    for text in ["x".join(words)] if all(word.isdigit() for word in words) else spelling.shape_texts(words):
+        shape = spelling.extents(text)
+        if not shape or 0 in shape:
+            raise ValueError(f"a shape must be positive extents, such as 2048x3072; got {text!r}")
+        shapes.append(shape)
+    return shapes
 
 
 def _bench(arguments: argparse.Namespace) -> int:
@@ -145,7 +150,8 @@ def _bench(arguments: argparse.Namespace) -> int:
         for shape in shapes or [WORKLOADS[op].default_shape]
         if arguments.ops or WORKLOADS[op].takes(shape)
     ]
-    peers = None if arguments.peers is None else [name for name in arguments.peers.split(",") if name != "none"]
+    named_peers = (arguments.peers or "").lower().replace(",", " ").split()
+    peers = None if arguments.peers is None else [name for name in named_peers if name != "none"]
 
     host = runner.make_host(arguments.framework or _installed_frameworks()[0], arguments.device, arguments.threads)
     groups = report.measure_all(host, problems, arguments.dtype, peers)

@@ -1,7 +1,6 @@
 """A plan in words, for `lightop explain`."""
 
 import math
-import re
 from collections.abc import Sequence
 
 from lightop._core.table import aligned
@@ -10,10 +9,12 @@ from lightop._ops.einsum.layout import ABILITIES
 from lightop._ops.einsum.planner import Plan, make_plan
 from lightop._ops.einsum.steps import Copy, Groups, GuardGradient, Matmul, Multiply, Product, Step, Sum
 
+from . import spelling
+
 
 def explain_einsum(equation: str, shape_words: Sequence[str], framework: str) -> str:
     """For dense operands."""
-    shapes = tuple(map(_parse_shape, shape_words))
+    shapes = tuple(map(_parse_shape, spelling.shape_texts(shape_words)))
     plan = make_plan(equation, shapes, (None,) * len(shapes), ABILITIES[framework])
     held = dict(enumerate(plan.inputs))
     lines = [["step", "of", "gives", "shape", "FLOPs", "copied"]]
@@ -43,9 +44,10 @@ def copied(plan: Plan, step: Step) -> int:
 
 
 def _parse_shape(word: str) -> tuple[int, ...]:
-    if word != "scalar" and not re.fullmatch(r"\d+([x,\u00d7]\d+)*", word):
+    shape = () if word.lower() in ("scalar", "()", "[]") else spelling.extents(word)
+    if shape is None:
         raise ValueError(f"a shape must be extents, such as 384x128, or the word scalar; got {word!r}")
-    return tuple(map(int, re.findall(r"\d+", word)))
+    return shape
 
 
 def _size(plan: Plan, labels: Sequence[str]) -> int:

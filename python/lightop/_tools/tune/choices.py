@@ -3,13 +3,16 @@
 import fcntl
 import logging
 import os
+import re
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
 from lightop._builder.adapter import cache_folder
 
 VERSION = 1
-_HEADER_WORDS = "lightop tuning "
+_HEADER = f"lightop tuning {VERSION}"
+_ADVICE = "It is left as it is. Set LIGHTOP_TUNING_FILE to another file"
 
 logger = logging.getLogger("lightop.tune")
 
@@ -19,30 +22,43 @@ def default_path() -> Path:
 
 
 def read(path: Path) -> dict[str, str]:
-    """What is damaged is left out. A later version's file raises, so that it is not overwritten."""
-    try:
-        header, *lines = path.read_bytes().decode(errors="replace").split("\n")
-    except FileNotFoundError:
-        return {}
-    version = header.removeprefix(_HEADER_WORDS)
-    if header.startswith(_HEADER_WORDS) and version.isdecimal() and int(version) > VERSION:
-        raise ValueError(
-            f"{path} is of version {version}, from a newer lightop. Set LIGHTOP_TUNING_FILE to another file"
-        )
-    if header != f"{_HEADER_WORDS}{VERSION}":
-        logger.warning("%s is damaged, and will be replaced", path)
-        return {}
-    pairs = (line.partition("\t") for line in lines)
-    return {key: tactic for key, _, tactic in pairs if tactic.isidentifier() and key.isascii() and key.isprintable()}
+    """What is damaged is left out. A file of another kind or version raises, so that it is not overwritten."""
+    return {key: tactic for key, tactic in map(_choice, _lines(path)) if key and tactic.isidentifier()}
 
 
 def store(path: Path, choices: Mapping[str, str]) -> None:
-    """Adds to what is there. Several tuners may do so at once, and a reader sees the old file or the new."""
+    """Keeps every other line. Several tuners may store at once, and a reader sees the old file or the new."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.with_name(f"{path.name}.lock").open("w") as lock:
+    with path.with_name(f"{path.name}.lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        lines = [f"{key}\t{tactic}\n" for key, tactic in sorted({**read(path), **choices}.items())]
+        kept = [line for line in _lines(path) if _choice(line)[0] not in choices]
+        lines = [_HEADER, *kept, *map("\t".join, choices.items())]
         draft = path.with_name(f"{path.name}.draft")
-        draft.write_text(f"{_HEADER_WORDS}{VERSION}\n{''.join(lines)}")
+        draft.write_text("\n".join(lines) + "\n", "utf-8", "surrogateescape")
+        if path.exists():
+            shutil.copymode(path, draft)
         draft.replace(path)
+
+
+def _lines(path: Path) -> list[str]:
+    """Those after the header."""
+    if not path.exists():
+        return []
+    if not path.is_file():
+        raise ValueError(f"{path} is not a regular file. {_ADVICE}")
+    header, *lines = (path.read_text("utf-8-sig", "surrogateescape").strip() or _HEADER).split("\n")
+    match = re.fullmatch(r"lightop tuning (\d+)", " ".join(header.split()))
+    if match and int(match[1]) > VERSION:
+        raise ValueError(f"{path} is of version {match[1]}, from a newer lightop. {_ADVICE}")
+    if not match or match[0] != _HEADER:
+        raise ValueError(
+            f"{path} is not a tuning file, which is UTF-8 text whose first line is {_HEADER!r}. {_ADVICE}, or delete it"
+        )
+    return lines
+
+
+def _choice(line: str) -> tuple[str, str]:
+    """Its key and its tactic."""
+    key, _, tactic = " ".join(line.split()).rpartition(" ")
+    return key, tactic

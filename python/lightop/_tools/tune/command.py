@@ -2,9 +2,8 @@
 
 import argparse
 import logging
-import re
 
-from lightop._core.abi import DEVICES
+from lightop._tools import spelling
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,17 +18,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     one.add_argument("--padding", type=int, default=0)
     one.add_argument("--dilation", type=int, default=1)
     one.add_argument("--residual", action="store_true")
-    one.add_argument("--device", choices=DEVICES, default="cpu")
-    one.add_argument(
-        "--dtype", choices=("float32", "float16", "bfloat16"), help="default: float16 on a GPU, else float32"
-    )
+    spelling.add_choice(one, "--device", default="cpu")
+    spelling.add_choice(one, "--dtype", help="default: float16 on a GPU, else float32")
     parser.set_defaults(run=run)
 
 
-def _four_extents(option: str, text: str | None) -> list[int]:
-    if not re.fullmatch(r"[1-9]\d*([x,][1-9]\d*){3}", text or ""):
+def _four_extents(option: str, text: str | None) -> tuple[int, ...]:
+    extents = spelling.extents(text or "") or ()
+    if len(extents) != 4 or 0 in extents:
         raise ValueError(f"{option} must be four positive extents, such as 32x56x56x64; got {text!r}")
-    return list(map(int, re.findall(r"\d+", text or "")))
+    return extents
 
 
 def _described_fields(arguments: argparse.Namespace) -> dict[str, int]:
@@ -60,6 +58,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError("give either a command after --, or --input and --weight")
     choices.logger.addHandler(logging.StreamHandler() if arguments.verbose else logging.NullHandler())
     choices.logger.setLevel(logging.INFO if arguments.verbose else logging.NOTSET)
+    path = choices.default_path()
+    choices.read(path)  # refuses another kind of file before any time is spent
     if arguments.program:
         problems = tuner.problems_of_command(arguments.program)
         if not problems:
@@ -67,5 +67,5 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         dtype = arguments.dtype or ("float16" if arguments.device == "cuda" else "float32")
         problems = [Problem(arguments.device, dtype, _described_fields(arguments))]
-    tuner.tune(problems, choices.default_path())
+    tuner.tune(problems, path)
     return 0

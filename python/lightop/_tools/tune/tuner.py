@@ -70,7 +70,6 @@ def best_tactic(convolution: Convolution) -> str:
 
 def tune(problems: Iterable[Problem], path: Path) -> None:
     """Stores each choice as it is made, so that an interruption loses one at most."""
-    choices.read(path)  # refuses a newer version's file before any time is spent
 
     @functools.cache
     def device_of(kind: str) -> Cpu:
