@@ -54,7 +54,9 @@ class Experts(Weights):
             )
         order = AWQ_COLUMNS if format == "awq" else None
         weight = words(values, bits, 1 if format == "awq" else 2, order)
-        zero_point = words((zeros - (format == "gptq")) % (2 * half), bits, 1, order)
+        zero_point = words((zeros - (format == "gptq_per_field")) % (2 * half), bits, 1, order)
+        if format == "gptq":
+            zero_point = zero_point - np.int32({4: 0x11111111, 8: 0x01010101}[bits])
         turned = {"weight": weight, "scale": self.scales, "zero_point": zero_point}
         return tensors | {name: array.swapaxes(1, 2) for name, array in turned.items()}
 

@@ -9,8 +9,9 @@ import pytest
 
 from tests.ops.quant_gemm.checkpoints import Experts, on_device, read_back
 
-FORMATS = ("plain", "gptq", "gptq_v2", "awq", "compressed-tensors")
+FORMATS = ("plain", "gptq", "gptq_per_field", "gptq_v2", "awq", "compressed-tensors")
 SHAPE = (3, 24, 256)
+V1_ZEROS = np.array([0, 8, 7, 9, 0, 0, 8, 8])[:, None]
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -47,12 +48,12 @@ def test_eight_bits(eager_framework, format):
     ("format", "weight", "zero_point", "expected"),
     [
         ("gptq_v2", np.full((1, 8), 0x76543210), 0x0000000F, np.arange(8) - np.array([[15]] + [[0]] * 7)),
-        ("gptq", np.full((1, 8), 0x76543210), 0x0000000F, np.arange(8) - np.array([[0]] + [[1]] * 7)),
+        ("gptq", np.full((1, 8), 0x76543210), 0x88009780 - 0x11111111, np.arange(8) - V1_ZEROS),
+        ("gptq_per_field", np.full((1, 8), 0x76543210), 0x77FF867F, np.arange(8) - V1_ZEROS),
         ("awq", np.full((8, 1), 0x75316420), 0x00010000, np.tile([[0], [0], [2], [3], [4], [5], [6], [7]], 8)),
     ],
 )
 def test_words_written_out(eager_framework, format, weight, zero_point, expected):
-    """GPTQ v1's 15 is a zero point of 0, and carries nothing into its neighbour."""
     tensors = {
         "weight": np.int32([weight]),
         "scale": np.ones((1, 1, 8), np.float32),
@@ -82,6 +83,30 @@ def test_group_size_settles_what_the_shapes_leave_open(eager_framework):
         experts.packed(eager_framework)
     packed = experts.packed(eager_framework, group_size=64)
     np.testing.assert_array_equal(read_back(eager_framework, packed), experts.dequantized())
+
+
+@pytest.mark.parametrize("format", ["plain", "awq", "compressed-tensors"])
+@pytest.mark.parametrize(
+    ("ins", "group", "sizes"),
+    [(3584, 1024, "896, 1024 or 1152"), (3584, 896, "896, 1024 or 1152"), (512, 384, "256 or 384")],
+)
+def test_a_group_size_is_never_guessed(eager_framework, format, ins, group, sizes):
+    experts = Experts.random((1, 8, ins), 4, group)
+    with pytest.raises(ValueError, match=f"group_size must be given, because .* may be of {sizes}"):
+        experts.packed(eager_framework, format)
+    x = np.random.default_rng(0).integers(-2, 3, (1, ins)).astype(np.float32)
+    x_and_ids = on_device(eager_framework, x), on_device(eager_framework, np.zeros((1, 1), np.int32))
+    packed = experts.packed(eager_framework, format, group_size=group)
+    y = eager_framework.api.moe_gemm_w4a16(x_and_ids[0], packed, x_and_ids[1])
+    np.testing.assert_array_equal(eager_framework.to_numpy(y)[0], x @ experts.dequantized()[0].T)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(("true", "label"), [("gptq_v2", "gptq"), ("gptq_v2", "gptq_per_field"), ("gptq", "gptq_v2")])
+def test_a_symmetric_checkpoint_with_the_other_gptq_versions_label_is_refused(eager_framework, bits, true, label):
+    experts = Experts.random(SHAPE, bits)
+    with pytest.raises(ValueError, match=f"Pass format='{true}' in place of '{label}'"):
+        experts.packed(eager_framework, label, **experts.stored(true))
 
 
 def with_last(shape, dtype, usual, last):

@@ -113,8 +113,9 @@ def pack_experts(
     """Packs quantised weights for the MoE functions, on `weight`'s device. Each tensor has the experts first.
 
     The "plain" format is an int8 `weight` [E, N, K] with `scale` and `zero_point` [E, N, groups], and means
-    `(weight - zero_point) * scale`. "gptq", "gptq_v2", "awq" and "compressed-tensors" are as checkpoints store them.
-    `g_idx` [E, K] gives each input channel's group. `group_size` is needed only where the shapes leave it open.
+    `(weight - zero_point) * scale`. "gptq", "gptq_per_field", "gptq_v2", "awq" and "compressed-tensors" are as
+    checkpoints store them. `g_idx` [E, K] gives each input channel's group. `group_size` is needed only where the
+    shapes fit more than one.
     """
     # These need NumPy, which the build does without.
     from .checkpoints.checkpoint import Checkpoint, stacked

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 
@@ -44,8 +44,8 @@ class _Format:
     needs_zero_point: bool = False
     # Which field of a word holds each of its values, if they are out of order.
     fields: tuple[int, ...] | None = None
-    # Zero points are stored less this, modulo their range.
-    zero_deficit: int = 0
+    # GPTQ v1 stores each zero point less 1. This is the unit that was subtracted from, with wrap-around.
+    less_one_by: Literal["word", "field"] | None = None
     # There may be one scale for all of an expert.
     may_be_per_tensor: bool = False
 
@@ -53,10 +53,11 @@ class _Format:
 _GPTQ_V2 = _Format(("int32",), ("int32",), _IN, transposed=True, needs_zero_point=True)
 _FORMATS = {
     "plain": _Format(("int8",), _INTEGERS),
-    "gptq": replace(_GPTQ_V2, zero_deficit=1),
+    "gptq": replace(_GPTQ_V2, less_one_by="word"),
     "gptq_v2": _GPTQ_V2,
     "awq": replace(_GPTQ_V2, packed_axis=_OUT, fields=(0, 4, 1, 5, 2, 6, 3, 7)),
     "compressed-tensors": _Format(("int32", "int8"), ("int32", "int8"), _IN, may_be_per_tensor=True),
+    "gptq_per_field": replace(_GPTQ_V2, less_one_by="field"),
 }
 
 
@@ -117,9 +118,21 @@ class Checkpoint:
         """int16 [out, groups], on the scale of the values."""
         if self.zero_point is None:
             return np.zeros((self.outs, self.groups), np.int16)
-        zeros = self._integers(self.zero_point, expert, _OUT, self._format.zero_deficit)[: self.outs]
+        zeros = self._integers(self.zero_point, expert, _OUT, self._format.less_one_by)[: self.outs]
         self._require_range(self.zero_point, expert, zeros, self._half_range)
         return np.broadcast_to(zeros.astype(np.int16), (self.outs, self.groups))
+
+    def require_true_gptq_version(self) -> None:
+        """Some symmetric checkpoints are labelled with the other version. Every weight would be off by a step."""
+        if not self._name.startswith("gptq"):
+            return
+        misread, true_format = (1, "gptq_v2") if self._format.less_one_by else (-1, "gptq")
+        if all((self.zeros(expert) == misread).all() for expert in range(self.experts)):
+            stored = self._half_range - (true_format == "gptq")
+            raise ValueError(
+                f"lightop.{CALLER}: every stored zero point is {stored}, as in a symmetric checkpoint of the other "
+                f"GPTQ version, whatever its label says. Pass format='{true_format}' in place of '{self._name}'"
+            )
 
     def group_indices(self, expert: int) -> Array | None:
         """Each input channel's group, unless the checkpoint leaves that to its position."""
@@ -145,18 +158,20 @@ class Checkpoint:
         stored = tensor.expert(expert)
         return stored.T if self._format.transposed else stored
 
-    def _integers(self, tensor: Stacked, expert: int, axis: int | None, deficit: int = 0) -> Array:
+    def _integers(self, tensor: Stacked, expert: int, axis: int | None, less_one_by: str | None = None) -> Array:
         stored = self._read(tensor, expert)
         if not self._is_packed(tensor):
             return stored
         words = np.ascontiguousarray(stored.T if axis == _OUT else stored, "<i4")
+        if less_one_by == "word":  # a zero point of 0 borrowed from the next, and this carries that back
+            words = words.view("<u4") + np.uint32(0xFFFFFFFF // (2 * self._half_range - 1))
         fields = words.view(np.uint8)
         if self.bits == 4:
             fields = np.stack([fields & 15, fields >> 4], axis=-1)
         if self._format.fields:
             fields = fields.reshape(*words.shape, -1)[..., self._format.fields]
-        if deficit:
-            fields = (fields + np.uint8(deficit)) & np.uint8(2 * self._half_range - 1)
+        if less_one_by == "field":
+            fields = (fields + np.uint8(1)) & np.uint8(2 * self._half_range - 1)
         values: Array = (fields.reshape(len(words), -1) - np.uint8(self._half_range)).view(np.int8)
         return values.T if axis == _OUT else values
 

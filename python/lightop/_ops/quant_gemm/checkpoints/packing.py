@@ -15,6 +15,7 @@ _PADDING = -1
 def pack(checkpoint: Checkpoint, group_size: int | None) -> tuple[Form, list[Array | None]]:
     """Returns the form and its tensors. Zero points that are all zero and an order that changes nothing are dropped."""
     experts, ins = range(checkpoint.experts), checkpoint.ins
+    checkpoint.require_true_gptq_version()
     size = _group_size(checkpoint, group_size)
     orders = [_order(checkpoint, expert, size) for expert in experts]
     form = form_of(
@@ -60,13 +61,16 @@ def _group_size(checkpoint: Checkpoint, stated: int | None) -> int:
         return ins
     if (indices := checkpoint.group_indices(0)) is not None:
         sizes = [int((indices == 0).sum())]
-    elif ins % groups == 0:
-        sizes = [ins // groups]
+    elif ins % groups == 0 and not is_group_size(ins // groups):
+        sizes = []  # its groups may well be equal, of a size that the kernels do not take
     else:
-        sizes = list({*GROUP_SIZES, *range(STEP_DEPTH, ins, STEP_DEPTH)})
+        sizes = sorted({*GROUP_SIZES, *range(STEP_DEPTH, ins, STEP_DEPTH)})
     fitting = [size for size in sizes if is_group_size(size) and -(-ins // size) == groups]
-    if len(fitting) != 1:
-        given = f"{groups} groups over {ins} input channels"
+    given = f"{groups} groups over {ins} input channels"
+    if len(fitting) > 1:
+        sizes_text = f"{', '.join(map(str, fitting[:-1]))} or {fitting[-1]}"
+        raise refusal("group_size", f"be given, because {given} may be of {sizes_text}", None)
+    if not fitting:
         raise refusal(
             "scale" if indices is None else "g_idx",
             f"have one group, or groups of {GROUP_SIZE_CHOICES} (state group_size if the last is shorter)",
