@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 
+from lightop._fuse import swap
 from tests.oracle.arrays import random_array
 
 
@@ -90,3 +91,13 @@ def test_a_swapped_norm_that_is_cast_to_float64_runs_the_stock_code(eager_framew
     for norm in (stock, layer):
         norm.to(dtype=library.float64)
     assert layer(x).tolist() == stock(x).tolist()
+
+
+def test_a_model_on_a_gpu_warns_if_the_build_has_no_kernels_for_it(eager_framework, monkeypatch, recwarn):
+    monkeypatch.setattr(swap, "device_kind", lambda device: "cuda")
+    eager_framework.api.optimize(stock_model(eager_framework))
+    ours = [warning for warning in recwarn if "lightop.optimize" in str(warning.message)]
+    assert len(ours) == (not swap.HAS_CUDA_KERNELS)
+    for warning in ours:
+        assert "LIGHTOP_CUDA_ARCHS=90 pip install" in str(warning.message)
+        assert warning.filename == __file__

@@ -4,17 +4,20 @@ A layer is swapped by changing its class. It stays the same object, so its param
 reference to it survive, and the model itself may be such a layer.
 """
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from lightop import teller
+from lightop._core.abi import device_kind
 from lightop._core.table import aligned
 
 from .pickling import pickle_as_stock
 
-HAS_CUDA_KERNELS = teller.layernorm([None], dtype="float32", device="cuda").supported
+_ON_CUDA = teller.layernorm([None], dtype="float32", device="cuda")
+HAS_CUDA_KERNELS = _ON_CUDA.supported
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,10 @@ def swap_layers(
 ) -> None:
     outcomes: Counter[tuple[str, str]] = Counter()
     first_names: dict[tuple[str, str], str] = {}
-    for name, layer in list(layers):
+    layers = list(layers)
+    if not HAS_CUDA_KERNELS and any(device_kind(dtype_and_device(layer)[1]) == "cuda" for _, layer in layers):
+        warnings.warn(f"lightop.optimize leaves the layers on the GPU as they are: {_ON_CUDA.reason}", stacklevel=3)
+    for name, layer in layers:
         kind = type(layer).__name__
         if outcome := _swap(layer, find_swap, prove_swap, dtype_and_device):
             outcomes[kind, outcome] += 1
