@@ -22,8 +22,8 @@ PROBLEM = Problem.from_key(f"conv cpu any float32 {FIELDS}")
 # The baseline sums in an order of its own, so a result's bits tell whether it ran.
 RUN_ONCE = f"""
 import zlib
-from lightop._tune.convolution import *
-from lightop._tune.devices import Cpu
+from lightop._tools.tune.convolution import *
+from lightop._tools.tune.devices import Cpu
 convolution = Convolution({PROBLEM!r}, Cpu())
 print(zlib.crc32(convolution.fresh_result().tobytes()))
 """
