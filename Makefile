@@ -60,8 +60,8 @@ format: .envs/tools/installed
 # Needs nvcc, but no GPU. All is built for sm_90, and for sm_80 a file of each kind whose code differs there.
 CONFIGURE_CUDA = PATH="$(CURDIR)/$(TOOLS):$$PATH" cmake -S common_kernels -G Ninja -DLIGHTOP_WERROR=ON \
 	-DPython_EXECUTABLE=$(CURDIR)/$(TOOLS)/python
-AMPERE_OBJECTS := lightop.dir/softmax/resident_mixed lightop.dir/channel_norm/planar_forward \
-	lightop.dir/quant_gemm/warp_tiles tensor_cores.dir/conv/dense/float16
+AMPERE_OBJECTS := lightop.dir/softmax/gpu/resident_mixed lightop.dir/channel_norm/gpu/planar_forward \
+	lightop.dir/quant_gemm/sm80/warp_tiles lightop.dir/conv/sm80/float16 sm90.dir/conv/sm90/float16
 cuda: .envs/tools/installed
 	$(CONFIGURE_CUDA) -B build/sm_90 -DLIGHTOP_CUDA_ARCHS=90
 	$(TOOLS)/cmake --build build/sm_90 --parallel $(JOBS)

@@ -1,6 +1,6 @@
 #include "attention/problem.h"
 
-namespace lightop {
+namespace lightop::attention {
 namespace {
 
 // An axis that the tensor lacks is negative.
@@ -80,4 +80,4 @@ AttentionGradients::AttentionGradients(const AttentionBackwardArgs& args, const 
       k(layout.rows_of(args.grad_k, args.grad_qkv, 1)),
       v(layout.rows_of(args.grad_v, args.grad_qkv, 2)) {}
 
-}  // namespace lightop
+}  // namespace lightop::attention

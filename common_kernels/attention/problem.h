@@ -17,7 +17,7 @@
 #include "runtime/dropout.h"
 #include "runtime/gpu_features.h"
 
-namespace lightop {
+namespace lightop::attention {
 
 constexpr int kMostTensorCoreDepth = 128;
 
@@ -97,4 +97,4 @@ struct AttentionGradients {
   HeadRows y, q, k, v;
 };
 
-}  // namespace lightop
+}  // namespace lightop::attention

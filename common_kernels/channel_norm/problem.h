@@ -9,7 +9,7 @@
 
 #include "runtime/view.h"
 
-namespace lightop {
+namespace lightop::channel_norm {
 
 // Batch norm is a group norm of one sample, with a group for each channel. A set is one group of one sample, and
 // a line is one channel's elements in one sample. Kernels see dense memory in one of two orders:
@@ -57,4 +57,4 @@ struct RunningUpdate {
   float momentum, correction;
 };
 
-}  // namespace lightop
+}  // namespace lightop::channel_norm

@@ -3,7 +3,7 @@
 
 #include "generated/conv_args.h"
 
-namespace lightop {
+namespace lightop::conv {
 
 // Tensor-core tiles load 16 bytes at a time.
 constexpr int kDenseChannelMultiple = 8;
@@ -13,4 +13,4 @@ inline bool has_fast_gpu_depthwise(int64_t channels, int64_t kernel_h, int64_t k
          args.stride_h == args.stride_w && args.stride_h <= 2 && args.dilation_h == 1 && args.dilation_w == 1;
 }
 
-}  // namespace lightop
+}  // namespace lightop::conv

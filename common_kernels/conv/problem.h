@@ -8,7 +8,7 @@
 #include "generated/conv_args.h"
 #include "runtime/view.h"
 
-namespace lightop {
+namespace lightop::conv {
 
 // An activation with its axes as [batch, height, width, channels], whatever the call's layout.
 inline View as_nhwc(const ConvArgs& args, const Tensor& tensor) {
@@ -92,4 +92,4 @@ struct Filter {
   int64_t panel_stride, row_stride, column_stride, channel_stride, lanes = 1, lane_stride = 0;
 };
 
-}  // namespace lightop
+}  // namespace lightop::conv

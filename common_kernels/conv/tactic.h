@@ -7,7 +7,7 @@
 #include "runtime/launch.h"
 #include "runtime/tuning.h"
 
-namespace lightop {
+namespace lightop::conv {
 
 struct Tactic {
   const char* name;
@@ -46,4 +46,4 @@ inline void run_tactic(const ConvArgs& args, const ConvShape& shape, Launch& lau
   candidates[chosen].run(args, shape, launch);
 }
 
-}  // namespace lightop
+}  // namespace lightop::conv

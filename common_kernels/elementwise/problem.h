@@ -3,7 +3,7 @@
 
 #include "runtime/view.h"
 
-namespace lightop {
+namespace lightop::elementwise {
 
 // The two operands of an activation, or their gradients or biases. Only a gated one has the second.
 struct Operands {
@@ -19,4 +19,4 @@ int activation_of(const Args& args) {
   return !args.gelu ? LIGHTOP_ACT_SILU : args.approximate ? LIGHTOP_ACT_GELU_TANH : LIGHTOP_ACT_GELU;
 }
 
-}  // namespace lightop
+}  // namespace lightop::elementwise

@@ -160,7 +160,7 @@ LIGHTOP_API const char* lightop_cuda_archs(void);
 /* Whether kernels can run on this CUDA device; if not, lightop_last_error says why. */
 LIGHTOP_API lightop_status lightop_check_cuda_device(int32_t device_index);
 
-/* The widest instruction set that this host can run. It can run the narrower ones too. */
+/* The widest instruction set that this build has and this host can run. A default build has the narrower ones too. */
 LIGHTOP_API int32_t lightop_cpu_isa(void);
 
 #ifdef __cplusplus

@@ -9,7 +9,7 @@
 #include "runtime/error.h"
 #include "runtime/tensor.h"
 
-namespace lightop {
+namespace lightop::lattice {
 
 // An int32 or int64 tensor of one or two axes, with any strides.
 struct Integers {
@@ -55,4 +55,4 @@ LIGHTOP_HOST_DEVICE float weight_in_loss(bool mean, int64_t samples, int64_t lab
   return mean ? 1 / (static_cast<float>(samples) * (labels > 1 ? labels : 1)) : 1;
 }
 
-}  // namespace lightop
+}  // namespace lightop::lattice

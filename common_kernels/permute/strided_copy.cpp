@@ -5,7 +5,7 @@
 
 #include "runtime/axis_order.h"
 
-namespace lightop {
+namespace lightop::permute {
 namespace {
 
 constexpr int kSectorBytes = 32;
@@ -102,4 +102,4 @@ int64_t StridedCopy::tiles() const {
   return count;
 }
 
-}  // namespace lightop
+}  // namespace lightop::permute

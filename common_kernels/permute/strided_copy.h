@@ -4,7 +4,7 @@
 #include "generated/permute_args.h"
 #include "generated/permute_backward_args.h"
 
-namespace lightop {
+namespace lightop::permute {
 
 struct CopyAxis {
   int64_t extent, source_step, target_step;  // in elements
@@ -43,4 +43,4 @@ struct StridedCopy {
   void grow_tile(const int* order, int wanted_run, int capacity);
 };
 
-}  // namespace lightop
+}  // namespace lightop::permute

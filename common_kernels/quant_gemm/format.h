@@ -16,7 +16,7 @@
 #include "generated/moe_gemm_args.h"
 #include "runtime/error.h"
 
-namespace lightop {
+namespace lightop::quant_gemm {
 
 constexpr int kSlabChannels = 16, kStepDepth = 128;
 constexpr int kNibbleOffset = 8;
@@ -63,4 +63,4 @@ struct Experts {
 // A slot is one of a token's top_k choices. One whose id names no expert gives zeros if that is this, and else NaN.
 constexpr int kNoExpert = -1;
 
-}  // namespace lightop
+}  // namespace lightop::quant_gemm

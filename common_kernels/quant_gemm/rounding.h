@@ -5,7 +5,7 @@
 
 #include "runtime/portable.h"
 
-namespace lightop {
+namespace lightop::quant_gemm {
 
 constexpr float kLargestQuantum = 127;
 
@@ -17,4 +17,4 @@ LIGHTOP_HOST_DEVICE int quantized(float value, float scale) {
   return scale > 0 ? static_cast<int>(rintf(fminf(fmaxf(value / scale, -kLargestQuantum), kLargestQuantum))) : 0;
 }
 
-}  // namespace lightop
+}  // namespace lightop::quant_gemm

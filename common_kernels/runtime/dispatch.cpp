@@ -19,9 +19,7 @@ int32_t isa_from_environment() {
   fail(LIGHTOP_INVALID_VALUE, "LIGHTOP_CPU_ISA must be auto, baseline, avx2 or avx512, got '", name, "'");
 }
 
-}  // namespace
-
-int32_t widest_cpu_isa() {
+int32_t widest_isa_of_host() {
 #ifdef __x86_64__
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !__builtin_cpu_supports("f16c")) {
     return LIGHTOP_ISA_BASELINE;
@@ -34,12 +32,22 @@ int32_t widest_cpu_isa() {
 #endif
 }
 
+}  // namespace
+
+int32_t widest_cpu_isa() {
+  int32_t isa = widest_isa_of_host();
+  while (isa != LIGHTOP_ISA_AUTO && !kHasIsa[isa]) --isa;
+  return isa;
+}
+
 int32_t chosen_cpu_isa(const lightop_context& context) {
   static const int32_t environment = isa_from_environment();
-  const int32_t isa = context.cpu_isa != LIGHTOP_ISA_AUTO ? context.cpu_isa : environment;
-  if (isa == LIGHTOP_ISA_AUTO) return widest_cpu_isa();
+  const int32_t isa = context.cpu_isa != LIGHTOP_ISA_AUTO ? context.cpu_isa : environment, widest = widest_cpu_isa();
+  if (widest == LIGHTOP_ISA_AUTO) fail(LIGHTOP_UNSUPPORTED, "this CPU can run none of this build's LIGHTOP_CPU_ISAS");
+  if (isa == LIGHTOP_ISA_AUTO) return widest;
   if (isa < 0 || isa > LIGHTOP_ISA_AVX512) fail(LIGHTOP_INVALID_VALUE, "no instruction set has the number ", isa);
-  if (isa > widest_cpu_isa()) fail(LIGHTOP_UNSUPPORTED, "this CPU cannot run ", kIsaNames[isa], " kernels");
+  if (!kHasIsa[isa]) fail(LIGHTOP_UNSUPPORTED, "this build of lightop has no ", kIsaNames[isa], " kernels");
+  if (isa > widest) fail(LIGHTOP_UNSUPPORTED, "this CPU cannot run ", kIsaNames[isa], " kernels");
   return isa;
 }
 

@@ -1,120 +1,17 @@
 #include "runtime/teller.h"
 
-#include "attention/problem.h"
-#include "conv/gpu_coverage.h"
-#include "generated/row_norm_args.h"
-#include "runtime/gpu_features.h"
-#include "runtime/inference.h"
-
 namespace lightop {
-namespace {
 
-constexpr Verdict unsupported(const char* reason) { return {false, false, reason}; }
-
-// What a convolution's weight says about it, in either form.
-struct FilterFacts {
-  explicit FilterFacts(const ConvArgs& args)
-      : dtype((args.packed ? args.packed : args.weight).dtype()),
-        out_channels(args.packed ? args.out_channels : extent_if_known(args.weight, 0)),
-        group_channels(args.packed ? extent_if_known(args.packed, 3) : extent_if_known(args.weight, 1)),
-        is_depthwise(group_channels == 1 && out_channels == args.groups) {}
-
-  bool has_known_channels() const { return out_channels != LIGHTOP_UNKNOWN && group_channels != LIGHTOP_UNKNOWN; }
-
-  Dtype dtype;
-  int64_t out_channels, group_channels;
-  bool is_depthwise;
-};
-
-// Padding aside. A size that is not known counts as large.
-bool has_few_output_pixels(const ConvArgs& args) {
-  constexpr int64_t kFewPixels = 128;
-  const int row_axis = args.channel_axis == 1 ? 2 : 1;
-  const int64_t batch = extent_if_known(args.x, 0), height = extent_if_known(args.x, row_axis),
-                width = extent_if_known(args.x, row_axis + 1);
-  if (batch == LIGHTOP_UNKNOWN || height == LIGHTOP_UNKNOWN || width == LIGHTOP_UNKNOWN) return false;
-  return batch * ceil_div(height, args.stride_h) * ceil_div(width, args.stride_w) < kFewPixels;
-}
-
-// The limits are where oneDNN overtakes the AVX2 kernels on Zen 3.
-Verdict judge_cpu_conv(const ConvArgs& args) {
-  constexpr int64_t kMostDepthwiseTaps = 17 * 17, kMostWeightsToPackForFewPixels = 1 << 14;
-  if (args.x.dtype() != LIGHTOP_FLOAT32) return unsupported("the CPU's convolution kernels take float32 only");
-  const FilterFacts filter(args);
-  if (filter.is_depthwise) {
-    const Tensor& weight = args.packed ? args.packed : args.weight;
-    const int row_axis = args.packed ? 1 : 2;
-    if (extent_if_known(weight, row_axis) * extent_if_known(weight, row_axis + 1) <= kMostDepthwiseTaps)
-      return kCovered;
-    return {true, false, "on the CPU a depthwise convolution is fast only up to 17x17"};
+int64_t BreakEven::of(std::string_view name, const Setting& setting) {
+  for (const BreakEven* each = first_; each; each = each->next_) {
+    if (each->name_ == name) return each->size_(setting);
   }
-  if (args.weight && elements_if_known(args.weight) > kMostWeightsToPackForFewPixels && has_few_output_pixels(args)) {
-    return {true, false, "too few pixels to repay packing the weight on every call"};
-  }
-  return kCovered;
+  return -1;
 }
-
-Verdict judge_cuda_conv(const ConvArgs& args) {
-  const FilterFacts filter(args);
-  if (!filter.has_known_channels()) return unsupported("the weight's channel counts are not known");
-  if (filter.is_depthwise) {
-    const Tensor& weight = args.packed ? args.packed : args.weight;
-    const int64_t rows = extent_if_known(weight, args.packed ? 1 : 2),
-                  columns = extent_if_known(weight, args.packed ? 2 : 3);
-    if (has_fast_gpu_depthwise(filter.out_channels, rows, columns, args)) return kCovered;
-    return {true, false,
-            "on CUDA a depthwise convolution is fast only at 3x3 or 5x5, stride 1 or 2, undilated, with an even number "
-            "of channels"};
-  }
-  if (!kHasTensorCores) return unsupported("in a HIP build a convolution must be depthwise");
-  if (args.groups != 1) return unsupported("on CUDA a grouped convolution must be depthwise");
-  if (args.x.dtype() == LIGHTOP_FLOAT32) return unsupported("on CUDA a dense convolution must be float16 or bfloat16");
-  if (filter.dtype != args.x.dtype()) return unsupported("on CUDA a dense convolution's weight must have x's dtype");
-  if (filter.group_channels % kDenseChannelMultiple != 0 || filter.out_channels % kDenseChannelMultiple != 0) {
-    return unsupported("on CUDA a dense convolution's input and output channels must be multiples of 8");
-  }
-  return kCovered;
-}
-
-Verdict judge_quantised_gemm(int32_t device) {
-  return device == LIGHTOP_CUDA && !kHasTensorCores ? unsupported(kNoQuantisedGemms) : kCovered;
-}
-
-}  // namespace
-
-Verdict judge(const RowNormArgs& args, int32_t device) {
-  // With few rows, the cost of the call decides.
-  constexpr int64_t kShortestWidthThatPays = 64, kFewElements = 4096;
-  const int64_t width = extent_if_known(args.x, -1), elements = elements_if_known(args.x);
-  const bool is_plain_layer_norm = args.centered && !args.residual && args.p == 0 && !args.for_backward;
-  const bool has_many_short_rows = width != LIGHTOP_UNKNOWN && width < kShortestWidthThatPays &&
-                                   (elements == LIGHTOP_UNKNOWN || elements > kFewElements);
-  if (device == LIGHTOP_CPU && is_plain_layer_norm && has_many_short_rows) {
-    return {true, false, "on the CPU, oneDNN's layer norm is faster on many rows of fewer than 64 elements"};
-  }
-  return kCovered;
-}
-
-Verdict judge(const AttentionArgs& args, int32_t device) {
-  if (device != LIGHTOP_CUDA) return kCovered;
-  if (!kHasTensorCores) return {true, false, "a HIP build has only the slow baseline for attention"};
-  const Tensor& first = args.qkv ? args.qkv : args.q;
-  const int64_t depth = extent_if_known(first, 3) / (args.qkv ? 3 : 1);
-  if (suits_tensor_cores(first.dtype(), depth)) return kCovered;
-  return {true, false, "on CUDA attention is fast only in float16 or bfloat16, with heads of up to 128 elements"};
-}
-
-Verdict judge(const ConvArgs& args, int32_t device) {
-  if (args.channel_axis == 1 && !args.channels_last) {
-    return unsupported("the convolution kernels need channels innermost: NHWC, or channels_last");
-  }
-  if (args.x.dtype() == LIGHTOP_UNKNOWN) return unsupported("the dtype of x is not known");
-  if (args.residual && args.residual.dtype() != args.x.dtype()) return unsupported("the residual must have x's dtype");
-  return device == LIGHTOP_CUDA ? judge_cuda_conv(args) : judge_cpu_conv(args);
-}
-
-Verdict judge(const DenseGemmArgs&, int32_t device) { return judge_quantised_gemm(device); }
-Verdict judge(const MoeGemmArgs&, int32_t device) { return judge_quantised_gemm(device); }
-Verdict judge(const FusedExpertsArgs&, int32_t device) { return judge_quantised_gemm(device); }
 
 }  // namespace lightop
+
+int64_t lightop_private_break_even(const char* name, const char* framework, int32_t device, int32_t dtype,
+                                   int32_t training, int32_t recorded) {
+  return lightop::BreakEven::of(name, {framework, device, dtype, training != 0, recorded != 0});
+}

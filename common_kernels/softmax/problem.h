@@ -11,7 +11,7 @@
 #include "runtime/dropout.h"
 #include "runtime/view.h"
 
-namespace lightop {
+namespace lightop::softmax {
 
 // Maxima start from here. From minus infinity, a stretch of hidden keys would give inf - inf.
 constexpr float kLowestMaximum = -FLT_MAX;
@@ -79,4 +79,4 @@ inline bool has_zero_gradient(const Tensor& bias, const Tensor& scores) {
   return bias.width() == 1 || scores.elements() == 0;
 }
 
-}  // namespace lightop
+}  // namespace lightop::softmax

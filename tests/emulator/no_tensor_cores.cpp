@@ -1,12 +1,16 @@
 // CUTLASS's kernels are not emulated, so dense convolutions take the baseline, and quantised GEMMs mma.sync.
 #include "conv/tactic.h"
-#include "quant_gemm/tactics.h"
+#include "quant_gemm/sm80/tactics.h"
 
-namespace lightop::gpu {
+bool lightop::gpu::has_warpgroups(const Launch&) { return false; }
 
-bool has_warpgroups(const Launch&) { return false; }
+namespace lightop::conv::gpu {
 
 void add_dense_tactics(const ConvArgs&, const ConvShape&, const Launch&, std::vector<Tactic>&) {}
+
+}  // namespace lightop::conv::gpu
+
+namespace lightop::quant_gemm::gpu {
 
 template <Form kForm>
 void enqueue_warpgroup_tiles(const Product&, int, int, const Launch&) {
@@ -18,4 +22,4 @@ template void enqueue_warpgroup_tiles<Form::kW4A8Grouped>(const Product&, int, i
 template void enqueue_warpgroup_tiles<Form::kW4Float16>(const Product&, int, int, const Launch&);
 template void enqueue_warpgroup_tiles<Form::kW4Bfloat16>(const Product&, int, int, const Launch&);
 
-}  // namespace lightop::gpu
+}  // namespace lightop::quant_gemm::gpu

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lightop._core.declaration import Attr, Axes, Check, Input, Op, Output, Shape
 from lightop._core.expr import Expr, literal
-from lightop._ops import OPS
+from lightop._ops import FAMILY_OF, OPS
 
 from . import BANNER, braces, quoted, write_if_changed
 
@@ -159,6 +159,7 @@ def _table_row(op: Op) -> str:
 
 def _ops_source(kernels: list[str]) -> str:
     ops = sorted(OPS.values(), key=lambda op: op.name)
+    family_of = {op.kernel: FAMILY_OF[op.name] for op in ops}
     most_arguments = max(len(group) for op in ops for group in (op.inputs, op.outputs, op.attrs))
     return "\n".join(
         [
@@ -167,7 +168,7 @@ def _ops_source(kernels: list[str]) -> str:
             *(f'#include "runtime/{header}.h"' for header in ("dispatch", "inference", "teller")),
             "\nnamespace lightop {\n",
             f"static_assert({most_arguments} <= kMaxArguments);",
-            *(f"LIGHTOP_KERNEL({kernel}, {_struct_name(kernel)});" for kernel in kernels),
+            *(f"LIGHTOP_KERNEL({family_of[kernel]}, {kernel}, {_struct_name(kernel)});" for kernel in kernels),
             "\nnamespace {\n",
             *(function for op in ops for function in _functions(op)),
             "}  // namespace\n\nconst std::initializer_list<Op> kOps = {",

@@ -1,0 +1,93 @@
+// What the GPU's attention kernels are told, and how their host code reaches them.
+//
+// On tensor cores a warp works on a patch of 32 queries by 32 keys. Each of a block's warps keeps 32 rows of one side,
+// while the other side streams past them all. Backward has a kernel for each side, so no two threads add to one
+// gradient, and results are repeatable.
+#pragma once
+
+#include "attention/problem.h"
+#include "runtime/launch.h"
+
+namespace lightop::attention::gpu {
+
+constexpr int kPatch = 32;
+constexpr int kPatchWarps = 4;
+constexpr int kBlockRows = kPatch * kPatchWarps;
+
+constexpr int query_gradient_blocks_per_multiprocessor(int64_t depth) { return depth <= 32 ? 3 : 2; }
+
+inline bool has_chunk_steps(const HeadRows& rows) {
+  return rows.column_bytes == 2 && (rows.batch_bytes | rows.head_bytes | rows.row_bytes) % 16 == 0;
+}
+
+// Whether each 16 bytes of a 16-bit tensor's rows can move at once.
+inline bool has_whole_chunks(const HeadRows& rows, int64_t width) {
+  return has_chunk_steps(rows) && width % 8 == 0 && reinterpret_cast<uintptr_t>(rows.data) % 16 == 0;
+}
+
+struct AttentionPlan : AttentionProblem {
+  using AttentionProblem::AttentionProblem;
+
+  bool uses_tensor_cores() const {
+    return suits_tensor_cores(y.dtype, depth) && std::max({batch, heads, queries + keys}) < 1 << 30;
+  }
+  LIGHTOP_HOST_DEVICE int64_t padded_queries() const { return round_up(queries, kBlockRows); }
+  LIGHTOP_HOST_DEVICE int64_t tiles_per_head() const { return batch * ceil_div(queries, kBlockRows); }
+  // Tables over relative positions are indexed by key - query + padded_queries() - 1, and cover every patch.
+  LIGHTOP_HOST_DEVICE int64_t table_width() const { return padded_queries() + round_up(keys, kBlockRows); }
+
+  float* relative_table = nullptr;  // [heads, table_width()]
+  bool operands_are_aligned = false;
+  bool bias_is_aligned = false;  // and has the operands' dtype
+  bool bias_is_padded = false;   // to whole patches
+};
+
+// What backward knows of a query. The probability of a logit is exp2((logit - peak) * log2(e) + log2_share).
+struct alignas(16) QueryFacts {
+  float peak, log2_share;
+  float mean_grad;  // of its probabilities, weighted by them: the sum of grad_y * y
+};
+
+struct AttentionBackwardPlan : AttentionPlan {
+  AttentionBackwardPlan(const AttentionBackwardArgs& args, const lightop_context& context)
+      : AttentionPlan(args, context), grad(args, layout) {}
+
+  LIGHTOP_HOST_DEVICE QueryFacts* facts_of(int64_t sample, int64_t head, int64_t query) const {
+    return facts + (sample * heads + head) * padded_queries() + query;
+  }
+
+  AttentionGradients grad;
+  QueryFacts* facts = nullptr;
+  HeadRows grad_logits;  // wanted only for a bias: aligned, and whole patches
+  // The blocks that share each head's queries. Each of their warps sums the relative gradient in a row of its own.
+  int64_t blocks_per_head = 0;
+  float* relative_partials = nullptr;  // [heads, blocks_per_head, kPatchWarps, table_width()]
+};
+
+// A sum over whichever of the first three axes has a target extent of 1.
+struct BroadcastSum {
+  HeadRows source, target;
+  int64_t source_extents[3], target_extents[3];
+  int64_t width;             // the target's
+  int64_t first_column = 0;  // where in the source its rows begin
+};
+
+void enqueue_relative_table(const AttentionPlan& plan, const Launch& launch);
+// `extents` are those of the first three axes of `padded`, whose rows are dense.
+void enqueue_bias_padding(const AttentionPlan& plan, const HeadRows& padded, const int64_t* extents,
+                          const Launch& launch);
+void enqueue_query_facts(const AttentionBackwardPlan& plan, const Launch& launch);
+void enqueue_broadcast_sum(const BroadcastSum& sum, const Launch& launch);
+
+void enqueue_tiled_forward(const AttentionPlan& plan, const Launch& launch);
+void enqueue_query_gradients(const AttentionBackwardPlan& plan, const Launch& launch);
+void enqueue_query_product(const AttentionBackwardPlan& plan, const Launch& launch);
+void enqueue_key_product(const AttentionBackwardPlan& plan, const Launch& launch);
+void enqueue_key_gradients(const AttentionBackwardPlan& plan, const Launch& launch);
+
+// These take any valid call, slowly.
+void enqueue_baseline_forward(const AttentionPlan& plan, const Launch& launch);
+void enqueue_baseline_backward(const AttentionBackwardPlan& plan, const Tensor& grad_bias,
+                               const Tensor& grad_relative_bias, const Launch& launch);
+
+}  // namespace lightop::attention::gpu

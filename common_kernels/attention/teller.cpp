@@ -1,0 +1,37 @@
+// When attention's kernels pay, and the rewrites of the layers around them.
+#include "runtime/teller.h"
+
+#include "attention/problem.h"
+#include "runtime/inference.h"
+
+namespace lightop::attention {
+namespace {
+
+const Rule<AttentionArgs> kRule([](const AttentionArgs& args, int32_t device) {
+  if (device != LIGHTOP_CUDA) return kCovered;
+  if (!kHasTensorCores) return unprofitable("a HIP build has only the slow baseline for attention");
+  const Tensor& first = args.qkv ? args.qkv : args.q;
+  const int64_t depth = extent_if_known(first, 3) / (args.qkv ? 3 : 1);
+  if (suits_tensor_cores(first.dtype(), depth)) return kCovered;
+  return unprofitable("on CUDA attention is fast only in float16 or bfloat16, with heads of up to 128 elements");
+});
+
+// In elements of the scores. benchmarks/optimize_cpu.py checks it.
+const BreakEven kLayer("attention", [](const Setting& setting) -> int64_t {
+  return setting.has_costly_calls() ? 1 << 16 : kAlways;
+});
+
+// Below that, Paddle's own operators in an order that copies fewer strided views: in elements of the queries, and of
+// the keys. A program keeps the stock order, which the predictor's passes look for.
+const BreakEven kRearranged("rearranged_attention",
+                            [](const Setting& setting) -> int64_t { return setting.recorded ? kNever : 2048; });
+
+// Joining the weights of q, k and v on each call, in tokens for each of their channels. It pays in backward, which is
+// left one of each product and sum instead of three. On the CPU, only many tokens repay the copy.
+const BreakEven kJoinedProjections("joined_projections", [](const Setting& setting) -> int64_t {
+  if (!setting.training) return kNever;
+  return setting.device == LIGHTOP_CPU ? 4 : kAlways;
+});
+
+}  // namespace
+}  // namespace lightop::attention

@@ -1,0 +1,39 @@
+// Lists the CPU tactics that can run a convolution, with the likely fastest first.
+#include "conv/cpu/tactics.h"
+
+namespace lightop::conv::LIGHTOP_ISA {
+namespace {
+
+constexpr Tactic kBaseline{"baseline", conv_baseline};
+constexpr Tactic kPixelMajor{"pixel_major", gemm_pixel_major}, kChannelMajor{"channel_major", gemm_channel_major};
+constexpr Tactic kSliding{"depthwise_sliding", depthwise_sliding}, kTaps{"depthwise_taps", depthwise_taps};
+
+bool suits_vector_kernels(const ConvArgs& args) {
+  return args.x.dtype() == LIGHTOP_FLOAT32 && args.y.dtype() == LIGHTOP_FLOAT32 && args.x.elements() > 0 &&
+         (args.channel_axis != 1 || args.channels_last);
+}
+
+// Pixel-major reads all the weights for every few pixels, so they must stay in the second-level cache.
+bool prefers_pixel_major(const ConvShape& shape) {
+  constexpr int64_t kCachedWeights = 48 << 10, kFewPixels = 24;
+  return shape.out_channels * shape.taps() * shape.group_in_channels() <= kCachedWeights &&
+         shape.out_pixels() >= kFewPixels;
+}
+
+std::vector<Tactic> candidates(const ConvArgs& args, const ConvShape& shape) {
+  if (!suits_vector_kernels(args)) return {kBaseline};
+  if (depthwise_sliding_can_run(shape)) return {kSliding, kTaps, kBaseline};
+  if (depthwise_taps_can_run(shape)) return {kTaps, kBaseline};
+  if (!gemm_can_run(shape)) return {kBaseline};
+  if (prefers_pixel_major(shape)) return {kPixelMajor, kChannelMajor, kBaseline};
+  return {kChannelMajor, kPixelMajor, kBaseline};
+}
+
+}  // namespace
+
+void conv(const ConvArgs& args, Launch& launch) {
+  const ConvShape shape(args);
+  if (!shape.is_empty()) run_tactic(args, shape, launch, candidates(args, shape));
+}
+
+}  // namespace lightop::conv::LIGHTOP_ISA

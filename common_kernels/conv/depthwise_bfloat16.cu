@@ -1,8 +1,0 @@
-// One file for each dtype, so that they compile in parallel.
-#include "conv/depthwise.cuh"
-
-namespace lightop::gpu {
-
-template void enqueue_depthwise<LIGHTOP_BFLOAT16>(const DenseConv&, const Filter&, const DepthwisePlan&, const Launch&);
-
-}  // namespace lightop::gpu

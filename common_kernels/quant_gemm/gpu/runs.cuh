@@ -1,0 +1,45 @@
+// A run is 16 consecutive positions of a row: what one thread moves when rows are copied or quantised.
+#pragma once
+
+#include "gpu/chunk.cuh"
+
+namespace lightop::quant_gemm::gpu {
+
+using namespace lightop::gpu;
+
+constexpr int kRunLength = 16;
+
+// A run of int8 values.
+using ByteRun = RawChunk<kRunLength / 4>;
+
+// `byte_at` gives each of the run's values.
+template <class ByteAt>
+LIGHTOP_DEVICE ByteRun make_byte_run(ByteAt byte_at) {
+  ByteRun run;
+  auto pair = [&](int first) { return __byte_perm(byte_at(first), byte_at(first + 1), 0x40); };
+  unrolled<kRunLength / 4>([&](int i) { run.words[i] = __byte_perm(pair(4 * i), pair(4 * i + 2), 0x5410); });
+  return run;
+}
+
+// At any alignment and stride. Past `count` it is zeros, and memory is not touched.
+LIGHTOP_DEVICE ByteRun load_byte_run(const char* first, int64_t count, int64_t stride = 1) {
+  if (count < kRunLength || stride != 1 || !is_aligned(first, 4)) {
+    return make_byte_run([&](int i) { return i < count ? first[i * stride] : 0; });
+  }
+  ByteRun run;
+  if (is_aligned(first, kRunLength)) {
+    load_words<4>(first, run.words);
+  } else {
+    unrolled<4>([&](int i) { load_words<1>(first + 4 * i, run.words + i); });
+  }
+  return run;
+}
+
+LIGHTOP_DEVICE void store_byte_run(char* first, int64_t count, const ByteRun& run) {
+  if (count >= kRunLength && is_aligned(first, kRunLength)) return store_words<4>(first, run.words);
+  unrolled<kRunLength>([&](int i) {
+    if (i < count) first[i] = run.words[i / 4] >> 8 * (i % 4);
+  });
+}
+
+}  // namespace lightop::quant_gemm::gpu

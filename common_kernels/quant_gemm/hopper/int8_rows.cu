@@ -1,9 +1,0 @@
-#include "quant_gemm/hopper/warpgroup_tiles.cuh"
-
-namespace lightop::gpu {
-
-template void enqueue_warpgroup_tiles<Form::kW8A8>(const Product&, int, int, const Launch&);
-template void enqueue_warpgroup_tiles<Form::kW4A8>(const Product&, int, int, const Launch&);
-template void enqueue_warpgroup_tiles<Form::kW4A8Grouped>(const Product&, int, int, const Launch&);
-
-}  // namespace lightop::gpu

@@ -1,0 +1,122 @@
+// The rule that picks a tiling: an estimate of the busiest multiprocessor's cycles.
+#include <cmath>
+#include <vector>
+
+#include "quant_gemm/sm80/tactics.h"
+#include "runtime/tuning.h"
+
+namespace lightop::quant_gemm::gpu {
+namespace {
+
+struct Tactic {
+  const char* name;
+  Tiling tiling;
+  int step_cycles[4];  // as measured on an H100, for each form; the 16-bit ones share the last
+};
+
+constexpr Tactic kTactics[] = {
+    {"wgmma_16", {16, true}, {280, 450, 500, 600}},    {"wgmma_32", {32, true}, {310, 500, 600, 700}},
+    {"wgmma_64", {64, true}, {400, 550, 750, 950}},    {"wgmma_128", {128, true}, {640, 750, 1150, 1350}},
+    {"wgmma_256", {256, true}, {1100, 1200, 1950}},    {"mma_16", {16, false}, {1200, 1300, 1300, 1500}},
+    {"mma_64", {64, false}, {1500, 1700, 1900, 2800}}, {"mma_128", {128, false}, {1900, 2300}},
+};
+
+int step_cycles(const Tactic& tactic, Form form) { return tactic.step_cycles[std::min(static_cast<int>(form), 3)]; }
+
+bool suits_copy_engine(const ByteRows& rows) { return is_aligned(rows.data, 16) && rows.pitch % 16 == 0; }
+
+bool can_run(const Tactic& tactic, const Product& p, bool device_has_warpgroups) {
+  const Tiling& tiling = tactic.tiling;
+  if (p.form == Form::kW8A8 && p.row_bytes > kMostExactDepth)
+    return !tiling.by_warpgroups && tiling.rows == kFewestBandRows;
+  const bool suits_warpgroups =
+      device_has_warpgroups && p.steps > 0 && suits_copy_engine(p.rows) && suits_copy_engine(p.weights);
+  return tiling.rows <= most_band_rows(p.form, tiling.by_warpgroups) && (suits_warpgroups || !tiling.by_warpgroups);
+}
+
+int expert_count(const Product& p) { return p.weight_rows / p.expert_channels; }
+
+// Routing is taken to be random, so an expert's rows vary by their square root. A narrow band counts as half.
+double expected_bands(const Product& p, int band_rows) {
+  if (expert_count(p) <= 1) return ceil_div(p.row_count, band_rows);
+  const double active = std::min(p.row_count, expert_count(p)), mean = p.row_count / active, spread = std::sqrt(mean);
+  auto bands_for = [&](double rows) {
+    const double whole = std::ceil(rows / band_rows) - 1;
+    return whole + (whole > 0 && band_rows > kFewestBandRows && rows - whole * band_rows <= band_rows / 4 ? 0.5 : 1);
+  };
+  return active * (bands_for(mean - spread / 2) + bands_for(mean + spread)) / 2;
+}
+
+double reading_cycles(const Product& p, const DeviceInfo& device) {
+  constexpr double kBytesPerCycle = 13;
+  const double expert_bytes =
+      static_cast<double>(p.expert_channels) * (p.steps / p.terms) * kStepDepth / (p.form == Form::kW8A8 ? 1 : 2);
+  return std::min(expert_count(p), p.row_count) * expert_bytes / (kBytesPerCycle * device.multiprocessors);
+}
+
+double estimated_cycles(const Tactic& tactic, const Product& p, int splits, const DeviceInfo& device) {
+  constexpr double kFinishingCyclesPerRow = 10, kSplitCycles = 2500, kSplitCyclesPerRow = 8;
+  // One small block alone waits on its own expanding. Split bands do not read their weights in step. And multiplying
+  // is not quite free while the weights are being read.
+  constexpr double kLoneSlowness = 1.4, kRereadingSlowness = 1.25, kExposedShare = 0.25;
+  const int rows = tactic.tiling.rows;
+  const double bands = expected_bands(p, rows);
+  const double rounds =
+      std::ceil(bands * p.columns() / (splits > 1 ? device.resident_clusters[splits] : device.multiprocessors));
+  const bool is_alone = p.form != Form::kW8A8 && warpgroup_blocks(p.form, rows) > rounds;
+  const double multiplying =
+      rounds * ceil_div(p.steps, splits) * step_cycles(tactic, p.form) * (is_alone ? kLoneSlowness : 1);
+  const double reading = reading_cycles(p, device) * (splits > 1 && bands > expert_count(p) ? kRereadingSlowness : 1);
+  return std::max(multiplying, reading) + kExposedShare * std::min(multiplying, reading) +
+         rounds * rows * kFinishingCyclesPerRow + (splits > 1 ? kSplitCycles + kSplitCyclesPerRow * rows * splits : 0);
+}
+
+// A split tile's blocks take no other tile, so all should be resident at once.
+int best_splits(const Tactic& tactic, const Product& p, const DeviceInfo& device) {
+  const int rows = tactic.tiling.rows;
+  if (!tactic.tiling.by_warpgroups || rows > kMostSplitRows) return 1;
+  const int64_t tiles = std::max<int64_t>(most_bands(p.row_count, expert_count(p), rows), 1) * p.columns();
+  int best = 1;
+  for (int splits = 2; splits <= std::min(kMaxClusterSize, p.steps); splits *= 2) {
+    if (tiles > warpgroup_blocks(p.form, rows) * device.resident_clusters[splits]) break;
+    if (estimated_cycles(tactic, p, splits, device) < estimated_cycles(tactic, p, best, device)) best = splits;
+  }
+  return best;
+}
+
+}  // namespace
+
+Tiling choose_tiling(std::initializer_list<const Product*> products, const Launch& launch) {
+  const DeviceInfo& device = device_of(launch);
+  const bool device_has_warpgroups = has_warpgroups(launch);
+  std::vector<std::pair<double, const Tactic*>> ranked;
+  for (const Tactic& tactic : kTactics) {
+    double cycles = 0;
+    for (const Product* p : products) {
+      cycles += can_run(tactic, *p, device_has_warpgroups)
+                    ? estimated_cycles(tactic, *p, best_splits(tactic, *p, device), device)
+                    : INFINITY;
+    }
+    if (cycles < INFINITY) ranked.emplace_back(cycles, &tactic);
+  }
+  std::sort(ranked.begin(), ranked.end());
+  if (!tuning::has_a_say()) return ranked[0].second->tiling;
+  // Nothing tunes these, but the tests try each.
+  std::vector<const char*> names;
+  for (const auto& each : ranked) names.push_back(each.second->name);
+  const Product& first = **products.begin();
+  const tuning::Fields fields = {{"rows", first.row_count}, {"channels", first.channels}, {"steps", first.steps}};
+  return ranked[tuning::choose("quant_gemm", row_dtype(first.form), fields, launch.context(), names)].second->tiling;
+}
+
+void enqueue_product(const Product& p, Tiling tiling, const Launch& launch) {
+  if (p.bands == 0) return;
+  require_product_extents({int64_t{p.bands} * p.columns()});
+  if (!tiling.by_warpgroups) return enqueue_warp_tiles(p, tiling.rows, launch);
+  const Tactic& tactic = *std::find_if(std::begin(kTactics), std::end(kTactics),
+                                       [&](const Tactic& each) { return each.tiling.rows == tiling.rows; });
+  const int splits = best_splits(tactic, p, device_of(launch));
+  with_form(p.form, [&](auto form) { enqueue_warpgroup_tiles<decltype(form)::value>(p, tiling.rows, splits, launch); });
+}
+
+}  // namespace lightop::quant_gemm::gpu

@@ -1,0 +1,204 @@
+// A warpgroup's loops over the steps of one tile, of whose kRows rows it multiplies the first kWidth.
+//
+// Every other instruction costs the tensor cores most of a cycle, whichever warpgroup issues it, so the wider the
+// tile the better, and expanding the next step ahead gains nothing. Nor is it safe: past a branch, ptxas reuses the
+// registers of weights that are still in flight, or serialises the instructions.
+#pragma once
+
+#include "quant_gemm/sm80/nibbles.cuh"
+#include "quant_gemm/sm90/pipeline.cuh"
+#include "quant_gemm/sm90/wgmma.cuh"
+
+namespace lightop::quant_gemm::gpu {
+
+// Two warpgroups with a multiprocessor to themselves fall into step, and would both wait for their sums at once. So
+// they hand a turn back and forth, from the kernel's beginning to its end.
+LIGHTOP_HOST_DEVICE constexpr bool takes_turns(Form form, int rows) { return row_planes(form) == 2 && rows >= 64; }
+
+LIGHTOP_DEVICE void await_turn(int warp) {
+  ptx::sync_at_barrier(kTurnBarriers + warp / kGroupWarps, kMultiplyingThreads);
+}
+
+LIGHTOP_DEVICE void pass_turn(int warp) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(kTurnBarriers + 1 - warp / kGroupWarps), "n"(kMultiplyingThreads) : "memory");
+}
+
+// Groups shorter than a step have a kernel of their own where they overlap, for that loop leaves no registers over.
+LIGHTOP_HOST_DEVICE constexpr bool overlaps_groups(Form form, int rows) {
+  return scales_groups(form) && rows >= 64 && rows <= 128;
+}
+
+template <Form kForm, int kRows, int kWidth, bool kOverlaps>
+class Multiplier {
+  using S = Stage<kForm, kRows>;
+  // Sums that are scaled group by group need registers beside the totals, so the widest tile takes two passes.
+  static constexpr int kPassRows = scales_groups(kForm) ? std::min(kWidth, 128) : kWidth;
+  using Mma = Wgmma<kForm, kPassRows>;
+  using Weights = Nibbles<kForm, kRows>;
+  using Filled = typename Pipeline<kForm, kRows>::Filled;
+
+ public:
+  LIGHTOP_DEVICE Multiplier(const Product& p, Pipeline<kForm, kRows>& pipeline, int warp, int steps)
+      : p_(p), pipeline_(pipeline), warp_(warp), steps_(steps) {}
+
+  // The totals begin as zeros.
+  LIGHTOP_DEVICE void multiply(Total<kForm>* totals) {
+    if constexpr (kForm == Form::kW8A8) {
+      multiply_bytes(totals);
+    } else if constexpr (kForm == Form::kW4A8) {
+      multiply_nibbles(totals);
+    } else if constexpr (kOverlaps) {
+      p_.step_groups == 2 ? multiply_short_groups<2>(totals) : multiply_short_groups<4>(totals);
+    } else if (overlaps_groups(kForm, kRows) || p_.step_groups == 1) {
+      multiply_groups<1>(totals);
+    } else if (p_.step_groups == 2) {
+      multiply_groups<2>(totals);
+    } else {
+      multiply_groups<4>(totals);
+    }
+  }
+
+ private:
+  // One step is in flight while the next is issued.
+  LIGHTOP_DEVICE void multiply_bytes(uint32_t* sums) {
+    Filled spent{};
+    Mma::fence(sums);
+#pragma unroll 1
+    for (int step = 0; step < steps_; ++step) {
+      const Filled stage = pipeline_.take();
+      const uint64_t rows = describe_rows(stage.memory);
+      const uint64_t weights = rows + (S::kWeights + warp_ / kGroupWarps * kGroupWarps * S::kSlabBytes) / 16;
+      cute::warpgroup_arrive();
+      unrolled<S::kSlices>([&](int slice) {
+        const int offset = S::slice_offset(slice) / 16;
+        Mma::issue(weights + offset, rows + offset, sums, true);
+      });
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<1>();
+      if (step > 0) pipeline_.release(spent);
+      spent = stage;
+    }
+    cute::warpgroup_wait<0>();
+    Mma::fence(sums);
+    pipeline_.release(spent);
+  }
+
+  LIGHTOP_DEVICE void multiply_nibbles(uint32_t* sums) {
+    const Weights nibbles(p_, warp_);
+#pragma unroll 1
+    for (int step = 0; step < steps_; ++step) {
+      const Filled stage = pipeline_.take();
+      const auto words = nibbles.load_step(stage.memory);
+      const auto group = nibbles.load_group(stage.memory, 0);
+      uint4 weights[S::kSlices];
+      auto expand = [&](int i) { weights[i] = nibbles.operand(words, group, i); };
+      add_slices(describe_rows(stage.memory), 0, weights, expand, true, sums);
+      pipeline_.release(stage);
+    }
+  }
+
+  template <int kGroups>
+  LIGHTOP_DEVICE void multiply_groups(float* totals) {
+    constexpr int kSlices = S::kSlices / kGroups, kPasses = kWidth / kPassRows;
+    const Weights nibbles(p_, warp_);
+    Sum<kForm> sums[kPassRows / 2];
+#pragma unroll 1
+    for (int step = 0; step < steps_; ++step) {
+      const Filled stage = pipeline_.take();
+      const auto words = nibbles.load_step(stage.memory);
+      unrolled<kGroups>([&](int index) {
+        const auto group = nibbles.load_group(stage.memory, index);
+        uint4 weights[kSlices];
+        auto expand = [&](int i) { weights[i] = nibbles.operand(words, group, index * kSlices + i); };
+        unrolled<kPasses>([&](int pass) {
+          const uint64_t rows = describe_rows(stage.memory) + pass * kPassRows * kTileRowBytes / 16;
+          add_slices(rows, index * kSlices, weights, [&](int i) { pass == 0 ? expand(i) : void(); }, false, sums);
+          if (index + 1 == kGroups && pass + 1 == kPasses) pipeline_.release(stage);
+          nibbles.add_scaled(group, sums, totals + pass * kPassRows / 2);
+        });
+      });
+    }
+  }
+
+  template <int kGroups>
+  LIGHTOP_DEVICE void multiply_short_groups(float* totals) {
+    constexpr Dtype kDtype = row_dtype(kForm);
+    if constexpr (!overlaps_groups(kForm, kWidth)) {
+      multiply_groups<kGroups>(totals);  // a narrow band is bound by memory
+    } else {
+      // Reading records of any form would take a fifth of this loop's instructions, so the usual forms are built in.
+      if constexpr (kGroups == 4 && kWidth == 128 && kDtype != LIGHTOP_INT8) {
+        if (p_.scale_dtype == kDtype) {
+          return p_.has_zero_points ? overlap_groups<kGroups>(FixedRecords<kDtype, true>{}, totals)
+                                    : overlap_groups<kGroups>(FixedRecords<kDtype, false>{}, totals);
+        }
+      }
+      overlap_groups<kGroups>(p_, totals);
+    }
+  }
+
+  // A short group is over before the other warpgroup has scaled its own, so turns would leave the tensor cores idle.
+  // Instead each group is issued, into a second set of sums, before the last is scaled.
+  template <int kGroups, class Records>
+  LIGHTOP_DEVICE void overlap_groups(const Records& records, float* totals) {
+    constexpr int kSlices = S::kSlices / kGroups;
+    const Weights nibbles(p_, warp_);
+    Sum<kForm> sums[2][kWidth / 2];
+#pragma unroll 1
+    for (int step = 0; step < steps_; ++step) {
+      const Filled stage = pipeline_.take();
+      const auto words = nibbles.load_step(stage.memory);
+      const uint64_t rows = describe_rows(stage.memory);
+      typename Weights::Group groups[kGroups];
+      uint4 weights[kGroups][kSlices];
+      unrolled<kGroups>([&](int index) { groups[index] = nibbles.load_group(records, stage.memory, index); });
+      auto scale = [&](int index) {
+        Mma::fence(sums[index % 2]);
+        unrolled<kSlices>([&](int i) { Mma::fence(weights[index][i]); });
+        nibbles.add_scaled(groups[index], sums[index % 2], totals);
+      };
+      unrolled<kGroups>([&](int index) {
+        unrolled<kSlices>([&](int i) {
+          weights[index][i] = nibbles.operand(words, groups[index], index * kSlices + i);
+          Mma::fence(weights[index][i]);
+        });
+        Mma::fence(sums[index % 2]);
+        cute::warpgroup_arrive();
+        unrolled<kSlices>([&](int i) {
+          Mma::issue(weights[index][i], rows + S::slice_offset(index * kSlices + i) / 16, sums[index % 2], i > 0);
+        });
+        cute::warpgroup_commit_batch();
+        if (index > 0) cute::warpgroup_wait<1>(), scale(index - 1);
+      });
+      cute::warpgroup_wait<0>();
+      pipeline_.release(stage);
+      scale(kGroups - 1);
+    }
+  }
+
+  // Multiplies some slices from `first` on, and waits for them. Each is issued as soon as `expand` has made its
+  // weights, but a turn is taken only when all are ready.
+  template <int kCount, class Expand>
+  LIGHTOP_DEVICE void add_slices(uint64_t rows, int first, uint4 (&weights)[kCount], Expand expand, bool adds,
+                                 Sum<kForm>* sums) const {
+    constexpr bool kTakesTurns = takes_turns(kForm, kWidth);
+    auto prepare = [&](int i) { expand(i), Mma::fence(weights[i]); };
+    if (kTakesTurns) unrolled<kCount>(prepare), await_turn(warp_);
+    Mma::fence(sums);
+    unrolled<kCount>([&](int i) {
+      if (!kTakesTurns) prepare(i);
+      if (!kTakesTurns || i == 0) cute::warpgroup_arrive();
+      Mma::issue(weights[i], rows + S::slice_offset(first + i) / 16, sums, adds || i > 0);
+    });
+    cute::warpgroup_commit_batch();
+    if (kTakesTurns) pass_turn(warp_);
+    cute::warpgroup_wait<0>();
+    Mma::fence(sums);
+  }
+
+  const Product& p_;
+  Pipeline<kForm, kRows>& pipeline_;
+  int warp_, steps_;
+};
+
+}  // namespace lightop::quant_gemm::gpu

@@ -1,9 +1,0 @@
-// One file for each dtype, so that they compile in parallel.
-#include "softmax/resident.cuh"
-
-namespace lightop::gpu {
-
-template void enqueue_resident<LIGHTOP_BFLOAT16>(const SoftmaxForward&, const RowPlan&, const Launch&);
-template void enqueue_resident<LIGHTOP_BFLOAT16>(const SoftmaxBackward&, const RowPlan&, const Launch&);
-
-}  // namespace lightop::gpu
