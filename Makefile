@@ -20,7 +20,7 @@ TOOLS := .envs/tools/bin
 
 demo: .envs/torch/installed
 	.envs/torch/bin/python examples/demo.py
-	.envs/torch/bin/python benchmarks/models.py --models BERT-base T5-small Llama Swin-T ResNet-50 UNet
+	.envs/torch/bin/python benchmarks/models.py --only BERT-base T5-small Llama Swin-T ResNet-50 UNet
 
 test: $(FRAMEWORKS:%=test-%)
 

@@ -1,4 +1,4 @@
-"""Draws the README's chart, docs/speed.svg, from the rows that benchmarks/models.py wrote."""
+"""Draws the README's chart, docs/speed.svg, from the rows of the table of models."""
 
 import csv
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ CHART = ROOT / "docs" / "speed.svg"
 
 # The background is the page's, so every colour is a mid tone that shows on white and on black.
 INK = "#737d88"
-SERIES = {"gpu_ms": ("GPU time", "#3584e4"), "wall_ms": ("Wall time", "#d9822b")}
+SERIES = {"gpu_us": ("GPU time", "#3584e4"), "wall_us": ("Wall time", "#d9822b")}
 WIDTH, LEFT, TOP, LONGEST_BAR, BAR, GAP = 680, 140, 78, 480, 13, 10
 
 
@@ -24,9 +24,9 @@ def box(x: float, y: float, width: float, height: float, colour: str) -> str:
 
 
 def speed_ups(rows: list[dict[str, str]]) -> dict[str, list[float]]:
-    stock = {row["model"]: row for row in rows if row["contender"] == "eager"}
+    stock = {row["op"]: row for row in rows if row["contender"] == "eager"}
     return {
-        row["model"]: [float(stock[row["model"]][column]) / float(row[column]) for column in SERIES]
+        row["op"]: [float(stock[row["op"]][column]) / float(row[column]) for column in SERIES]
         for row in rows
         if row["contender"] == "lightop"
     }

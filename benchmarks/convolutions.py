@@ -1,21 +1,17 @@
-"""conv2d_bias_act with SiLU at MobileNet's and ResNet's shapes on a GPU, against the floor and the peers.
-
-Usage: python benchmarks/convolutions.py [CSV_FILE]
-"""
+"""conv2d_bias_act with SiLU at MobileNet's and ResNet's shapes: forward only, in float16 and `channels_last`."""
 
 import functools
-import sys
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
-from torch.nn import functional
 
-import lightop.torch
-from lightop._core.table import aligned
-from lightop._tools.bench import report, runner
-from lightop._tools.bench.host import Host
+from lightop._core.formula import Arguments, Example, Extents, Maker
+from lightop._tools.bench.contests import Peer, eager, op_contest
+from lightop._tools.bench.host import Host, Step
+from lightop._tools.bench.runner import Contest
+from lightop._tools.bench.torch_host import compiled
+from lightop._tools.bench.trial import Trial
 
 BATCH = 32
 
@@ -44,57 +40,35 @@ DENSE = (
 )
 
 
-def operands(layer: Layer) -> list[torch.Tensor]:
-    filters, depth = (layer.filters, layer.channels) if layer.filters else (layer.channels, 1)
-    x = torch.randn(BATCH, layer.size, layer.size, layer.channels, device="cuda")
-    weight = torch.randn(filters, layer.kernel, layer.kernel, depth, device="cuda") / layer.kernel / depth**0.5
-    return [x.half().movedim(-1, 1), weight.half().movedim(-1, 1), torch.randn(filters, device="cuda").half()]
+def cudnn_relu(trial: Trial, given: Arguments) -> Step | None:
+    """It has ReLU in place of SiLU, so it is a yardstick and no peer."""
+    steps = [given["stride"]] * 2, [given["padding"]] * 2, [1, 1]
+    step = functools.partial(torch.cudnn_convolution_relu, given["x"], given["weight"], given["bias"], *steps, 1)
+    return step if given["groups"] == 1 and given["x"].is_cuda else None
 
 
-def contenders(layer: Layer) -> dict[str, Callable[..., torch.Tensor]]:
-    """The last has ReLU in place of SiLU, so it is a yardstick and no peer."""
-    stride, padding, groups = layer.stride, layer.kernel // 2, 1 if layer.filters else layer.channels
-
-    def eager(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
-        return functional.silu(functional.conv2d(x, weight, bias, stride, padding, 1, groups))
-
-    def fused_relu(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
-        return torch.cudnn_convolution_relu(x, weight, bias, [stride] * 2, [padding] * 2, [1, 1], groups)
-
-    torch.compiler.reset()
-    ours = functools.partial(lightop.torch.conv2d_bias_act, stride=stride, padding=padding, groups=groups, act="silu")
-    peers = {"eager": eager, "compile": torch.compile(eager, dynamic=False, fullgraph=True)}
-    return {"lightop": ours, **peers, **({"cudnn_relu": fused_relu} if layer.filters else {})}
+PEERS: dict[str, Peer] = {"eager": eager, "compile": compiled(eager), "cudnn_relu": cudnn_relu}
 
 
-def measure(host: Host, layer: Layer) -> list[runner.Row]:
-    tensors, functions = operands(layer), contenders(layer)
-    x, weight, bias = (tensor.double() for tensor in tensors)
-    sums = functional.conv2d(x, weight, bias, layer.stride, layer.kernel // 2, 1, x.shape[1] // weight.shape[1])
-    floor = 2 * (x.numel() + weight.numel() + sums.numel()) / host.bytes_per_second
-    rows = []
-    for name, function in functions.items():
-        step = functools.partial(function, *tensors)
-        exact = sums.relu() if name == "cudnn_relu" else functional.silu(sums)
-        error = ((step() - exact).abs().max() / exact.abs().max()).item()
-        times = host.gpu_seconds(step), host.wall_seconds([step])[0], floor
-        rows.append(runner.make_row(host, "conv2d_bias_act", str(layer), "float16", name, *times, error))
-    return rows
+def contest(host: Host, layer: Layer) -> Contest:
+    filters, groups = (layer.filters, 1) if layer.filters else (layer.channels, layer.channels)
+    depth = layer.channels // groups
+
+    def arguments(make: Maker, shape: Extents) -> Arguments:
+        weight = make.constant((filters, layer.kernel, layer.kernel, depth)) / layer.kernel / depth**0.5
+        x, weight, bias = make.constant(shape).movedim(-1, 1), weight.movedim(-1, 1), make.constant((filters,))
+        options = {"stride": layer.stride, "padding": layer.kernel // 2, "groups": groups, "act": "silu"}
+        return {"x": x, "weight": weight, "bias": bias, **options}
+
+    op, example = "conv2d_bias_act", Example(arguments, (BATCH, layer.size, layer.size, layer.channels))
+    yardsticks = {"cudnn_relu": {"act": "relu"}}
+    return op_contest(host, op, None, "float16", PEERS, example=example, label=(op, str(layer)), yardsticks=yardsticks)
 
 
-def main() -> None:
-    torch.backends.cudnn.benchmark = True
-    host = runner.make_host("torch", "cuda")
-    groups = [measure(host, layer) for layer in (*DEPTHWISE, *DENSE)]
-    lines = [["layer", "us", "/ floor", "vs best peer", "/ cuDNN's fused ReLU"]]
-    for ours, eager, compiled, *yardstick in groups:
-        ratios = [ours.time_us / ours.floor_us, min(eager.time_us, compiled.time_us) / ours.time_us]
-        ratios += [ours.time_us / row.time_us for row in yardstick]
-        lines.append([ours.shape, f"{ours.time_us:.1f}", *(f"{ratio:.2f}" for ratio in ratios), ""][:5])
-    print(f"On {groups[0][0].device}\n{aligned(lines, text_columns=1)}")
-    for path in sys.argv[1:]:
-        report.write_csv(groups, Path(path))
-
-
-if __name__ == "__main__":
-    main()
+def convolutions(host: Host) -> Iterator[Contest]:
+    """The peers use cuDNN's fastest algorithm."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+    try:
+        yield from (contest(host, layer) for layer in (*DEPTHWISE, *DENSE))
+    finally:
+        torch.backends.cudnn.benchmark = before

@@ -1,115 +1,74 @@
-"""loss_ctc and loss_rnnt on a GPU, forward plus backward from raw logits, against the floor and the peers.
+"""loss_ctc and loss_rnnt, forward plus backward from raw logits, with every sample at the full lengths."""
 
-Usage: python benchmarks/losses.py [CSV_FILE]
-"""
+import importlib
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
-import functools
-import sys
-from collections.abc import Callable
-from pathlib import Path
-
-import torch
-from torch import Tensor
-from torch.nn import functional
-from torchaudio.functional import rnnt_loss
-
-import lightop.torch
-from lightop._core.table import aligned
-from lightop._tools.bench import report, runner
-from lightop._tools.bench.host import Host
-
-Loss = Callable[[Tensor], Tensor]
+from lightop._core.formula import Arguments, Extents, Maker
+from lightop._ops import FORMULAS
+from lightop._ops.lattice.ops import full_samples
+from lightop._tools.bench.contests import Peer, eager, op_contest
+from lightop._tools.bench.host import Host, Step
+from lightop._tools.bench.runner import Contest
+from lightop._tools.bench.trial import Trial
 
 # Frames, samples, classes and labels.
 CTC = ((120, 60, 240, 30), (800, 32, 5000, 150), (1500, 16, 29, 250))
+CPU_CTC = ((120, 60, 240, 30), (400, 16, 29, 100), (200, 8, 5000, 40), (2000, 4, 29, 400), (32, 64, 37, 5))
 # Samples, frames, positions and classes.
 RNNT = (
-    ((10, 30, 21, 4000), torch.float32),
-    ((16, 250, 61, 1024), torch.float32),
-    ((32, 250, 61, 1025), torch.bfloat16),
-    ((32, 400, 81, 500), torch.float16),
-    ((32, 600, 151, 128), torch.float32),
-    ((64, 800, 201, 29), torch.float32),
+    ((10, 30, 21, 4000), "float32"),
+    ((16, 250, 61, 1024), "float32"),
+    ((32, 250, 61, 1025), "bfloat16"),
+    ((32, 400, 81, 500), "float16"),
+    ((32, 600, 151, 128), "float32"),
+    ((64, 800, 201, 29), "float32"),
 )
+CPU_RNNT = ((10, 30, 21, 4000), (4, 100, 31, 128), (8, 200, 51, 29))
 
 
-def lengths(samples: int, value: int) -> Tensor:
-    return torch.full((samples,), value, dtype=torch.int32, device="cuda")
+# Each peer has its targets and lengths where it likes them.
+def native(trial: Trial, given: Arguments) -> Step:
+    loss, logits = trial.stock.functional.ctc_loss, given["logits"]
+    integers = given["targets"].long(), given["logit_lengths"].tolist(), given["target_lengths"].tolist()
+    return lambda: loss(logits.log_softmax(-1), *integers, reduction="sum")
 
 
-def compare(host: Host, op: str, logits: Tensor, losses: dict[str, Loss], exact: Tensor) -> list[runner.Row]:
-    """Only lightop's can be captured in a graph, so only it has a GPU time. The error is the gradient's."""
-
-    def gradient(loss: Loss) -> Tensor:
-        return torch.autograd.grad(loss(logits), logits)[0]
-
-    steps = {name: functools.partial(gradient, loss) for name, loss in losses.items()}
-    shape, dtype = "x".join(map(str, logits.shape)), str(logits.dtype).removeprefix("torch.")
-    floor = 3 * logits.nbytes / host.bytes_per_second
-    rows = []
-    for (name, step), wall in zip(steps.items(), host.wall_seconds(list(steps.values())), strict=True):
-        error = ((step() - exact).abs().max() / exact.abs().max()).item()
-        gpu = host.gpu_seconds(step) if name == "lightop" else None
-        rows.append(runner.make_row(host, op, shape, dtype, name, gpu, wall, floor, error))
-    return rows
+def cudnn(trial: Trial, given: Arguments) -> Step | None:
+    loss, logits = trial.stock.library._cudnn_ctc_loss, given["logits"]
+    integers = given["targets"].cpu().flatten(), given["logit_lengths"].tolist(), given["target_lengths"].tolist()
+    return (lambda: loss(logits.log_softmax(-1), *integers, 0, True, False)[0].sum()) if logits.is_cuda else None
 
 
-def ctc(host: Host, frames: int, samples: int, classes: int, labels: int) -> list[runner.Row]:
-    """Each contender has its targets and lengths where it likes them."""
-    logits = torch.randn(frames, samples, classes, device="cuda", requires_grad=True)
-    targets = torch.randint(1, classes, (samples, labels), device="cuda")
-    on_device, on_host = (lengths(samples, frames), lengths(samples, labels)), ([frames] * samples, [labels] * samples)
-    flat = targets.int().cpu().flatten()
-
-    def native(x: Tensor) -> Tensor:
-        return functional.ctc_loss(x.log_softmax(-1), targets, *on_host, reduction="sum")  # type: ignore[arg-type]
-
-    losses: dict[str, Loss] = {
-        "lightop": lambda x: lightop.torch.loss_ctc(x, targets, *on_device, reduction="sum"),
-        "eager": native,
-        "cudnn": lambda x: torch._cudnn_ctc_loss(x.log_softmax(-1), flat, *on_host, 0, True, False)[0].sum(),
-    }
-    return compare(host, "loss_ctc", logits, losses, torch.autograd.grad(native(logits.double()), logits)[0])
+def torchaudio(trial: Trial, given: Arguments) -> Step | None:
+    loss = importlib.import_module("torchaudio.functional").rnnt_loss
+    return None if trial.dtype == trial.stock.library.bfloat16 else lambda: loss(**given)
 
 
-def rnnt_in_float64(logits: Tensor, targets: Tensor) -> Tensor:
-    """For full-length samples. Along a frame, the recursion is a cumulative log-sum."""
-    wide = logits.double()
-    norms = wide.logsumexp(-1)
-    blanks = wide[..., 0] - norms
-    chosen = targets.long()[:, None, :, None].expand(-1, logits.shape[1], -1, 1)
-    climbs = functional.pad((wide[:, :, :-1].gather(-1, chosen)[..., 0] - norms[:, :, :-1]).cumsum(-1), (1, 0))
-    leaving = None
-    for blank, climb in zip(blanks.unbind(1), climbs.unbind(1), strict=True):
-        leaving = (climb if leaving is None else climb + (leaving - climb).logcumsumexp(-1)) + blank
-    assert leaving is not None
-    return -leaving[:, -1].sum()
+def contest(host: Host, op: str, shape: Extents, lengths: Extents, dtype: str, peers: Mapping[str, Peer]) -> Contest:
+    """`lengths` are the samples, frames and labels."""
+
+    def arguments(make: Maker, shape: Extents) -> Arguments:
+        return full_samples(make, shape, *lengths) | {"reduction": "sum"}
+
+    return op_contest(host, op, shape, dtype, peers, example=replace(FORMULAS[op].timed_example, arguments=arguments))
 
 
-def rnnt(host: Host, shape: tuple[int, int, int, int], dtype: torch.dtype) -> list[runner.Row]:
-    samples, frames, positions, classes = shape
-    logits = torch.randn(shape, device="cuda", dtype=dtype, requires_grad=True)
-    targets = torch.randint(1, classes, (samples, positions - 1), device="cuda", dtype=torch.int32)
-    rest = targets, lengths(samples, frames), lengths(samples, positions - 1)
-    losses: dict[str, Loss] = {"lightop": lambda x: lightop.torch.loss_rnnt(x, *rest, blank=0, reduction="sum")}
-    if dtype != torch.bfloat16:
-        losses["torchaudio"] = lambda x: rnnt_loss(x, *rest, blank=0, reduction="sum")
-    copy = logits.detach().float().requires_grad_()
-    return compare(host, "loss_rnnt", logits, losses, torch.autograd.grad(rnnt_in_float64(copy, targets), copy)[0])
+def ctc(host: Host, row: Extents, peers: Mapping[str, Peer]) -> Contest:
+    return contest(host, "loss_ctc", row[:3], (row[1], row[0], row[3]), "float32", peers)
 
 
-def main() -> None:
-    host = runner.make_host("torch", "cuda")
-    groups = [ctc(host, *problem) for problem in CTC] + [rnnt(host, *problem) for problem in RNNT]
-    lines = [["op", "shape", "dtype", "GPU us", "wall us", "/ floor", "error", "wall vs peers (their error)"]]
-    for ours, *peers in groups:
-        times = f"{ours.time_us:.0f}", f"{ours.wall_us:.0f}", f"{ours.wall_us / ours.floor_us:.2f}"
-        gains = (f"{peer.contender} {peer.wall_us / ours.wall_us:.2f} ({peer.max_error:.0e})" for peer in peers)
-        lines.append([ours.op, ours.shape, ours.dtype, *times, f"{ours.max_error:.0e}", ", ".join(gains)])
-    print(f"On {groups[0][0].device}\n{aligned(lines, text_columns=3)}")
-    for path in sys.argv[1:]:
-        report.write_csv(groups, Path(path))
+def rnnt(host: Host, shape: Extents, dtype: str, peers: Mapping[str, Peer]) -> Contest:
+    return contest(host, "loss_rnnt", shape, (shape[0], shape[1], shape[2] - 1), dtype, peers)
 
 
-if __name__ == "__main__":
-    main()
+def losses(host: Host) -> Iterator[Contest]:
+    yield from (ctc(host, row, {"eager": native, "cudnn": cudnn}) for row in CTC)
+    yield from (rnnt(host, shape, dtype, {"torchaudio": torchaudio}) for shape, dtype in RNNT)
+
+
+def losses_cpu(host: Host) -> Iterator[Contest]:
+    """CTC against PyTorch's, and RNN-T against Paddle's."""
+    if host.framework == "torch":
+        return (ctc(host, row, {"eager": eager}) for row in CPU_CTC)
+    return (rnnt(host, shape, "float32", {"eager": eager}) for shape in CPU_RNNT)

@@ -1,159 +1,136 @@
-"""Whole models before and after `optimize`: a training step, or inference for the UNet.
+"""Whole models before and after `optimize`, in their published configurations and with random weights.
 
-On CUDA they are in bfloat16, and GPU time is the sum of a step's kernels in a profile. On the CPU they are in float32,
-with smaller batches. A step is forward, loss and backward, without the optimiser's update.
+A step is forward, loss and backward without the optimiser's update, or inference for the UNet. On CUDA the models are
+in bfloat16, and on the CPU in float32 with smaller batches. `python benchmarks/models.py` is `run.py models`.
 """
 
-import argparse
 import copy
-import csv
-import statistics
-import time
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, NamedTuple
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import torch
-from model_workloads import WORKLOADS, Workload
+from torch import Tensor
 
-import lightop.torch
-from lightop._core.table import aligned
-from lightop._tools.bench import runner
+from lightop._tools.bench.contests import shape_text
+from lightop._tools.bench.host import Host
+from lightop._tools.bench.runner import Contest, Entrant
 
-THREADS = 2
-ROUNDS = 9
-PROFILED_STEPS = 2
-Step = Callable[[], None]
+Batch = tuple[int, ...]
 
 
-class Row(NamedTuple):
-    model: str
-    batch: str
-    contender: str
-    gpu_ms: float | None
-    wall_ms: float
-    peak_mb: int | None
-    device: str
-    versions: str
+@dataclass(frozen=True)
+class Workload:
+    make: Callable[[], Any]
+    inputs: Callable[[Batch, torch.dtype], Any]
+    run: Callable[[Any, Any], Tensor]
+    batches: dict[str, Batch]  # for each device
+    trains: bool = True
 
 
-def make_step(workload: Workload, model: Any, inputs: Any) -> Step:
-    def step() -> None:
-        with torch.set_grad_enabled(workload.trains):
-            result = workload.run(model, inputs)
-        if workload.trains:
-            result.backward()
-            model.zero_grad()
-
-    return step
+def _energy(output: Tensor) -> Tensor:
+    return output.float().square().mean()
 
 
-def wall_ms(step: Step, device: str) -> float:
-    """Of a few steps back to back, so that the host may run ahead as it does in training."""
-    repeats = 3 if device == "cuda" else 1
-    started = time.perf_counter()
-    for _ in range(repeats):
-        step()
-    if device == "cuda":
-        torch.cuda.synchronize()
-    return (time.perf_counter() - started) * 1e3 / repeats
+def _language_model(name: str, **settings: Any) -> Workload:
+    """A bare model's loss is the mean square of its last hidden state."""
+
+    def make() -> Any:
+        import transformers
+
+        model_class = getattr(transformers, name)
+        return model_class(model_class.config_class(use_cache=False, **settings))
+
+    def loss(model: Any, ids: Tensor) -> Any:
+        if "For" in name:
+            return model(ids, labels=ids).loss
+        decoded = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+        return _energy(model(ids, **decoded).last_hidden_state)
+
+    return Workload(make, lambda batch, _: torch.randint(5, 30000, batch), loss, {"cuda": (16, 512), "cpu": (2, 128)})
 
 
-def kernel_ms(step: Step) -> dict[str, float]:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for _ in range(PROFILED_STEPS):
-            step()
-        torch.cuda.synchronize()
-    return {event.key: event.self_device_time_total / PROFILED_STEPS / 1e3 for event in profile.key_averages()}
+def _classifier(name: str, layout: torch.memory_format = torch.channels_last) -> Workload:
+    def make() -> Any:
+        import timm
+
+        return timm.create_model(name).to(memory_format=layout)
+
+    return Workload(
+        make,
+        lambda batch, dtype: torch.randn(batch, dtype=dtype).contiguous(memory_format=layout),
+        lambda model, images: _energy(model(images)),
+        {"cuda": (64, 3, 224, 224), "cpu": (2, 3, 224, 224)},
+    )
 
 
-def peak_mb(step: Step, model: torch.nn.Module) -> int:
-    """The model's weights and what a step adds, since the other contenders are on the device too."""
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    step()
-    return (torch.cuda.max_memory_allocated() - before + sum(p.nbytes for p in model.parameters())) >> 20
+def _stable_diffusion() -> Any:
+    import diffusers
+
+    return diffusers.UNet2DConditionModel(cross_attention_dim=768)
 
 
-def prepare(name: str, device: str, contenders: list[str]) -> dict[str, tuple[Step, Any]]:
-    """Each contender's step, warmed up, and its model."""
-    workload, dtype = WORKLOADS[name], torch.bfloat16 if device == "cuda" else torch.float32
-    torch.manual_seed(0)
-    with torch.device(device):
+def _latents(batch: Batch, dtype: torch.dtype) -> tuple[Tensor, ...]:
+    return torch.randn(batch, dtype=dtype), torch.tensor([500]), torch.randn(batch[0], 77, 768, dtype=dtype)
+
+
+_LLAMA = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 32, "num_hidden_layers": 6}
+
+WORKLOADS = {
+    "BERT-base": _language_model("BertModel"),
+    "GPT-2": _language_model("GPT2Model"),
+    "T5-small": _language_model("T5Model"),
+    "Llama": _language_model("LlamaModel", **_LLAMA),
+    "Llama-with-head": _language_model("LlamaForCausalLM", **_LLAMA),
+    "Swin-T": _classifier("swin_tiny_patch4_window7_224"),
+    "ResNet-50": _classifier("resnet50"),
+    "ResNet-50-NCHW": _classifier("resnet50", torch.contiguous_format),
+    "UNet": Workload(
+        _stable_diffusion,
+        _latents,
+        lambda model, inputs: model(*inputs).sample,
+        {"cuda": (8, 4, 64, 64), "cpu": (1, 4, 32, 32)},
+        trains=False,
+    ),
+}
+
+
+def entrants(host: Host, workload: Workload) -> list[Entrant]:
+    torch.compiler.reset()
+    host.seed(0)
+    dtype = getattr(torch, host.usual_dtype)
+    with torch.device(host.device):
         stock = workload.make().to(dtype).train(workload.trains)
-        inputs = workload.inputs(workload.batches[device], dtype)
-    prepared = {}
-    for contender in contenders:
+        inputs = workload.inputs(workload.batches[host.device], dtype)
+
+    def entrant(name: str) -> Entrant:
         model = copy.deepcopy(stock)
-        if "lightop" in contender:
-            lightop.torch.optimize(model)
-        if "compile" in contender:
+        if "lightop" in name:
+            host.api.optimize(model)
+        if "compile" in name:
             model.compile(dynamic=False)
-        step = make_step(workload, model, inputs)
-        for _ in range(3 if device == "cuda" else 1):
-            step()
-        prepared[contender] = step, model
-    return prepared
+
+        def step() -> None:
+            with torch.set_grad_enabled(workload.trains):
+                result = workload.run(model, inputs)
+            if workload.trains:
+                result.backward()
+                model.zero_grad()
+
+        return Entrant(name, step, weight_bytes=sum(parameter.nbytes for parameter in model.parameters()))
+
+    return [entrant(name) for name in ("eager", "lightop", *["compile", "lightop+compile"] * host.compiles)]
 
 
-def measure(
-    name: str, device: str, prepared: dict[str, tuple[Step, Any]], kernels: int, rounds: int = ROUNDS
-) -> list[Row]:
-    device_name = torch.cuda.get_device_name() if device == "cuda" else runner.make_host("torch", device).device_name()
-    versions = f"lightop {lightop.__version__}, torch {torch.__version__}"
-    turns = [[wall_ms(step, device) for step, _ in prepared.values()] for _ in range(rounds + 1)][1:]
-    rows = []
-    for (contender, (step, model)), walls in zip(prepared.items(), zip(*turns, strict=True), strict=True):
-        gpu, peak = None, None
-        if device == "cuda":
-            times = kernel_ms(step)
-            gpu, peak = round(sum(times.values()), 2), peak_mb(step, model)
-            for kernel in sorted(times, key=times.__getitem__, reverse=True)[:kernels]:
-                print(f"{name}, {contender}: {times[kernel]:.2f} ms in {kernel}")
-        batch = "x".join(map(str, WORKLOADS[name].batches[device]))
-        wall = round(statistics.median(walls), 2)
-        rows.append(Row(name, batch, contender, gpu, wall, peak, device_name, versions))
-    return rows
-
-
-def table(rows: list[Row]) -> str:
-    stock = {row.model: row for row in rows if row.contender == "eager"}
-    lines = [["model", "batch", "contender", "wall ms", "speed-up", "GPU ms", "speed-up", "peak MB"]]
-    for row in rows:
-        eager = stock[row.model]
-        line = [*row[:3], f"{row.wall_ms:.1f}", f"{eager.wall_ms / row.wall_ms:.2f}"]
-        if row.gpu_ms and eager.gpu_ms:
-            line += [f"{row.gpu_ms:.1f}", f"{eager.gpu_ms / row.gpu_ms:.2f}", str(row.peak_mb)]
-        lines.append(line)
-    return aligned([line[: len(lines[-1])] for line in lines], text_columns=3)
-
-
-def main() -> None:
-    has_cuda = torch.cuda.is_available() and lightop.teller.layernorm([None], dtype="float32", device="cuda").supported
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("csv", nargs="?", type=Path, help="a file to write the rows to")
-    parser.add_argument("--models", nargs="+", default=list(WORKLOADS), choices=list(WORKLOADS))
-    parser.add_argument("--device", default="cuda" if has_cuda else "cpu", choices=("cuda", "cpu"))
-    parser.add_argument("--compile", action="store_true", help="add torch.compile, with and without lightop")
-    parser.add_argument("--kernels", type=int, default=0, metavar="N", help="print the N longest kernels")
-    parser.add_argument("--rounds", type=int, default=ROUNDS, help="how many wall times each median is taken over")
-    options = parser.parse_args()
-    if options.rounds < 1:
-        parser.error("--rounds must be at least 1")
-    torch.set_num_threads(THREADS)
-    contenders = ["eager", "lightop", *(["compile", "lightop+compile"] if options.compile else [])]
-    rows = []
-    for name in options.models:
-        torch.compiler.reset()
-        rows += measure(
-            name, options.device, prepare(name, options.device, contenders), options.kernels, options.rounds
-        )
-        # Compiling every model takes minutes, so a run that is stopped keeps those that it has timed.
-        if options.csv:
-            with options.csv.open("w", newline="") as file:
-                csv.writer(file, lineterminator="\n").writerows([Row._fields, *rows])
-    print(f"On {rows[0].device}\n{table(rows)}")
+def models(host: Host) -> Iterator[Contest]:
+    for name, workload in WORKLOADS.items():
+        batch = shape_text(workload.batches[host.device])
+        yield Contest(name, batch, host.usual_dtype, functools.partial(entrants, host, workload))
 
 
 if __name__ == "__main__":
-    main()
+    from run import main
+
+    main(["models", *sys.argv[1:]])

@@ -1,13 +1,7 @@
-"""Times Paddle Inference on the CPU, with oneDNN on: the stock predictor against `lightop.paddle.enable`.
+"""Paddle Inference on the CPU, with oneDNN on: the stock predictor against `lightop.paddle.enable`."""
 
-Usage: python benchmarks/paddle_models.py [--threads N] [--batch N ...] [--csv FILE] [MODEL ...]
-"""
-
-import argparse
-import csv
-import statistics
+import functools
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -20,9 +14,10 @@ from paddle.nn import functional
 from paddle.vision import models
 
 import lightop.paddle
+from lightop._tools.bench.host import Host
+from lightop._tools.bench.runner import Contest, Entrant
 
-ROUNDS = 15
-SECONDS_PER_TURN = 0.1
+TURN_SECONDS = 0.1  # long, since a turn begins with the caches full of the other predictor's weights
 
 
 def conv_bn(channels: int, filters: int, size: int, stride: int = 1, groups: int = 1, act: Any = nn.Identity) -> Any:
@@ -148,18 +143,15 @@ def export(name: str, folder: Path, side: int | None) -> Path:
     return folder / name
 
 
-def programs(name: str, folder: Path) -> Iterator[Path]:
-    """Saves the model in each format in turn. The stock predictor has a different executor for each."""
-    # With oneDNN on, it fails on any .json model that resizes an image.
-    if MODELS[name][0] is not TextDetector:
-        yield export(name, folder, MODELS[name][1]).with_suffix(".json")
+def saved(name: str, suffix: str, folder: Path) -> Path:
+    if suffix == ".json":
+        return export(name, folder, MODELS[name][1]).with_suffix(suffix)
     with paddle.pir_utils.OldIrGuard():
         paddle.disable_static()
-        prefix = export(name, folder, MODELS[name][1])
-    yield prefix.with_suffix(".pdmodel")
+        return export(name, folder, MODELS[name][1]).with_suffix(suffix)
 
 
-def runner(program: Path, x: np.ndarray, threads: int, with_lightop: bool) -> Callable[[], np.ndarray]:
+def predictor_step(program: Path, x: np.ndarray, threads: int, with_lightop: bool) -> Callable[[], np.ndarray]:
     config = paddle.inference.Config(str(program), str(program.with_suffix(".pdiparams")))
     config.enable_onednn()
     config.set_cpu_math_library_num_threads(threads)
@@ -178,61 +170,20 @@ def runner(program: Path, x: np.ndarray, threads: int, with_lightop: bool) -> Ca
     return run
 
 
-def median_milliseconds(run: Callable[[], object], threads: int) -> float:
-    # One thread can be timed by its own clock, which other work on the machine disturbs far less.
-    clock = time.thread_time if threads == 1 else time.perf_counter
-    run()  # the other contender has just filled the caches
-    times: list[float] = []
-    while len(times) < 3 or sum(times) < SECONDS_PER_TURN:
-        start = clock()
-        run()
-        times.append(clock() - start)
-    return statistics.median(times) * 1e3
-
-
-def measure(name: str, program: Path, batch: int, threads: int) -> dict[str, object]:
-    side = MODELS[name][1]
-    x = np.random.default_rng(0).standard_normal((batch, 3, side, side), np.float32)
-    stock, ours = runner(program, x, threads, with_lightop=False), runner(program, x, threads, with_lightop=True)
-    expected = stock()
-    error = np.abs(ours() - expected).max() / np.abs(expected).max()
-    turns = [(median_milliseconds(stock, threads), median_milliseconds(ours, threads)) for _ in range(ROUNDS)]
-    stock_ms, lightop_ms = (statistics.median(times) for times in zip(*turns, strict=True))
-    return {
-        "model": name,
-        "file": program.suffix,
-        "input": "x".join(map(str, x.shape)),
-        "stock_ms": f"{stock_ms:.2f}",
-        "lightop_ms": f"{lightop_ms:.2f}",
-        "speedup": f"{stock_ms / lightop_ms:.2f}",
-        "error": f"{error:.1e}",
-        "threads": threads,
-        "paddle": paddle.__version__,
-    }
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", metavar="model", help=f"by default, all: {', '.join(MODELS)}")
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--batch", type=int, nargs="+", default=[1])
-    parser.add_argument("--csv", type=Path, metavar="FILE")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.models) - set(MODELS):
-        parser.error(f"there is no model {min(unknown)!r}")
-    rows = []
+def entrants(host: Host, name: str, suffix: str) -> list[Entrant]:
+    """The error is against the stock predictor."""
+    x = np.random.default_rng(0).standard_normal((1, 3, MODELS[name][1], MODELS[name][1]), np.float32)
     with tempfile.TemporaryDirectory() as folder:
-        for name in arguments.models or MODELS:
-            for program in programs(name, Path(folder)):
-                for batch in arguments.batch:
-                    rows.append(measure(name, program, batch, arguments.threads))
-                    print(*(f"{key}={value}" for key, value in rows[-1].items()), flush=True)
-    if arguments.csv:
-        with arguments.csv.open("w") as file:
-            writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
-            writer.writeheader()
-            writer.writerows(rows)
+        program = saved(name, suffix, Path(folder))
+        stock, ours = (predictor_step(program, x, host.threads, with_lightop) for with_lightop in (False, True))
+    expected = stock()
+    return [Entrant("eager", stock), Entrant("lightop", ours, np.abs(ours() - expected).max() / np.abs(expected).max())]
 
 
-if __name__ == "__main__":
-    main()
+def paddle_models(host: Host) -> Iterator[Contest]:
+    """In both formats, since the stock predictor has a different executor for each."""
+    for name, (make, side) in MODELS.items():
+        # With oneDNN on, it fails on any .json model that resizes an image.
+        for suffix in (".pdmodel",) if make is TextDetector else (".json", ".pdmodel"):
+            prepare = functools.partial(entrants, host, name, suffix)
+            yield Contest(name, f"1x3x{side}x{side} {suffix}", "float32", prepare, TURN_SECONDS)

@@ -1,22 +1,19 @@
-"""The quantised GEMMs at Llama's, Mixtral's and Qwen-MoE's shapes on a GPU, against reading the weights and the peers.
-
-Usage: python benchmarks/quantised.py [CSV_FILE]
-"""
+"""The quantised GEMMs at Llama's, Mixtral's and Qwen-MoE's shapes, forward only. The floor is reading the weights."""
 
 import functools
-import sys
-import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import NamedTuple
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-import lightop.torch
-from lightop._core.table import aligned
-from lightop._tools.bench import report, runner
-from lightop._tools.bench.host import Host
+import lightop.torch as ops
+from lightop._tools.bench.host import Host, Step
+from lightop._tools.bench.runner import Contest, Entrant
+from lightop._tools.bench.torch_host import compile_step
+from lightop._tools.bench.trial import largest_error
 
 DTYPE = torch.bfloat16
 DENSE_ROWS = {
@@ -52,98 +49,120 @@ MIXTURES = {
 # The weights' bits, the group size and the ops. 4-bit weights have zero points.
 FORMS = ((8, None, ("w8a8",)), (4, 128, ("w4a8", "w4a16")), (4, 32, ("w4a8", "w4a16")))
 
+CPU_SHAPES = ((4096, 4096), (14336, 4096), (4096, 14336), (1536, 2048))  # N, K
+CPU_ROWS = (1, 2, 4, 16, 64, 512)
+CPU_GROUP = 128
+ROTATED_BYTES = 128 << 20
 
-def bell_curve(*shape: int, bits: int = 8) -> Tensor:
+
+def bell_curve(host: Host, *shape: int, bits: int = 8) -> Tensor:
     largest = 2 ** (bits - 1) - 1
-    values = torch.randn(shape, device="cuda", dtype=torch.float16) * (largest / 3)
+    values = torch.randn(shape, device=host.device, dtype=torch.float16) * (largest / 3)
     return values.round_().clamp_(-largest, largest).to(torch.int8)
 
 
-def timed(
-    host: Host, op: str, shape: str, name: str, step: Callable[[], Tensor], exact: Tensor, weight_bytes: float
-) -> runner.Row:
-    error = ((step().view_as(exact) - exact).abs().max() / exact.abs().max()).item()
-    time.sleep(REST_SECONDS)
-    times = host.gpu_seconds(step), host.wall_seconds([step])[0], weight_bytes / host.bytes_per_second
-    return runner.make_row(host, op, shape, "bfloat16", name, *times, error)
+def entrant(host: Host, name: str, step: Step, exact: Tensor, weight_bytes: float, op: str | None = None) -> Entrant:
+    return Entrant(name, step, largest_error(host, [step().view_as(exact)], [exact]), weight_bytes, op=op)
 
 
-def dense(host: Host, rows: int, channels: int, depth: int) -> list[runner.Row]:
-    def eager(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
-        return (torch._int_mm(a, b) * scale_a * scale_b).to(DTYPE)
-
-    a, b = bell_curve(rows, depth), bell_curve(channels, depth).T
-    scale_a, scale_b = torch.rand(rows, 1, device="cuda"), torch.rand(1, channels, device="cuda")
-    torch.compiler.reset()
-    functions: dict[str, Callable[..., Tensor]] = {
-        "lightop": functools.partial(lightop.torch.gemm_w8a8, out_dtype=DTYPE)
-    }
+def dense(host: Host, rows: int, channels: int, depth: int) -> list[Entrant]:
+    a, b = bell_curve(host, rows, depth), bell_curve(host, channels, depth).T
+    scale_a, scale_b = torch.rand(rows, 1, device=host.device), torch.rand(1, channels, device=host.device)
+    steps: dict[str, Step] = {"lightop": functools.partial(ops.gemm_w8a8, a, b, scale_a, scale_b, out_dtype=DTYPE)}
     if rows >= FEWEST_INT_MM_ROWS:
-        functions |= {"eager": eager, "compile": torch.compile(eager, dynamic=False, fullgraph=True)}
-    exact, shape = (a.double() @ b.double()) * scale_a * scale_b, f"{rows}x{channels}x{depth}"
-    return [
-        timed(host, "gemm_w8a8", shape, name, functools.partial(function, a, b, scale_a, scale_b), exact, b.numel())
-        for name, function in functions.items()
-    ]
+        steps["eager"] = lambda: (torch._int_mm(a, b) * scale_a * scale_b).to(DTYPE)
+        steps |= {"compile": compile_step(steps["eager"])} if host.compiles else {}
+    exact = (a.double() @ b.double()) * scale_a * scale_b
+    return [entrant(host, name, step, exact, b.numel()) for name, step in steps.items()]
+
+
+@functools.lru_cache(maxsize=1)  # packing takes seconds
+def experts(host: Host, mixture: Mixture, bits: int, group: int | None) -> tuple[Any, Tensor, float]:
+    """Packed, as floats, and their bytes."""
+    count, _, channels, depth = mixture
+    values = bell_curve(host, count, channels, depth, bits=bits)
+    scale = (torch.rand(count, channels, depth // (group or depth), device=host.device) / 64).to(DTYPE)
+    zeros = torch.randint(-1, 2, scale.shape, device=host.device, dtype=torch.int8) * (bits == 4)
+    packed = ops.pack_experts(values, scale, bits=bits, zero_point=zeros if bits == 4 else None)
+    weights = ((values.view(*scale.shape, -1) - zeros[..., None]) * scale[..., None].float()).view_as(values)
+    return packed, weights, values.numel() * bits / 8 + scale.nbytes + zeros.numel() * (bits == 4) / 2
 
 
 def routing(mixture: Mixture, load: Load) -> Tensor:
     slots = mixture.experts * load.rows
     tokens = slots // mixture.top_k
+    generator = torch.Generator().manual_seed(0)  # so that all forms have the same
     if load.is_even:
-        return (torch.arange(slots, device="cuda") % mixture.experts).view(tokens, -1)[torch.randperm(tokens)]
-    return torch.rand(tokens, mixture.experts, device="cuda").topk(mixture.top_k).indices
+        return (torch.arange(slots) % mixture.experts).view(tokens, -1)[torch.randperm(tokens, generator=generator)]
+    return torch.rand(tokens, mixture.experts, generator=generator).topk(mixture.top_k).indices
 
 
-def mixture_rows(
-    host: Host, mixture: Mixture, bits: int, group: int | None, forms: tuple[str, ...]
-) -> Iterator[list[runner.Row]]:
-    count, top_k, channels, depth = mixture
-    values = bell_curve(count, channels, depth, bits=bits)
-    scale = (torch.rand(count, channels, depth // (group or depth), device="cuda") / 64).to(DTYPE)
-    zeros = torch.randint(-1, 2, scale.shape, device="cuda", dtype=torch.int8) * (bits == 4)
-    packed = lightop.torch.pack_experts(values, scale, bits=bits, zero_point=zeros if bits == 4 else None)
-    weights = ((values.view(*scale.shape, -1) - zeros[..., None]) * scale[..., None].float()).view_as(values)
-    narrow_weights = weights.to(DTYPE).transpose(1, 2)
-    weight_bytes = values.numel() * bits / 8 + scale.nbytes + zeros.numel() * (bits == 4) / 2
-
-    for load in MIXTURES[mixture]:
-        ids = routing(mixture, load)
-        a, scale_a = lightop.torch.quantize_per_token(torch.randn(len(ids), depth, device="cuda"))
-        # Powers of two, so that all forms multiply the very same rows.
-        scale_a = scale_a.log2().round().exp2()
-        x = (a * scale_a).to(DTYPE)
-        slots, ends = ids.flatten().argsort(), ids.flatten().bincount(minlength=count).cumsum(0).int()
-        sorted_rows = x[slots // top_k]
-        parts = sorted_rows.float().tensor_split(ends[:-1].tolist())
-        exact = torch.cat([part @ weight.T for part, weight in zip(parts, weights, strict=True)])
-        shape = (
-            f"{count}x{channels}x{depth} {f'g{group} ' if group else ''}{'' if load.is_even else '~'}{load.rows} rows"
-        )
-        # The peer is given its rows already sorted, and leaves its result so.
-        grouped = functools.partial(torch._grouped_mm, sorted_rows, narrow_weights, ends)
-        for form in forms:
-            op = f"moe_gemm_{form}"
-            operands, options = ((x,), {}) if form == "w4a16" else ((a, scale_a), {"out_dtype": DTYPE})
-            step = functools.partial(getattr(lightop.torch, op), *operands, packed, ids, **options)
-            yield [
-                timed(host, op, shape, "lightop", step, exact[slots.argsort()], weight_bytes),
-                timed(host, op, shape, "grouped_mm", grouped, exact, weight_bytes),
-            ]
+def routed(host: Host, op: str, mixture: Mixture, bits: int, group: int | None, load: Load) -> list[Entrant]:
+    (packed, weights, weight_bytes), ids = experts(host, mixture, bits, group), routing(mixture, load).to(host.device)
+    a, scale_a = ops.quantize_per_token(torch.randn(len(ids), mixture.depth, device=host.device))
+    scale_a = scale_a.log2().round().exp2()  # powers of two, so that the peer multiplies the very same rows
+    x = (a * scale_a).to(DTYPE)
+    slots, ends = ids.flatten().argsort(), ids.flatten().bincount(minlength=mixture.experts).cumsum(0).int()
+    sorted_rows = x[slots // mixture.top_k]
+    parts = sorted_rows.float().tensor_split(ends[:-1].tolist())
+    exact = torch.cat([part @ weight.T for part, weight in zip(parts, weights, strict=True)])
+    operands, options = ((x,), {}) if op.endswith("a16") else ((a, scale_a), {"out_dtype": DTYPE})
+    step = functools.partial(getattr(ops, op), *operands, packed, ids, **options)
+    # The peer is given its rows already sorted, and leaves its result so.
+    grouped = functools.partial(torch._grouped_mm, sorted_rows, weights.to(DTYPE).transpose(1, 2), ends)
+    return [
+        entrant(host, "lightop", step, exact[slots.argsort()], weight_bytes),
+        entrant(host, "grouped_mm", grouped, exact, weight_bytes),
+    ]
 
 
-def main() -> None:
-    host = runner.make_host("torch", "cuda")
-    groups = [dense(host, rows, *weight) for weight, counts in DENSE_ROWS.items() for rows in counts]
-    groups += [rows for mixture in MIXTURES for form in FORMS for rows in mixture_rows(host, mixture, *form)]
-    lines = [["op", "shape", "us", "/ reading the weights", "vs best peer"]]
-    for ours, *peers in groups:
-        speed_up = f"{min(peer.time_us for peer in peers) / ours.time_us:.2f}" if peers else ""
-        lines.append([ours.op, ours.shape, f"{ours.time_us:.1f}", f"{ours.time_us / ours.floor_us:.2f}", speed_up])
-    print(f"On {groups[0][0].device}\n{aligned(lines, text_columns=2)}")
-    for path in sys.argv[1:]:
-        report.write_csv(groups, Path(path))
+def quantised(host: Host) -> Iterator[Contest]:
+    contest = functools.partial(Contest, dtype="bfloat16", rest_seconds=REST_SECONDS)
+    for (n, k), counts in DENSE_ROWS.items():
+        for m in counts:
+            yield contest("gemm_w8a8", f"{m}x{n}x{k}", entrants=functools.partial(dense, host, m, n, k))
+    for (mixture, loads), (bits, group, forms) in itertools.product(MIXTURES.items(), FORMS):
+        weights = f"{mixture.experts}x{mixture.channels}x{mixture.depth}{f' g{group}' if group else ''}"
+        for load, op in itertools.product(loads, (f"moe_gemm_{form}" for form in forms)):
+            entrants = functools.partial(routed, host, op, mixture, bits, group, load)
+            yield contest(op, f"{weights} {'' if load.is_even else '~'}{load.rows} rows", entrants=entrants)
 
 
-if __name__ == "__main__":
-    main()
+@functools.lru_cache(maxsize=1)
+def rotations(channels: int, depth: int) -> tuple[Tensor, Iterator[Tensor], Iterator[Tensor], Any]:
+    """A scale, and copies of one weight as floats, integers and 4-bit experts: enough that they come from memory."""
+    values = torch.randint(-8, 7, (channels, depth), dtype=torch.int8)
+    scale = (torch.rand(channels, 1) + 1).half().float() / 256
+
+    def copies(bits: int) -> int:
+        return math.ceil(ROTATED_BYTES * 8 / bits / values.numel())
+
+    floats, integers = ([each.clone() for _ in range(copies(8 * each.itemsize))] for each in (values * scale, values))
+    scales = scale.half().expand(copies(4), channels, depth // CPU_GROUP)
+    zeros = torch.ones(scales.shape, dtype=torch.int8)
+    packed = ops.pack_experts((values + 1).expand(copies(4), -1, -1), scales, bits=4, zero_point=zeros)
+    return scale, itertools.cycle(floats), itertools.cycle(integers), packed
+
+
+def from_memory(host: Host, rows: int, channels: int, depth: int) -> list[Entrant]:
+    scale, floats, integers, packed = rotations(channels, depth)
+    a, scale_a = ops.quantize_per_token(torch.randn(rows, depth))
+    x, ids = a * scale_a, itertools.cycle([each.expand(rows, 1) for each in torch.arange(packed.num_experts)])
+    packed_bytes = 1 / 2 + 3 / CPU_GROUP
+    steps: dict[str, tuple[Step, float]] = {
+        "linear": (lambda: torch.nn.functional.linear(x, next(floats)), 4),
+        "gemm_w8a8": (lambda: ops.gemm_w8a8(a, next(integers).T, scale_a, scale.T, out_dtype=x.dtype), 1),
+        "moe_gemm_w4a8": (lambda: ops.moe_gemm_w4a8(a, scale_a, packed, next(ids), out_dtype=x.dtype), packed_bytes),
+        "moe_gemm_w4a16": (lambda: ops.moe_gemm_w4a16(x, packed, next(ids)), packed_bytes),
+    }
+    exact = x.double() @ next(floats).double().T
+    return [
+        entrant(host, "eager" if op == "linear" else "lightop", step, exact, each * channels * depth, op)
+        for op, (step, each) in steps.items()
+    ]
+
+
+def quantised_cpu(host: Host) -> Iterator[Contest]:
+    """Against PyTorch's float32 linear."""
+    for (n, k), m in itertools.product(CPU_SHAPES, CPU_ROWS):
+        yield Contest("linear", f"{m}x{n}x{k}", "float32", functools.partial(from_memory, host, m, n, k))

@@ -2,9 +2,9 @@
 
 import pytest
 
-from lightop._tools.bench.runner import make_host
-from lightop._tools.check import runner
-from lightop._tools.check.cases import CASES
+from lightop._ops import FORMULAS
+from lightop._tools import check as tool
+from lightop._tools.bench.host import make_host
 from lightop._tools.cli import main
 
 
@@ -22,15 +22,10 @@ def check(eager_framework, capsys):
     return run
 
 
-def test_every_function_is_checked(host):
-    not_ops = {"ExpertWeights", "pack_experts", "fused_self_attention"}  # the last runs attention's kernels
-    assert {case.workload.op for case in CASES} == set(host.api.functional.__all__) - not_ops
-
-
 def test_the_real_ops_pass(check):
     status, output = check()
     assert status == 0, output
-    assert sum(line.endswith(" ok") for line in output.splitlines()) == len(CASES)
+    assert sum(line.endswith(" ok") for line in output.splitlines()) == sum(len(f.examples) for f in FORMULAS.values())
 
 
 def _raise(y):
@@ -44,13 +39,13 @@ def _raise(y):
         ("layernorm", lambda y: y + (y - y.detach()) * 1e-3, "backward is off by 0.001, and"),
         ("layernorm", lambda y: y + (y.detach() + 3).sqrt() * 0, "forward is off by nan"),
         ("layernorm", _raise, "RuntimeError: no kernel image"),
-        ("add_dropout", lambda y: y + 1, "ValueError: dropout with p=0.1 dropped 0.0% of the elements"),
+        ("add_dropout", lambda y: y.flip([0]), "forward is off by"),
     ],
 )
 def test_a_wrong_op_fails(op, fault, message, check, host, monkeypatch):
     real = getattr(host.api, op)
     monkeypatch.setattr(host.api, op, lambda *tensors, **options: fault(real(*tensors, **options)))
-    monkeypatch.setattr(runner, "CASES", [case for case in CASES if case.name in (op, "softmax")])
+    monkeypatch.setattr(tool, "FORMULAS", {name: FORMULAS[name] for name in (op, "softmax")})
     status, output = check("--dtype", "float32")
     assert status == 1
     assert f"{op} in float32: {message}" in output

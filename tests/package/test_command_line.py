@@ -6,12 +6,11 @@ import sys
 import pytest
 
 import lightop
-from lightop._ops import FORWARD_OPS
-from lightop._ops.attention import ops as attention
+from lightop._ops import FORMULAS
 from lightop._tools import info
 from lightop._tools.bench import report, runner
-from lightop._tools.bench.quantized import QUANTIZED
-from lightop._tools.bench.workloads import WORKLOADS
+from lightop._tools.bench.contests import op_contest
+from lightop._tools.bench.host import make_host
 from lightop._tools.cli import main, parse_shapes
 
 
@@ -72,16 +71,28 @@ def test_bench(eager_framework, tmp_path):
     assert all(0 < float(row["max_error"]) < 1e-5 and float(row["wall_us"]) > 0 for row in rows)
 
 
+def untimed_rows(driver, op, shape):
+    host = make_host(driver.framework, driver.device)
+    host.wall_seconds = lambda steps, *_: [float(step() is not None) for step in steps]
+    host.bytes_per_second = 1e6  # so that a floor's microseconds are its bytes
+    return runner.measure(host, op_contest(host, op, shape, "float32", ["eager"]))
+
+
 @pytest.mark.cpu
-def test_bench_of_the_quantised_ops(eager_framework):
-    host = runner.make_host(eager_framework.framework, "cpu")
-    host.wall_seconds = lambda steps: [float(step() is not None) for step in steps]
-    host.bytes_per_second = 1.0
-    for workload in QUANTIZED:
-        ours, peer = runner.measure(host, runner.Problem(workload.op, (7, 160, 24)), "float32", ["eager"])
-        # A quotient near a tie may round either way.
-        assert max(ours.max_error, peer.max_error) < (0.008 if workload.op == "quantize_per_token" else 1e-5)
-        assert ours.floor_us > 0
+@pytest.mark.parametrize("op", [op for op, each in FORMULAS.items() if "quant_gemm" in each.function.__module__])
+def test_bench_of_the_quantised_ops(eager_framework, op):
+    ours, peer = untimed_rows(eager_framework, op, (7, 160, 24))
+    # A quotient near a tie may round either way.
+    assert max(ours.max_error, peer.max_error) < (0.008 if op == "quantize_per_token" else 1e-5)
+    assert ours.floor_us > 0
+
+
+@pytest.mark.parametrize(
+    ("op", "tensors", "vectors"),
+    [("layernorm", 5, 6), ("rn_add_dropout", 8, 3), ("bias_swiglu", 4, 3), ("droppath", 4, 0)],
+)
+def test_the_floor(eager_framework, op, tensors, vectors):
+    assert untimed_rows(eager_framework, op, (6, 10))[0].floor_us == 4 * (tensors * 60 + vectors * 10)
 
 
 @pytest.mark.parametrize(
@@ -89,29 +100,17 @@ def test_bench_of_the_quantised_ops(eager_framework):
     [("loss_ctc", (12, 3, 7)), ("loss_ctc", (8, 9)), ("loss_rnnt", (2, 5, 4, 7)), ("loss_rnnt", (8, 9))],
 )
 def test_bench_of_the_losses(eager_framework, op, shape):
-    host = runner.make_host(eager_framework.framework, eager_framework.device)
-    host.wall_seconds = lambda steps: [float(step() is not None) for step in steps]
-    host.bytes_per_second = 1.0
-    ours, peer = runner.measure(host, runner.Problem(op, shape), "float32", ["eager"])
+    ours, peer = untimed_rows(eager_framework, op, shape)
     assert 0 < ours.max_error < 1e-5
     assert peer.max_error < 1e-4
 
 
 def test_a_shape_alone_times_the_ops_that_take_it(eager_framework, monkeypatch):
     timed = []
-    monkeypatch.setattr(report, "measure_all", lambda host, problems, *options: timed.extend(problems))
-    monkeypatch.setattr(report, "table", str)
-    monkeypatch.setattr(runner, "make_host", lambda *options: None)
+    monkeypatch.setattr(runner, "measure", lambda host, contest, *options: timed.append(contest.op))
+    monkeypatch.setattr(report, "table", lambda *arguments: "")
     assert main(["bench", "--shape", "8x64", "--framework", eager_framework.framework]) == 0
-    assert {problem.op for problem in timed} == set(WORKLOADS) - {"conv2d_bias_act"}
-
-
-def test_every_op_has_a_benchmark():
-    packed_forms = {"conv2d_pack", "conv2d_packed"}  # which benchmarks/paddle_models.py times
-    packed_forms.add("linear_w8a8")  # which gemm_w8a8 runs where a transposed view would be copied
-    packed_forms |= {"loss_ctc_batch_major", "loss_ctc_concatenated", "loss_ctc_concatenated_batch_major"}  # one kernel
-    have_own_scripts = {op.name for op in attention.OPS} | {"permute"}
-    assert set(WORKLOADS) | packed_forms | have_own_scripts == {op.name.removesuffix("_eval") for op in FORWARD_OPS}
+    assert set(FORMULAS) - set(timed) == {"attention", "fused_self_attention", "conv2d_bias_act", "einsum"}
 
 
 def test_shapes():
@@ -122,11 +121,12 @@ def test_shapes():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("bench layer_norm", "there is no op 'layer_norm'; choose from layernorm"),
+        ("bench layer_norm", "there is no op 'layer_norm'; choose from attention"),
         ("bench --shape 4x0", "a shape must be positive extents"),
         ("bench --shape 4xx8", "a shape must be positive extents"),
         ("bench groupnorm --shape 64", "groupnorm needs a shape of at least 2 axes, got 64"),
         ("bench gemm_w8a8 --shape 2x3x4x5", "gemm_w8a8 needs a shape of at most 3 axes, got 2x3x4x5"),
+        ("bench softmax --peers eager,triton", "there is no peer 'triton'"),
         ("bench --threads 0", "--threads must be at least 1"),
         ("bench --csv /no/such/folder/rows.csv", "its folder does not exist"),
         ("build jax", "there is no framework 'jax'"),

@@ -19,5 +19,9 @@ def describe(tensors: Sequence[Tensor | None]) -> tuple[Any, ...]:
     return tuple([None if t is None else (tuple(t.shape), t.dtype, device(t)) for t in tensors])
 
 
+def describe_convolution(tensors: Sequence[Tensor | None], attrs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return describe(tensors), attrs
+
+
 def extents(tensor: Tensor) -> list[Any]:
     return list(tensor.shape)

@@ -37,7 +37,7 @@ _LAYERS = {
     flow.nn.CELU: "celu",
 }
 _FUNCTIONS = {id(getattr(owner, name)): name for owner in (flow, F) for name in ("relu", "silu", "gelu")}
-_SMALLEST_CPU_BATCH_NORM = 1 << 17  # elements; benchmarks/optimize_cpu.py checks it
+_SMALLEST_CPU_BATCH_NORM = 1 << 17  # elements; benchmarks/blocks.py checks it
 
 
 def family(part: Any) -> str | None:

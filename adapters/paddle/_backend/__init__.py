@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from . import einsum_steps, layer_bases, stock_attention, stock_conv, tensors, tracing
+from . import einsum_steps, layer_bases, tensors, tracing
 from .calls import (
     FLOAT32,
     FLOATS,
@@ -16,6 +16,7 @@ from .calls import (
     is_tensor,
     wants_gradient,
 )
+from .operators import stock
 
 __all__ = [
     "CLASSES",
@@ -31,8 +32,7 @@ __all__ = [
     "is_channels_last",
     "is_tensor",
     "layer_bases",
-    "stock_attention",
-    "stock_conv",
+    "stock",
     "tensors",
     "tracing",
     "wants_gradient",

@@ -21,6 +21,10 @@ def describe(tensors: Sequence[Tensor | None]) -> tuple[Any, ...]:
     return tuple([None if t is None else (tuple(t.shape), t.dtype, device(t)) for t in tensors])
 
 
+def describe_convolution(tensors: Sequence[Tensor | None], attrs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return describe(tensors), attrs
+
+
 def extents(tensor: Tensor) -> list[Any]:
     """Those that a program does not know yet are tensors."""
     return [extent if extent >= 0 else paddle.shape(tensor)[axis] for axis, extent in enumerate(tensor.shape)]

@@ -10,7 +10,7 @@ import paddle
 from lightop._fuse.swap import HAS_CUDA_KERNELS
 from lightop.paddle._backend.calls import FLOAT32, FLOATS, Tensor, is_tensor
 
-# The fewest float32 elements that pay on the CPU, in training and evaluation. See benchmarks/optimize_cpu.py.
+# The fewest float32 elements that pay on the CPU, in training and evaluation. See benchmarks/blocks.py.
 _SMALLEST = {
     "dropout": (1 << 15, math.inf),
     "row_norm": (1 << 16, math.inf),

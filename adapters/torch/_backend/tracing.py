@@ -5,6 +5,9 @@ from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
+
+_PLAIN_TYPES = frozenset({Tensor, Parameter, type(None)})
 
 
 def constant(number: Any) -> Any:
@@ -23,6 +26,19 @@ def device(tensor: Tensor) -> Any:
 def describe(tensors: Sequence[Tensor | None]) -> tuple[Any, ...]:
     """Each tensor's (shape, dtype, device), as constants. A symbolic extent is None."""
     return tuple([None if t is None else (tuple(map(_if_constant, t.shape)), t.dtype, t.device) for t in tensors])
+
+
+def describe_convolution(tensors: Sequence[Tensor | None], attrs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """As `describe`, with the attributes too. The verdict needs the parameters' extents, so it pins those."""
+    if not is_dynamo_compiling() and _PLAIN_TYPES.issuperset(map(type, tensors)):
+        return tuple([None if t is None else (t.shape, t.dtype, t.device) for t in tensors]), attrs
+    from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
+
+    def shape(tensor: Tensor, is_parameter: bool) -> tuple[Any, ...]:
+        return tuple([guard_scalar(n) if is_parameter or has_static_value(n) else None for n in tensor.shape])
+
+    described = [None if t is None else (shape(t, i in (1, 2)), t.dtype, t.device) for i, t in enumerate(tensors)]
+    return tuple(described), tuple([guard_scalar(value) for value in attrs])
 
 
 def _if_constant(extent: int) -> int | None:

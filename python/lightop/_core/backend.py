@@ -1,6 +1,9 @@
 """What an op's Python needs from a framework. Each adapter's `_backend` package is a `Backend`."""
 
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
+
+if TYPE_CHECKING:
+    from .stock import Stock
 
 # The caller's kind of tensor, whichever framework that is.
 Tensor = TypeVar("Tensor", bound=Any)
@@ -23,6 +26,10 @@ class Backend(Protocol):
     @property
     def CLASSES(self) -> dict[str, Any]:
         """The framework's own form of each public class, by name."""
+
+    @property
+    def stock(self) -> "Stock":
+        """The framework's own operators."""
 
     def call(self, op: str, *arguments: Any) -> Any:
         """Runs a declared op on its inputs and then its attributes, and returns all its outputs."""
@@ -56,12 +63,6 @@ class Backend(Protocol):
 
     @property
     def einsum_steps(self) -> Any: ...
-
-    @property
-    def stock_attention(self) -> Any: ...
-
-    @property
-    def stock_conv(self) -> Any: ...
 
 
 # Each adapter adds its own on import. PyTorch and Paddle can share a process.

@@ -1,7 +1,8 @@
 """The ops, a package for each family. This module finds them, so a new one needs no entry in any list.
 
-Any file of a family may have `OPS`, its declarations, and `__all__`, its public functions and layers. The build
-imports each of those files, so they import only the standard library and lightop at their top.
+Any file of a family may have `OPS`, its declarations, `__all__`, its public functions and layers, and `FORMULAS`, those
+of its functions. The build imports each of those files, so they import only the standard library and lightop at their
+top.
 """
 
 import importlib
@@ -12,6 +13,7 @@ from typing import Any
 
 from lightop._core.backend import Backend
 from lightop._core.declaration import Op
+from lightop._core.formula import Formula
 from lightop._core.layers import Layer, bind
 
 _FAMILIES = [family.name for family in pkgutil.iter_modules(__path__) if family.ispkg]
@@ -44,6 +46,7 @@ LAYERS = {
     if value.__module__.endswith(".layers") or (isinstance(value, type) and issubclass(value, Layer))
 }
 FUNCTIONS = {name: value for name, value in _PUBLIC.items() if name not in LAYERS}
+FORMULAS: dict[str, Formula] = {each.name: each for module in MODULES for each in getattr(module, "FORMULAS", ())}
 
 
 def exports(public: dict[str, Any], backend: Backend, module: str) -> dict[str, Any]:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from numbers import Integral, Real
+from typing import Any
 
 from lightop._core.arguments import type_error
-from lightop._core.backend import Tensor, backend_of
+from lightop._core.backend import Array, Tensor, backend_of
 from lightop._core.declaration import Attr, Check, Input
+from lightop._core.stock import Stock
 
 P = Attr("p", "float", training_only=True)
 P_IS_A_PROBABILITY = Check((P >= 0) & (P <= 1), "p", "be between 0 and 1", P)
@@ -47,3 +50,38 @@ def probability(layer: object, name: str, value: float) -> float:
     if not 0 <= value <= 1:
         raise ValueError(f"lightop.{type(layer).__name__}: {name} must be between 0 and 1, got {value}")
     return value
+
+
+def dropped(stock: Stock, x: Any, p: float, training: bool, seed: int | None) -> Any:
+    """Dropout's formula."""
+    if not training or p == 0:
+        return x
+    if seed is None:
+        return stock.functional.dropout(x, p)
+    kept = backend_of(x).tensors.from_numpy(_kept(math.prod(x.shape), p, seed).reshape(x.shape), x)
+    return x * stock.cast(kept, x.dtype) * (1 / (1 - p) if p < 1 else 0.0)
+
+
+def dropped_samples(stock: Stock, x: Any, p: float, training: bool, seed: int | None, scale_by_keep: bool) -> Any:
+    """Droppath's formula."""
+    if not training or p == 0:
+        return x
+    scales = dropped(stock, x.new_ones([x.shape[0], *[1] * (x.ndim - 1)]), p, training, seed)
+    return x * (scales if scale_by_keep else stock.cast(scales > 0, x.dtype))
+
+
+def _kept(count: int, p: float, seed: int) -> Array:
+    """The mask that an integer seed stands for: Philox4x32-7 with key 0, on the counter (index // 8, seed)."""
+    import numpy as np
+
+    def halves(words: Array) -> tuple[Array, Array]:
+        return words & 0xFFFFFFFF, words >> 32
+
+    blocks = np.arange(-(-count // 8), dtype=np.uint64)
+    (c0, c1), (c2, c3) = halves(blocks), halves(np.full_like(blocks, seed % (1 << 64)))
+    for step in range(7):
+        (low0, high0), (low1, high1) = halves(c0 * 0xD2511F53), halves(c2 * 0xCD9E8D57)
+        key0, key1 = step * 0x9E3779B9 % (1 << 32), step * 0xBB67AE85 % (1 << 32)
+        c0, c1, c2, c3 = high1 ^ c1 ^ key0, low1, high0 ^ c3 ^ key1, low0
+    fields = np.stack([c0, c1, c2, c3], 1).astype("<u4").view("<u2").flatten()
+    return fields[:count].astype(np.int32) >= math.floor(np.float32(p) * 65536 + 0.5)

@@ -10,9 +10,10 @@ from pathlib import Path
 
 from lightop import __version__
 from lightop._builder.adapter import FRAMEWORKS
+from lightop._core.formula import Extents
+from lightop._ops import FORMULAS
 
 from . import info, spelling
-from .bench.workloads import WORKLOADS, Shape
 from .explain_einsum import explain_einsum
 from .explain_model import explain_model
 from .tune import command as tune
@@ -57,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
         nargs="*",
         type=spelling.name,
         metavar="op",
-        help=f"by default, all that suit the shape: {', '.join(WORKLOADS)}",
+        help=f"by default, all that suit the shape: {', '.join(FORMULAS)}",
     )
     bench.add_argument("--shape", nargs="+", action="extend", help="one or more, such as 2048x3072 or 8,512,768")
     spelling.add_choice(bench, "--dtype", help="default: bfloat16 on a GPU, else float32")
@@ -107,8 +108,8 @@ def _build(arguments: argparse.Namespace) -> int:
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    from .bench.runner import make_host
-    from .check.runner import report
+    from .bench.host import make_host
+    from .check import report
 
     return report(make_host(arguments.framework or _installed_frameworks()[0], arguments.device), arguments.dtype)
 
@@ -124,7 +125,7 @@ def _explain(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def parse_shapes(words: Sequence[str]) -> list[Shape]:
+def parse_shapes(words: Sequence[str]) -> list[Extents]:
     """Reads ["8x512", "4,96"] as two shapes, and ["8", "512"] as one."""
     shapes = []
     for text in ["x".join(words)] if all(word.isdigit() for word in words) else spelling.shape_texts(words):
@@ -136,26 +137,27 @@ def parse_shapes(words: Sequence[str]) -> list[Shape]:
 
 
 def _bench(arguments: argparse.Namespace) -> int:
-    from .bench import report, runner
+    from .bench import contests, host, report, runner
 
-    _require_known("op", arguments.ops, list(WORKLOADS))
+    _require_known("op", arguments.ops, list(FORMULAS))
     if arguments.threads is not None and arguments.threads < 1:
         raise ValueError(f"--threads must be at least 1, got {arguments.threads}")
-    if arguments.csv and not arguments.csv.absolute().parent.is_dir():
-        raise ValueError(f"cannot write {arguments.csv}: its folder does not exist")
+    if arguments.csv:
+        report.require_folder(arguments.csv)
     shapes = parse_shapes(arguments.shape) if arguments.shape else None
-    problems = [
-        runner.Problem(op, shape, arguments.channels_last)
-        for op in arguments.ops or WORKLOADS
-        for shape in shapes or [WORKLOADS[op].default_shape]
-        if arguments.ops or WORKLOADS[op].takes(shape)
-    ]
+    examples = {op: FORMULAS[op].timed_example for op in arguments.ops or FORMULAS}
     named_peers = (arguments.peers or "").lower().replace(",", " ").split()
     peers = None if arguments.peers is None else [name for name in named_peers if name != "none"]
 
-    host = runner.make_host(arguments.framework or _installed_frameworks()[0], arguments.device, arguments.threads)
-    groups = report.measure_all(host, problems, arguments.dtype, peers)
-    print(report.table(groups))
+    where = host.make_host(arguments.framework or _installed_frameworks()[0], arguments.device, arguments.threads)
+    chosen = [
+        contests.op_contest(where, op, shape, arguments.dtype, peers, arguments.channels_last)
+        for op, example in examples.items()
+        for shape in shapes or [example.timed or example.checked]
+        if arguments.ops or example.takes(shape)
+    ]
+    groups = list(runner.measure_all(where, chosen))
+    print(report.table(groups, "Forward, plus backward where there is one,"))
     if arguments.csv:
         report.write_csv(groups, arguments.csv)
     return 0

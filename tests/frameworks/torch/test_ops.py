@@ -1,7 +1,6 @@
 """The ops in PyTorch's dispatcher and autograd."""
 
 import copy
-import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,9 +12,6 @@ from lightop._ops import FORWARD_OPS
 from lightop._ops.attention import ops as attention
 from lightop._ops.lattice import ops as losses
 from lightop._ops.permute import ops as permute
-from lightop._tools.bench.host import Composed
-from lightop._tools.bench.torch_host import TorchHost
-from lightop._tools.bench.workloads import WORKLOADS
 from tests import drivers
 from tests.ops import SPECS
 from tests.ops.row_norm import cases as row_norm
@@ -113,30 +109,6 @@ def test_inference_makes_nothing_for_backward(device):
         with mode():
             y, total, stats = torch.ops.lightop.ln_add_dropout(x, x, None, None, None, 0.0)
         assert (y.requires_grad, total, stats) == (False, None, None)
-
-
-@each_op
-@pytest.mark.parametrize("narrow", [(), ("x", "gate"), ("x", "gate", "up", "residual"), ("residual", "up")])
-def test_autocast_gives_the_unfused_formulas_dtype(device, spec, narrow):
-    workload, shape = WORKLOADS[spec.name], (3, 8, 4, 6)
-    case = spec.case(shape, dtypes=dict.fromkeys(narrow, "bfloat16"))
-    tensors = {name: t for name, t in tensors_for(case, device).items() if name in workload.tensor_shapes(shape)}
-    options = workload.options(shape) | ({"p": 0.0} if workload.random else {})
-    native = TorchHost("cpu", None)  # used for its formulas alone
-    with torch.autocast(device, torch.bfloat16):
-        want = workload.formula(native, tensors, 0.0)
-        got = getattr(ops, spec.name)(**tensors, **options, **({"return_sum": True} if len(case.grads) > 1 else {}))
-    if len(case.grads) > 1:
-        got, total = got
-        addends = [tensors[name].dtype for name in ("x", "residual", "input_bias") if name in tensors]
-        assert total.dtype == functools.reduce(torch.promote_types, addends)
-    assert got.dtype == want.dtype
-    exact = workload.formula(
-        Composed(native), {n: t.double() if t.is_floating_point() else t for n, t in tensors.items()}, 0.0
-    )
-    torch.testing.assert_close(got.double(), exact, rtol=2e-2, atol=3e-2)
-    leaves = [tensor for tensor in tensors.values() if tensor.requires_grad]
-    assert [grad.dtype for grad in torch.autograd.grad(got.sum(), leaves)] == [leaf.dtype for leaf in leaves]
 
 
 @pytest.mark.parametrize("reentrant", [True, False])

@@ -13,11 +13,12 @@ from lightop._core import abi
 from lightop._core.arguments import choose, positive_integer, type_error
 from lightop._core.backend import Tensor, backend_of, constant_in_graphs
 from lightop._core.declaration import FOR_BACKWARD, Attr, Axes, Backward, Check, Input, Op, Output, Shape
+from lightop._core.formula import ON_TENSOR_CORES, Arguments, Example, Extents, Formula, Maker
 from lightop._ops.autocast import as_matmul_operands
 from lightop._ops.dropout import FIXED_SEED, P_IS_A_PROBABILITY, SEED, P, mask_arguments
-from lightop._ops.softmax.ops import CAUSAL, SCALE_IS_FINITE
+from lightop._ops.softmax.ops import CAUSAL, SCALE_IS_FINITE, without_row_guard
 
-from .composed import composed_attention
+from .formula import attend, attend_packed, unfused_attention
 
 __all__ = ["attention", "fused_self_attention"]
 
@@ -137,7 +138,7 @@ def fused_self_attention(
     has H * D in its last axis.
     """
     backend = backend_of(qkv)
-    stock = backend.stock_attention
+    stock = backend.stock
     name = "fused_self_attention"
     op = choose(name, "layout", layout, _PACKED_OPS)
     _require_tensors(name, qkv=qkv)
@@ -192,13 +193,11 @@ def _attend(
     operands = tuple(as_matmul_operands(operands))
     first, tensors = operands[0], (*operands, *extras)
     width = tracing.constant(first.shape[3]) if len(first.shape) == 4 else 0
-    fuses = fusing_pays(op, width, first.dtype, tracing.device(first)) or not backend.stock_attention.can_compose(
-        tensors
-    )
+    fuses = fusing_pays(op, width, first.dtype, tracing.device(first)) or not backend.stock.can_merge_axes(tensors)
     if fuses or not _is_composable(op, tracing.describe(tensors)):
         y: Tensor = backend.call(op, *tensors, *options)[0]
         return y
-    return composed_attention(layout, operands, extras, options)
+    return unfused_attention(layout, operands, extras, options)
 
 
 @constant_in_graphs
@@ -221,3 +220,34 @@ def _is_composable(op: str, tensors: tuple[Any, ...]) -> bool:
     types = [tensor and abi.TensorType(tensor[0], abi.dtype_name(tensor[1])) for tensor in tensors]
     abi.infer(_DECLARED[op], types, _NO_DROPOUT)
     return all(0 not in tensor[0] and tensor[2] == tensors[0][2] for tensor in tensors if tensor)
+
+
+def _separate_arguments(make: Maker, shape: Extents, keys: int | None = None) -> Arguments:
+    """At BxHxSxD, with a dense bias that the samples share."""
+    batch, heads, queries, depth = shape
+    k, v = (make.normal((batch, heads, keys or queries, depth)) for _ in range(2))
+    bias = make.normal((1, heads, queries, keys or queries))
+    return {"q": make.normal(shape), "k": k, "v": v, "bias": bias, "layout": "BHSD"}
+
+
+def _packed_arguments(make: Maker, shape: Extents) -> Arguments:
+    """At BxHxSxD, with a relative bias."""
+    batch, heads, length, depth = shape
+    qkv, relative_bias = make.normal((length, batch, heads * 3 * depth)), make.normal((heads, 2 * length - 1))
+    return {"qkv": qkv, "num_heads": heads, "relative_bias": relative_bias}
+
+
+_CHECKED, _TIMED = (2, 3, 72, 64), (2, 12, 512, 64)
+_example = functools.partial(
+    Example, ranks=(4, 4), dtypes=ON_TENSOR_CORES, for_peers=without_row_guard, often_composed=("attention",)
+)
+FORMULAS = (
+    Formula(
+        attention,
+        attend,
+        _example(_separate_arguments, _CHECKED, _TIMED),
+        _example(functools.partial(_separate_arguments, keys=136), _CHECKED, variant="across"),
+        results=("q",),
+    ),
+    Formula(fused_self_attention, attend_packed, _example(_packed_arguments, _CHECKED, _TIMED), results=("qkv",)),
+)

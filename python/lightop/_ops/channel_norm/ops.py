@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from lightop._core.backend import Dtype, Tensor, backend_of
 from lightop._core.declaration import FOR_BACKWARD, Attr, Axes, Backward, Check, Input, Op, Output
+from lightop._core.formula import Arguments, Example, Extents, Formula, Maker
+from lightop._core.stock import Stock
 from lightop._ops.activation import ACT, ACT_CHECKS, ACT_PARAM, ACTIVATIONS, activation_arguments
-from lightop._ops.common import EPS, EPS_IS_USABLE, OUT_DTYPE, channel_axis
+from lightop._ops.common import EPS, EPS_IS_USABLE, OUT_DTYPE, channel_axis, scaled_and_shifted
+from lightop._ops.row_norm.ops import layer_norm_formula
 
 __all__ = ["bn_act", "bn_relu", "celu_gn", "gn_silu", "groupnorm"]
 
@@ -241,3 +248,107 @@ def _call_batch_norm(
         if update is None
         else backend.call(op, *tensors, *options, *update)[0]
     )
+
+
+def _with_channels_first(stock: Stock, norm: Callable[[Any], Any], x: Any, data_format: str) -> Any:
+    if data_format == "NCHW":
+        return norm(x)
+    spatial = range(1, x.ndim - 1)
+    y = norm(stock.permuted(stock.viewable(x), [0, x.ndim - 1, *spatial]))
+    return stock.permuted(y, [0, *(axis + 1 for axis in spatial), 1]).contiguous()
+
+
+def _per_channel(vector: Any, x: Any) -> Any:
+    return None if vector is None else vector.reshape([-1, *[1] * (x.ndim - 2)])
+
+
+def _group_norm_formula(
+    stock: Stock, x: Any, num_groups: int, weight: Any, bias: Any, eps: float, data_format: str
+) -> Any:
+    def norm(x: Any) -> Any:
+        if weight is not None and bias is not None and stock.offers("group_norm", x):
+            return stock.group_norm(x, num_groups, weight, bias, eps)
+        shape = backend_of(x).tracing.extents(x)
+        groups = stock.viewable(x).reshape([shape[0], num_groups, math.prod(shape[1:]) // num_groups])
+        y = layer_norm_formula(stock.composed, groups, None, None, eps).reshape(shape)
+        return scaled_and_shifted(y, _per_channel(weight, x), _per_channel(bias, x))
+
+    return _with_channels_first(stock, norm, x, data_format)
+
+
+def _gn_silu_formula(stock: Stock, **arguments: Any) -> Any:
+    return stock.functional.silu(_group_norm_formula(stock, **arguments))
+
+
+def _celu_gn_formula(stock: Stock, x: Any, alpha: float, **others: Any) -> Any:
+    return _group_norm_formula(stock, stock.functional.celu(x, alpha=alpha), **others)
+
+
+def _batch_norm_formula(
+    stock: Stock,
+    x: Any,
+    vectors: Sequence[Any],
+    training: bool,
+    momentum: float,
+    eps: float,
+    unbiased_running_var: bool,
+) -> Any:
+    running_mean, running_var, weight, bias = vectors
+    count = math.prod([x.shape[0], *x.shape[2:]])
+    correction = count / (count - 1) if count > 1 else 1.0
+    is_usual = all(vector is not None and vector.dtype == weight.dtype for vector in (weight, *vectors))
+    if is_usual and count > 1 and stock.offers("batch_norm", x):
+        if not training or unbiased_running_var == stock.has_unbiased_running_var:
+            return stock.batch_norm(x, vectors, training, momentum, eps)
+        # Scaling the old variance down, and the new one up, scales only the batch's share of it.
+        factor = correction if unbiased_running_var else 1 / correction
+        variance = running_var / factor
+        y = stock.batch_norm(x, (running_mean, variance, weight, bias), training, momentum, eps)
+        stock.assign(running_var, variance * factor)
+        return y
+
+    if training:
+        axes = [0, *range(2, x.ndim)]
+        mean = x.mean(axes)
+        variance = (x - _per_channel(mean, x)).square().mean(axes)
+        new_variance = variance * correction if unbiased_running_var else variance
+        for running, new in ((running_mean, mean), (running_var, new_variance)):
+            if running is not None and count:
+                stock.assign(running, stock.widened(running) * (1 - momentum) + stock.widened(new) * momentum)
+    else:
+        mean, variance = stock.cast(running_mean, x.dtype), stock.cast(running_var, x.dtype)
+    y = (x - _per_channel(mean, x)) * _per_channel((variance + eps).rsqrt(), x)
+    return scaled_and_shifted(y, _per_channel(weight, x), _per_channel(bias, x))
+
+
+def _bn_act_formula(
+    stock: Stock, x: Any, residual: Any, data_format: str, act: str = "relu", act_param: Any = None, **others: Any
+) -> Any:
+    vectors = [others.pop(name) for name in ("running_mean", "running_var", "weight", "bias")]
+    y = _with_channels_first(stock, lambda x: _batch_norm_formula(stock, x, vectors, **others), x, data_format)
+    _, parameter = activation_arguments("bn_act", act, act_param)
+    return stock.activations[act](y if residual is None else y + residual, parameter)
+
+
+def _groups(make: Maker, shape: Extents) -> Arguments:
+    vectors = {name: make.normal(shape[1:2]) for name in ("weight", "bias")}
+    return {"x": make.normal(shape), "num_groups": math.gcd(32, shape[1]), **vectors}
+
+
+def _batch(make: Maker, shape: Extents, **options: Any) -> Arguments:
+    vectors = {name: make.normal(shape[1:2], "float32") for name in ("weight", "bias")}
+    mean, deviation = make.constant(shape[1:2], "float32"), make.constant(shape[1:2], "float32")
+    running = {"running_mean": mean, "running_var": deviation.square() + 0.5}
+    return {"x": make.normal(shape), **running, **vectors, "training": True, **options}
+
+
+_example = functools.partial(Example, checked=(3, 64, 9, 8), ranks=(2, math.inf))
+_GROUPS = _example(_groups, timed=(2, 640, 8, 8))
+_bn_formula = functools.partial(Formula, results=("residual x",), updates=("running_mean", "running_var"))
+FORMULAS = (
+    Formula(groupnorm, _group_norm_formula, _GROUPS),
+    Formula(gn_silu, _gn_silu_formula, _GROUPS),
+    Formula(celu_gn, _celu_gn_formula, _GROUPS),
+    _bn_formula(bn_act, _bn_act_formula, _example(functools.partial(_batch, act="silu"), timed=(4, 10, 128, 128))),
+    _bn_formula(bn_relu, _bn_act_formula, _example(_batch, timed=(4, 10, 128, 128))),
+)

@@ -12,6 +12,8 @@ from lightop._core.arguments import type_error
 from lightop._core.backend import Dtype, Tensor, backend_of, constant_in_graphs
 from lightop._core.declaration import Attr, Axes, Check, Input, Op, Output
 from lightop._core.expr import Expr, Select
+from lightop._core.formula import ON_TENSOR_CORES, Arguments, Example, Extents, Formula, Maker
+from lightop._core.stock import Stock
 from lightop._ops.activation import ACT, ACT_CHECKS, ACT_PARAM
 from lightop._ops.channel_norm.ops import CHANNEL_AXIS, CHANNELS_LAST, LAYOUT_CHECKS
 from lightop._ops.common import OUT_DTYPE
@@ -170,27 +172,22 @@ def conv2d_bias_act(
     `channels_last`. A call that the teller declines, or that needs a gradient, runs on the framework's own operators.
     """
     backend = backend_of(x)
-    stock, cast = backend.stock_conv, backend.cast
+    stock = backend.stock
     _require_tensors(x, weight, bias, residual)
     attrs = conv_attributes(stride, padding, dilation, groups, act, act_param, data_format, backend.is_channels_last(x))
     dtype = x.dtype if residual is None else residual.dtype
     if (narrow := backend.autocast_operand_dtype("conv2d", x)) is not None:
-        x, weight, bias = _autocast(x, narrow), _autocast(weight, narrow), _autocast(bias, narrow)
-        dtype = backend.autocast_dtype(act, x, residual) or dtype
+        x, weight, bias, dtype = _under_autocast(narrow, x, weight, bias, residual, act, dtype)
 
     tensors = x, weight, bias, residual
-    fuses, empty_result = _plan(*stock.describe(tensors, attrs))
+    fuses, empty_result = _plan(*backend.tracing.describe_convolution(tensors, attrs))
     if (fuses or empty_result is not None) and not stock.may_need_gradient(tensors) and dtype == x.dtype:
         return backend.call(OP, *tensors, *attrs)[0]
     if empty_result is None:
-        y = _stock_convolution(x, weight, bias, attrs)
+        y = _stock_convolution(stock, x, weight, bias, attrs)
     else:
-        y = _convolution_of_nothing(x, weight, bias, attrs, empty_result)
-    if y.dtype != dtype:
-        y = cast(y, backend.FLOAT32)
-    if residual is not None:
-        y = y + cast(stock.shaped_like(residual, y), y.dtype)
-    return stock.laid_out(cast(stock.ACTIVATIONS[act](y, attrs.act_param), dtype), attrs)
+        y = _convolution_of_nothing(stock, x, weight, bias, attrs, empty_result)
+    return _finished(stock, y, residual, act, attrs, dtype)
 
 
 def _require_tensors(x: object, weight: object, bias: object, residual: object) -> None:
@@ -206,9 +203,11 @@ def _require_tensors(x: object, weight: object, bias: object, residual: object) 
         raise type_error(OP, _INPUTS[wrong], "a tensor", (x, weight, bias, residual)[wrong])
 
 
-def _autocast(tensor: Any, dtype: Dtype) -> Any:
-    backend = backend_of(tensor)
-    return backend.cast(tensor, dtype) if tensor is not None and tensor.dtype in backend.FLOATS else tensor
+def _under_autocast(narrow: Dtype, x: Any, weight: Any, bias: Any, residual: Any, act: str, dtype: Dtype) -> Any:
+    """The convolution's operands and the result's dtype."""
+    backend = backend_of(x)
+    operands = [t if t is None or t.dtype not in backend.FLOATS else backend.cast(t, narrow) for t in (x, weight, bias)]
+    return *operands, backend.autocast_dtype(act, operands[0], residual) or dtype
 
 
 @constant_in_graphs
@@ -236,24 +235,61 @@ def _cached_plan(tensors: tuple[Any, ...], attrs: tuple[Any, ...]) -> tuple[bool
     ), shape if is_empty else None
 
 
-def _stock_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, attrs: ConvAttributes) -> Tensor:
+def _formula(stock: Stock, x: Any, weight: Any, bias: Any, residual: Any, act: str, **options: Any) -> Any:
+    """The steps that the function takes when it does not fuse."""
     backend = backend_of(x)
-    stock, cast = backend.stock_conv, backend.cast
-    agree = weight.dtype == x.dtype and (bias is None or bias.dtype == x.dtype)
-    dtype = x.dtype if agree and stock.computes_in_16_bits(x) else backend.FLOAT32
-    return stock.convolve(cast(x, dtype), cast(weight, dtype), None if bias is None else cast(bias, dtype), attrs)
+    attrs = conv_attributes(act=act, channels_last=backend.is_channels_last(x), **options)
+    dtype = x.dtype if residual is None else residual.dtype
+    if (narrow := backend.autocast_operand_dtype("conv2d", x)) is not None:
+        x, weight, bias, dtype = _under_autocast(narrow, x, weight, bias, residual, act, dtype)
+    return _finished(stock, _stock_convolution(stock, x, weight, bias, attrs), residual, act, attrs, dtype)
 
 
-def _convolution_of_nothing(
-    x: Tensor, weight: Tensor, bias: Tensor | None, attrs: ConvAttributes, shape: tuple[int, ...]
-) -> Tensor:
+def _stock_convolution(stock: Stock, x: Any, weight: Any, bias: Any, attrs: ConvAttributes) -> Any:
+    if weight.dtype == x.dtype and (bias is None or bias.dtype == x.dtype) and stock.computes_in(x):
+        return stock.convolve(x, weight, bias, attrs)
+    return stock.convolve(stock.widened(x), stock.widened(weight), None if bias is None else stock.widened(bias), attrs)
+
+
+def _convolution_of_nothing(stock: Stock, x: Any, weight: Any, bias: Any, attrs: ConvAttributes, shape: Extents) -> Any:
     """Frameworks refuse most empty operands. The products with zero give x and the weight their zero gradients."""
-    backend = backend_of(x)
-    cast = backend.cast
-    per_channel = (cast(weight, backend.FLOAT32) * 0).sum([1, 2, 3]) + (cast(x, backend.FLOAT32) * 0).sum()
+    per_channel = (stock.widened(weight) * 0).sum([1, 2, 3]) + (stock.widened(x) * 0).sum()
     if bias is not None:
-        per_channel = per_channel + cast(bias, backend.FLOAT32)
+        per_channel = per_channel + stock.widened(bias)
     channels = shape[attrs.channel_axis]
-    return backend.stock_conv.zeros(shape, x) + per_channel.reshape(
-        [channels, 1, 1] if attrs.channel_axis == 1 else [channels]
-    )
+    return stock.zeros(shape, x) + per_channel.reshape([channels, 1, 1] if attrs.channel_axis == 1 else [channels])
+
+
+def _finished(stock: Stock, y: Any, residual: Any, act: str, attrs: ConvAttributes, dtype: Dtype) -> Any:
+    if y.dtype != dtype:
+        y = stock.widened(y)
+    if residual is not None:
+        y = y + stock.cast(stock.shaped_like(residual, y), y.dtype)
+    return stock.laid_out(stock.cast(stock.activations[act](y, attrs.act_param), dtype), attrs)
+
+
+def _three_by_three(make: Maker, shape: Extents, depthwise: bool = False) -> Arguments:
+    """At NxHxWxC, for inference."""
+    channels, groups = shape[3], shape[3] if depthwise else 1
+    weight, bias = make.constant((channels, channels // groups, 3, 3)), make.constant((channels,))
+    options = {"padding": 1, "groups": groups, "act": "silu", "data_format": "NHWC"}
+    return {"x": make.constant(shape), "weight": weight, "bias": bias, **options}
+
+
+_ON_CPU = {"cpu": ("float32",)}
+_DEPTHWISE = Example(
+    functools.partial(_three_by_three, depthwise=True),
+    (2, 13, 11, 64),
+    ranks=(4, 4),
+    variant="depthwise",
+    dtypes=_ON_CPU,
+)
+_DENSE = replace(
+    _DEPTHWISE,
+    arguments=_three_by_three,
+    timed=(8, 56, 56, 64),
+    variant="dense",
+    dtypes={**_ON_CPU, **ON_TENSOR_CORES},
+    needs_tensor_cores=True,
+)
+FORMULAS = (Formula(conv2d_bias_act, _formula, _DENSE, _DEPTHWISE, results=()),)

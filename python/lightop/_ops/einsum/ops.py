@@ -1,9 +1,12 @@
 """einsum. `planner` plans it, and the backend's `einsum_steps` runs the plan."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from lightop._core.arguments import type_error
 from lightop._core.backend import Tensor, backend_of
+from lightop._core.formula import ON_TENSOR_CORES, Arguments, Example, Extents, Formula, Maker
+from lightop._core.stock import Stock
 from lightop._ops.autocast import as_matmul_operands
 
 __all__ = ["einsum"]
@@ -34,3 +37,16 @@ def _of_one_dtype(operands: Sequence[Tensor]) -> Sequence[Tensor]:
         if operand.dtype != dtype:
             raise ValueError(f"lightop.einsum: operand 0 is {dtype} and operand {index} is {operand.dtype}; cast one")
     return operands
+
+
+def _formula(stock: Stock, equation: str, operands: Sequence[Any]) -> Any:
+    return stock.library.einsum(equation, *map(stock.viewable, operands))
+
+
+def _triangle_update(make: Maker, shape: Extents) -> Arguments:
+    """AlphaFold's."""
+    return {"equation": "bikc,bjkc->bijc", "operands": (make.normal(shape), make.normal(shape))}
+
+
+_EXAMPLE = Example(_triangle_update, (2, 24, 16, 8), timed=(1, 96, 96, 128), ranks=(4, 4), dtypes=ON_TENSOR_CORES)
+FORMULAS = (Formula(einsum, _formula, _EXAMPLE, results=()),)

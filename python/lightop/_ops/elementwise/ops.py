@@ -2,11 +2,25 @@
 
 from __future__ import annotations
 
+import functools
+from typing import Any
+
 from lightop._core.arguments import choose
 from lightop._core.backend import Tensor, backend_of
 from lightop._core.declaration import Attr, Axes, Backward, Check, Input, Op, Output, Shape
-from lightop._ops.common import ALL, OUT_DTYPE, ROWS, WIDTH
-from lightop._ops.dropout import FIXED_SEED, P_IS_A_PROBABILITY, SCALE_BY_KEEP, SEED, P, mask_arguments
+from lightop._core.formula import Example, Formula, moves, normals
+from lightop._core.stock import Stock
+from lightop._ops.common import ALL, OUT_DTYPE, ROWS, TOKEN_ROWS, WIDTH, WINDOW_ROWS
+from lightop._ops.dropout import (
+    FIXED_SEED,
+    P_IS_A_PROBABILITY,
+    SCALE_BY_KEEP,
+    SEED,
+    P,
+    dropped,
+    dropped_samples,
+    mask_arguments,
+)
 
 __all__ = ["add_dropout", "bias_dropout_add", "bias_gelu", "bias_swiglu", "droppath", "geglu", "swiglu"]
 
@@ -141,3 +155,46 @@ _USES_TANH = {"none": False, "tanh": True}
 
 def uses_tanh(op: str, approximate: str) -> bool:
     return choose(op, "approximate", approximate, _USES_TANH)
+
+
+def _droppath_formula(stock: Stock, x: Any, **mask: Any) -> Any:
+    y = dropped_samples(stock, x, **mask)
+    return x * 1 if y is x else y  # never the input itself
+
+
+def _add_formula(stock: Stock, x: Any, residual: Any, bias: Any = None, **mask: Any) -> Any:
+    return dropped(stock, x if bias is None else x + bias, **mask) + residual
+
+
+def _gelu(stock: Stock, x: Any, approximate: str) -> Any:
+    return stock.activations["gelu_tanh" if approximate == "tanh" else "gelu"](x, 0.0)
+
+
+def _bias_gelu_formula(stock: Stock, x: Any, bias: Any, approximate: str) -> Any:
+    return _gelu(stock, x if bias is None else x + bias, approximate)
+
+
+def _swiglu_formula(stock: Stock, gate: Any, up: Any) -> Any:
+    return stock.functional.silu(gate) * up
+
+
+def _bias_swiglu_formula(stock: Stock, x: Any, bias: Any) -> Any:
+    return _swiglu_formula(stock, *(stock.viewable(x) if bias is None else x + bias).chunk(2, -1))
+
+
+def _geglu_formula(stock: Stock, gate: Any, up: Any, approximate: str) -> Any:
+    return _gelu(stock, gate, approximate) * up
+
+
+_example = functools.partial(Example, checked=(24, 3, 272), timed=TOKEN_ROWS)
+FORMULAS = (
+    Formula(droppath, _droppath_formula, _example(normals("x"), timed=WINDOW_ROWS, floor=moves(4))),
+    Formula(add_dropout, _add_formula, _example(normals("x residual"), floor=moves(5)), results=("residual",)),
+    Formula(
+        bias_dropout_add, _add_formula, _example(normals("x residual", "bias"), floor=moves(5)), results=("residual",)
+    ),
+    Formula(bias_gelu, _bias_gelu_formula, _example(normals("x", "bias"))),
+    Formula(bias_swiglu, _bias_swiglu_formula, _example(normals("x", "bias"), timed=(2, 2048, 512))),
+    Formula(swiglu, _swiglu_formula, _example(normals("gate up")), results=("gate",)),
+    Formula(geglu, _geglu_formula, _example(normals("gate up")), results=("gate",)),
+)

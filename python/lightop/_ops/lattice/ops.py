@@ -6,6 +6,7 @@ lattice, and what it saves is private to the device that made it.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from numbers import Integral
@@ -14,6 +15,8 @@ from typing import Any
 from lightop._core.arguments import choose, type_error
 from lightop._core.backend import Tensor, backend_of
 from lightop._core.declaration import FOR_BACKWARD, Attr, Axes, Backward, Check, Input, Op, Output, Shape
+from lightop._core.formula import Arguments, Example, Extents, Formula, Maker, moves
+from lightop._core.stock import Stock
 
 from .samples import check_ctc_samples, check_rnnt_samples
 
@@ -198,3 +201,106 @@ _REDUCTIONS = {"none": (0, False), "sum": (1, False), "mean": (1, True)}
 def reduction_arguments(op: str, reduction: str) -> tuple[int, bool]:
     """Which of a loss op's results to return, and its `mean`."""
     return choose(op, "reduction", reduction, _REDUCTIONS)
+
+
+def _ctc_formula(
+    stock: Stock, logits: Any, blank: int, reduction: str, zero_infinity: bool, time_major: bool, **integers: Any
+) -> Any:
+    targets, logit_lengths, target_lengths = _beside_logits("loss_ctc", logits, **integers)
+    if targets.ndim == 1:
+        counts = stock.cast(target_lengths, stock.library.int64)
+        places = (counts.cumsum(0) - counts).unsqueeze(1) + stock.arange(int(counts.max()), logits)
+        targets = targets[places.clip(0, targets.shape[0] - 1)]
+    logits = stock.widened(logits if time_major else stock.permuted(stock.viewable(logits), [1, 0, 2]))
+    losses = stock.ctc_loss(logits, targets, (logit_lengths, target_lengths), blank % logits.shape[2], zero_infinity)
+    return _reduced(
+        losses / stock.cast(target_lengths, losses.dtype).clip(1) if reduction == "mean" else losses, reduction
+    )
+
+
+def _rnnt_formula(
+    stock: Stock, logits: Any, blank: int, reduction: str, clamp: float, fastemit_lambda: float, **integers: Any
+) -> Any:
+    targets, *lengths = _beside_logits("loss_rnnt", logits, **integers)
+    logits, blank = stock.widened(logits), blank % logits.shape[3]
+
+    def losses_of(logits: Any) -> Any:
+        if fastemit_lambda or not stock.offers("rnnt_loss", logits):
+            return _transducer_losses(stock, logits, targets, lengths[0], lengths[1], blank, fastemit_lambda)
+        frames, labels = int(lengths[0].max()), int(lengths[1].max())
+        if (frames, labels + 1) != tuple(logits.shape[1:3]):
+            logits = logits[:, :frames, : labels + 1].contiguous()
+        narrow = [stock.cast(each, stock.library.int32).contiguous() for each in (targets[:, :labels], *lengths)]
+        return stock.rnnt_loss(logits, narrow[0], (narrow[1], narrow[2]), blank)
+
+    if clamp <= 0 or not stock.may_need_gradient([logits]):
+        return _reduced(losses_of(logits), reduction)
+    # The gradient is taken now and limited, and a term that is zero hands it on.
+    losses = losses_of(copy := logits * 1)
+    (gradient,) = stock.gradients([losses], [copy], [stock.library.ones_like(losses)])
+    carrier = (logits - logits.detach()) * gradient.detach().clip(-clamp, clamp)
+    return _reduced(losses.detach() + carrier.sum([1, 2, 3]), reduction)
+
+
+def _transducer_losses(
+    stock: Stock, logits: Any, targets: Any, logit_lengths: Any, target_lengths: Any, blank: int, fastemit: float
+) -> Any:
+    """A frame at a time. Within one, the recursion over the labels is a cumulative log-sum."""
+    library, (samples, frames, positions, classes) = stock.library, logits.shape
+    norms = library.logsumexp(logits, -1)
+    labels = library.concat([targets, targets.new_zeros([samples, positions])], 1)[:, :positions]
+    labels = stock.cast(labels, library.int64).clip(0, classes - 1).reshape([samples, 1, positions, 1])
+    emitted = stock.gather(logits, 3, labels.tile([1, frames, 1, 1])).squeeze(3) - norms
+    emitted = emitted + fastemit * (emitted - emitted.detach())
+    climbs, blanks = emitted.cumsum(2) - emitted, logits[:, :, :, blank] - norms
+    leaving = [climbs[:, 0] + blanks[:, 0]]
+    for frame in range(1, frames):
+        climb = climbs[:, frame]
+        leaving.append(climb + _cumulative_log_sum(stock, leaving[-1] - climb) + blanks[:, frame])
+    ends = stock.cast(logit_lengths - 1, library.int64) * positions + stock.cast(target_lengths, library.int64)
+    return -stock.gather(library.concat(leaving, 1), 1, ends.unsqueeze(1)).squeeze(1)
+
+
+def _cumulative_log_sum(stock: Stock, rows: Any) -> Any:
+    if stock.offers("logcumsumexp", rows):
+        return stock.logcumsumexp(rows)
+    order = stock.arange(rows.shape[1], rows)
+    later = stock.cast(order.unsqueeze(1) < order, rows.dtype) * -1e30  # -inf would make gradients NaN
+    return stock.library.logsumexp(rows.unsqueeze(1) + later, -1)
+
+
+def _reduced(losses: Any, reduction: str) -> Any:
+    return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
+
+
+def full_samples(make: Maker, shape: Extents, samples: int, frames: int, labels: int) -> Arguments:
+    """A loss's arguments, with every sample at the full lengths."""
+    if shape[-1] < 2:
+        raise ValueError(f"a loss needs at least 2 classes, got {shape[-1]}")
+    return {
+        "logits": make.normal(shape),
+        "targets": make.integers((samples, labels), 1, shape[-1]),
+        "logit_lengths": make.integers((samples,), frames, frames + 1),
+        "target_lengths": make.integers((samples,), labels, labels + 1),
+        "blank": 0,
+        "reduction": "none",
+    }
+
+
+def _ctc_arguments(make: Maker, shape: Extents) -> Arguments:
+    """At TxNxC, with a label for every four frames."""
+    frames, samples, _ = shape = (1, *shape)[-3:]
+    return full_samples(make, shape, samples, frames, -(-frames // 4))
+
+
+def _rnnt_arguments(make: Maker, shape: Extents) -> Arguments:
+    """At NxTx(U+1)xV."""
+    samples, frames, positions, _ = shape = (1, 1, *shape)[-4:]
+    return full_samples(make, shape, samples, frames, positions - 1)
+
+
+_example = functools.partial(Example, floor=moves(3), peers_synchronize=True)
+FORMULAS = (
+    Formula(loss_ctc, _ctc_formula, _example(_ctc_arguments, (24, 3, 29), (120, 60, 240), (2, 3)), results=()),
+    Formula(loss_rnnt, _rnnt_formula, _example(_rnnt_arguments, (3, 9, 5, 29), (10, 30, 21, 4000), (2, 4)), results=()),
+)

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from lightop._core.arguments import type_error
 from lightop._core.backend import Tensor, backend_of
 from lightop._core.declaration import DTYPES, Attr, Axes, Backward, Input, Op, Output, Reordering
+from lightop._core.formula import Arguments, Example, Extents, Formula, Maker, moves
+from lightop._core.stock import Stock
 from lightop._ops.common import ALL
 
 from .axis_order import packed_order
@@ -38,3 +41,17 @@ def permute(x: Tensor, dims: Sequence[int]) -> Tensor:
     if not backend.is_tensor(x):
         raise type_error("permute", "x", "a tensor", x)
     return backend.call("permute", x, packed_order(dims, len(x.shape)))[0]
+
+
+def _formula(stock: Stock, x: Any, dims: Sequence[int]) -> Any:
+    y = stock.permuted(stock.viewable(x), [axis % x.ndim for axis in dims])
+    return y.clone() if y.is_contiguous() else y.contiguous()
+
+
+def _last_axis_first(make: Maker, shape: Extents) -> Arguments:
+    return {"x": make.normal(shape), "dims": (-1, *range(len(shape) - 1))}
+
+
+FORMULAS = (
+    Formula(permute, _formula, Example(_last_axis_first, (5, 37, 72), (8, 64, 64, 320), floor=moves(4)), results=()),
+)

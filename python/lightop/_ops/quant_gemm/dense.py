@@ -7,6 +7,8 @@ from typing import Any
 
 from lightop._core.backend import Dtype, Tensor, backend_of
 from lightop._core.declaration import Axes, Check, Input, Op, Output
+from lightop._core.formula import Arguments, Example, Extents, Formula, Maker
+from lightop._core.stock import Stock
 from lightop._ops.common import OUT_DTYPE, ROWS, WIDTH
 
 from .packed_format import INT8
@@ -83,3 +85,70 @@ def as_scale(scale: Any, rows: Tensor) -> Any:
         if isinstance(scale, (float, Real)) and backend.is_tensor(rows)
         else scale
     )
+
+
+def quantised(stock: Stock, x: Any) -> tuple[Any, Any]:
+    x = stock.widened(x.detach())
+    scale = stock.library.amax(x.abs(), [-1], True) / 127
+    return stock.cast((x / (scale + stock.cast(scale == 0, x.dtype))).round(), stock.library.int8), scale
+
+
+def dequantised(stock: Stock, values: Any, scale: Any, out_dtype: Dtype) -> Any:
+    """In float32, or float64 for a result in that. Values without a scale are floats already."""
+    if scale is None:
+        return values
+    dtype = out_dtype if out_dtype == stock.library.float64 else stock.library.float32
+    return stock.cast(values, dtype) * (scale if isinstance(scale, (float, Real)) else stock.cast(scale, dtype))
+
+
+def _gemm_formula(stock: Stock, a: Any, b: Any, scale_a: Any, scale_b: Any, out_dtype: Dtype, bias: Any) -> Any:
+    weight = stock.permuted(dequantised(stock, b, scale_b, out_dtype), [1, 0])
+    y = stock.matmul(dequantised(stock, a, scale_a, out_dtype), weight, transpose_b=True)
+    return stock.cast(y if bias is None else y + stock.cast(bias, y.dtype), out_dtype)
+
+
+# The examples' values are small integers times a power of two, so their peers multiply the very same ones as floats.
+ROW_STEP, WEIGHT_STEP = 1 / 32, 1 / 128
+GEMM_CHECKED = (40, 256, 128)
+
+
+def gemm_extents(shape: Extents) -> tuple[int, int, int]:
+    """M, K and N, from MxKxN or MxK."""
+    return shape[0], shape[1], shape[-1]
+
+
+def small_integers(make: Maker, shape: Extents, largest: int) -> Any:
+    values = (make.constant(shape, "float32") * ((largest + 1) / 4)).round().clip(-largest, largest)
+    return make.stock.cast(values, make.stock.library.int8)
+
+
+def steps(make: Maker, step: float, shape: Extents) -> Any:
+    return make.constant(shape, "float32") * 0 + step
+
+
+def _gemm_arguments(make: Maker, shape: Extents) -> Arguments:
+    m, k, n = gemm_extents(shape)
+    a, b = small_integers(make, (m, k), 127), make.stock.permuted(small_integers(make, (n, k), 7), [1, 0])
+    scales = {"scale_a": steps(make, ROW_STEP, (m, 1)), "scale_b": steps(make, WEIGHT_STEP, (1, n))}
+    return {"a": a, "b": b, **scales, "out_dtype": make.dtype}
+
+
+def _as_floats(stock: Stock, given: Arguments) -> Arguments:
+    dtype = given["out_dtype"]
+    a, b = (stock.cast(dequantised(stock, given[name], given[f"scale_{name}"], dtype), dtype) for name in "ab")
+    b = stock.permuted(stock.permuted(b, [1, 0]).contiguous(), [1, 0])
+    return {"a": a, "b": b, "scale_a": None, "scale_b": None}
+
+
+_ROWS = Example(
+    lambda make, shape: {"x": make.constant(shape[:2])},
+    GEMM_CHECKED,
+    timed=(2048, 3072),
+    ranks=(2, 3),
+    tolerance=1.5 / 127,  # a quotient near a tie may round either way
+)
+_GEMM = Example(_gemm_arguments, GEMM_CHECKED, (32, 3072, 3072), (2, 3), needs_tensor_cores=True, for_peers=_as_floats)
+FORMULAS = (
+    Formula(quantize_per_token, quantised, _ROWS, results=()),
+    Formula(gemm_w8a8, _gemm_formula, _GEMM, results=()),
+)

@@ -7,8 +7,10 @@ from typing import Any
 from lightop._core.arguments import type_error
 from lightop._core.backend import Dtype, Tensor, backend_of
 from lightop._core.declaration import Attr, Axes, Check, Input, Op, Output
+from lightop._core.formula import Formula
 from lightop._ops.common import OUT_DTYPE
 
+from . import routed
 from .dense import DEPTH, HAS_OUT_DTYPE, TOKENS, as_scale
 from .expert_weights import ExpertWeights
 from .packed_format import INT8, PACK_VERSION, PACKED, VERSION, VERSION_CHECKS, one_of, packed_arguments
@@ -190,3 +192,11 @@ def _autocast(x: Tensor) -> Tensor:
     backend = backend_of(x)
     narrow = backend.autocast_operand_dtype("matmul", x) if backend.is_tensor(x) else None
     return x if narrow is None or x.dtype not in backend.FLOATS else backend.cast(x, narrow)
+
+
+FORMULAS = (
+    Formula(moe_gemm_w8a8, routed.int8_product, routed.product_example(8, 8), results=()),
+    Formula(moe_gemm_w4a8, routed.int8_product, routed.product_example(4, 8), results=()),
+    Formula(moe_gemm_w4a16, routed.float_product, routed.product_example(4, 16), results=()),
+    Formula(fused_experts, routed.expert_block, routed.block_example(), results=()),
+)

@@ -2,10 +2,25 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 from lightop._core.backend import Dtype, Tensor, backend_of
 from lightop._core.declaration import FOR_BACKWARD, Attr, Backward, Check, Input, Op, Output
-from lightop._ops.common import EPS, EPS_IS_USABLE, OUT_DTYPE, ROWS, WIDTH
-from lightop._ops.dropout import FIXED_SEED, P_IS_A_PROBABILITY, SCALE_BY_KEEP, SEED, P, mask_arguments
+from lightop._core.formula import Example, Formula, normals
+from lightop._core.stock import Stock
+from lightop._ops.common import EPS, EPS_IS_USABLE, OUT_DTYPE, ROWS, TOKEN_ROWS, WIDTH, WINDOW_ROWS, scaled_and_shifted
+from lightop._ops.dropout import (
+    FIXED_SEED,
+    P_IS_A_PROBABILITY,
+    SCALE_BY_KEEP,
+    SEED,
+    P,
+    dropped,
+    dropped_samples,
+    mask_arguments,
+)
 
 __all__ = [
     "layernorm",
@@ -261,3 +276,55 @@ def _add_norm(
         out_dtype = backend.autocast_dtype(norm, addends[1]) if out_dtype is None else out_dtype
     y, total, _ = backend.call(op, *addends, *other_arguments, out_dtype, return_sum)
     return (y, total) if return_sum else y
+
+
+def rms_norm_formula(stock: Stock, x: Any, weight: Any, eps: float) -> Any:
+    if stock.offers("rms_norm", x):
+        return stock.rms_norm(x, weight, eps)
+    return scaled_and_shifted(x * ((x * x).mean(-1, keepdim=True) + eps).rsqrt(), weight, None)
+
+
+def layer_norm_formula(stock: Stock, x: Any, weight: Any, bias: Any, eps: float) -> Any:
+    if stock.offers("layer_norm", x) and eps <= stock.largest_layer_norm_eps:
+        return stock.layer_norm(x, weight, bias, eps)
+    return scaled_and_shifted(rms_norm_formula(stock.composed, x - x.mean(-1, keepdim=True), None, eps), weight, bias)
+
+
+def _after_dropout(norm: Callable[..., Any]) -> Callable[..., Any]:
+    def formula(
+        stock: Stock,
+        x: Any,
+        p: float,
+        training: bool,
+        seed: int | None,
+        residual: Any = None,
+        input_bias: Any = None,
+        return_sum: bool = False,
+        **others: Any,
+    ) -> Any:
+        total = dropped(stock, x if input_bias is None else x + input_bias, p, training, seed)
+        total = total if residual is None else total + residual
+        y = norm(stock, total, **others)
+        return (y, total) if return_sum else y
+
+    return formula
+
+
+def _ln_droppath_formula(stock: Stock, x: Any, weight: Any, bias: Any, eps: float, **mask: Any) -> Any:
+    return dropped_samples(stock, layer_norm_formula(stock, x, weight, bias, eps), **mask)
+
+
+_ln, _rn, _WITH_SUM = _after_dropout(layer_norm_formula), _after_dropout(rms_norm_formula), ("x", "residual")
+_ln_example = functools.partial(Example, checked=(24, 3, 776), timed=TOKEN_ROWS)
+_rn_example = functools.partial(_ln_example, often_composed=("rms_norm",))
+FORMULAS = (
+    Formula(layernorm, layer_norm_formula, _ln_example(normals("x", "weight bias"))),
+    Formula(ln_dropout, _ln, _ln_example(normals("x", "weight bias"))),
+    Formula(ln_add_dropout, _ln, _ln_example(normals("x residual", "weight bias")), results=_WITH_SUM),
+    Formula(ln_add_dropout_bias, _ln, _ln_example(normals("x residual", "input_bias weight bias")), results=_WITH_SUM),
+    Formula(ln_droppath, _ln_droppath_formula, _ln_example(normals("x", "weight bias"), timed=WINDOW_ROWS)),
+    Formula(rmsnorm, rms_norm_formula, _rn_example(normals("x", "weight"))),
+    Formula(rn_dropout, _rn, _rn_example(normals("x", "weight"))),
+    Formula(rn_add_dropout, _rn, _rn_example(normals("x residual", "weight")), results=_WITH_SUM),
+    Formula(rn_add_dropout_bias, _rn, _rn_example(normals("x residual", "input_bias weight")), results=_WITH_SUM),
+)

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import math
+from typing import Any
+
 from lightop._core.backend import Dtype, Tensor, backend_of
 from lightop._core.declaration import FOR_BACKWARD, Attr, Axes, Backward, Check, Input, Op, Output
+from lightop._core.formula import Arguments, Example, Extents, Formula, Maker, normals
+from lightop._core.stock import Stock
 from lightop._ops.common import ALL, OUT_DTYPE, ROWS, WIDTH
-from lightop._ops.dropout import FIXED_SEED, P_IS_A_PROBABILITY, SEED, P, mask_arguments
+from lightop._ops.dropout import FIXED_SEED, P_IS_A_PROBABILITY, SEED, P, dropped, mask_arguments
 
 __all__ = ["log_softmax", "scale_mask_softmax_dropout", "softmax"]
 
@@ -126,3 +131,50 @@ def softmax_of_scores(
     if p == 0:
         return backend.call("scale_mask_softmax_dropout_eval", x, masked_out, bias, scale, causal, out_dtype)[0]
     return backend.call("scale_mask_softmax_dropout", x, masked_out, bias, *mask, scale, causal, out_dtype)[0]
+
+
+def masked_softmax(
+    stock: Stock, x: Any, masked_out: Any, scale: float, bias: Any, causal: bool, guards_rows: bool = True, **mask: Any
+) -> Any:
+    """Without `guards_rows`, which takes three more passes, a row with no kept key is NaN."""
+    x = x if scale == 1 else x * scale
+    x = x if bias is None else x + bias
+    if causal:
+        *_, queries, keys = backend_of(x).tracing.extents(x)
+        masked_out = with_later_keys(stock, masked_out, queries, keys, x)
+    x = x if masked_out is None else x.masked_fill(masked_out, -math.inf)
+    if not guards_rows:
+        return dropped(stock, stock.functional.softmax(x, -1), **mask)
+    is_empty = (x == -math.inf).all(-1, keepdim=True)
+    return dropped(stock, stock.functional.softmax(x.masked_fill(is_empty, 0.0), -1).masked_fill(is_empty, 0.0), **mask)
+
+
+def with_later_keys(stock: Stock, masked_out: Any, queries: Any, keys: Any, beside: Any) -> Any:
+    """Also hides the keys that come after each query."""
+    is_later = stock.arange(queries, beside).unsqueeze(1) + (keys - queries) < stock.arange(keys, beside)
+    return is_later if masked_out is None else stock.library.logical_or(masked_out, is_later)
+
+
+def without_row_guard(stock: Stock, arguments: Arguments) -> Arguments:
+    """For the peers of an example in which every row keeps a key."""
+    return {"guards_rows": False}
+
+
+def _scores(make: Maker, shape: Extents) -> Arguments:
+    """The heads share a mask, which hides a fifth of the keys but never the first."""
+    x, noise = make.normal(shape), make.constant((shape[0], 1, *shape[2:]) if len(shape) > 2 else shape, "float32")
+    masked_out = make.stock.library.logical_and(noise > 0.84, make.stock.arange(shape[-1], x) > 0)
+    return {"x": x, "masked_out": masked_out, "scale": 0.125}
+
+
+_CHECKED = (2, 3, 17, 136)
+_PLAIN = Example(normals("x"), _CHECKED, timed=(512, 4096))
+FORMULAS = (
+    Formula(softmax, lambda stock, x, dim: stock.functional.softmax(x, dim), _PLAIN),
+    Formula(log_softmax, lambda stock, x, dim: stock.functional.log_softmax(x, dim), _PLAIN),
+    Formula(
+        scale_mask_softmax_dropout,
+        masked_softmax,
+        Example(_scores, _CHECKED, timed=(2, 16, 128, 128), for_peers=without_row_guard),
+    ),
+)

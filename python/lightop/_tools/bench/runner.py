@@ -1,101 +1,75 @@
-"""Measures one op at one shape: lightop and each peer, checked against float64 before they are timed."""
+"""Times contests: those of `lightop bench`, and those of the tables in benchmarks/."""
 
-import functools
-import importlib
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from tqdm import tqdm
 
 from lightop._version import __version__
 
-from .accuracy import Trial, worst
-from .host import Composed, Contender, Host
-from .workloads import DROP_PROBABILITY, WORKLOADS, Shape, Tensors
-
-DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+from .host import ROUNDS, TURN_SECONDS, Host, Step
 
 
-@dataclass(frozen=True)
-class Row:
+class Entrant(NamedTuple):
+    name: str
+    step: Step
+    error: float | None = None
+    floor_bytes: float | None = None
+    is_captured: bool = True  # False for a step that waits for the GPU, which then has only a wall time
+    # A whole model's. Its GPU time is the sum of its kernels, and its peak memory these and what a step adds.
+    weight_bytes: int | None = None
+    op: str | None = None  # if not the contest's
+
+
+class Contest(NamedTuple):
+    op: str
+    shape: str
+    dtype: str
+    entrants: Callable[[], Sequence[Entrant]]  # makes them, and only then their tensors
+    turn_seconds: float = TURN_SECONDS
+    rest_seconds: float = 0.0  # before each GPU time, for steps that make the card throttle
+
+
+class Row(NamedTuple):
     op: str
     shape: str
     dtype: str
     contender: str
     gpu_us: float | None
     wall_us: float
-    floor_us: float
-    # The largest error in the result or any gradient, relative to that tensor's largest value.
-    max_error: float
+    floor_us: float | None
+    # The largest error in a result or a gradient, relative to that tensor's largest value.
+    max_error: float | None
     device: str
     versions: str
-
-    @property
-    def time_us(self) -> float:
-        return self.wall_us if self.gpu_us is None else self.gpu_us
+    peak_mb: int | None = None
 
 
-def make_host(framework: str, device: str | None = None, threads: int | None = None) -> Host:
-    host: Host = importlib.import_module(f"{__package__}.{framework}_host").HOST(device, threads)
-    return host
+def measure(host: Host, contest: Contest, rounds: int = ROUNDS, kernels: int = 0) -> list[Row]:
+    """A row for each entrant. It prints the `kernels` longest kernels of a whole model."""
+    entrants, rows = contest.entrants(), []
+    walls = host.wall_seconds([entrant.step for entrant in entrants], rounds, contest.turn_seconds)
+    where = host.device_name(), f"lightop {__version__}, {host.framework} {host.library.__version__}"
+    for entrant, wall in zip(entrants, walls, strict=True):
+        gpu, peak = None, None
+        if entrant.weight_bytes is None and entrant.is_captured:
+            time.sleep(contest.rest_seconds)
+            gpu = host.replay_seconds(entrant.step)
+        elif entrant.weight_bytes is not None and (times := host.kernel_seconds(entrant.step)):
+            gpu, peak = sum(times.values()), (entrant.weight_bytes + (host.added_bytes(entrant.step) or 0)) >> 20
+            for kernel in sorted(times, key=times.__getitem__, reverse=True)[:kernels]:
+                tqdm.write(f"{contest.op}, {entrant.name}: {times[kernel] * 1e3:.2f} ms in {kernel}")
+        floor = entrant.floor_bytes and round(entrant.floor_bytes / host.bytes_per_second * 1e6, 2)
+        error = entrant.error and float(f"{entrant.error:.2g}")
+        names = entrant.op or contest.op, contest.shape, contest.dtype, entrant.name
+        rows.append(Row(*names, gpu and round(gpu * 1e6, 1), round(wall * 1e6, 1), floor, error, *where, peak))
+    return rows
 
 
-class Problem(NamedTuple):
-    op: str
-    shape: Shape
-    channels_last: bool = False
-
-    @property
-    def shape_text(self) -> str:
-        return "x".join(map(str, self.shape)) + " NHWC" * self.channels_last
-
-
-def measure(host: Host, problem: Problem, dtype: str, peers: Sequence[str]) -> list[Row]:
-    """One row for lightop, then one for each peer that offers the op."""
-    workload, shape = WORKLOADS[problem.op], problem.shape
-    if not workload.takes(shape):
-        least, most = workload.min_rank, workload.max_rank
-        bound = (
-            f"exactly {least}" if least == most else f"at least {least}" if len(shape) < least else f"at most {most}"
-        )
-        raise ValueError(f"{problem.op} needs a shape of {bound} axes, got {problem.shape_text}")
-
-    trial = Trial(host, workload, shape, dtype, problem.channels_last)
-    offered = {name: host.contender(name, workload, shape) for name in ("lightop", *peers)}
-    contenders = {name: contender for name, contender in offered.items() if contender}
-    incoming = trial.incoming_gradient(contenders["lightop"])
-    # With nothing dropped, since no two contenders draw the same mask.
-    errors = trial.errors(contenders, Composed(host), incoming)
-
-    def step(contender: Contender, tensors: Tensors, leaves: list[Any]) -> object:
-        output = contender(tensors, DROP_PROBABILITY if workload.random else 0.0)
-        return host.gradients(output, leaves, incoming) if leaves else output
-
-    steps = []
-    for contender in contenders.values():
-        tensors = trial.inputs()
-        steps.append(functools.partial(step, contender, tensors, trial.leaves(tensors)))
-    walls = host.wall_seconds(steps)
-    gpus = [None if workload.peers_synchronize else host.gpu_seconds(step) for step in steps]
-    floor = workload.bytes_moved(shape, DTYPE_BYTES[dtype]) / host.bytes_per_second
-    return [
-        make_row(host, workload.op, problem.shape_text, dtype, name, gpu, wall, floor, worst(errors[name]))
-        for name, gpu, wall in zip(contenders, gpus, walls, strict=True)
-    ]
-
-
-def make_row(
-    host: Host, op: str, shape: str, dtype: str, name: str, gpu: float | None, wall: float, floor: float, error: float
-) -> Row:
-    """Times are in seconds."""
-    return Row(
-        op=op,
-        shape=shape,
-        dtype=dtype,
-        contender=name,
-        gpu_us=gpu and round(gpu * 1e6, 1),
-        wall_us=round(wall * 1e6, 1),
-        floor_us=round(floor * 1e6, 2),
-        max_error=float(f"{error:.2g}"),
-        device=host.device_name(),
-        versions=f"lightop {__version__}, {host.framework} {host.library.__version__}",
-    )
+def measure_all(host: Host, contests: Iterable[Contest], rounds: int = ROUNDS, kernels: int = 0) -> Iterator[list[Row]]:
+    """Under a progress bar."""
+    with tqdm(contests, unit="contest", leave=False, disable=None) as progress:
+        for contest in progress:
+            progress.set_description(f"{contest.op} {contest.shape}")
+            yield measure(host, contest, rounds, kernels)

@@ -1,21 +1,24 @@
-"""PyTorch, whose peers include torch.compile and, where it is installed, Liger-Kernel."""
+"""PyTorch, which alone has GPU times, and whose peers include torch.compile and Liger-Kernel."""
 
 import functools
 import importlib.util
 import statistics
 import time
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from .host import Contender, Host, Step
-from .workloads import EPS, Shape, Workload, groups_for
+from lightop._core.formula import Arguments, Extents
+
+from .contests import Peer, eager
+from .host import Host, Step
+from .trial import Trial
 
 _REPLAYS = 25
+_PROFILED_STEPS = 2
 _SETTLE_SECONDS = 0.1
-_LIGER_MAX_KEYS = 65536
 _FLUSH_BYTES = 512 << 20
+_LIGER_MAX_KEYS = 65536
 
 
 class TorchHost(Host):
@@ -42,47 +45,25 @@ class TorchHost(Host):
     def gpu_name(self) -> str:
         return torch.cuda.get_device_name()
 
-    def random(self, shape: Shape, dtype: str) -> torch.Tensor:
-        return torch.randn(shape, dtype=getattr(torch, dtype), device=self.device)
+    def random(self, shape: Extents, dtype: Any) -> torch.Tensor:
+        return torch.randn(shape, dtype=dtype, device=self.device)
 
     def channels_last(self, tensor: Any) -> Any:
         return tensor.movedim(1, -1).contiguous().movedim(-1, 1) if tensor.dim() > 3 else tensor
-
-    def leaf(self, tensor: Any, dtype: str) -> Any:
-        return tensor.detach().to(getattr(torch, dtype)).requires_grad_()
-
-    def gradients(self, output: Any, inputs: list[Any], incoming: Any) -> Sequence[Any]:
-        return torch.autograd.grad(output, inputs, incoming)
-
-    def synchronize(self) -> None:
-        if self.device == "cuda":
-            torch.cuda.synchronize()
-
-    def rms_norm(self, x: Any, weight: Any) -> Any:
-        return torch.nn.functional.rms_norm(x, weight.shape, weight, EPS)
-
-    def rnnt_loss(self, logits: Any, targets: Any, logit_lengths: Any, target_lengths: Any) -> Any:
-        if not importlib.util.find_spec("torchaudio"):
-            return super().rnnt_loss(logits, targets, logit_lengths, target_lengths)
-        stock = importlib.import_module("torchaudio.functional").rnnt_loss
-        return stock(self.widened(logits), targets, logit_lengths, target_lengths, blank=0, reduction="none")
 
     def default_peers(self) -> list[str]:
         if self.device == "cpu":
             return ["eager"]
         return ["eager", "composed", "compile", *(["liger"] if importlib.util.find_spec("liger_kernel") else [])]
 
-    def contender(self, name: str, workload: Workload, shape: Shape) -> Contender | None:
-        if name == "compile":
-            if workload.peers_synchronize:
-                return None
-            torch.compiler.reset()
-            return torch.compile(functools.partial(workload.formula, self), dynamic=False, fullgraph=True)
-        if name == "liger":
-            return _liger(workload.op, shape)
-        return super().contender(name, workload, shape)
+    def own_peers(self) -> dict[str, Peer]:
+        return {"compile": compiled(eager), "liger": _liger}
 
-    def gpu_seconds(self, step: Step) -> float | None:
+    def synchronize(self) -> None:
+        if self.device == "cuda":
+            torch.cuda.synchronize()
+
+    def replay_seconds(self, step: Step) -> float | None:
         if self.device != "cuda":
             return None
         graph = torch.cuda.CUDAGraph()
@@ -102,21 +83,51 @@ class TorchHost(Host):
             milliseconds.append(start.elapsed_time(end))
         return statistics.median(milliseconds) / 1e3
 
+    def kernel_seconds(self, step: Step) -> dict[str, float] | None:
+        if self.device != "cuda":
+            return None
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            for _ in range(_PROFILED_STEPS):
+                step()
+            torch.cuda.synchronize()
+        return {event.key: event.self_device_time_total / _PROFILED_STEPS / 1e6 for event in profile.key_averages()}
 
-def _liger(op: str, shape: Shape) -> Contender | None:
+    def added_bytes(self, step: Step) -> int | None:
+        if self.device != "cuda":
+            return None
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step()
+        return torch.cuda.max_memory_allocated() - before
+
+
+def compile_step(step: Step) -> Step:
+    torch.compiler.reset()  # or the steps would use up one function's limit of recompilations
+    return torch.compile(step, dynamic=False, fullgraph=True)
+
+
+def compiled(peer: Peer) -> Peer:
+    def bind(trial: Trial, arguments: Arguments) -> Step | None:
+        can_compile = trial.host.compiles and not trial.example.peers_synchronize
+        return compile_step(step) if can_compile and (step := peer(trial, arguments)) else None
+
+    return bind
+
+
+def _liger(trial: Trial, arguments: Arguments) -> Step | None:
     from liger_kernel import ops
 
-    def group_norm(x: Any, weight: Any, bias: Any) -> Any:
-        return ops.LigerGroupNormFunction.apply(x, weight, bias, x.shape[1], groups_for(x.shape), EPS)
-
-    contenders: dict[str, Contender] = {
-        "layernorm": lambda t, p: ops.LigerLayerNormFunction.apply(t["x"], t["weight"], t["bias"], EPS),
-        "rmsnorm": lambda t, p: ops.LigerRMSNormFunction.apply(t["x"], t["weight"], EPS, 0.0, "llama", False),
-        "swiglu": lambda t, p: ops.LigerSiLUMulFunction.apply(t["gate"], t["up"]),
-        "softmax": lambda t, p: ops.LigerSoftmaxFunction.apply(t["x"]),
-        "groupnorm": lambda t, p: group_norm(**t),
+    x, weight, bias, eps = arguments.get("x"), arguments.get("weight"), arguments.get("bias"), 1e-5
+    channels, groups = trial.shape[1:2], arguments.get("num_groups")
+    steps: dict[str, Step] = {
+        "layernorm": lambda: ops.LigerLayerNormFunction.apply(x, weight, bias, eps),
+        "rmsnorm": lambda: ops.LigerRMSNormFunction.apply(x, weight, eps, 0.0, "llama", False),
+        "swiglu": lambda: ops.LigerSiLUMulFunction.apply(arguments["gate"], arguments["up"]),
+        "softmax": lambda: ops.LigerSoftmaxFunction.apply(x),
+        "groupnorm": lambda: ops.LigerGroupNormFunction.apply(x, weight, bias, *channels, groups, eps),
     }
-    return None if op == "softmax" and shape[-1] > _LIGER_MAX_KEYS else contenders.get(op)
+    op = trial.formula.name
+    return None if op == "softmax" and trial.shape[-1] > _LIGER_MAX_KEYS else steps.get(op)
 
 
 HOST = TorchHost

@@ -1,0 +1,88 @@
+"""Attention in the framework's operators: its formula, and with lightop's softmax what runs where fusing does not pay.
+
+Every reshape spells out its extents, so that a mismatch which a graph could not check beforehand fails there instead of
+broadcasting.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from lightop._core.backend import backend_of
+from lightop._core.stock import Stock
+from lightop._ops.softmax.ops import masked_softmax, softmax_of_scores, with_later_keys
+
+
+def attend(
+    stock: Stock,
+    q: Any,
+    k: Any,
+    v: Any,
+    layout: str,
+    scale: float | None,
+    bias: Any,
+    relative_bias: Any,
+    softmax: Callable[..., Any] = masked_softmax,
+    **options: Any,
+) -> Any:
+    """`options` are the other arguments of `softmax`."""
+    tracing = backend_of(q).tracing
+    q, k, v = [stock.permuted(tensor, [layout.index(axis) for axis in "BHSD"]) for tensor in (q, k, v)]
+    batch, heads, queries, depth = tracing.extents(q)
+    _, kv_heads, keys, _ = tracing.extents(k)
+    scale = tracing.constant(q.shape[3]) ** -0.5 if scale is None else scale
+    if relative_bias is not None:
+        by_position = _by_position(stock, relative_bias, heads, queries, keys)
+        bias = by_position if bias is None else by_position + stock.cast(bias, by_position.dtype)
+
+    if stock.offers("attention", q) and options["seed"] is None:
+        hidden, causal = options["masked_out"], options["causal"]
+        if causal and (hidden is not None or bias is not None or queries != keys):
+            hidden, causal = with_later_keys(stock, hidden, queries, keys, q), False
+        y = stock.attention(q, k, v, scale, bias, hidden, causal, options["p"] if options["training"] else 0.0)
+    else:
+        k, v = k.reshape([batch, kv_heads, keys, depth]), v.reshape([batch, kv_heads, keys, depth])
+        # The heads that share k and v are stacked, so that those need not be repeated.
+        stacked = [batch, kv_heads, heads // kv_heads * queries]
+        scores = stock.matmul(q.reshape([*stacked, depth]), k, transpose_b=True).reshape([batch, heads, queries, keys])
+        weights = softmax(stock, scores, scale=scale, bias=bias, **options)
+        y = stock.matmul(weights.reshape([*stacked, keys]), v).reshape([batch, heads, queries, depth])
+    return stock.permuted(y, ["BHSD".index(axis) for axis in layout])
+
+
+def attend_packed(stock: Stock, qkv: Any, num_heads: int, **others: Any) -> Any:
+    outer, inner, width = backend_of(qkv).tracing.extents(qkv)
+    q, k, v = stock.viewable(qkv).reshape([outer, inner, num_heads, width // num_heads]).chunk(3, 3)
+    return attend(stock, q, k, v, **others).reshape([outer, inner, width // 3])
+
+
+def _by_position(stock: Stock, relative_bias: Any, heads: Any, queries: Any, keys: Any) -> Any:
+    """As [heads, queries, keys]. A gather would do, but its gradient adds in no fixed order."""
+    if stock.offers("windows", relative_bias):
+        return stock.windows(relative_bias, keys).flip([1]).contiguous()
+    # Copies laid end to end, and cut into rows that are one longer, shift by one from each row to the next.
+    offsets = queries + keys - 1
+    copies = relative_bias.reshape([heads, offsets]).tile([1, queries + 1])
+    rows = copies[:, : queries * (offsets + 1)].reshape([heads, queries, offsets + 1])
+    return rows[:, :, :keys].flip([1])
+
+
+def unfused_attention(layout: str, operands: tuple[Any, ...], extras: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
+    """The formula on the arguments of a declared op, none of them empty.
+
+    It computes in float32, since 16 bits are too few for logits. lightop's softmax draws the fused kernels' mask.
+    """
+    stock = backend_of(operands[0]).stock.composed
+    masked_out, bias, relative_bias, seed = extras
+    p, fixed_seed, scale, has_scale, causal = options
+    wide = [stock.viewable(stock.widened(tensor)) for tensor in operands]
+    q, k, v = wide if len(wide) == 3 else wide[0].chunk(3, 3)
+    relative_bias = None if relative_bias is None else stock.viewable(stock.widened(relative_bias))
+    masks = {"masked_out": masked_out, "mask": (seed, p, fixed_seed), "causal": causal}
+    y = attend(stock, q, k, v, layout, scale if has_scale else None, bias, relative_bias, _fused_softmax, **masks)
+    return stock.with_viewable_gradient(stock.cast(y, operands[0].dtype).contiguous())
+
+
+def _fused_softmax(stock: Stock, scores: Any, **arguments: Any) -> Any:
+    return softmax_of_scores(scores, **arguments)

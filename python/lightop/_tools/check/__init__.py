@@ -1,1 +1,0 @@
-"""`lightop check`: a quick conformance pass on the user's own device and framework."""

@@ -1,0 +1,81 @@
+"""The tables in benchmarks/ have the rows that were recorded, and the runner times them."""
+
+import csv
+import importlib
+from pathlib import Path
+
+import pytest
+
+from lightop._tools.bench.runner import Row
+
+FOLDER = Path(__file__).parents[2] / "benchmarks"
+RESULTS = sorted(FOLDER.glob("results/*.csv"))
+# The table of each file that is not named after one.
+SOURCES = {
+    "epyc_avx512_models": "models",
+    "epyc_losses": "losses_cpu",
+    "epyc_optimize": "blocks",
+    "epyc_quantised": "quantised_cpu",
+    **{f"xeon_einsum_{framework}": "einsum_cpu" for framework in ("torch", "paddle", "oneflow")},
+}
+OF_LIGHTOP_BENCH = ("epyc_two_threads",)
+
+
+@pytest.fixture
+def run(monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    return importlib.import_module("run")
+
+
+def rows_of(path):
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
+def test_the_results_have_the_runners_columns():
+    assert {tuple(rows_of(path)[0]) for path in RESULTS} == {Row._fields, Row._fields[:-1]}
+
+
+@pytest.mark.cpu
+def test_the_tables_have_every_recorded_row(eager_framework, run):
+    framework, checked = eager_framework.framework, 0
+    host = run.make_host(framework, "cpu")
+    for path in (path for path in RESULTS if path.stem not in OF_LIGHTOP_BENCH):
+        # The CPU's quantised contests are named after their peer.
+        rows = [row for row in rows_of(path) if f" {framework} " in row["versions"]]
+        rows = [row for row in rows if path.stem != "epyc_quantised" or row["op"] == "linear"]
+        if rows:
+            host.device = "cuda" if path.stem.startswith("h100") else "cpu"  # listing a table makes no tensor
+            contests = run.contests_of(SOURCES.get(path.stem, path.stem.partition("_")[2]), host)
+            assert {(row["op"], row["shape"]) for row in rows} <= {(each.op, each.shape) for each in contests}, path
+            checked += 1
+    assert checked
+
+
+@pytest.mark.cpu
+def test_a_run(eager_framework, run, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(run.Host, "copy_bytes", 1 << 16)
+    monkeypatch.setitem(run.TABLES, "einsum_cpu", run.TABLES["einsum_cpu"]._replace(threads=None))
+    options = ["--framework", eager_framework.framework, "--rounds", "1", "--csv", str(tmp_path / "my_{}.csv")]
+    run.main(["einsum_cpu", "--only", "EINSUM * 2x8x4x8*", "--first", "1", *options])
+    rows = rows_of(tmp_path / "my_einsum_cpu.csv")
+    assert [(row["op"], row["contender"]) for row in rows] == [
+        ("einsum bqhd,bkhd->bhqk", c) for c in ("lightop", "eager")
+    ]
+    assert all(float(row["max_error"]) < 1e-6 and float(row["wall_us"]) > 0 for row in rows)
+    assert "Geometric mean" in capsys.readouterr().out
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("lightop_table --only layer_norm", "no row of lightop_table matches 'layer_norm'"),
+        ("einsum permute --csv rows.csv", "--csv needs {}"),
+        ("einsum --csv /no/such/folder/rows.csv", "its folder does not exist"),
+        ("blocks --framework torch", "blocks is for paddle or oneflow on the CPU"),
+    ],
+)
+def test_bad_arguments(pytorch, run, arguments, message, monkeypatch):
+    monkeypatch.setitem(run.TABLES, "lightop_table", run.TABLES["lightop_table"]._replace(threads=None))
+    with pytest.raises(SystemExit, match=message):
+        run.main(arguments.split())
