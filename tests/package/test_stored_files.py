@@ -4,12 +4,18 @@ import copy
 import io
 import lzma
 import pickle
+import shutil
 import subprocess
 import sys
+import tarfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from lightop._tools.tune import choices
+from lightop._tools.tune.convolution import Convolution, Problem
+from lightop._tools.tune.devices import DEVICES
 from tests import ROOT
 from tests.models.pickles import through_pickle
 
@@ -89,3 +95,42 @@ def test_an_exported_program(pytorch, release):
     program = torch.export.load(opened(release, "torch_export.pt2"))
     with torch.no_grad():
         torch.testing.assert_close(program.module()(*inputs), want, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["every_family", "optimised", "optimised_with_onednn"])
+def test_paddle_programs(paddlepaddle, release, name, tmp_path):
+    import paddle
+
+    with tarfile.open(fileobj=opened(release, "paddle_programs.tar")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    x, *results = np.load(tmp_path / name / "values.npz").values()
+    prefix, x = tmp_path / name / "model", paddle.to_tensor(x)
+    config = paddle.inference.Config(f"{prefix}.json", f"{prefix}.pdiparams")
+    config.disable_glog_info()
+    runs = [paddle.inference.create_predictor(config).run([x])]
+    if name == "every_family":
+        runs.append(paddle.jit.load(str(prefix))(x))
+    for got in runs:
+        for y, want in zip(got, results, strict=True):
+            np.testing.assert_allclose(y.numpy(), want, rtol=0, atol=1e-4 * np.abs(want).max())
+
+
+def test_paddle_states(paddlepaddle, release):
+    import paddle
+
+    layers, cases = empty_layers(paddlepaddle.api), pickles(paddlepaddle, release)["cases"]
+    for name, state in paddle.load(opened(release, "paddle_states")).items():
+        assert layers[name].set_state_dict(state) == ([], [])
+        assert_gives(layers[name], *cases[name][1:])
+
+
+def test_a_tuning_file_still_names_its_problems_and_tactics(device_kernels, release, tmp_path):
+    path = Path(shutil.copy(STORED / release / "tuning.txt", tmp_path))
+    stored = choices.read(path)
+    assert len(stored) == 2
+    for key, tactic in stored.items():
+        convolution = Convolution(Problem.from_key(key), DEVICES["cpu"]())
+        assert convolution.key.split()[3:] == key.split()[3:]  # after the machine's name
+        assert tactic in convolution.tactics
+    choices.store(path, {"conv cpu another": "baseline"})
+    assert choices.read(path) == stored | {"conv cpu another": "baseline"}

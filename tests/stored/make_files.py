@@ -8,6 +8,8 @@ import io
 import lzma
 import pickle
 import sys
+import tarfile
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -189,6 +191,70 @@ def make_paddle(paddle, ops):
         layers[name] = ops.optimize(model), inputs
     cases = {name: (model, inputs, model(*inputs).detach()) for name, (model, inputs) in layers.items()}
     store("paddle_pickles", pickle.dumps({"cases": cases, "experts": experts}))
+    with tempfile.TemporaryDirectory() as folder:
+        save_paddle_programs(paddle, ops, layers, Path(folder))
+        with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w") as tar:
+            tar.add(folder, ".")
+    store("paddle_programs.tar", archive.getvalue())
+
+
+def save_paddle_programs(paddle, ops, layers, folder):
+    """Each in a folder, with its input and then its results in values.npz."""
+    nn, F = paddle.nn, paddle.nn.functional
+
+    class EveryFamily(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.moe, self.linear = layers["MoEGemm"][0], ops.nn.W8A8Linear.from_float(nn.Linear(8, 8))
+            self.norm, self.group = ops.nn.LnAddDropout(8), ops.nn.GNSilu(2, 4)
+            self.batch = ops.nn.FuseBatchNormAct2d(4, act="leaky_relu")
+
+        def forward(self, x):
+            ones = paddle.ones([2], "int64")
+            return (
+                *(self.moe(x.reshape([-1, 64]), paddle.ones([8, 1], "int64")), self.linear(x), self.norm(x, x + 1)),
+                *(self.group(x), self.batch(x), ops.bias_gelu(x), ops.scale_mask_softmax_dropout(x, causal=True)),
+                *(ops.attention(x, x, x, layout="BHSD"), ops.permute(x, (2, 0, 3, 1)), ops.rmsnorm(x)),
+                ops.loss_ctc(x[:, 0], ones[:, None], ones, ones, time_major=False),
+            )
+
+    class Convolutions(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.first = nn.Sequential(nn.Conv2D(4, 16, 3, padding=1), nn.BatchNorm2D(16), nn.Hardswish())
+            self.depthwise, self.up = nn.Conv2D(16, 16, 3, padding=1, groups=16), nn.Conv2DTranspose(32, 8, 2, 2)
+            self.head = nn.Linear(16, 64)
+
+        def forward(self, x):
+            y = self.first(x)
+            z = F.interpolate(self.depthwise(F.max_pool2d(y, 2)), scale_factor=2) * F.adaptive_avg_pool2d(y, 1)
+            y = self.up(paddle.concat([y, z], 1))
+            return y, F.softmax(self.head(y) * 8)
+
+    def run(config, x):
+        config.disable_glog_info()
+        return [y.numpy() for y in paddle.inference.create_predictor(config).run([paddle.to_tensor(x)])]
+
+    x = periodic((2, 4, 8, 8))
+    for name, model, onednn in (
+        ("every_family", EveryFamily(), None),
+        ("optimised", Convolutions(), False),
+        ("optimised_with_onednn", Convolutions(), True),
+    ):
+        model.eval()
+        results = [y.numpy() for y in model(paddle.to_tensor(x))]
+        prefix = folder / name / "model"
+        static = paddle.jit.to_static(model, [paddle.static.InputSpec(x.shape)], full_graph=True)
+        paddle.jit.save(static, str(prefix))
+        if onednn is not None:
+            config = paddle.inference.Config(f"{prefix}.json", f"{prefix}.pdiparams")
+            config.enable_onednn() if onednn else config.disable_onednn()
+            config.enable_save_optim_model(True)
+            ops.enable(config)
+            results = run(config, x)
+            for suffix in (".json", ".pdiparams"):
+                prefix.with_name(f"_optimized{suffix}").replace(prefix.with_suffix(suffix))
+        np.savez(prefix.with_name("values"), x, *results)
 
 
 def make_oneflow(flow, ops):
