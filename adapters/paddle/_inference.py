@@ -40,10 +40,8 @@ def enable(config: Any) -> None:
     for engine, is_enabled in engines.items():
         if is_enabled:
             raise ValueError(f"lightop.enable: config must run on Paddle's own executor, got one with {engine} on")
-    # Without these two, Paddle silently ignores custom passes for a .pdmodel file. It sets them itself for a .json
-    # file, where setting them first would only make it warn that each custom op is registered already.
-    if not config.prog_file().endswith(".json"):
-        config.enable_new_ir(True)
-        config.enable_new_executor(True)
+    # Without these two, Paddle silently ignores custom passes for a .pdmodel file.
+    config.enable_new_ir(True)
+    config.enable_new_executor(True)
     passes, custom_pass_only = _custom_passes.get(config, ([], False))
     config.enable_custom_passes([*(name for name in passes if name not in PASSES), *PASSES], custom_pass_only)

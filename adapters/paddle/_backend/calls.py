@@ -1,5 +1,6 @@
 """Calls an op on Paddle's tensors, in dygraph and in static programs."""
 
+import ctypes
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +20,14 @@ Dtype = Any
 FLOAT32 = paddle.float32
 FLOATS = (paddle.float32, paddle.float16, paddle.bfloat16)
 
-AdapterBuild("paddle").load(load_op_meta_info_and_register_op)
+
+def _load(path: str) -> ctypes.CDLL:
+    load_op_meta_info_and_register_op(path)
+    return ctypes.CDLL(path)
+
+
+ADAPTER = AdapterBuild("paddle").load(_load)
+ADAPTER.lightop_paddle_note_registered_names()
 
 VALUE_TYPES = (paddle.Tensor, paddle.pir.Value)
 _DTYPE_TYPES = (core.DataType, core.VarDesc.VarType, str)

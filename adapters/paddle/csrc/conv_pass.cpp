@@ -7,6 +7,7 @@
 #include "conv_chain.h"
 #include "planned_call.h"
 #include "report.h"
+#include "rewrites.h"
 
 namespace lightop::passes {
 namespace {
@@ -29,7 +30,6 @@ bool has_tiling_patches(const Operation* conv) {
 const char* obstacle_to_fusing(const Operation* conv, const Editor& editor) {
   const Value x = conv->operand_source(0), weight = conv->operand_source(1);
   const std::string format = text(conv, "data_format");
-  if (editor.is_in_control_flow(conv)) return "it is inside control flow";
   if (!editor.is_constant(weight)) return "its weight is not a float32, float16 or bfloat16 constant";
   if (may_be_overwritten(x)) return "its input is changed in place";
   const bool is_understood = is_image(x) && is_image(weight) && Editor::element_count(shape_of(weight)) > 0 &&
@@ -162,13 +162,15 @@ void report_convolution(const std::vector<Operation*>& ops, const Editor& editor
           pattern, fused ? "fused" : "left", reason});
 }
 
+}  // namespace
+
 void fuse_convolutions(Editor& editor) {
   report_text.clear();
   recognise_channel_shuffles(editor);
   std::vector<ConvChain> chains;
   Extents extents;
   std::set<Operation*> taken;
-  for (Operation* op : editor.ops_at_any_depth()) {
+  for (Operation* op : editor.ops()) {
     if (!is_convolution(op) && !is_transposed_convolution(op)) continue;
     if (const char* obstacle = obstacle_to_fusing(op, editor)) {
       report_convolution({op}, editor, false, obstacle);
@@ -185,8 +187,4 @@ void fuse_convolutions(Editor& editor) {
   for (const ConvChain& chain : chains) fuse(chain, editor, weights);
 }
 
-constexpr char kConvPassName[] = "lightop_conv_pass";
-const pir::PassRegistrar<ProgramPass<kConvPassName, fuse_convolutions>> conv_pass(kConvPassName);
-
-}  // namespace
 }  // namespace lightop::passes

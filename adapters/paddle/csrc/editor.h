@@ -20,6 +20,7 @@ class Editor {
         place_(pass.Get<phi::Place>(pir::Pass::kPlaceAttr)),
         mixed_precision_(pass.Has("enable_gpu_mixed") && pass.Get<bool>("enable_gpu_mixed")) {}
 
+  bool has_mixed_precision() const { return mixed_precision_ && !on_cpu(); }
   bool on_cpu() const { return place_.GetType() == phi::AllocationType::CPU; }
   int32_t device() const {
     return on_cpu() ? LIGHTOP_CPU : place_.GetType() == phi::AllocationType::GPU ? LIGHTOP_CUDA : LIGHTOP_UNKNOWN;
@@ -28,24 +29,16 @@ class Editor {
   // Paddle lowers the precision after the passes, and does not tell them to which dtype. If that is bfloat16, it
   // changes their casts to suit.
   DataType dtype_at_run_time(Value value) const {
-    const bool is_lowered = mixed_precision_ && !on_cpu() && dtype_of(value) == DataType::FLOAT32;
+    const bool is_lowered = has_mixed_precision() && dtype_of(value) == DataType::FLOAT32;
     return is_lowered ? DataType::FLOAT16 : dtype_of(value);
   }
 
-  // The ops outside any control flow, in order.
+  // In order, with those inside control flow.
   std::vector<Operation*> ops() const {
-    std::vector<Operation*> found;
-    for (Operation& op : block_) found.push_back(&op);
-    return found;
-  }
-
-  std::vector<Operation*> ops_at_any_depth() const {
     std::vector<Operation*> found;
     for (Operation& op : block_) op.Walk([&](Operation* inner) { found.push_back(inner); });
     return found;
   }
-
-  bool is_in_control_flow(const Operation* op) const { return op->GetParent() != &block_; }
 
   // The parameter that the value is, apart from its shape, if nothing changes it.
   Operation* parameter_behind(Value value) const {
@@ -117,6 +110,15 @@ class Editor {
     return builder_.Build(operands, attributes, results, context()->GetRegisteredOpInfo(name));
   }
 
+  // Puts the op lightop_<name> in the place of one that has one result.
+  void replace(Operation* op, const std::string& name, const std::vector<Value>& operands,
+               const pir::AttributeMap& attributes) {
+    insert_before(op);
+    op->result(0).ReplaceAllUsesWith(
+        add("custom_op.lightop_" + name, operands, attributes, {op->result(0).type()})->result(0));
+    op->Erase();
+  }
+
   Value transpose(Value value, const Ints& order) {
     return add("pd_op.transpose", {value}, {{"perm", int32_array(order)}}, {permuted_type(value, order)})->result(0);
   }
@@ -125,6 +127,10 @@ class Editor {
     if (!value || dtype_of(value) == dtype) return value;
     const pir::AttributeMap attributes{{"dtype", pir::CreateDataTypeAttr(context(), dtype)}};
     return add("pd_op.cast", {value}, attributes, {tensor_type(shape_of(value), dtype)})->result(0);
+  }
+
+  Value reshape(Value value, const Ints& target, pir::Type type) {
+    return add("pd_op.reshape", {value, int_array(target)}, {}, {type})->result(0);
   }
 
   Value combine(const std::vector<Value>& values) { return builder_.Build<pir::CombineOp>(values)->result(0); }
@@ -165,9 +171,9 @@ class Editor {
                                        "transpose",
                                        "unsqueeze"};
     Names dropped, kept;
-    const std::vector<Operation*> all = ops_at_any_depth();
+    const std::vector<Operation*> all = ops();
     for (auto op = all.rbegin(); op != all.rend(); ++op) {
-      const bool is_unused = !is_in_control_flow(*op) && is_any(*op, without_effects) && (*op)->use_empty();
+      const bool is_unused = is_any(*op, without_effects) && (*op)->use_empty();
       if (kind(*op) == "builtin.parameter") (is_unused ? dropped : kept).insert(text(*op, "parameter_name"));
       if (is_unused) (*op)->Erase();
     }
@@ -196,22 +202,6 @@ class Editor {
   phi::Place place_;
   bool mixed_precision_;
   int64_t parameters_tried_ = 0;
-};
-
-// Runs `kRewrite` once on the whole program.
-template <const char* kName, void (*kRewrite)(Editor&)>
-class ProgramPass : public pir::Pass {
- public:
-  ProgramPass() : pir::Pass(kName, /*opt_level=*/0) {}
-
- protected:
-  bool CanApplyOn(Operation* op) const override { return kind(op) == "builtin.module"; }
-
-  void Run(Operation* module) override {
-    Editor editor(*this, module);
-    kRewrite(editor);
-    editor.erase_unused();
-  }
 };
 
 }  // namespace lightop::passes

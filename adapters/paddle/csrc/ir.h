@@ -83,6 +83,14 @@ inline Ints shape_of(Value value) { return is_tensor(value) ? pir::GetShapeFromV
 inline DataType dtype_of(Value value) { return is_tensor(value) ? pir::GetValueDtype(value) : DataType::UNDEFINED; }
 inline bool is_image(Value value) { return shape_of(value).size() == 4; }
 
+// Whether the tensor is known to be so small that the cost of a call decides, which is less for Paddle's own ops.
+inline bool is_small(Value value) {
+  constexpr double kFewElements = 4096;
+  double elements = 1;
+  for (const int64_t extent : shape_of(value)) elements *= extent < 0 ? kFewElements : extent;
+  return elements < kFewElements;
+}
+
 inline std::vector<Operation*> users(Value value) {
   std::vector<Operation*> found;
   for (auto use = value.use_begin(); use != value.use_end(); ++use) found.push_back(use->owner());
@@ -104,10 +112,11 @@ inline bool uses_running_statistics(const Operation* batch_norm) {
          (flag(batch_norm, "is_test") && !flag(batch_norm, "trainable_statistics"));
 }
 
-// Whether an in-place op may change the value, so that it matters when it is read.
+// Whether an in-place op or a loop may change the value, so that it matters when it is read.
 inline bool may_be_overwritten(Value value) {
   for (auto use = value.use_begin(); use != value.use_end(); ++use) {
     const Operation* user = use->owner();
+    if (kind(user) == "while") return true;  // its variables share the memory of the values they start from
     if (user->name().back() != '_') continue;
     if (!is_batch_norm(user) || (use->index() > 0 && !uses_running_statistics(user))) return true;
   }
@@ -172,19 +181,22 @@ inline std::optional<ShapeSlice> as_shape_slice(const Operation* op) {
 // How a convolution or a pool steps over the image.
 struct Window {
   Ints strides, dilations;
-  Ints pads;  // top, bottom, left, right
+  Ints pads;  // before and after each axis: top, bottom, left, right
   bool same;
 };
 
 inline std::optional<Window> window_of(const Operation* op) {
   const std::string algorithm = text(op, "padding_algorithm");
   Window window{numbers(op, "strides"), numbers(op, "dilations"), numbers(op, "paddings"), algorithm == "SAME"};
-  if (window.pads.size() == 2) window.pads = permuted(window.pads, {0, 0, 1, 1});
-  if (window.same || algorithm == "VALID") window.pads = {0, 0, 0, 0};
+  const size_t axes = is_any(op, {"conv3d", "conv3d_transpose"}) ? 3 : 2;
+  if (window.pads.size() == axes)
+    window.pads = permuted(window.pads, axes == 2 ? Ints{0, 0, 1, 1} : Ints{0, 0, 1, 1, 2, 2});
+  if (window.same || algorithm == "VALID") window.pads.assign(2 * axes, 0);
   // Paddle ignores the dilation of a convolution with SAME padding.
-  if (window.same || kind(op) == "pool2d") window.dilations = {1, 1};
-  const bool is_valid = window.strides.size() == 2 && window.dilations.size() == 2 && window.pads.size() == 4 &&
-                        window.strides[0] > 0 && window.strides[1] > 0;
+  if (window.same || kind(op) == "pool2d") window.dilations.assign(axes, 1);
+  const bool is_valid = window.strides.size() == axes && window.dilations.size() == axes &&
+                        window.pads.size() == 2 * axes &&
+                        *std::min_element(window.strides.begin(), window.strides.end()) > 0;
   return is_valid ? std::optional(window) : std::nullopt;
 }
 

@@ -3,8 +3,8 @@
 // A region is a set of ops that have an NHWC form and are joined by images. It changes layout as a whole, and only if
 // that leaves fewer transposes. Each op then goes between transposes, and those inside the region cancel.
 #include "nhwc_forms.h"
-#include "onednn_faults.h"
 #include "report.h"
+#include "rewrites.h"
 #include "transposes.h"
 
 namespace lightop::passes {
@@ -100,8 +100,57 @@ void grow_nhwc_regions(Editor& editor) {
   editor.erase_unused();
 }
 
+// Paddle's plain NHWC kernels walk one channel at a time. As NCHW ops between transposes, these join a region instead.
+void put_channels_first(Editor& editor) {
+  for (Operation* op : editor.ops()) {
+    const bool has_form = is_batch_norm(op) || is_resize(op) || is_any(op, {"channel_shuffle", "group_norm", "pool2d"});
+    if (!has_form || text(op, "data_format") != "NHWC" || !is_image(op->result(0))) continue;
+    op->set_attribute("data_format", editor.builder().str_attr("NCHW"));
+    editor.insert_before(op);
+    op->operand(0).set_source(editor.transpose(op->operand_source(0), kToNchw));
+    Value y = op->result(0);
+    y.set_type(editor.permuted_type(y, kToNchw));
+    editor.builder().SetInsertionPointAfter(op);
+    const Value restored = editor.transpose(y, kToNhwc);
+    y.ReplaceUsesWithIf(restored, [&](pir::OpOperand use) { return use.owner() != producer(restored); });
+  }
+}
+
+// The slopes of a PReLU, in a shape that broadcasts against its input. Null if that is not known.
+Value broadcasting_slopes(const Operation* prelu, Editor& editor) {
+  const Value slopes = prelu->operand_source(1);
+  const size_t rank = shape_of(prelu->operand_source(0)).size();
+  if (text(prelu, "mode") == "element" || rank < 2 || shape_of(slopes).size() != 1) return {};
+  if (text(prelu, "data_format") != "NCHW") return slopes;
+  Ints shape = shape_of(slopes);
+  shape.resize(rank - 1, 1);
+  return editor.reshape(slopes, shape, editor.tensor_type(shape, DataType::FLOAT32));
+}
+
+// On the CPU, Paddle's plain kernels for these ops use one thread, and work out an index for each element.
+void swap_arithmetic_and_transposes(Editor& editor) {
+  auto is_float32 = [](Value value) { return dtype_of(value) == DataType::FLOAT32; };
+  for (Operation* op : editor.ops()) {
+    if (!is_any(op, {"add", "divide", "multiply", "prelu", "subtract", "transpose"})) continue;
+    Values operands = op->operands_source();
+    if (!std::all_of(operands.begin(), operands.end(), is_float32) || is_small(op->result(0))) continue;
+    editor.insert_before(op);
+    if (kind(op) == "transpose") {
+      const Ints order = permutation(op);
+      PlannedCall call{"permute", {{"order", 0}}};
+      for (size_t place = 0; place < order.size(); ++place) call.attributes["order"] += order[place] << 4 * place;
+      if (!call.ask_teller(editor, {TensorType(operands[0])}).profitable) continue;
+      op->result(0).ReplaceAllUsesWith(call.add_to(editor, operands, shape_of(op->result(0))));
+      editor.erase({op});
+      continue;
+    }
+    if (kind(op) == "prelu") operands[1] = broadcasting_slopes(op, editor);
+    if (operands[1]) editor.replace(op, "arithmetic", operands, {{"operation", editor.builder().str_attr(kind(op))}});
+  }
+}
+
 void report_transposes(const Editor& editor) {
-  for (const Operation* op : editor.ops_at_any_depth()) {
+  for (const Operation* op : editor.ops()) {
     if (kind(op) != "transpose") continue;
     auto name = [](const Operation* other) {
       const std::string full = other ? kind(other) : "argument";
@@ -116,6 +165,8 @@ void report_transposes(const Editor& editor) {
   }
 }
 
+}  // namespace
+
 void choose_layouts(Editor& editor) {
   if (editor.on_cpu()) put_channels_first(editor);
   cancel_inverses(editor);
@@ -123,17 +174,8 @@ void choose_layouts(Editor& editor) {
   read_extents_before_transposes(editor);
   cancel_inverses(editor);
   reshape_single_pixels(editor);
-  if (editor.on_cpu()) {
-    begin_with_channels_first(editor);
-    keep_resizes_from_onednn(editor);
-    keep_leaky_relus_from_convolutions(editor);
-    keep_images_from_being_overwritten(editor);
-  }
   report_transposes(editor);
+  if (editor.on_cpu()) swap_arithmetic_and_transposes(editor);
 }
 
-constexpr char kLayoutPassName[] = "lightop_layout_pass";
-const pir::PassRegistrar<ProgramPass<kLayoutPassName, choose_layouts>> layout_pass(kLayoutPassName);
-
-}  // namespace
 }  // namespace lightop::passes

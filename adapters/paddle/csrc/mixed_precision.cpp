@@ -3,6 +3,7 @@
 // That pass casts the inputs of an op back to float32 unless its table of kernels has a 16-bit one of the op's name.
 // A custom op is never run from that table, so these entries only state dtypes.
 #include "planned_call.h"
+#include "rewrites.h"
 
 namespace lightop::passes {
 namespace {
@@ -38,4 +39,7 @@ const bool declared_16_bit_kernels = [] {
 }();
 
 }  // namespace
+
+void let_results_follow_precision(Editor&) {}
+
 }  // namespace lightop::passes

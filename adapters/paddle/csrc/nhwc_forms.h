@@ -1,6 +1,6 @@
 // Says which NCHW ops can work in NHWC, and how.
 //
-// On a GPU that is Paddle's own op. On the CPU no op may be given the data format NHWC: nhwc_ops.cpp says why.
+// On a GPU that is Paddle's own op. On the CPU, where those are slow, it is mostly one of nhwc_ops.cpp.
 #pragma once
 
 #include <cstring>
@@ -18,27 +18,6 @@ struct NhwcForm {
   // Adds the ops that make the outputs from the inputs, all in NHWC.
   std::function<Values(const Values&)> add;
 };
-
-// Adds the CPU's op for resizing, with the options of Paddle's `resize`.
-inline Value add_resize(Editor& editor, const Operation* resize, Value x, const char* format, pir::Type type) {
-  pir::Builder& builder = editor.builder();
-  std::vector<pir::Attribute> scale_bits;
-  for (const double factor : numbers<double>(resize, "scale")) {
-    int64_t bits;
-    std::memcpy(&bits, &factor, sizeof bits);
-    scale_bits.push_back(builder.int64_attr(bits));
-  }
-  const Ints size{static_cast<int64_t>(number(resize, "out_h")), static_cast<int64_t>(number(resize, "out_w"))};
-  const pir::AttributeMap attributes{{"size", editor.int32_array(size)},
-                                     {"scale_bits", builder.array_attr(scale_bits)},
-                                     {"nearest", builder.bool_attr(kind(resize) == "nearest_interp")},
-                                     {"align_corners", builder.bool_attr(flag(resize, "align_corners"))},
-                                     {"align_mode", builder.int32_attr(number(resize, "align_mode"))},
-                                     {"format", builder.str_attr(format)}};
-  Values operands = resize->operands_source();
-  operands[0] = x;
-  return editor.add("custom_op.lightop_nhwc_resize", operands, attributes, {type})->result(0);
-}
 
 class NhwcForms {
  public:
@@ -73,6 +52,9 @@ class NhwcForms {
     if (is_any(op, {"split", "split_with_num"})) return split(op);
     if (kind(op) == "mean") return spatial_mean(op);
     if (text(op, "data_format") != "NCHW") return {};
+    if (kind(op) == "prelu" && editor_.on_cpu() && text(op, "mode") != "element") {
+      return like(op, {{"data_format", builder_.str_attr("NHWC")}});
+    }
     const bool is_norm = kind(op) == "group_norm" || (is_batch_norm(op) && uses_running_statistics(op));
     if (!is_norm && !is_resize(op) && !is_any(op, {"pool2d", "channel_shuffle"})) return {};
     if (!editor_.on_cpu()) return like(op, {{"data_format", builder_.str_attr("NHWC")}});
@@ -126,16 +108,6 @@ class NhwcForms {
       for (size_t i = 0, next = 0; i < operands.size(); ++i) {
         operands[i] = is_input[i] ? inputs[next++] : is_scalar(operands[i]) ? operands[i] : nhwc_constant(operands[i]);
       }
-      auto fits = [&](Value a, Value b) {
-        if (!is_image(a) || !is_image(b) || dtype_of(a) != dtype_of(b)) return false;
-        const Ints shape = shape_of(a);
-        return shape_of(b) == shape || shape_of(b) == Ints{shape[0], 1, 1, shape[3]};
-      };
-      for (const Values& pair : {operands, Values{operands[1], operands[0]}}) {
-        if (!is_any(op, {"add", "multiply"}) || !suits_nhwc_ops(op->result(0)) || !fits(pair[0], pair[1])) continue;
-        return Values{
-            add_nhwc_op("combine", pair, {{"multiplies", builder_.bool_attr(kind(op) == "multiply")}}, op->result(0))};
-      }
       return Values{add_copy(op, operands)};
     };
     return form;
@@ -184,7 +156,7 @@ class NhwcForms {
     NhwcForm form{{op->operand(0)}, {}, {}};
     Ints piece_of_output;
     for (const Operation* user : users(op->result(0))) {
-      if (!is_any(user, {"builtin.split", "builtin.slice"}) || editor_.is_in_control_flow(user)) return {};
+      if (!is_any(user, {"builtin.split", "builtin.slice"}) || user->GetParent() != op->GetParent()) return {};
       for (uint32_t i = 0; i < user->num_results(); ++i) {
         form.outputs.push_back(user->result(i));
         piece_of_output.push_back(kind(user) == "builtin.slice" ? number(user, "index") : i);
@@ -290,7 +262,24 @@ class NhwcForms {
   }
 
   std::optional<NhwcForm> resize(Operation* op) {
-    return one_to_one(op, [=](Value x) { return add_resize(editor_, op, x, "NHWC", nhwc_type(op->result(0))); });
+    std::vector<pir::Attribute> scale_bits;
+    for (const double factor : numbers<double>(op, "scale")) {
+      int64_t bits;
+      std::memcpy(&bits, &factor, sizeof bits);
+      scale_bits.push_back(builder_.int64_attr(bits));
+    }
+    const Ints size{static_cast<int64_t>(number(op, "out_h")), static_cast<int64_t>(number(op, "out_w"))};
+    const pir::AttributeMap attributes{{"size", editor_.int32_array(size)},
+                                       {"scale_bits", builder_.array_attr(scale_bits)},
+                                       {"nearest", builder_.bool_attr(kind(op) == "nearest_interp")},
+                                       {"align_corners", builder_.bool_attr(flag(op, "align_corners"))},
+                                       {"align_mode", builder_.int32_attr(number(op, "align_mode"))},
+                                       {"format", builder_.str_attr("NHWC")}};
+    return one_to_one(op, [=](Value x) {
+      Values operands = op->operands_source();
+      operands[0] = x;
+      return add_nhwc_op("resize", operands, attributes, op->result(0));
+    });
   }
 
   std::optional<NhwcForm> norm(Operation* op) {

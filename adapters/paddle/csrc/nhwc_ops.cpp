@@ -1,42 +1,27 @@
-// The ops that carry NHWC images between the CPU's convolutions: pooling, arithmetic, resizing and moving channels.
+// The ops that carry NHWC images between the CPU's convolutions: pooling, resizing and moving channels.
 //
-// Only the passes add them. Paddle's own will not do: its plain NHWC kernels walk one channel at a time, and its
-// oneDNN ones set a flag for the whole thread, after which images from any other kind of op come out permuted.
-// Saved optimised models hold these ops, so their arguments must not change.
+// Paddle's own will not do, because its plain NHWC kernels walk one channel at a time.
 #include <cfloat>
 #include <cstring>
 
-#include "recycled_memory.h"
-#include "tensors.h"
+#include "pass_ops.h"
 
-namespace lightop::nhwc {
+namespace lightop::pass_ops {
 namespace {
 
-using Kernel = paddle::CustomOpKernelContext;
-
-constexpr int64_t kElementsWorthThreads = 1 << 14;
-
-void require(bool condition, const char* what) {
-  if (!condition) PADDLE_THROW(common::errors::InvalidArgument("lightop: in an NHWC region, %s", what));
-}
-
-struct Image {
-  explicit Image(const paddle::Tensor& given) : tensor(in_plain_layout(given)) {
-    require(tensor.is_cpu() && tensor.dtype() == DataType::FLOAT32 && tensor.dims().size() == 4,
-            "an image must be float32, have 4 axes and be on the CPU, for which this model was optimised");
-    samples = tensor.dims()[0], height = tensor.dims()[1], width = tensor.dims()[2], channels = tensor.dims()[3];
-    data = tensor.numel() > 0 ? tensor.data<float>() : nullptr;
+struct Image : Floats {
+  explicit Image(const paddle::Tensor& given) : Floats(given) {
+    require(shape.size() == 4, "an image must have 4 axes");
+    samples = shape[0], height = shape[1], width = shape[2], channels = shape[3];
   }
   Image(int64_t samples, int64_t height, int64_t width, int64_t channels)
-      : Image(RecycledMemory::empty({samples, height, width, channels}, DataType::FLOAT32)) {}
+      : Image(Floats(Ints{samples, height, width, channels}).tensor) {}
 
   float* pixel(int64_t sample, int64_t row, int64_t column) const {
     return data + ((sample * height + row) * width + column) * channels;
   }
 
-  paddle::Tensor tensor;
   int64_t samples, height, width, channels;
-  float* data;
 };
 
 // Calls body(sample, row) for each row of `image`.
@@ -122,34 +107,6 @@ void pool(Kernel* kernel) {
   kernel->ValidateAndAssignOutputs({y.tensor});
 }
 
-// The sum or product of two images. The second may have one pixel for each sample, as in squeeze-and-excite.
-void combine(Kernel* kernel) {
-  const Image a(kernel->InputAt(0)), b(kernel->InputAt(1));
-  const bool multiplies = kernel->AttrAt<bool>(0);
-  const bool is_gate = b.tensor.shape() == std::vector<int64_t>{a.samples, 1, 1, a.channels};
-  if (!is_gate && a.tensor.dims() != b.tensor.dims()) {
-    return kernel->ValidateAndAssignOutputs({multiplies ? a.tensor * b.tensor : a.tensor + b.tensor});
-  }
-  const Image y(a.samples, a.height, a.width, a.channels);
-  const int64_t run = is_gate ? y.channels : y.width * y.channels;
-  for_each_row(y, y.tensor.numel(), [&](int64_t sample, int64_t row) {
-    const float* second = b.pixel(sample, is_gate ? 0 : row, 0);
-    for (int64_t start = 0; start < y.width * y.channels; start += run) {
-      const float* first = a.pixel(sample, row, 0) + start;
-      float* out = y.pixel(sample, row, 0) + start;
-      const int64_t count = run;
-      if (multiplies) {
-#pragma omp simd
-        for (int64_t i = 0; i < count; ++i) out[i] = first[i] * second[i];
-      } else {
-#pragma omp simd
-        for (int64_t i = 0; i < count; ++i) out[i] = first[i] + second[i];
-      }
-    }
-  });
-  kernel->ValidateAndAssignOutputs({y.tensor});
-}
-
 // Turns each pixel, whose channels are ordered [down, across, channel], into a patch of down by across pixels.
 void spread(Kernel* kernel) {
   const Image x(kernel->InputAt(0));
@@ -214,7 +171,6 @@ paddle::Tensor repeat_pixels(const Image& x, int64_t down, int64_t across) {
   return y.tensor;
 }
 
-// It also takes NCHW images, because Paddle 3.3 fails on every resize that it gives to oneDNN.
 void resize(Kernel* kernel) {
   const Image x(kernel->InputAt(0));
   const auto size_tensor = kernel->OptionalInputAt(1);
@@ -239,40 +195,16 @@ void resize(Kernel* kernel) {
                     nearest ? "nearest" : "bilinear", align_corners, kernel->AttrAt<int>(4), paddle::none)});
 }
 
-// Clears the flag, which another predictor may have left set on this thread. The result is empty.
-void clear_flag(Kernel* kernel) {
-  // Found by name, because some wheels have no oneDNN.
-  static const auto thread_state =
-      reinterpret_cast<void* (*)()>(dlsym(RTLD_DEFAULT, "_ZN3phi25OneDNNContextThreadLocals5fetchEv"));
-  static const auto set_layout = reinterpret_cast<void (*)(void*, phi::DataLayout)>(
-      dlsym(RTLD_DEFAULT, "_ZN3phi25OneDNNContextThreadLocals4Body26set_cur_paddle_data_layoutEN6common10DataLayoutE"));
-  if (thread_state && set_layout) set_layout(thread_state(), phi::DataLayout::NCHW);
-  kernel->ValidateAndAssignOutputs({Image(0, 0, 0, 0).tensor});
-}
-
-void register_op(const char* name, std::vector<std::string> inputs, std::vector<std::string> attrs,
-                 paddle::KernelFunc run) {
-  // The pass gives the result its type, and the kernel its extents.
-  paddle::OpMetaInfoBuilder(std::string("lightop_nhwc_") + name, 0)
-      .Inputs(std::move(inputs))
-      .Outputs({"y"})
-      .Attrs(std::move(attrs))
-      .SetKernelFn(run)
-      .SetInferShapeFn([](auto&, auto&, auto&) { return std::vector<std::vector<int64_t>>{{-1, -1, -1, -1}}; })
-      .SetInferDtypeFn([](auto&, auto&, auto&) { return std::vector{DataType::FLOAT32}; });
-}
-
-const bool registered = [] {
-  register_op("pool", {"x"},
+const bool registered_nhwc_ops = [] {
+  register_op("nhwc_pool", {"x"},
               {"size: std::vector<int>", "strides: std::vector<int>", "pads: std::vector<int>", "is_max: bool",
                "adaptive: bool", "same: bool", "ceil_mode: bool", "counts_padding: bool"},
               pool);
-  register_op("combine", {"a", "b"}, {"multiplies: bool"}, combine);
-  register_op("clear_flag", {"any_input"}, {}, clear_flag);
-  register_op("spread", {"x"}, {"down: int", "across: int"}, spread);
-  register_op("gather", {paddle::Vec("images")}, {"inputs: std::vector<int>", "channels: std::vector<int>"}, gather);
+  register_op("nhwc_spread", {"x"}, {"down: int", "across: int"}, spread);
+  register_op("nhwc_gather", {paddle::Vec("images")}, {"inputs: std::vector<int>", "channels: std::vector<int>"},
+              gather);
   // A custom op cannot have an attribute of doubles, so the scale is stored as their bits.
-  register_op("resize",
+  register_op("nhwc_resize",
               {"x", paddle::Optional("size_tensor"), paddle::Optional(paddle::Vec("size_list")),
                paddle::Optional("scale_tensor")},
               {"size: std::vector<int>", "scale_bits: std::vector<int64_t>", "nearest: bool", "align_corners: bool",
@@ -282,4 +214,4 @@ const bool registered = [] {
 }();
 
 }  // namespace
-}  // namespace lightop::nhwc
+}  // namespace lightop::pass_ops

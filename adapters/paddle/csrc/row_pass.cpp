@@ -1,6 +1,7 @@
 // Swaps in the layer norm, bias-GELU and softmax kernels where the teller says that they pay.
 #include "planned_call.h"
 #include "report.h"
+#include "rewrites.h"
 
 namespace lightop::passes {
 namespace {
@@ -41,16 +42,13 @@ std::optional<RowSwap> match_row_op(Operation* op) {
   return RowSwap{{op}, {kind(op), {{"dim", number(op, "axis")}}}, {op->operand_source(0)}};
 }
 
+}  // namespace
+
 void swap_row_ops(Editor& editor) {
   for (Operation* op : editor.ops()) {
     std::optional<RowSwap> swap = match_row_op(op);
     if (!swap || !is_tensor(swap->inputs[0])) continue;
     const Value x = swap->inputs[0];
-    if (swap->call.op == "bias_gelu" && kind(producer(x)) == "matmul") {
-      report({"row", swap->call.op, shape_text(shape_of(x)), "left",
-              "it is the end of a matmul, which is Paddle's to fuse"});
-      continue;
-    }
     std::vector<TensorType> types(swap->inputs.begin(), swap->inputs.end());
     types[0].dtype = editor.dtype_at_run_time(x);
     const lightop_verdict verdict = swap->call.ask_teller(editor, types);
@@ -63,8 +61,4 @@ void swap_row_ops(Editor& editor) {
   }
 }
 
-constexpr char kRowPassName[] = "lightop_row_pass";
-const pir::PassRegistrar<ProgramPass<kRowPassName, swap_row_ops>> row_pass(kRowPassName);
-
-}  // namespace
 }  // namespace lightop::passes

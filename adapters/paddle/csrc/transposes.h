@@ -10,14 +10,17 @@ namespace lightop::passes {
 // Whether the uses of `old` can read `replacement` instead.
 inline bool can_replace(Value old, Value replacement) {
   if (may_be_overwritten(old) || may_be_overwritten(replacement)) return false;
-  // Paddle gives an output's variable the output's name, so it cannot be one that has a name already.
+  // Paddle gives the variable of a program's or a block's output the output's name, so that must be a variable of the
+  // block's own, which has no name yet.
   auto is_output = [](Value value) {
     const std::vector<Operation*> all = users(value);
     return std::any_of(all.begin(), all.end(),
-                       [](Operation* op) { return is_any(op, {"fetch", "builtin.shadow_output"}); });
+                       [](Operation* op) { return is_any(op, {"fetch", "builtin.shadow_output", "cf.yield"}); });
   };
-  return !is_output(old) ||
-         !(is_output(replacement) || is_any(producer(replacement), {"data", "feed", "builtin.parameter"}));
+  if (!is_output(old)) return true;
+  const Operation* source = producer(replacement);
+  return source && source->GetParent() == producer(old)->GetParent() && !is_output(replacement) &&
+         !is_any(source, {"data", "feed", "builtin.parameter"});
 }
 
 // The value that `op` restores by undoing the op before it, or null.
@@ -37,13 +40,13 @@ inline Value restored_by(const Operation* op) {
 }
 
 inline void cancel_inverses(Editor& editor) {
-  std::map<std::pair<const void*, Ints>, Value> transposed;
+  std::map<std::tuple<const pir::Block*, const void*, Ints>, Value> transposed;
   for (Operation* op : editor.ops()) {
     if (!is_any(op, {"transpose", "cast"})) continue;
     const Value x = op->operand_source(0), y = op->result(0);
     Value equal = restored_by(op);
     if (!equal && kind(op) == "transpose" && !may_be_overwritten(x)) {
-      equal = transposed.try_emplace({x.impl(), permutation(op)}, y).first->second;
+      equal = transposed.try_emplace({op->GetParent(), x.impl(), permutation(op)}, y).first->second;
     }
     if (equal && equal != y && can_replace(y, equal)) y.ReplaceAllUsesWith(equal);
   }
@@ -91,7 +94,7 @@ inline void reshape_single_pixels(Editor& editor) {
     Ints target = shape_of(y);
     target[0] = 0;  // keeps the batch size
     editor.insert_before(op);
-    y.ReplaceAllUsesWith(editor.add("pd_op.reshape", {x, editor.int_array(target)}, {}, {y.type()})->result(0));
+    y.ReplaceAllUsesWith(editor.reshape(x, target, y.type()));
   }
   editor.erase_unused();
 }

@@ -19,8 +19,8 @@ def explain_model(model: Path, device: str = "cpu", dtype: str = "float32") -> s
 
     import paddle
 
-    from lightop._builder.adapter import AdapterBuild
     from lightop.paddle import enable
+    from lightop.paddle._backend.calls import ADAPTER
 
     config = paddle.inference.Config(str(program), str(parameters))
     config.disable_glog_info()
@@ -31,9 +31,28 @@ def explain_model(model: Path, device: str = "cpu", dtype: str = "float32") -> s
     enable(config)
     try:
         paddle.inference.create_predictor(config)
-    except Exception as error:  # Paddle raises half a dozen kinds for a damaged file
+    except Exception as error:  # Paddle raises half a dozen kinds
+        _check_files(program, parameters)
+        raise ValueError(
+            f"Paddle loads {program} on the CPU without lightop, so the files are sound. "
+            f"With lightop's passes on {device}, the predictor fails: {str(error).strip()}"
+        ) from error
+    return _describe(_latest_findings(ADAPTER))
+
+
+def _check_files(program: Path, parameters: Path) -> None:
+    """Loads them with no pass at all, so that only they can be at fault."""
+    import paddle
+
+    config = paddle.inference.Config(str(program), str(parameters))
+    config.disable_glog_info()
+    config.disable_onednn()
+    config.switch_ir_optim(False)
+    config.enable_custom_passes([], True)
+    try:
+        paddle.inference.create_predictor(config)
+    except Exception as error:
         raise ValueError(f"Paddle cannot load {program}: {str(error).strip()}") from error
-    return _describe(_latest_findings(AdapterBuild("paddle").path))
 
 
 def find_model_files(model: Path) -> tuple[Path, Path]:
@@ -53,9 +72,9 @@ def find_model_files(model: Path) -> tuple[Path, Path]:
     return program, parameters
 
 
-def _latest_findings(adapter: Path) -> dict[str, list[list[str]]]:
+def _latest_findings(adapter: ctypes.CDLL) -> dict[str, list[list[str]]]:
     """The lines of adapters/paddle/csrc/report.h, by their first field."""
-    report: Any = ctypes.CDLL(str(adapter)).lightop_paddle_report
+    report: Any = adapter.lightop_paddle_report
     report.restype = ctypes.c_char_p
     findings: dict[str, list[list[str]]] = {"convolution": [], "row": [], "transpose": []}
     for line in report().decode(errors="replace").splitlines():

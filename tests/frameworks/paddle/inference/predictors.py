@@ -1,6 +1,9 @@
 """Exports small Paddle models, and runs them in the predictor with lightop's passes."""
 
 import json
+import os
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -8,6 +11,7 @@ import numpy as np
 import paddle
 
 import lightop.paddle
+from tests import ROOT
 
 TOLERANCE = 1e-4  # of the output's scale
 
@@ -65,10 +69,28 @@ def predict(predictor, *inputs):
     return [predictor.get_output_handle(name).copy_to_cpu() for name in predictor.get_output_names()]
 
 
+def saved_ops(program_file):
+    """With those inside control flow."""
+
+    def within(owner):
+        for region in owner.get("regions", []):
+            for op in (op for block in region["blocks"] for op in block["ops"]):
+                yield op
+                yield from within(op)
+
+    return list(within(json.loads(Path(program_file).read_text())["program"]))
+
+
 def count_ops(program_file):
-    """By name, less any dialect. Parameters are "p"."""
-    (block,) = json.loads(Path(program_file).read_text())["program"]["regions"][0]["blocks"]
-    return Counter(op["#"].rpartition(".")[2].removeprefix("lightop_") for op in block["ops"])
+    """By name, less any dialect. Parameters are "p". lightop's arithmetic and transposes count as Paddle's."""
+
+    def name(op):
+        own = op["#"].rpartition(".")[2].removeprefix("lightop_")
+        if own == "arithmetic":
+            return next(attribute["AT"]["D"] for attribute in op["A"] if attribute["N"] == "operation")
+        return "transpose" if own == "permute" else own
+
+    return Counter(map(name, saved_ops(program_file)))
 
 
 def optimised(prefix, onednn=True, suffix=".json", switch=lightop.paddle.enable):
@@ -86,16 +108,24 @@ def assert_close(got, expected):
         np.testing.assert_allclose(actual, wanted, rtol=0, atol=TOLERANCE * np.abs(wanted).max())
 
 
+def run_python(*arguments, **environment):
+    path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
+    environment = os.environ | {"PYTHONPATH": path} | environment
+    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, env=environment, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
 def eagerly(net, *inputs):
     return [y.numpy() for y in paddle.utils.flatten(net(*map(paddle.to_tensor, inputs)))]
 
 
-def check(net, folder, declared, *calls, onednn=(True, False)):
-    """Holds the passes to dygraph, with oneDNN on and off, on inputs of each call's shapes. Returns the ops."""
+def check(net, folder, declared, *calls):
+    """Holds the passes to dygraph, with oneDNN on, then off, on inputs of each call's shapes. Returns the last ops."""
     inputs = [[random(*shape) for shape in shapes] for shapes in calls or [declared]]
     expected = [eagerly(net, *arrays) for arrays in inputs]
     prefix = export(net, folder / "model", *declared)
-    for is_on in onednn:
+    for is_on in (True, False):
         predictor, ops = optimised(prefix, is_on)
         for arrays, wanted in zip(inputs, expected, strict=True):
             assert_close(predict(predictor, *arrays), wanted)

@@ -25,9 +25,7 @@ pytestmark = pytest.mark.usefixtures("seeded_paddle_on_cpu")
 
 
 def computing_ops(ops):
-    return {
-        name: count for name, count in ops.items() if name not in ("p", "data", "fetch", "transpose", "nhwc_clear_flag")
-    }
+    return {name: count for name, count in ops.items() if name not in ("p", "data", "fetch", "transpose")}
 
 
 ACTIVATIONS = {
@@ -74,8 +72,7 @@ def test_activations_with_other_constants_are_left(tmp_path):
             F.softplus(net.conv(x), threshold=1),
         ]
 
-    # oneDNN's own softplus ignores the threshold.
-    ops = check(Net(body, conv=conv()), tmp_path, [IMAGE], onednn=[False])
+    ops = check(Net(body, conv=conv()), tmp_path, [IMAGE])
     assert (ops["conv2d_packed"], ops["hardsigmoid"], ops["clip"], ops["hardtanh"], ops["softplus"]) == (5, 1, 1, 1, 2)
 
 
@@ -163,7 +160,7 @@ def test_extents_are_followed_through_strides(tmp_path):
     strided = {"wide": conv(stride=2), "narrow": conv(size=1, stride=2), "unpadded": conv(size=2, stride=2, padding=0)}
     # At a height of 3 the last add broadcasts 1 row against 2.
     ops = check(Net(body, first=conv(), **strided), tmp_path, [ANY_IMAGE], [[2, 8, 6, 4]], [[1, 8, 3, 4]])
-    assert ops["add"] + ops["nhwc_combine"] == 1
+    assert ops["add"] == 1
 
 
 def test_an_intermediate_that_is_also_an_output(tmp_path):
@@ -172,6 +169,11 @@ def test_an_intermediate_that_is_also_an_output(tmp_path):
         return y, F.relu(net.norm(y))
 
     assert check(Net(body, conv=conv(), norm=batch_norm()), tmp_path, [IMAGE])["conv2d_packed"] == 1
+
+
+def test_outputs_that_become_equal_are_both_kept(tmp_path):
+    net = Net(lambda net, x: [F.silu(net.conv(x)), F.swish(net.conv(x))], conv=conv(bias_attr=False))
+    assert check(net, tmp_path, [IMAGE])["conv2d_packed"] == 2
 
 
 def test_batch_statistics_are_not_folded(tmp_path):
@@ -193,8 +195,7 @@ def test_an_input_changed_in_place_is_read_in_time(tmp_path):
         changed = paddle._C_ops.scale_(features, 3.0, 1.0, True)
         return F.relu(y + changed), net.second(features)
 
-    # Paddle's oneDNN passes move the convolution that is left past the change.
-    ops = check(Net(body, first=conv(), second=conv()), tmp_path, [IMAGE], onednn=[False])
+    ops = check(Net(body, first=conv(), second=conv()), tmp_path, [IMAGE])
     assert (ops["conv2d_packed"], ops["conv2d"]) == (1, 2)
 
 
@@ -216,17 +217,18 @@ def test_a_leaky_relu_after_a_convolution_that_is_left(tmp_path):
     assert check(Net(body, norm=batch_norm()), tmp_path, [IMAGE, [8, 8, 1, 1]])["conv2d"] == 2
 
 
-def test_control_flow_is_left(tmp_path):
+def test_control_flow_is_fused_too(tmp_path):
     def body(net, x):
         y = net.conv(x)
         return net.conv(paddle.static.nn.cond(x.mean() > -9, lambda: F.relu(net.conv(y)), lambda: y * 2))
 
-    assert check(Net(body, conv=conv()), tmp_path, [IMAGE])["conv2d_packed"] == 2
+    ops = check(Net(body, conv=conv()), tmp_path, [IMAGE])
+    assert (ops["conv2d_packed"], ops["relu"]) == (3, 0)
 
 
 def test_a_layer_norm_over_two_axes_is_left(tmp_path):
     net = Net(lambda net, x: net.norm(x), norm=nn.LayerNorm([3, 96]))
-    assert check(net, tmp_path, [[2, 3, 96]], onednn=[False])["layer_norm"] == 1  # oneDNN refuses it
+    assert check(net, tmp_path, [[2, 3, 96]])["layer_norm"] == 1
 
 
 def test_row_ops(tmp_path):
@@ -239,5 +241,5 @@ def test_row_ops(tmp_path):
     net.norm.bias.set_value(random(96))
     ops = check(net, tmp_path, [[None, 3, 96]], [[2, 3, 96]])
     swapped = {name: ops[name] for name in ("layernorm", "layer_norm", "bias_gelu", "gelu")}
-    assert swapped == {"layernorm": 2, "layer_norm": 0, "bias_gelu": 2, "gelu": 1}
+    assert swapped == {"layernorm": 2, "layer_norm": 0, "bias_gelu": 3, "gelu": 0}
     assert all(f"lightop_{op}" in (tmp_path / "_optimized.json").read_text() for op in ("softmax", "log_softmax"))

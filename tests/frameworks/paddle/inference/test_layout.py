@@ -47,6 +47,7 @@ CARRIED = {
     "squeeze-and-excite": squeeze_and_excite,
     "elementwise": lambda net, y: paddle.maximum(F.elu(y) * y, paddle.exp(-y.abs())) / (y * y + 1) + y,
     "constants": lambda net, y: F.mish(y) * net.per_channel - net.scalar,
+    "prelu": lambda net, y: F.prelu(F.prelu(y, net.scalar), net.per_channel.flatten()),
     "dropout": lambda net, y: F.dropout(y, training=False, mode="downscale_in_infer"),
     "concat": lambda net, y: paddle.concat(paddle.split(y, [3, -1], 1)[::-1], -3),
     "concat of rows": lambda net, y: paddle.concat([y, F.relu(y)], 2),
@@ -79,8 +80,7 @@ def test_a_reshape_that_is_no_shuffle(tmp_path):
     def body(net, x):
         return net.conv(net.conv(x).reshape([2, 2, 4, 7, 6]).transpose([0, 2, 1, 3, 4]).reshape([2, 8, 6, 7]))
 
-    # One of Paddle's oneDNN passes does take it for one.
-    assert check(Net(body, conv=conv()), tmp_path, [IMAGE], onednn=[False])["nhwc_gather"] == 0
+    assert check(Net(body, conv=conv()), tmp_path, [IMAGE])["nhwc_gather"] == 0
 
 
 def test_fan_out_into_two_convolutions_and_a_reshape(tmp_path):
@@ -92,8 +92,6 @@ def test_fan_out_into_two_convolutions_and_a_reshape(tmp_path):
 
 
 def test_a_reader_does_not_overwrite_what_fans_out(tmp_path):
-    """oneDNN has no sine, so Paddle would compute it in place."""
-
     def body(net, x):
         y = net.conv(x)
         z = F.prelu(y, net.slopes)
@@ -160,7 +158,7 @@ def test_taking_turns_with_a_stock_nhwc_predictor(tmp_path):
         assert_close(predict(ours, x), expected)
 
 
-def test_an_nhwc_model_with_ops_that_stay_with_onednn(tmp_path):
+def test_an_nhwc_model_with_ops_that_are_left(tmp_path):
     def body(net, x, weight):
         y = F.relu(net.conv(F.conv2d(x, weight, **NHWC)) * x)
         y = net.conv(F.pad(F.prelu(y, net.slopes, **NHWC), [1, 0, 2, 0], **NHWC))
@@ -170,7 +168,7 @@ def test_an_nhwc_model_with_ops_that_stay_with_onednn(tmp_path):
     assert check(net, tmp_path, [[2, 7, 6, 8], [8, 8, 1, 1]])["conv2d_packed"] == 3
 
 
-def test_an_nhwc_model_with_ops_that_onednn_lacks(tmp_path):
+def test_an_nhwc_model_with_ops_that_have_no_nhwc_form(tmp_path):
     def body(net, x):
         y = F.channel_shuffle(net.conv(x), 2, "NHWC")
         z = F.pixel_unshuffle(F.relu(F.pixel_shuffle(net.norm(y), 2, "NHWC")), 2, "NHWC")

@@ -1,10 +1,7 @@
 """The switch, on whole models and in each way that a predictor is made."""
 
-import os
 import runpy
 import shutil
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -29,6 +26,7 @@ from tests.frameworks.paddle.inference.predictors import (
     optimised,
     predict,
     random,
+    run_python,
 )
 
 BENCHMARK = runpy.run_path(str(ROOT / "benchmarks" / "paddle_models.py"))
@@ -38,14 +36,6 @@ create_predictor = paddle.inference.create_predictor
 
 
 pytestmark = pytest.mark.usefixtures("seeded_paddle_on_cpu")
-
-
-def run_python(*arguments, **environment):
-    path = os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
-    environment = os.environ | {"PYTHONPATH": path} | environment
-    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, env=environment, check=False)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result
 
 
 @pytest.mark.parametrize("name", BENCHMARK["MODELS"])
@@ -239,6 +229,31 @@ def test_explain_refuses_bad_input(tmp_path, monkeypatch, capsys, arguments, mes
     with pytest.raises(SystemExit):
         command_line(["explain", *arguments])
     assert message in capsys.readouterr().err
+
+
+def test_explain_does_not_blame_sound_files(small, monkeypatch, capsys):
+    monkeypatch.setattr("lightop.paddle._inference.PASSES", ("a_pass_that_fails",))
+    with pytest.raises(SystemExit):
+        command_line(["explain", str(small[0])])
+    message = capsys.readouterr().err
+    assert "the files are sound" in message
+    assert "a_pass_that_fails" in message
+    assert "cannot load" not in message
+
+
+@pytest.mark.parametrize("new_ir", [True, False])
+def test_a_first_predictor_that_other_code_configures_is_quiet(small, new_ir):
+    """As PaddleOCR does. Paddle goes through the custom ops once in a process."""
+    script = f"""
+import paddle, lightop.paddle
+config = paddle.inference.Config("{small[0]}.json", "{small[0]}.pdiparams")
+config.disable_onednn()
+config.enable_new_ir({new_ir})
+paddle.inference.create_predictor(config)
+"""
+    log = run_python("-c", script).stderr
+    assert "pir optimization completed" in log
+    assert "registered" not in log
 
 
 def test_the_example():

@@ -1,0 +1,16 @@
+// What the passes do. pipeline.cpp says when.
+#pragma once
+
+#include "editor.h"
+
+namespace lightop::passes {
+
+void copy_what_loops_start_from(Editor& editor);
+void copy_equal_outputs(Editor& editor);
+void fuse_convolutions(Editor& editor);
+void swap_row_ops(Editor& editor);
+void choose_layouts(Editor& editor);
+void call_onednn_on_plain_memory(Editor& editor);
+void let_results_follow_precision(Editor& editor);
+
+}  // namespace lightop::passes
