@@ -11,7 +11,7 @@ from lightop._fuse.swap import Swap, become, qualified_name
 from lightop.paddle._backend.calls import Tensor
 
 from . import parts
-from .attention import faster_attention
+from .attention import expanded, faster_attention, may_broadcast, with_one_batch
 from .payoff import pays
 from .steps import Steps, UnfusedSteps, dropped
 
@@ -24,9 +24,13 @@ class MultiHeadAttention(paddle.nn.MultiHeadAttention):
         key = query if key is None else key
         value = query if value is None else value
         # A cache is stored by head, and decoding has too few queries to fill the kernel's tiles.
-        attend = None if cache is not None or self.need_weights else faster_attention(self, query, key, value)
+        attend = (
+            None if cache is not None or self.need_weights else faster_attention(self, query, key, value, attn_mask)
+        )
         if attend is None:
             return paddle.nn.MultiHeadAttention.forward(self, query, key, value, attn_mask, cache)
+        if may_broadcast(query, key, value, attn_mask):
+            query, key, value = with_one_batch(query, key, value, attn_mask)
         by_head = [0, 0, self.num_heads, self.head_dim]
         q = self.q_proj(query).reshape(by_head)
         k = self.k_proj(key).reshape(by_head)
@@ -36,10 +40,15 @@ class MultiHeadAttention(paddle.nn.MultiHeadAttention):
 
 
 class _Sublayers(Steps):
-    def _attend(self, attention: Any, x: Tensor, memory: Tensor, mask: Tensor, cache: Any) -> tuple[Tensor, Any]:
+    def _attend(self, attention: Any, x: Tensor, residual: Tensor, memory: Tensor, mask: Tensor, cache: Any) -> Any:
+        """Returns the result, the residual and the cache. The fused sum that follows cannot broadcast the residual."""
         if cache is None:
-            return attention(x, memory, memory, mask), None
-        return attention(x, memory, memory, mask, cache)  # type: ignore[no-any-return]
+            y = attention(x, memory, memory, mask)
+        else:
+            y, cache = attention(x, memory, memory, mask, cache)
+        if may_broadcast(x, memory, memory, mask):
+            residual = expanded(residual, paddle.shape(y)[0])
+        return y, residual, cache
 
     def _steps_for(self, x: Tensor) -> Any:
         return self if pays("dropout", self, x) else UnfusedSteps  # the first of its fusions to pay
@@ -63,8 +72,9 @@ class TransformerEncoderLayer(_Sublayers, paddle.nn.TransformerEncoderLayer):
     def forward(self, src: Tensor, src_mask: Tensor = None, cache: Any = None) -> Any:
         steps = self._steps_for(src)
         x = self.norm1(src) if self.normalize_before else src
-        y, new_cache = self._attend(self.self_attn, x, x, _convert_attention_mask(src_mask, src.dtype), cache)
-        x, residual = self._join(steps, y, src, self.dropout1, self.norm1, self.norm2)
+        src_mask = _convert_attention_mask(src_mask, src.dtype)
+        y, residual, new_cache = self._attend(self.self_attn, x, src, x, src_mask, cache)
+        x, residual = self._join(steps, y, residual, self.dropout1, self.norm1, self.norm2)
         x = self._feed_forward(steps, x, residual, self.dropout2, self.norm2)
         return x if cache is None else (x, new_cache)
 
@@ -77,10 +87,11 @@ class TransformerDecoderLayer(_Sublayers, paddle.nn.TransformerDecoderLayer):
         steps = self._steps_for(tgt)
         caches = (None, None) if cache is None else cache
         x = self.norm1(tgt) if self.normalize_before else tgt
-        y, incremental = self._attend(self.self_attn, x, x, _convert_attention_mask(tgt_mask, tgt.dtype), caches[0])
-        x, residual = self._join(steps, y, tgt, self.dropout1, self.norm1, self.norm2)
+        tgt_mask = _convert_attention_mask(tgt_mask, tgt.dtype)
+        y, residual, incremental = self._attend(self.self_attn, x, tgt, x, tgt_mask, caches[0])
+        x, residual = self._join(steps, y, residual, self.dropout1, self.norm1, self.norm2)
         memory_mask = _convert_attention_mask(memory_mask, memory.dtype)
-        y, static = self._attend(self.cross_attn, x, memory, memory_mask, caches[1])
+        y, residual, static = self._attend(self.cross_attn, x, residual, memory, memory_mask, caches[1])
         x, residual = self._join(steps, y, residual, self.dropout2, self.norm2, self.norm3)
         x = self._feed_forward(steps, x, residual, self.dropout3, self.norm3)
         return x if cache is None else (x, (incremental, static))

@@ -1,5 +1,6 @@
 """optimize on Paddle's transformer layers and ResNets, in every mode, and under DataParallel."""
 
+import copy
 import gc
 import os
 import socket
@@ -86,6 +87,39 @@ def test_attention_that_returns_weights_or_broadcasts_the_batch():
     assert_close(model(query, memory, memory), stock(query, memory, memory))
     stock.need_weights = model.need_weights = True
     assert_close(model(query)[1], stock(query)[1])
+
+
+@pytest.mark.usefixtures("any_size")
+@pytest.mark.parametrize("kind", ["attention", "decoder layer"])
+def test_a_program_that_does_not_know_the_batch_broadcasts_it(kind):
+    class Caller(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            is_layer = kind == "decoder layer"
+            self.part = nn.TransformerDecoderLayer(16, 2, 32, 0.0) if is_layer else nn.MultiHeadAttention(16, 2)
+            self.third = None if is_layer else "memory"
+
+        def forward(self, query, memory, mask):
+            return self.part(query, memory, None if self.third is None else memory, mask)
+
+    stock, model = twins(ops, paddle, Caller)
+    specs = [paddle.static.InputSpec(shape) for shape in ([None, None, 16], [None, None, 16], [None, 1, 1, None])]
+    program = paddle.jit.to_static(copy.deepcopy(model), specs, full_graph=True)
+    names = [op.name() for op in program.forward.concrete_program.main_program.global_block().ops]
+    assert "custom_op.lightop_attention_bshd" in names
+    assert ("custom_op.lightop_ln_add_dropout" in names) == (kind == "decoder layer")
+    for batches in [(1, 3, 1), (3, 1, 3), (1, 1, 3), (3, 3, 3)]:
+        shapes = [(batch, *rest) for batch, rest in zip(batches, [(5, 16), (7, 16), (1, 1, 7)], strict=True)]
+        results = []
+        for layer in (stock, model, program):
+            inputs = [random_tensor(paddle, shape, seed) for seed, shape in enumerate(shapes)]
+            inputs[0].stop_gradient = inputs[1].stop_gradient = False
+            y = layer(*inputs)
+            (y * random_tensor(paddle, tuple(y.shape), 5)).sum().backward()
+            results.append([y, inputs[0].grad, inputs[1].grad])
+        for want, *others in zip(*results, strict=True):
+            for got in others:
+                assert_close(got, want)
 
 
 @pytest.mark.usefixtures("any_size")
