@@ -15,24 +15,39 @@ from .views import viewable, with_viewable_gradient
 
 Layer = flow.nn.Module
 Linear = flow.nn.Linear
+functional = flow.nn.functional
 
 
-class LayerNormBase(flow.nn.LayerNorm):
+class _Placed(flow.nn.Module):
+    """Gives `device` and `dtype` to the stock layers that lack them."""
+
+    def __init__(self, *arguments: Any, device: Any = None, dtype: Any = None, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        for target in (device, dtype):
+            if target is not None:
+                self.to(target)
+
+
+class LayerNormBase(_Placed, flow.nn.LayerNorm):
     def eps_for(self, x: Tensor) -> float:
         return float(self.eps)
 
 
 class RMSNormBase(flow.nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        """The stock code. A layer that `optimize` met as an RMSLayerNorm runs that one's, which takes more dtypes."""
+        return (flow.nn.RMSLayerNorm if hasattr(self, "variance_epsilon") else flow.nn.RMSNorm).forward(self, x)
+
     def eps_for(self, x: Tensor) -> float:
         return float(self.eps)
 
 
-class GroupNormBase(flow.nn.GroupNorm):
+class GroupNormBase(_Placed, flow.nn.GroupNorm):
     def norm_arguments(self) -> dict[str, Any]:
         return {"num_groups": self.num_groups, "eps": self.eps}
 
 
-class _BatchNormBase(flow.nn.Module):
+class _BatchNormBase(_Placed):
     def begin_step(self, x: Tensor) -> dict[str, Any]:
         """Counts the batch as the stock layer does, and returns the arguments that go with it."""
         self._check_input_dim(x)
@@ -72,6 +87,13 @@ class Conv2dBase(flow.nn.Conv2d):
 
 class QuantizedBase(GuardedBuffers, flow.nn.Module):
     pass
+
+
+class QuantizedLinearBase(QuantizedBase):
+    _TAKES_NESTED = False
+
+    def _take_dtype_of(self, linear: Any) -> None:
+        pass
 
 
 def linear_weight(linear: Any) -> Tensor:

@@ -4,16 +4,18 @@ LayerNormBase keeps no state beyond the stock layer's, so that `optimize` can tu
 """
 
 import math
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import paddle
 
 from .calls import Tensor
+from .quantized_layers import QuantizedBase as QuantizedBase
+from .quantized_layers import QuantizedLinearBase as QuantizedLinearBase
 
 Layer = paddle.nn.Layer
 Linear = paddle.nn.Linear
+functional = paddle.nn.functional
 
 
 class LayerNormBase(paddle.nn.LayerNorm):
@@ -104,20 +106,6 @@ class Conv2dBase(paddle.nn.Conv2D):
             "groups": self._groups,
             "data_format": self._data_format,
         }
-
-
-class QuantizedBase(paddle.nn.Layer):
-    """Its buffers keep their dtypes, and `_check_loaded` sees each new value of `format`."""
-
-    def _apply(self, convert: Callable[..., Any], device: Any, dtype: Any, *arguments: Any, **options: Any) -> None:
-        super()._apply(convert, device, None, *arguments, **options)
-
-    def _state_dict_impl(self, *arguments: Any, **options: Any) -> Any:
-        # A model that loads a state lists its layers' tensors and sets each, and gives the layers no other say.
-        # A header that passes equals the one held, so there is nothing to set. Paddle checks the others' dtypes.
-        layer = weakref.proxy(self)
-        self._buffers["format"].set_value = lambda loaded: layer._check_loaded("format", loaded)
-        return super()._state_dict_impl(*arguments, **options)
 
 
 def linear_weight(linear: Any) -> Tensor:

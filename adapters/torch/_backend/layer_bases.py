@@ -3,7 +3,7 @@
 The bases keep no state beyond the stock layers', so that `optimize` can turn a stock layer into one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,8 +11,11 @@ from torch import Tensor
 
 from lightop._ops.quant_gemm.guarded_buffers import GuardedBuffers
 
+from .quantized_weight import QuantizedWeight
+
 Layer = torch.nn.Module
 Linear = torch.nn.Linear
+functional = torch.nn.functional
 
 
 class LayerNormBase(torch.nn.LayerNorm):
@@ -74,6 +77,40 @@ class Conv2dBase(torch.nn.Conv2d):
 
 class QuantizedBase(GuardedBuffers, torch.nn.Module):
     pass
+
+
+class QuantizedLinearBase(QuantizedBase):
+    """Stock code reads a linear layer's `weight`, so here that is the float matrix, and the buffer is `codes`."""
+
+    _CODES = "codes"
+    _TAKES_NESTED = True
+    codes: Tensor
+    scale: Tensor
+    bias: Tensor | None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._weight_dtype = torch.get_default_dtype()
+
+    @property
+    def weight(self) -> QuantizedWeight:
+        return QuantizedWeight(self.codes, self.scale, self.bias, self._weight_dtype)
+
+    def _take_dtype_of(self, linear: Linear) -> None:
+        self._weight_dtype = linear.weight.dtype
+
+    def _on_each_part(self, x: Tensor) -> Tensor:
+        """nn.TransformerEncoder nests a padded batch if its first layer is a float one."""
+        return torch.nested.as_nested_tensor([self.forward(part) for part in x.unbind()], layout=x.layout)
+
+    def _apply(self, fn: Callable[[Any], Any], *arguments: Any, **options: Any) -> Any:
+        self._weight_dtype = fn(self.codes.new_empty(0, dtype=self._weight_dtype)).dtype
+        return super()._apply(fn, *arguments, **options)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """0.1.0 called the buffer `weight`, and kept no dtype."""
+        buffers = {self._CODES if name == "weight" else name: each for name, each in state["_buffers"].items()}
+        super().__setstate__({"_weight_dtype": torch.float32, **state, "_buffers": buffers})
 
 
 def linear_weight(linear: Linear) -> Tensor:

@@ -9,6 +9,8 @@ from torch.compiler import is_compiling
 
 from lightop._core.backend import Array
 
+from .quantized_weight import QuantizedWeight
+
 
 def zeros(shape: Sequence[int], dtype: str) -> Tensor:
     return torch.zeros(shape, dtype=getattr(torch, dtype))
@@ -48,8 +50,9 @@ def moved(tensor: Tensor, device: Any) -> Tensor:
     return tensor.to(device)
 
 
-def transpose_to_spare_a_copy(matrix: Tensor) -> Tensor | None:
-    return None  # an op's inputs keep their strides
+def transpose_to_spare_a_copy(matrix: Tensor | QuantizedWeight) -> Tensor | None:
+    """The codes of a layer's `weight.T`. Of a tensor there is no need, since an op's inputs keep their strides."""
+    return matrix.codes if isinstance(matrix, QuantizedWeight) and matrix.is_transposed else None
 
 
 def as_rows(x: Tensor) -> Tensor:

@@ -50,7 +50,14 @@ class Conv2dBase(Layer):
 
 
 class QuantizedBase(Layer):
-    """Its buffers keep their dtypes through casts, and `_check_loaded` sees each value that is loaded into one."""
+    """Its buffers keep their dtypes through casts, and `_loaded` sees each value that is loaded into one.
+
+    Its state has `weight` in a shape that makes the framework refuse to load it into a float layer.
+    """
+
+
+class QuantizedLinearBase(QuantizedBase):
+    """`_take_dtype_of(linear)` tells it which float layer it stands for."""
 
 
 def bind(written: type, backend: Backend, module: str) -> type:

@@ -147,6 +147,40 @@ def test_a_released_state_still_loads(eager_framework):
     assert_near(run(eager_framework, layers, [on_device(eager_framework, array) for array in inputs]), y)
 
 
+@pytest.mark.filterwarnings("ignore:Skip loading")
+@pytest.mark.parametrize(("ins", "outs"), [(4, 4), (4, 6), (4, 1), (1, 4), (1, 1)])
+def test_a_float_layer_refuses_the_codes(eager_framework, ins, outs):
+    linear = eager_framework.library.nn.Linear(ins, outs)
+    quantised, before = eager_framework.api.nn.W8A8Linear.from_float(linear), arrays_of(linear)["weight"]
+    state = quantised.state_dict()
+    with pytest.raises((RuntimeError, AssertionError), match=r"size mismatch for weight|dtype not match"):
+        linear.set_state_dict(state) if eager_framework.framework == "paddle" else linear.load_state_dict(state, False)
+    np.testing.assert_array_equal(arrays_of(linear)["weight"], before)
+    empty = load(eager_framework, eager_framework.api.nn.W8A8Linear(ins, outs), arrays_of(quantised))
+    np.testing.assert_array_equal(arrays_of(empty)["weight"], arrays_of(quantised)["weight"])
+
+
+def test_float_experts_refuse_the_codes(eager_framework):
+    nn, is_paddle = eager_framework.library.nn, eager_framework.framework == "paddle"
+    experts, zeros = nn.Layer() if is_paddle else nn.Module(), eager_framework.library.zeros([2, 16, 128])
+    experts.register_buffer("weight", zeros)
+    state = eager_framework.api.nn.MoEGemm(Experts.random((2, 16, 128), 8).packed(eager_framework)).state_dict()
+    with pytest.raises((RuntimeError, AssertionError), match=r"size mismatch for weight|dtype not match"):
+        experts.set_state_dict(state) if is_paddle else experts.load_state_dict(state, False)
+
+
+@pytest.mark.filterwarnings("ignore:Skip loading")
+@pytest.mark.parametrize("shape", [(6, 4), (1, 24), (4, 6)], ids=["released", "flat", "paddle's"])
+def test_the_weight_loads_as_any_framework_saves_it(eager_framework, shape):
+    layer, codes = eager_framework.api.nn.W8A8Linear(4, 6), np.arange(24, dtype=np.int8)
+    state = arrays_of(layer) | {"weight": codes.reshape(shape), "scale": np.ones(6, np.float32)}
+    y = load(eager_framework, layer, state)(on_device(eager_framework, np.eye(4, dtype=np.float32)).to("cpu"))
+    np.testing.assert_allclose(y.numpy().T, codes.reshape(6, 4), rtol=1e-6)
+    for wrong in (state | {"weight": codes.reshape(3, 8)}, {"weight": codes.reshape(4, 6)}):
+        with pytest.raises(ValueError, match=r"the state's weight must have shape \[6, 4\]"):
+            load(eager_framework, layer, wrong)
+
+
 def test_copies_and_casts_change_nothing(eager_framework):
     layers = model(eager_framework)
     state, y, pickled = arrays_of(layers), run(eager_framework, layers), pickle.dumps(layers)
@@ -198,8 +232,7 @@ def test_a_later_pickle_is_refused(eager_framework):
 def test_a_state_that_was_cast_is_refused(eager_framework):
     state = arrays_of(model(eager_framework))
     state["0.scale"] = state["0.scale"].astype(np.float16)
-    # Paddle refuses it itself.
-    with pytest.raises((TypeError, AssertionError), match=r"scale must be float32, got float16|dtype not match"):
+    with pytest.raises(TypeError, match="scale must be float32, got float16"):
         load(eager_framework, model(eager_framework, empty=True), state)
 
 

@@ -1,14 +1,17 @@
 """The base of the quantised layers on PyTorch and OneFlow, whose modules cast and load alike."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
+
+from .stored_form import flat_shape
 
 
 class GuardedBuffers:
-    """Comes before the framework's module. Buffers keep their dtypes, and `_check_loaded` sees each new value."""
+    """Comes before the framework's module. Buffers keep their dtypes, and `_loaded` sees each new value."""
 
     _buffers: Any
-    _check_loaded: Callable[..., None]
+    _loaded: Callable[..., Any]
+    _CODES = "weight"  # the buffer that is the state's `weight`
 
     def _apply(self, fn: Callable[[Any], Any], *arguments: Any, **options: Any) -> Any:
         def keeping_dtype(buffer: Any) -> Any:
@@ -19,8 +22,20 @@ class GuardedBuffers:
 
         return super()._apply(keeping_dtype, *arguments, **options)  # type: ignore[misc]
 
-    def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *arguments: Any) -> None:
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)  # type: ignore[misc]
+        # A float layer would convert int8 values of its own shape without a word. Tracers ask for the variables.
+        codes = state.pop(prefix + self._CODES)
+        state[prefix + "weight"] = codes if keep_vars else codes.reshape(flat_shape(codes.shape))
+
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *others: Any
+    ) -> None:
+        """`state` is the framework's copy."""
         for name, buffer in self._buffers.items():
-            if buffer is not None and prefix + name in state:
-                self._check_loaded(name, state[prefix + name])
-        super()._load_from_state_dict(state, prefix, *arguments)  # type: ignore[misc]
+            key = prefix + ("weight" if name == self._CODES else name)
+            if buffer is not None and key in state:
+                state[prefix + name] = self._loaded(name, state.pop(key), prefix + "format" in state)
+        super()._load_from_state_dict(state, prefix, metadata, strict, missing, *others)  # type: ignore[misc]
+        if prefix + self._CODES in missing:
+            missing[missing.index(prefix + self._CODES)] = prefix + "weight"

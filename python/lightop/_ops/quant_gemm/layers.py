@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 from lightop._core.abi import dtype_name
 from lightop._core.arguments import positive_integer, type_error
 from lightop._core.backend import Tensor
-from lightop._core.layers import Layer, QuantizedBase
+from lightop._core.layers import Layer, QuantizedBase, QuantizedLinearBase
 
 from . import dense
 from . import experts as ops
@@ -15,7 +15,7 @@ from .expert_weights import ExpertWeights
 from .experts import require_experts
 from .form import Form
 from .packed_format import PACK_VERSION
-from .stored_form import header, require_form, require_version
+from .stored_form import header, require_form, require_version, stored_shapes
 
 __all__ = ["FusedExperts", "MoEGemm", "W8A8Linear"]
 
@@ -31,14 +31,22 @@ class _Stored(QuantizedBase):
         self._numbers = tuple(form)
         self.register_buffer("format", self._backend.tensors.from_numpy(header(form), buffers["weight"]))
         for name, buffer in buffers.items():
-            self.register_buffer(name, buffer)
+            self.register_buffer(self._CODES if name == "weight" else name, buffer)
 
-    def _check_loaded(self, name: str, loaded: Any) -> None:
-        layer = type(self).__name__
-        if (given := dtype_name(loaded.dtype)) != (own := dtype_name(self._buffers[name].dtype)):
-            raise TypeError(f"lightop.{layer}: the state's {name} must be {own}, got {given}")
+    def _loaded(self, name: str, loaded: Any, has_header: bool) -> Any:
+        """Checks a state's value for a buffer, and returns it in that buffer's shape."""
+        layer, buffer = type(self).__name__, self._buffers[name]
+        key = "weight" if name == self._CODES else name
+        if (given := dtype_name(loaded.dtype)) != (own := dtype_name(buffer.dtype)):
+            raise TypeError(f"lightop.{layer}: the state's {key} must be {own}, got {given}")
         if name == "format":
             require_form(layer, self._FORM(*self._numbers), loaded)
+        shape, given_shape = list(buffer.shape), list(loaded.shape)
+        if given_shape == shape:
+            return loaded
+        if key != "weight" or not has_header or given_shape not in stored_shapes(shape):
+            raise ValueError(f"lightop.{layer}: the state's {key} must have shape {shape}, got {given_shape}")
+        return loaded.reshape(shape)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         require_version(type(self).__name__, state["_numbers"][0], self._VERSION)
@@ -52,14 +60,13 @@ class _LinearForm(NamedTuple):
     has_bias: int
 
 
-class W8A8Linear(_Stored):
+class W8A8Linear(_Stored, QuantizedLinearBase):
     """A linear layer with int8 weights, scaled per output channel. It quantises its input per token.
 
     The constructor makes one of zeros, to load a state into. `from_float` makes one from a trained layer.
     """
 
     _FORM, _VERSION = _LinearForm, 1
-    weight: Any
     scale: Any
     bias: Any
 
@@ -81,6 +88,7 @@ class W8A8Linear(_Stored):
         bias = None if linear.bias is None else cls._backend.cast(linear.bias.detach().clone(), cls._backend.FLOAT32)
         layer = cls(weight.shape[1], weight.shape[0], bias is not None)
         layer._hold_weights(weight, scale.flatten(), bias)
+        layer._take_dtype_of(linear)
         return layer
 
     def _hold_weights(self, weight: Tensor, scale: Tensor, bias: Tensor | None) -> None:
@@ -91,13 +99,17 @@ class W8A8Linear(_Stored):
         backend = self._backend
         if not backend.is_tensor(x):
             raise type_error(type(self).__name__, "x", "a tensor", x)
+        if self._TAKES_NESTED and x.is_nested:
+            return self._on_each_part(x)
         if x.ndim == 0 or x.shape[-1] not in (self.in_features, -1):  # -1 is Paddle's unknown extent
             raise ValueError(
                 f"lightop.{type(self).__name__}: x must have shape [..., {self.in_features}], got {list(x.shape)}"
             )
         rows, scale = backend.call("quantize_per_token", x if x.ndim == 2 else backend.tensors.as_rows(x))
         dtype = backend.autocast_operand_dtype("matmul", x) or x.dtype
-        y: Tensor = backend.call("linear_w8a8", rows, self.weight, scale, self.scale, self.bias, dtype)[0]
+        y: Tensor = backend.call("linear_w8a8", rows, getattr(self, self._CODES), scale, self.scale, self.bias, dtype)[
+            0
+        ]
         return y if x.ndim == 2 else backend.tensors.reshaped_like(y, x)
 
     def extra_repr(self) -> str:

@@ -3,6 +3,7 @@
 In every version it is 16 int32 values, of which the first is the version. Paddle would skip one of another length.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,20 @@ def header(form: Sequence[int]) -> Array:
     import numpy as np  # the build imports this file, and does without NumPy
 
     return np.array([*form, *[0] * (_LENGTH - len(form))], np.int32)
+
+
+def flat_shape(shape: Sequence[int]) -> list[int]:
+    """For storing int8 codes, so that no float layer of this shape takes them for its weights.
+
+    It keeps the rank where it can, because Paddle skips a tensor of another.
+    """
+    ones, size = [1] * (len(shape) - 1), math.prod(shape)
+    return next(flat for flat in ([*ones, size], [size, *ones], [*ones, 1, size]) if flat != list(shape))
+
+
+def stored_shapes(shape: Sequence[int]) -> list[list[int]]:
+    """Those that a state may give the same bytes. Paddle's linear layers have the reversed one."""
+    return [list(shape), flat_shape(shape), list(reversed(shape))]
 
 
 def require_version(caller: str, version: int, own: int) -> None:
