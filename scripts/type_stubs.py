@@ -3,14 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-from lightop._ops import FUNCTIONS, LAYERS
+from lightop._ops import FUNCTIONS, LAYERS, MODULES
 
 FOLDER = Path(__file__).parents[1] / "python" / "lightop" / "_ops"
 HEAD = "# Written by `make generate`.\n"
 
 
 def stub(public: dict[str, Any]) -> str:
-    imports = (f"from {value.__module__} import {name} as {name}\n" for name, value in public.items())
+    homes = {name: module.__name__ for module in MODULES for name in getattr(module, "__all__", ())}
+    imports = (f"from {homes[name]} import {name} as {name}\n" for name in public)
     return HEAD + "".join(sorted(imports))
 
 

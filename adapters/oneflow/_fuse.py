@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import oneflow as flow
 
 from lightop._fuse.blocks.classes import proven_swap
-from lightop._fuse.swap import Swap, become, qualified_name, stand_in, swap_again, swap_layers
+from lightop._fuse.swap import Swap, qualified_name, stand_in, swap_again, swap_layers
 
 from . import nn
 from ._rules import Steps
@@ -22,17 +22,18 @@ def _from_rms_layer_norm(layer: Any) -> None:
         layer.variance_epsilon,
         True,
     )
-    become(nn.RMSNorm)(layer)
+    _RMS_NORM.apply(layer)
 
 
 def _lacks_kernels(layer: Any, x: Any) -> bool:
     return not has_kernels(x)
 
 
+_RMS_NORM = stand_in(nn.RMSNorm, _lacks_kernels)
 _SWAPS = {
     qualified_name(flow.nn.LayerNorm): stand_in(nn.LayerNorm, _lacks_kernels),
-    qualified_name(flow.nn.GroupNorm): Swap(become(nn.GroupNorm)),
-    qualified_name(flow.nn.RMSNorm): Swap(become(nn.RMSNorm)),
+    qualified_name(flow.nn.GroupNorm): stand_in(nn.GroupNorm, _lacks_kernels),
+    qualified_name(flow.nn.RMSNorm): _RMS_NORM,
     qualified_name(flow.nn.RMSLayerNorm): Swap(_from_rms_layer_norm),
 }
 

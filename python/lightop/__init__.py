@@ -26,6 +26,7 @@ def rebuild_layer(stock_class: type, form: str = "") -> Any:
 def __getattr__(name: str) -> Any:
     if name == "teller":
         return importlib.import_module("lightop.teller")
-    if not name.startswith("_") and name in importlib.import_module("lightop._ops").LAYERS:
-        return getattr(importlib.import_module("lightop.torch.nn"), name)
+    if not name.startswith("_") and (written := importlib.import_module("lightop._ops").LAYERS.get(name)):
+        is_every_frameworks = written.__module__ == __name__  # an enum
+        return written if is_every_frameworks else getattr(importlib.import_module("lightop.torch.nn"), name)
     raise AttributeError(f"module 'lightop' has no attribute {name!r}")

@@ -6,16 +6,20 @@ from tests.ops import SPECS
 
 ROW_NORM_LAYERS = {
     "LayerNorm": "layernorm",
+    "AddLn": "ln_add_dropout",
     "LnDropout": "ln_dropout",
     "LnAddDropout": "ln_add_dropout",
     "LnAddDropoutBias": "ln_add_dropout_bias",
     "LnDropPath": "ln_droppath",
     "RMSNorm": "rmsnorm",
+    "RMSNormAdd": "rn_add_dropout",
     "RMSNormDropout": "rn_dropout",
     "RMSNormAddDropout": "rn_add_dropout",
     "RMSNormAddDropoutBias": "rn_add_dropout_bias",
 }
 LOSS_LAYERS = {"CTCLoss": "loss_ctc", "RNNTLoss": "loss_rnnt"}
+# tests/ops/test_original_lightop.py has these.
+ORIGINAL_NAMES = ("RMSNormTorch", "ReluDropout", "AttnMaskType", "fuseactmode")
 QUANTISED_LAYERS = ("W8A8Linear", "MoEGemm", "FusedExperts")
 QUANTISED_FUNCTIONS = (
     *("quantize_per_token", "gemm_w8a8", "moe_gemm_w8a8", "moe_gemm_w4a8", "moe_gemm_w4a16"),

@@ -10,7 +10,7 @@ import pytest
 
 import lightop
 from tests.ops import SPECS
-from tests.ops.layers import LAYERS, LOSS_LAYERS, QUANTISED_FUNCTIONS, QUANTISED_LAYERS, ROW_NORM_LAYERS
+from tests.ops.layers import LAYERS, LOSS_LAYERS, ORIGINAL_NAMES, QUANTISED_FUNCTIONS, QUANTISED_LAYERS, ROW_NORM_LAYERS
 from tests.oracle.arrays import Array
 from tests.oracle.comparison import assert_matches, expected
 
@@ -23,7 +23,7 @@ def test_every_op_has_a_function_and_a_layer(eager_framework):
     functions |= {"permute", "einsum", "attention", "fused_self_attention"}
     assert set(eager_framework.api.functional.__all__) == functions
     assert set(SPECS) == wrapped
-    layers = {*ROW_NORM_LAYERS, *LAYERS, *LOSS_LAYERS, "Conv2dBiasAct", *QUANTISED_LAYERS}
+    layers = {*ROW_NORM_LAYERS, *LAYERS, *LOSS_LAYERS, "Conv2dBiasAct", *QUANTISED_LAYERS, *ORIGINAL_NAMES}
     assert set(eager_framework.api.nn.__all__) == layers == set(lightop._ops.LAYERS)
 
 

@@ -18,7 +18,7 @@ def _does_not_pay(layer: paddle.nn.Layer, x: Tensor) -> bool:
 
 @paddle.jit.marker.unified
 class GroupNorm(nn.GroupNorm):
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
         fuses = pays("group_norm", self, input) and has_kernels(input)
         return (nn.GroupNorm if fuses else paddle.nn.GroupNorm).forward(self, input)
 

@@ -22,5 +22,5 @@ SWAPS[qualified_name(torch.nn.RMSNorm)] = stand_in(nn.RMSNorm, _lacks_kernels)
 
 @replaces
 class GroupNorm(nn.GroupNorm, torch.nn.GroupNorm):
-    def forward(self, input: Any) -> Any:
+    def forward(self, input: Any) -> Any:  # type: ignore[override]
         return (nn.GroupNorm if has_kernels(input) else torch.nn.GroupNorm).forward(self, input)

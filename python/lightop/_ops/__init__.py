@@ -7,6 +7,7 @@ top.
 
 import importlib
 import pkgutil
+from enum import Enum
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -43,7 +44,7 @@ _PUBLIC = {
 LAYERS = {
     name: value
     for name, value in _PUBLIC.items()
-    if value.__module__.endswith(".layers") or (isinstance(value, type) and issubclass(value, Layer))
+    if value.__module__.endswith(".layers") or (isinstance(value, type) and issubclass(value, Layer | Enum))
 }
 FUNCTIONS = {name: value for name, value in _PUBLIC.items() if name not in LAYERS}
 FORMULAS: dict[str, Formula] = {each.name: each for module in MODULES for each in getattr(module, "FORMULAS", ())}

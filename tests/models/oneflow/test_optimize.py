@@ -24,6 +24,24 @@ def residual_blocks():
     return nn.Sequential(BasicBlock(4, 4), Bottleneck(4, 2, downsample=shortcut))
 
 
+@pytest.mark.filterwarnings("ignore:nn.RMSLayerNorm has been deprecated")
+@pytest.mark.parametrize("make", [lambda: nn.GroupNorm(2, 4), lambda: nn.LayerNorm(4), lambda: nn.RMSLayerNorm(4)])
+def test_norms_that_are_cast_to_float64_run_the_stock_code(make):
+    class Graph(nn.Graph):
+        def __init__(self, model):
+            super().__init__()
+            self.model = model
+
+        def build(self, x):
+            return self.model(x)
+
+    stock, model = (each.double() for each in twins(ops, flow, lambda: nn.Sequential(make(), nn.SiLU())))
+    assert type(model[0]).__module__ == "lightop.oneflow.nn"
+    x = random_tensor(flow, (2, 4, 3, 4)).double()
+    for form in (model, through_pickle(model), Graph(model)):
+        assert flow.allclose(form(x), stock(x), rtol=0, atol=1e-12)
+
+
 @pytest.mark.parametrize("traced", [False, True])
 @pytest.mark.parametrize(
     ("make", "shape", "result", "wanted"),

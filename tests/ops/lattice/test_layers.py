@@ -13,11 +13,11 @@ from tests.ops.layers import LOSS_LAYERS
     ("layer_name", "arguments", "options"),
     [
         ("CTCLoss", (), {"blank": 0}),
-        ("CTCLoss", (3, 0, "sum", False, True), {"blank": 3, "reduction": "sum", "time_major": False}),
+        ("CTCLoss", (3, 0, "sum", False), {"blank": 3, "reduction": "sum", "time_major": False}),
         ("RNNTLoss", (), {"blank": 0}),
         (
             "RNNTLoss",
-            (-1, 0.125, "none", 0.5),
+            (-1, 0.125, "none"),
             {"blank": -1, "clamp": 0.125, "reduction": "none", "fastemit_lambda": 0.5},
         ),
     ],
@@ -28,7 +28,8 @@ def test_a_layer_is_its_function(eager_framework, layer_name, arguments, options
     if "time_major" in options:
         batch, options = batch.batch_major(), options | {"zero_infinity": True}
         batch.logit_lengths[0] = 1  # too few for its target
-    layer = copy.deepcopy(getattr(eager_framework.api.nn, layer_name)(*arguments))
+    keywords = {name: options[name] for name in ("zero_infinity", "fastemit_lambda") if name in options}
+    layer = copy.deepcopy(getattr(eager_framework.api.nn, layer_name)(*arguments, **keywords))
     tensors = batch.on(eager_framework)
     want = loss_and_gradient(eager_framework, getattr(eager_framework.api, name), *tensors, **options)
     assert_same(loss_and_gradient(eager_framework, layer, *tensors), want)

@@ -1,12 +1,17 @@
-"""The channel norms as layers. Each is a subclass of the framework's own norm, and takes its options too."""
+"""The channel norms as layers. Each is a subclass of the framework's own norm, and takes its options too.
+
+`input` in `forward` is the name that the stock layers and the original Lightop give `x`.
+"""
 
 from __future__ import annotations
 
+from enum import Enum
 from typing import Any
 
 from lightop._core.backend import Tensor
 from lightop._core.layers import BatchNorm1dBase, BatchNorm2dBase, BatchNorm3dBase, GroupNormBase
 from lightop._ops.activation import activation_arguments
+from lightop._ops.positions import refuse_device_as_flag
 
 from . import ops
 
@@ -18,17 +23,38 @@ __all__ = [
     "FuseBatchNormRelu3d",
     "GNSilu",
     "GroupNorm",
+    "fuseactmode",
 ]
 
 
-class GroupNorm(GroupNormBase):
+class fuseactmode(Enum):
+    """The original Lightop's names for a batch norm's `actmode`."""
+
+    __module__ = "lightop"  # for pickles
+
+    relu = 1
+    silu = 2
+
+
+class _GroupNorm(GroupNormBase):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        refuse_device_as_flag(self, arguments, 3, "affine")
+        super().__init__(*arguments, **options)
+
+
+class GroupNorm(_GroupNorm):
     """The framework's group norm, on lightop's kernels."""
 
-    def forward(self, x: Tensor) -> Tensor:
+    _runs_stock_if: Any = None  # see `stand_in` in _fuse/swap.py
+
+    def forward(self, x: Any = None, *, input: Any = None) -> Any:
+        x = input if x is None else x
+        if self._runs_stock_if is not None and self._runs_stock_if(self, x):
+            return self._backend.layer_bases.GroupNormBase.forward(self, x)
         return ops.groupnorm(x, weight=self.weight, bias=self.bias, **self.norm_arguments())
 
 
-class GNSilu(GroupNormBase):
+class GNSilu(_GroupNorm):
     """`silu(groupnorm(x))`."""
 
     def forward(self, x: Tensor) -> Tensor:
@@ -39,9 +65,16 @@ class CeluGN(GroupNormBase):
     """`groupnorm(celu(x))`."""
 
     def __init__(
-        self, num_groups: int, num_channels: int, eps: float = 1e-5, alpha: float = 1.0, **options: Any
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        alpha: float = 1.0,
+        device: Any = None,
+        dtype: Any = None,
+        **options: Any,
     ) -> None:
-        super().__init__(num_groups, num_channels, eps, **options)
+        super().__init__(num_groups, num_channels, eps, device=device, dtype=dtype, **options)
         self.alpha = alpha
 
     def forward(self, x: Tensor) -> Tensor:
@@ -51,8 +84,26 @@ class CeluGN(GroupNormBase):
         return f"{super().extra_repr()}, alpha={self.alpha}"
 
 
+def _take_actmode(layer: object, arguments: tuple[Any, ...], actmode: Any) -> tuple[tuple[Any, ...], str | None]:
+    """The stock layer's arguments, and the activation that `actmode` names. The original Lightop has it eighth."""
+    if len(arguments) == 8 and isinstance(arguments[-1], int | fuseactmode):
+        arguments, actmode = arguments[:-1], arguments[-1]
+    try:
+        return arguments, None if actmode is None else fuseactmode(actmode).name
+    except ValueError:
+        name = type(layer).__name__
+        raise ValueError(f"lightop.{name}: actmode must be a fuseactmode, 1 or 2, got {actmode!r}") from None
+
+
 class _WithRelu:
-    def forward(self: Any, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def __init__(self, *arguments: Any, actmode: fuseactmode | int | None = None, **options: Any) -> None:
+        arguments, act = _take_actmode(self, arguments, actmode)
+        if act not in (None, "relu"):
+            raise ValueError(f"lightop.{type(self).__name__}: actmode must be relu, got {act}. Use FuseBatchNormAct2d")
+        super().__init__(*arguments, **options)
+
+    def forward(self: Any, x: Any = None, residual: Any = None, *, input: Any = None) -> Any:
+        x = input if x is None else x
         return ops.bn_relu(x, weight=self.weight, bias=self.bias, residual=residual, **self.begin_step(x))
 
 
@@ -69,14 +120,27 @@ class FuseBatchNormRelu3d(_WithRelu, BatchNorm3dBase):
 
 
 class FuseBatchNormAct2d(BatchNorm2dBase):
-    """`act(batchnorm(x) + residual)`, for 4-D input."""
+    """`act(batchnorm(x) + residual)`, for 4-D input. `act` or `actmode` names the activation, by default ReLU."""
 
-    def __init__(self, *arguments: Any, act: str = "relu", act_param: float | None = None, **options: Any) -> None:
+    def __init__(
+        self,
+        *arguments: Any,
+        act: str | None = None,
+        act_param: float | None = None,
+        actmode: fuseactmode | int | None = None,
+        **options: Any,
+    ) -> None:
+        arguments, by_mode = _take_actmode(self, arguments, actmode)
+        if act is None:
+            act = by_mode or "relu"
+        elif by_mode not in (None, act):
+            raise ValueError(f"lightop.{type(self).__name__}: act and actmode must agree, got {act} and {by_mode}")
         super().__init__(*arguments, **options)
         activation_arguments(type(self).__name__, act, act_param)
         self.act, self.act_param = act, act_param
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def forward(self, x: Any = None, residual: Any = None, *, input: Any = None) -> Any:
+        x = input if x is None else x
         activation: dict[str, Any] = {"act": self.act, "act_param": self.act_param, "residual": residual}
         return ops.bn_act(x, weight=self.weight, bias=self.bias, **activation, **self.begin_step(x))
 

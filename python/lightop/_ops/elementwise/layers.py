@@ -1,6 +1,11 @@
-"""The elementwise ops as layers. None has parameters: a bias belongs to the layer before, and is passed in."""
+"""The elementwise ops as layers. None has parameters: a bias belongs to the layer before, and is passed in.
+
+A keyword-only tensor in `forward` is the original Lightop's name for a positional one.
+"""
 
 from __future__ import annotations
+
+from typing import Any
 
 from lightop._core.backend import Tensor
 from lightop._core.layers import Layer
@@ -9,7 +14,16 @@ from lightop._ops.dropout import probability
 from . import ops
 from .ops import uses_tanh
 
-__all__ = ["AddDropout", "DropPath", "FuseBiasDropoutAdd", "FuseBiasGelu", "FuseBiasSwiGLU", "GeGLU", "SwiGLU"]
+__all__ = [
+    "AddDropout",
+    "DropPath",
+    "FuseBiasDropoutAdd",
+    "FuseBiasGelu",
+    "FuseBiasSwiGLU",
+    "GeGLU",
+    "ReluDropout",
+    "SwiGLU",
+]
 
 
 class DropPath(Layer):
@@ -36,7 +50,8 @@ class AddDropout(Layer):
         super().__init__()
         self.rate = probability(self, "rate", rate)
 
-    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
+    def forward(self, x: Any = None, residual: Any = None, *, inputA: Any = None, inputB: Any = None) -> Any:
+        x, residual = inputA if x is None else x, inputB if residual is None else residual
         return ops.add_dropout(x, residual, p=self.rate, training=self.training)
 
     def extra_repr(self) -> str:
@@ -50,11 +65,30 @@ class FuseBiasDropoutAdd(Layer):
         super().__init__()
         self.droprate = probability(self, "droprate", droprate)
 
-    def forward(self, x: Tensor, bias: Tensor, residual: Tensor) -> Tensor:
+    def forward(self, x: Any = None, bias: Any = None, residual: Any = None, *, input: Any = None) -> Any:
+        x = input if x is None else x
         return ops.bias_dropout_add(x, bias, residual, p=self.droprate, training=self.training)
 
     def extra_repr(self) -> str:
         return f"droprate={self.droprate}"
+
+
+class ReluDropout(Layer):
+    """`dropout(relu(x))`, or without `use_relu` the dropout alone. It runs the framework's own two operators."""
+
+    def __init__(self, use_relu: bool = True, droprate: float = 0.5) -> None:
+        super().__init__()
+        if use_relu not in (False, True):
+            raise TypeError(f"lightop.ReluDropout: use_relu must be a bool, got {use_relu!r}. A rate is droprate=")
+        self.use_relu = use_relu
+        self.droprate = probability(self, "droprate", droprate)
+
+    def forward(self, x: Any = None, *, input_x: Any = None) -> Any:
+        x, stock = input_x if x is None else x, self._backend.layer_bases.functional
+        return stock.dropout(stock.relu(x) if self.use_relu else x, p=float(self.droprate), training=self.training)
+
+    def extra_repr(self) -> str:
+        return f"use_relu={self.use_relu}, droprate={self.droprate}"
 
 
 class _Gelu(Layer):
@@ -70,8 +104,8 @@ class _Gelu(Layer):
 class FuseBiasGelu(_Gelu):
     """`gelu(x + bias)`."""
 
-    def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return ops.bias_gelu(x, bias, approximate=self.approximate)
+    def forward(self, x: Any = None, bias: Any = None, *, input: Any = None) -> Any:
+        return ops.bias_gelu(input if x is None else x, bias, approximate=self.approximate)
 
 
 class GeGLU(_Gelu):
@@ -84,8 +118,8 @@ class GeGLU(_Gelu):
 class FuseBiasSwiGLU(Layer):
     """`silu(first half) * second half`, of `x + bias`."""
 
-    def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return ops.bias_swiglu(x, bias)
+    def forward(self, x: Any = None, bias: Any = None, *, input: Any = None) -> Any:
+        return ops.bias_swiglu(input if x is None else x, bias)
 
 
 class SwiGLU(Layer):

@@ -1,4 +1,7 @@
-"""The row norms as layers. Each is a subclass of the framework's own norm, and takes its options too."""
+"""The row norms as layers. Each is a subclass of the framework's own norm, and takes its options too.
+
+A keyword-only tensor in `forward` is the name that the stock layer or the original Lightop gives `x`.
+"""
 
 from __future__ import annotations
 
@@ -8,19 +11,23 @@ from typing import Any
 from lightop._core.backend import Tensor
 from lightop._core.layers import LayerNormBase, RMSNormBase
 from lightop._ops.dropout import probability
+from lightop._ops.positions import refuse_device_as_flag
 
 from . import ops
 
 __all__ = [
+    "AddLn",
     "LayerNorm",
     "LnAddDropout",
     "LnAddDropoutBias",
     "LnDropPath",
     "LnDropout",
     "RMSNorm",
+    "RMSNormAdd",
     "RMSNormAddDropout",
     "RMSNormAddDropoutBias",
     "RMSNormDropout",
+    "RMSNormTorch",
 ]
 
 
@@ -60,13 +67,19 @@ class _WithDropout:
     training: bool
 
     def __init__(
-        self, normalized_shape: int | Sequence[int], droprate: float = 0.5, eps: float = 1e-5, **options: Any
+        self,
+        normalized_shape: int | Sequence[int],
+        droprate: float = 0.5,
+        eps: float = 1e-5,
+        device: Any = None,
+        dtype: Any = None,
+        **options: Any,
     ) -> None:
-        super().__init__(normalized_shape, eps, **options)  # type: ignore[call-arg]  # the norm that follows
+        super().__init__(normalized_shape, eps, device=device, dtype=dtype, **options)  # type: ignore[call-arg]
         self.droprate = probability(self, "droprate", droprate)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, droprate={self.droprate}"  # type: ignore[misc]  # as above
+        return f"{super().extra_repr()}, droprate={self.droprate}"  # type: ignore[misc]  # the norm that follows
 
 
 def _options(layer: Any, x: Tensor) -> dict[str, Any]:
@@ -78,24 +91,49 @@ class LayerNorm(LayerNormBase):
 
     _runs_stock_if: Any = None  # see `stand_in` in _fuse/swap.py
 
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        refuse_device_as_flag(self, arguments, 2, "elementwise_affine")
+        super().__init__(*arguments, **options)
+
     def forward(self, x: Any = None, *, input: Any = None) -> Any:
-        x = input if x is None else x  # the stock layer's name for it
+        x = input if x is None else x
         if self._runs_stock_if is not None and self._runs_stock_if(self, x):
-            return super().forward(x)
+            return self._backend.layer_bases.LayerNormBase.forward(self, x)  # in a OneFlow graph `self` has no super()
         return _normalise(self, ops.layernorm, (x,), self.weight, self.bias, eps=self.eps_for(x))
+
+
+class AddLn(LayerNormBase):
+    """`layernorm(x + residual)`, and with `return_sum` the sum as well."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        device: Any = None,
+        dtype: Any = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(normalized_shape, eps, device=device, dtype=dtype, **options)
+
+    def forward(self, x: Any = None, residual: Any = None, *, return_sum: bool = False, X: Any = None) -> Any:
+        x = X if x is None else x
+        options = {"p": 0.0, "eps": self.eps_for(x), "return_sum": return_sum}
+        return _normalise(self, ops.ln_add_dropout, (x, residual), self.weight, self.bias, **options)
 
 
 class LnDropout(_WithDropout, LayerNormBase):
     """`layernorm(dropout(x))`."""
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Any = None, *, X: Any = None) -> Any:
+        x = X if x is None else x
         return _normalise(self, ops.ln_dropout, (x,), self.weight, self.bias, **_options(self, x))
 
 
 class LnAddDropout(_WithDropout, LayerNormBase):
     """`layernorm(dropout(x) + residual)`, and with `return_sum` the sum as well."""
 
-    def forward(self, x: Tensor, residual: Tensor, *, return_sum: bool = False) -> Any:
+    def forward(self, x: Any = None, residual: Any = None, *, return_sum: bool = False, X: Any = None) -> Any:
+        x = X if x is None else x
         op, parameters = ops.ln_add_dropout, (self.weight, self.bias)
         return _normalise(self, op, (x, residual), *parameters, return_sum=return_sum, **_options(self, x))
 
@@ -103,7 +141,10 @@ class LnAddDropout(_WithDropout, LayerNormBase):
 class LnAddDropoutBias(_WithDropout, LayerNormBase):
     """`layernorm(dropout(x + bias) + residual)`, and with `return_sum` the sum as well."""
 
-    def forward(self, x: Tensor, residual: Tensor, bias: Tensor, *, return_sum: bool = False) -> Any:
+    def forward(
+        self, x: Any = None, residual: Any = None, bias: Any = None, *, return_sum: bool = False, X: Any = None
+    ) -> Any:
+        x = X if x is None else x
         op, parameters = ops.ln_add_dropout_bias, (bias, self.weight, self.bias)
         return _normalise(self, op, (x, residual), *parameters, return_sum=return_sum, **_options(self, x))
 
@@ -112,9 +153,16 @@ class LnDropPath(LayerNormBase):
     """`droppath(layernorm(x))`, which zeroes whole samples along axis 0."""
 
     def __init__(
-        self, cols: int, drop_prob: float = 0.0, eps: float = 1e-5, scale_by_keep: bool = True, **options: Any
+        self,
+        cols: int,
+        drop_prob: float = 0.0,
+        eps: float = 1e-5,
+        scale_by_keep: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        **options: Any,
     ) -> None:
-        super().__init__(cols, eps, **options)
+        super().__init__(cols, eps, device=device, dtype=dtype, **options)
         self.drop_prob = probability(self, "drop_prob", drop_prob)
         self.scale_by_keep = scale_by_keep
 
@@ -131,23 +179,75 @@ class RMSNorm(RMSNormBase):
 
     _runs_stock_if: Any = None
 
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        refuse_device_as_flag(self, arguments, 2, "elementwise_affine")
+        super().__init__(*arguments, **options)
+
     def forward(self, x: Tensor) -> Tensor:
         if self._runs_stock_if is not None and self._runs_stock_if(self, x):
-            return super().forward(x)
+            return self._backend.layer_bases.RMSNormBase.forward(self, x)
         return _normalise(self, ops.rmsnorm, (x,), self.weight, eps=self.eps_for(x))
+
+
+class RMSNormTorch(RMSNormBase):
+    """Normalises the last axis alone, whatever the weight's shape, and gives the weight's dtype."""
+
+    def __init__(self, dim: Any = None, eps: float = 1e-5, elementwise_affine: bool = True, **options: Any) -> None:
+        refuse_device_as_flag(self, (dim, eps, elementwise_affine), 2, "elementwise_affine")
+        shape = options.pop("normalized_shape", dim)
+        super().__init__(shape, eps, elementwise_affine=elementwise_affine, **options)
+
+    def forward(self, x: Any = None, *, hidden_states: Any = None) -> Any:
+        x = hidden_states if x is None else x
+        backend, weight = self._backend, self.weight
+        _check_trailing_shape(self, "x", x)
+        if weight is None or len(self.normalized_shape) == 1:
+            return ops.rmsnorm(x, weight, eps=self.eps_for(x), out_dtype=(x if weight is None else weight).dtype)
+        y = ops.rmsnorm(x, eps=self.eps_for(x), out_dtype=backend.FLOAT32)
+        return backend.cast(y * backend.cast(weight, y.dtype).reshape(list(self.normalized_shape)), weight.dtype)
+
+
+class RMSNormAdd(RMSNormBase):
+    """`rmsnorm(x + residual)`, and with `return_sum` the sum as well. With `inplace`, evaluation overwrites `x`."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        device: Any = None,
+        dtype: Any = None,
+        inplace: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(normalized_shape, eps, device=device, dtype=dtype, **options)
+        self.inplace = inplace
+
+    def forward(self, x: Any = None, residual: Any = None, *, return_sum: bool = False, X: Any = None) -> Any:
+        x = X if x is None else x
+        options = {"p": 0.0, "eps": self.eps_for(x), "return_sum": return_sum}
+        result = _normalise(self, ops.rn_add_dropout, (x, residual), self.weight, **options)
+        if self.training or not self.inplace:
+            return result
+        x[...] = self._backend.cast(result[0] if return_sum else result, x.dtype)
+        return (x, result[1]) if return_sum else x
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, inplace={self.inplace}"
 
 
 class RMSNormDropout(_WithDropout, RMSNormBase):
     """`rmsnorm(dropout(x))`."""
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Any = None, *, inputA: Any = None) -> Any:
+        x = inputA if x is None else x
         return _normalise(self, ops.rn_dropout, (x,), self.weight, **_options(self, x))
 
 
 class RMSNormAddDropout(_WithDropout, RMSNormBase):
     """`rmsnorm(dropout(x) + residual)`, and with `return_sum` the sum as well."""
 
-    def forward(self, x: Tensor, residual: Tensor, *, return_sum: bool = False) -> Any:
+    def forward(self, x: Any = None, residual: Any = None, *, return_sum: bool = False, X: Any = None) -> Any:
+        x = X if x is None else x
         op = ops.rn_add_dropout
         return _normalise(self, op, (x, residual), self.weight, return_sum=return_sum, **_options(self, x))
 
@@ -155,6 +255,9 @@ class RMSNormAddDropout(_WithDropout, RMSNormBase):
 class RMSNormAddDropoutBias(_WithDropout, RMSNormBase):
     """`rmsnorm(dropout(x + bias) + residual)`, and with `return_sum` the sum as well."""
 
-    def forward(self, x: Tensor, residual: Tensor, bias: Tensor, *, return_sum: bool = False) -> Any:
+    def forward(
+        self, x: Any = None, residual: Any = None, bias: Any = None, *, return_sum: bool = False, X: Any = None
+    ) -> Any:
+        x = X if x is None else x
         op = ops.rn_add_dropout_bias
         return _normalise(self, op, (x, residual), bias, self.weight, return_sum=return_sum, **_options(self, x))

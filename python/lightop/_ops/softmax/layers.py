@@ -1,4 +1,4 @@
-"""The softmaxes as layers."""
+"""The softmaxes as layers. `input` in `forward` is the name that Megatron and the original Lightop give `x`."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from typing import Any
 from lightop._core.backend import Tensor
 from lightop._core.layers import Layer
 from lightop._ops.dropout import probability
+from lightop._ops.positions import ambiguous
 
 from . import ops
 
-__all__ = ["FuseLogSoftmax", "FuseSoftmax", "FusedScaleMaskSoftmax", "FusedScaleMaskSoftmaxDropout"]
+__all__ = ["AttnMaskType", "FuseLogSoftmax", "FuseSoftmax", "FusedScaleMaskSoftmax", "FusedScaleMaskSoftmaxDropout"]
 
 
 # The members of Megatron's AttnMaskType, and whether each is causal.
@@ -22,9 +23,21 @@ _IS_CAUSAL = {
 }
 
 
+class AttnMaskType(Enum):
+    """For `attn_mask_type`. Megatron's own enum serves too."""
+
+    __module__ = "lightop"  # for pickles
+
+    padding = 1
+    causal = 2
+
+
 class _AlongAxis(Layer):
     def __init__(self, half_to_float: bool = False, dim: int | None = None) -> None:
         super().__init__()
+        # The original Lightop has had these two in either order.
+        if not isinstance(half_to_float, bool):
+            raise ambiguous(self, 0, half_to_float, "half_to_float", "dim")
         self.half_to_float = half_to_float
         self.dim = dim
 
@@ -40,15 +53,15 @@ class _AlongAxis(Layer):
 class FuseSoftmax(_AlongAxis):
     """Softmax along `dim`, by default the last. With `half_to_float` the result is float32."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self._apply_op(ops.softmax, x)
+    def forward(self, x: Any = None, *, input: Any = None) -> Any:
+        return self._apply_op(ops.softmax, input if x is None else x)
 
 
 class FuseLogSoftmax(_AlongAxis):
     """The logarithm of `FuseSoftmax`."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self._apply_op(ops.log_softmax, x)
+    def forward(self, x: Any = None, *, input: Any = None) -> Any:
+        return self._apply_op(ops.log_softmax, input if x is None else x)
 
 
 class FusedScaleMaskSoftmax(Layer):
@@ -82,7 +95,8 @@ class FusedScaleMaskSoftmax(Layer):
         self.causal = _IS_CAUSAL[mask_type]
         self.scale = 1.0 if scale is None else scale
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    def forward(self, x: Any = None, mask: Any = None, *, input: Any = None) -> Any:
+        x = input if x is None else x
         out_dtype = x.dtype if self.keeps_dtype and self._backend.is_tensor(x) else None
         return ops.scale_mask_softmax_dropout(
             x, mask, scale=self.scale, causal=self.causal, p=self.p, training=self.training, out_dtype=out_dtype
