@@ -119,7 +119,7 @@ def run(options: argparse.Namespace) -> None:
     for name in names:
         # A host sets the process's threads and stream, so each table gets a fresh one.
         host, groups = host_for(name, options), []
-        wanted = (each for each in contests_of(name, host) if any(matches(each, p) for p in options.only or "*"))
+        wanted = (each for each in contests_of(name, host) if any(matches(each, p) for p in options.only or ["*"]))
         for group in runner.measure_all(host, itertools.islice(wanted, options.first), options.rounds, options.kernels):
             groups.append(group)
             if paths:  # at once, so that a run that is stopped keeps what it has timed

@@ -185,6 +185,7 @@ OPTIONS = [
     ("loss_rnnt", lambda t: ragged(t) | {"reduction": "mean"}),
     ("loss_rnnt", lambda t: {"targets": t.integers((3, 6), 0, 28), "blank": -1, "reduction": "sum"}),
     ("loss_rnnt", lambda t: ragged(t) | {"fastemit_lambda": 0.25}),
+    ("loss_rnnt", lambda t: {"logit_lengths": [8, 5, 2], "target_lengths": [3, 1, 1]}),
     ("loss_rnnt", fixed(clamp=0.125)),
     ("permute", fixed(dims=(0, 1, -1))),
     ("einsum", lambda t: {"equation": "ab,bc,c->a", "operands": tuple(map(t.normal, [(3, 4), (4, 5), (5,)]))}),

@@ -225,9 +225,13 @@ def _rnnt_formula(
     logits, blank = stock.widened(logits), blank % logits.shape[3]
 
     def losses_of(logits: Any) -> Any:
-        if fastemit_lambda or not stock.offers("rnnt_loss", logits):
-            return _transducer_losses(stock, logits, targets, lengths[0], lengths[1], blank, fastemit_lambda)
-        frames, labels = int(lengths[0].max()), int(lengths[1].max())
+        if not fastemit_lambda and stock.offers("rnnt_loss", logits):
+            frames, labels = [backend_of(logits).tensors.to_numpy(each).tolist() for each in lengths]
+            if min(frames) > 1 and min(labels) > 0:  # GPU kernels in the style of warp-rnnt skip a lattice of one line
+                return stock_losses(logits, max(frames), max(labels))
+        return _transducer_losses(stock, logits, targets, lengths[0], lengths[1], blank, fastemit_lambda)
+
+    def stock_losses(logits: Any, frames: int, labels: int) -> Any:
         if (frames, labels + 1) != tuple(logits.shape[1:3]):
             logits = logits[:, :frames, : labels + 1].contiguous()
         narrow = [stock.cast(each, stock.library.int32).contiguous() for each in (targets[:, :labels], *lengths)]
