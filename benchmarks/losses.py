@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from lightop._core.formula import Arguments, Extents, Maker
 from lightop._ops import FORMULAS
-from lightop._ops.lattice.ops import full_samples
+from lightop._ops.lattice.common import full_samples
 from lightop._tools.bench.contests import Peer, eager, op_contest
 from lightop._tools.bench.host import Host, Step
 from lightop._tools.bench.runner import Contest

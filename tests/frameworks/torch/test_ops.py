@@ -10,7 +10,7 @@ import torch.utils.checkpoint
 import lightop.torch as ops
 from lightop._ops import FORWARD_OPS
 from lightop._ops.attention import ops as attention
-from lightop._ops.lattice import ops as losses
+from lightop._ops.lattice import ctc, rnnt
 from lightop._ops.permute import ops as permute
 from tests import drivers
 from tests.ops import SPECS
@@ -24,7 +24,7 @@ def tensors_for(case, device):
     return {name: driver.tensor(array, name in case.wanted) for name, array in case.tensors.items()}
 
 
-CHECKED_IN_FILES_OF_THEIR_OWN = (*losses.OPS, *permute.OPS, *attention.OPS)
+CHECKED_IN_FILES_OF_THEIR_OWN = (*ctc.OPS, *rnnt.OPS, *permute.OPS, *attention.OPS)
 
 
 @pytest.mark.parametrize(

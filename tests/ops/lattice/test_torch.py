@@ -12,7 +12,7 @@ import torch
 
 import lightop
 import lightop.torch as ops
-from lightop._ops.lattice import ops as losses
+from lightop._ops import FAMILY_OF, FORWARD_OPS
 from tests import ROOT, drivers
 from tests.ops.lattice.cases import REDUCTIONS
 from tests.ops.lattice.ragged import LOSS_FUNCTIONS, assert_agrees, assert_same, loss_and_gradient, ragged_batch
@@ -40,7 +40,7 @@ def test_ctc_agrees_with_pytorchs(device, reduction, frames, labels, classes, bl
         assert_agrees(loss_and_gradient(driver, ops.loss_ctc, *form.on(driver), **options), want)
 
 
-@pytest.mark.parametrize("op", losses.OPS, ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [op for op in FORWARD_OPS if FAMILY_OF[op.name] == "lattice"], ids=lambda op: op.name)
 def test_opcheck(device, op):
     batch = ragged_batch(f"loss_{op.kernel}")
     batch = batch.concatenated() if "concatenated" in op.name else batch

@@ -13,7 +13,7 @@ from lightop._core.layers import BatchNorm1dBase, BatchNorm2dBase, BatchNorm3dBa
 from lightop._ops.activation import activation_arguments
 from lightop._ops.positions import refuse_device_as_flag
 
-from . import ops
+from . import batch_norm, group_norm
 
 __all__ = [
     "CeluGN",
@@ -51,14 +51,14 @@ class GroupNorm(_GroupNorm):
         x = input if x is None else x
         if self._runs_stock_if is not None and self._runs_stock_if(self, x):
             return self._backend.layer_bases.GroupNormBase.forward(self, x)
-        return ops.groupnorm(x, weight=self.weight, bias=self.bias, **self.norm_arguments())
+        return group_norm.groupnorm(x, weight=self.weight, bias=self.bias, **self.norm_arguments())
 
 
 class GNSilu(_GroupNorm):
     """`silu(groupnorm(x))`."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.gn_silu(x, weight=self.weight, bias=self.bias, **self.norm_arguments())
+        return group_norm.gn_silu(x, weight=self.weight, bias=self.bias, **self.norm_arguments())
 
 
 class CeluGN(GroupNormBase):
@@ -78,7 +78,7 @@ class CeluGN(GroupNormBase):
         self.alpha = alpha
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.celu_gn(x, weight=self.weight, bias=self.bias, alpha=self.alpha, **self.norm_arguments())
+        return group_norm.celu_gn(x, weight=self.weight, bias=self.bias, alpha=self.alpha, **self.norm_arguments())
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, alpha={self.alpha}"
@@ -104,7 +104,7 @@ class _WithRelu:
 
     def forward(self: Any, x: Any = None, residual: Any = None, *, input: Any = None) -> Any:
         x = input if x is None else x
-        return ops.bn_relu(x, weight=self.weight, bias=self.bias, residual=residual, **self.begin_step(x))
+        return batch_norm.bn_relu(x, weight=self.weight, bias=self.bias, residual=residual, **self.begin_step(x))
 
 
 class FuseBatchNormRelu1d(_WithRelu, BatchNorm1dBase):
@@ -142,7 +142,7 @@ class FuseBatchNormAct2d(BatchNorm2dBase):
     def forward(self, x: Any = None, residual: Any = None, *, input: Any = None) -> Any:
         x = input if x is None else x
         activation: dict[str, Any] = {"act": self.act, "act_param": self.act_param, "residual": residual}
-        return ops.bn_act(x, weight=self.weight, bias=self.bias, **activation, **self.begin_step(x))
+        return batch_norm.bn_act(x, weight=self.weight, bias=self.bias, **activation, **self.begin_step(x))
 
     def extra_repr(self) -> str:
         parameter = "" if self.act_param is None else f", act_param={self.act_param}"

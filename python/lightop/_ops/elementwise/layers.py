@@ -11,8 +11,8 @@ from lightop._core.backend import Tensor
 from lightop._core.layers import Layer
 from lightop._ops.dropout import probability
 
-from . import ops
-from .ops import uses_tanh
+from . import activation, dropout_add
+from .activation import uses_tanh
 
 __all__ = [
     "AddDropout",
@@ -37,7 +37,7 @@ class DropPath(Layer):
     def forward(self, x: Tensor) -> Tensor:
         if not self.training or self.drop_prob == 0:
             return x  # as the frameworks' dropout layers do, to spare a copy
-        return ops.droppath(x, p=self.drop_prob, scale_by_keep=self.scale_by_keep)
+        return dropout_add.droppath(x, p=self.drop_prob, scale_by_keep=self.scale_by_keep)
 
     def extra_repr(self) -> str:
         return f"drop_prob={self.drop_prob}, scale_by_keep={self.scale_by_keep}"
@@ -52,7 +52,7 @@ class AddDropout(Layer):
 
     def forward(self, x: Any = None, residual: Any = None, *, inputA: Any = None, inputB: Any = None) -> Any:
         x, residual = inputA if x is None else x, inputB if residual is None else residual
-        return ops.add_dropout(x, residual, p=self.rate, training=self.training)
+        return dropout_add.add_dropout(x, residual, p=self.rate, training=self.training)
 
     def extra_repr(self) -> str:
         return f"rate={self.rate}"
@@ -67,7 +67,7 @@ class FuseBiasDropoutAdd(Layer):
 
     def forward(self, x: Any = None, bias: Any = None, residual: Any = None, *, input: Any = None) -> Any:
         x = input if x is None else x
-        return ops.bias_dropout_add(x, bias, residual, p=self.droprate, training=self.training)
+        return dropout_add.bias_dropout_add(x, bias, residual, p=self.droprate, training=self.training)
 
     def extra_repr(self) -> str:
         return f"droprate={self.droprate}"
@@ -105,25 +105,25 @@ class FuseBiasGelu(_Gelu):
     """`gelu(x + bias)`."""
 
     def forward(self, x: Any = None, bias: Any = None, *, input: Any = None) -> Any:
-        return ops.bias_gelu(input if x is None else x, bias, approximate=self.approximate)
+        return activation.bias_gelu(input if x is None else x, bias, approximate=self.approximate)
 
 
 class GeGLU(_Gelu):
     """`gelu(gate) * up`."""
 
     def forward(self, gate: Tensor, up: Tensor) -> Tensor:
-        return ops.geglu(gate, up, approximate=self.approximate)
+        return activation.geglu(gate, up, approximate=self.approximate)
 
 
 class FuseBiasSwiGLU(Layer):
     """`silu(first half) * second half`, of `x + bias`."""
 
     def forward(self, x: Any = None, bias: Any = None, *, input: Any = None) -> Any:
-        return ops.bias_swiglu(input if x is None else x, bias)
+        return activation.bias_swiglu(input if x is None else x, bias)
 
 
 class SwiGLU(Layer):
     """`silu(gate) * up`."""
 
     def forward(self, gate: Tensor, up: Tensor) -> Tensor:
-        return ops.swiglu(gate, up)
+        return activation.swiglu(gate, up)

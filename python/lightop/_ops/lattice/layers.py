@@ -9,8 +9,8 @@ from lightop._core.backend import Tensor
 from lightop._core.layers import Layer
 from lightop._ops.positions import ambiguous
 
-from . import ops
-from .ops import reduction_arguments
+from . import ctc, rnnt
+from .common import reduction_arguments
 
 __all__ = ["CTCLoss", "RNNTLoss"]
 
@@ -75,7 +75,7 @@ class CTCLoss(_Loss):
         logit_lengths: Tensor | Sequence[int],
         target_lengths: Tensor | Sequence[int],
     ) -> Tensor:
-        loss = ops.loss_ctc(
+        loss = ctc.loss_ctc(
             logits,
             targets,
             logit_lengths,
@@ -119,7 +119,7 @@ class RNNTLoss(_Loss):
         logit_lengths: Tensor | Sequence[int],
         target_lengths: Tensor | Sequence[int],
     ) -> Tensor:
-        loss = ops.loss_rnnt(
+        loss = rnnt.loss_rnnt(
             logits,
             targets,
             logit_lengths,

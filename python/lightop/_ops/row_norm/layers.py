@@ -13,7 +13,7 @@ from lightop._core.layers import LayerNormBase, RMSNormBase
 from lightop._ops.dropout import probability
 from lightop._ops.positions import refuse_device_as_flag
 
-from . import ops
+from . import layer_norm, rms_norm
 
 __all__ = [
     "AddLn",
@@ -99,7 +99,7 @@ class LayerNorm(LayerNormBase):
         x = input if x is None else x
         if self._runs_stock_if is not None and self._runs_stock_if(self, x):
             return self._backend.layer_bases.LayerNormBase.forward(self, x)  # in a OneFlow graph `self` has no super()
-        return _normalise(self, ops.layernorm, (x,), self.weight, self.bias, eps=self.eps_for(x))
+        return _normalise(self, layer_norm.layernorm, (x,), self.weight, self.bias, eps=self.eps_for(x))
 
 
 class AddLn(LayerNormBase):
@@ -118,7 +118,7 @@ class AddLn(LayerNormBase):
     def forward(self, x: Any = None, residual: Any = None, *, return_sum: bool = False, X: Any = None) -> Any:
         x = X if x is None else x
         options = {"p": 0.0, "eps": self.eps_for(x), "return_sum": return_sum}
-        return _normalise(self, ops.ln_add_dropout, (x, residual), self.weight, self.bias, **options)
+        return _normalise(self, layer_norm.ln_add_dropout, (x, residual), self.weight, self.bias, **options)
 
 
 class LnDropout(_WithDropout, LayerNormBase):
@@ -126,7 +126,7 @@ class LnDropout(_WithDropout, LayerNormBase):
 
     def forward(self, x: Any = None, *, X: Any = None) -> Any:
         x = X if x is None else x
-        return _normalise(self, ops.ln_dropout, (x,), self.weight, self.bias, **_options(self, x))
+        return _normalise(self, layer_norm.ln_dropout, (x,), self.weight, self.bias, **_options(self, x))
 
 
 class LnAddDropout(_WithDropout, LayerNormBase):
@@ -134,7 +134,7 @@ class LnAddDropout(_WithDropout, LayerNormBase):
 
     def forward(self, x: Any = None, residual: Any = None, *, return_sum: bool = False, X: Any = None) -> Any:
         x = X if x is None else x
-        op, parameters = ops.ln_add_dropout, (self.weight, self.bias)
+        op, parameters = layer_norm.ln_add_dropout, (self.weight, self.bias)
         return _normalise(self, op, (x, residual), *parameters, return_sum=return_sum, **_options(self, x))
 
 
@@ -145,7 +145,7 @@ class LnAddDropoutBias(_WithDropout, LayerNormBase):
         self, x: Any = None, residual: Any = None, bias: Any = None, *, return_sum: bool = False, X: Any = None
     ) -> Any:
         x = X if x is None else x
-        op, parameters = ops.ln_add_dropout_bias, (bias, self.weight, self.bias)
+        op, parameters = layer_norm.ln_add_dropout_bias, (bias, self.weight, self.bias)
         return _normalise(self, op, (x, residual), *parameters, return_sum=return_sum, **_options(self, x))
 
 
@@ -168,7 +168,7 @@ class LnDropPath(LayerNormBase):
 
     def forward(self, x: Tensor) -> Tensor:
         options = {"p": self.drop_prob, "training": self.training, "scale_by_keep": self.scale_by_keep}
-        return _normalise(self, ops.ln_droppath, (x,), self.weight, self.bias, eps=self.eps_for(x), **options)
+        return _normalise(self, layer_norm.ln_droppath, (x,), self.weight, self.bias, eps=self.eps_for(x), **options)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, drop_prob={self.drop_prob}"
@@ -186,7 +186,7 @@ class RMSNorm(RMSNormBase):
     def forward(self, x: Tensor) -> Tensor:
         if self._runs_stock_if is not None and self._runs_stock_if(self, x):
             return self._backend.layer_bases.RMSNormBase.forward(self, x)
-        return _normalise(self, ops.rmsnorm, (x,), self.weight, eps=self.eps_for(x))
+        return _normalise(self, rms_norm.rmsnorm, (x,), self.weight, eps=self.eps_for(x))
 
 
 class RMSNormTorch(RMSNormBase):
@@ -202,8 +202,8 @@ class RMSNormTorch(RMSNormBase):
         backend, weight = self._backend, self.weight
         _check_trailing_shape(self, "x", x)
         if weight is None or len(self.normalized_shape) == 1:
-            return ops.rmsnorm(x, weight, eps=self.eps_for(x), out_dtype=(x if weight is None else weight).dtype)
-        y = ops.rmsnorm(x, eps=self.eps_for(x), out_dtype=backend.FLOAT32)
+            return rms_norm.rmsnorm(x, weight, eps=self.eps_for(x), out_dtype=(x if weight is None else weight).dtype)
+        y = rms_norm.rmsnorm(x, eps=self.eps_for(x), out_dtype=backend.FLOAT32)
         return backend.cast(y * backend.cast(weight, y.dtype).reshape(list(self.normalized_shape)), weight.dtype)
 
 
@@ -225,7 +225,7 @@ class RMSNormAdd(RMSNormBase):
     def forward(self, x: Any = None, residual: Any = None, *, return_sum: bool = False, X: Any = None) -> Any:
         x = X if x is None else x
         options = {"p": 0.0, "eps": self.eps_for(x), "return_sum": return_sum}
-        result = _normalise(self, ops.rn_add_dropout, (x, residual), self.weight, **options)
+        result = _normalise(self, rms_norm.rn_add_dropout, (x, residual), self.weight, **options)
         if self.training or not self.inplace:
             return result
         x[...] = self._backend.cast(result[0] if return_sum else result, x.dtype)
@@ -240,7 +240,7 @@ class RMSNormDropout(_WithDropout, RMSNormBase):
 
     def forward(self, x: Any = None, *, inputA: Any = None) -> Any:
         x = inputA if x is None else x
-        return _normalise(self, ops.rn_dropout, (x,), self.weight, **_options(self, x))
+        return _normalise(self, rms_norm.rn_dropout, (x,), self.weight, **_options(self, x))
 
 
 class RMSNormAddDropout(_WithDropout, RMSNormBase):
@@ -248,7 +248,7 @@ class RMSNormAddDropout(_WithDropout, RMSNormBase):
 
     def forward(self, x: Any = None, residual: Any = None, *, return_sum: bool = False, X: Any = None) -> Any:
         x = X if x is None else x
-        op = ops.rn_add_dropout
+        op = rms_norm.rn_add_dropout
         return _normalise(self, op, (x, residual), self.weight, return_sum=return_sum, **_options(self, x))
 
 
@@ -259,5 +259,5 @@ class RMSNormAddDropoutBias(_WithDropout, RMSNormBase):
         self, x: Any = None, residual: Any = None, bias: Any = None, *, return_sum: bool = False, X: Any = None
     ) -> Any:
         x = X if x is None else x
-        op = ops.rn_add_dropout_bias
+        op = rms_norm.rn_add_dropout_bias
         return _normalise(self, op, (x, residual), bias, self.weight, return_sum=return_sum, **_options(self, x))
