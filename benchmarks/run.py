@@ -117,7 +117,7 @@ def run(options: argparse.Namespace) -> None:
             raise ValueError(f"no row of {', '.join(names)} matches {pattern!r}")
 
     for name in names:
-        # A host sets the process's threads and stream, so each table gets a fresh one.
+        # A host sets the process's threads, so each table gets a fresh one.
         host, groups = host_for(name, options), []
         wanted = (each for each in contests_of(name, host) if any(matches(each, p) for p in options.only or ["*"]))
         for group in runner.measure_all(host, itertools.islice(wanted, options.first), options.rounds, options.kernels):

@@ -10,7 +10,7 @@ from lightop._ops import FORMULAS
 from lightop._tools import info
 from lightop._tools.bench import report, runner
 from lightop._tools.bench.contests import op_contest
-from lightop._tools.bench.host import make_host
+from lightop._tools.bench.host import Host, make_host
 from lightop._tools.cli import main, parse_shapes
 
 
@@ -111,6 +111,18 @@ def test_a_shape_alone_times_the_ops_that_take_it(eager_framework, monkeypatch):
     monkeypatch.setattr(report, "table", lambda *arguments: "")
     assert main(["bench", "--shape", "8x64", "--framework", eager_framework.framework]) == 0
     assert set(FORMULAS) - set(timed) == {"attention", "fused_self_attention", "conv2d_bias_act", "einsum"}
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("shape", ["2x4x8x16", "8x128x32"])
+def test_lightop_alone_is_timed_in_a_dtype_that_the_framework_lacks(eager_framework, shape, tmp_path, monkeypatch):
+    monkeypatch.setattr(Host, "wall_seconds", lambda host, steps, *_: [1.0 for step in steps])
+    monkeypatch.setattr(Host, "bytes_per_second", 1.0)
+    where = ["--framework", eager_framework.framework, "--device", "cpu", "--csv", str(tmp_path / "rows.csv")]
+    assert main(["bench", "--shape", shape, "--dtype", "bfloat16", "--peers", "none", *where]) == 0
+    errors = [float(row["max_error"]) for row in csv.DictReader((tmp_path / "rows.csv").read_text().splitlines())]
+    assert len(errors) > 25
+    assert all(error <= 4 * 2.0**-8 for error in errors)
 
 
 def test_shapes():

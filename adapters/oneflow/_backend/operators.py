@@ -18,7 +18,7 @@ _NARROW = (flow.float16, flow.bfloat16)
 
 class OneFlowStock(Stock):
     library, functional = flow, F
-    activations = activations_of(F) | {"relu6": lambda x, _: F.hardtanh(x, 0.0, 6.0)}
+    activations = activations_of(flow) | {"relu6": lambda x, _: F.hardtanh(x, 0.0, 6.0)}
 
     def has(self, operator: str, x: Tensor) -> bool:
         return operator in _EVERYWHERE or (operator in _ON_CUDA and x.is_cuda)

@@ -21,7 +21,7 @@ def _is_on_cpu(x: Tensor) -> bool:
 
 class PaddleStock(Stock):
     library, functional = paddle, F
-    activations = activations_of(F) | {
+    activations = activations_of(paddle) | {
         "gelu_tanh": lambda x, _: F.gelu(x, approximate=True),
         "hardsigmoid": lambda x, slope: F.hardsigmoid(x, slope, 0.5),
     }

@@ -17,7 +17,7 @@ from .calls import any_distributed, wants_gradient
 
 
 class TorchStock(Stock):
-    library, functional, activations = torch, F, activations_of(F)
+    library, functional, activations = torch, F, activations_of(torch)
 
     def has(self, operator: str, x: Tensor) -> bool:
         return operator != "rnnt_loss" or (x.dtype != torch.float64 and bool(importlib.util.find_spec("torchaudio")))

@@ -50,6 +50,7 @@ class Example:
     # For a device on which the other dtypes go to the framework's operators, whose accuracy is not lightop's.
     dtypes: Mapping[str, Sequence[str]] = field(default_factory=dict)
     needs_tensor_cores: bool = False
+    needs_stock_arithmetic: bool = False  # the function itself does, so it has only the framework's dtypes
     # What the peers get in place of some arguments, so that they do no work that a user of theirs would not.
     for_peers: Callable[[Stock, Arguments], Arguments] = lambda stock, arguments: {}
     # Operators of `stock.FUSED` that models often write out, which the "composed" peer then does too.

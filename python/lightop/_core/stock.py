@@ -14,8 +14,9 @@ FUSED = frozenset(
 )
 
 
-def activations_of(functional: Any) -> dict[str, Callable[[Any, float], Any]]:
+def activations_of(library: Any) -> dict[str, Callable[[Any, float], Any]]:
     """Each takes `act_param` too."""
+    functional = library.nn.functional
     return {
         "identity": lambda x, _: x,
         "relu": lambda x, _: functional.relu(x),
@@ -32,7 +33,7 @@ def activations_of(functional: Any) -> dict[str, Callable[[Any, float], Any]]:
         "gelu_tanh": lambda x, _: functional.gelu(x, approximate="tanh"),
         "hardswish": lambda x, _: functional.hardswish(x),
         "hardsigmoid": lambda x, slope: functional.hardtanh(
-            (x.float() if x.element_size() == 2 else x) * slope + 0.5, 0.0, 1.0
+            (x if x.dtype == library.float64 else x.float()) * slope + 0.5, 0.0, 1.0
         ),
     }
 

@@ -154,7 +154,7 @@ def _bench(arguments: argparse.Namespace) -> int:
         contests.op_contest(where, op, shape, arguments.dtype, peers, arguments.channels_last)
         for op, example in examples.items()
         for shape in shapes or [example.timed or example.checked]
-        if arguments.ops or example.takes(shape)
+        if arguments.ops or not contests.objection(where, example, shape, arguments.dtype)
     ]
     groups = list(runner.measure_all(where, chosen))
     print(report.table(groups, "Forward, plus backward where there is one,"))

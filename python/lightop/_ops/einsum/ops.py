@@ -48,5 +48,12 @@ def _triangle_update(make: Maker, shape: Extents) -> Arguments:
     return {"equation": "bikc,bjkc->bijc", "operands": (make.normal(shape), make.normal(shape))}
 
 
-_EXAMPLE = Example(_triangle_update, (2, 24, 16, 8), timed=(1, 96, 96, 128), ranks=(4, 4), dtypes=ON_TENSOR_CORES)
+_EXAMPLE = Example(
+    _triangle_update,
+    (2, 24, 16, 8),
+    timed=(1, 96, 96, 128),
+    ranks=(4, 4),
+    dtypes=ON_TENSOR_CORES,
+    needs_stock_arithmetic=True,
+)
 FORMULAS = (Formula(einsum, _formula, _EXAMPLE, results=()),)

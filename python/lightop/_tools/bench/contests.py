@@ -31,6 +31,17 @@ def shape_text(*shapes: Sequence[int]) -> str:
     return " ".join("x".join(map(str, shape)) for shape in shapes)
 
 
+def objection(host: Host, example: Example, shape: Extents, dtype: str | None) -> str | None:
+    """Why the example cannot be timed so, to follow its op's name."""
+    if example.needs_stock_arithmetic and host.device == "cpu" and dtype not in (None, *host.cpu_dtypes):
+        return f"needs {host.framework}'s own CPU operators, which do not take {dtype}"
+    if example.takes(shape):
+        return None
+    least, most = example.ranks
+    bound = f"exactly {least}" if least == most else f"at least {least}" if len(shape) < least else f"at most {most}"
+    return f"needs a shape of {bound} axes, got {shape_text(shape)}"
+
+
 def op_contest(
     host: Host,
     op: str,
@@ -49,12 +60,8 @@ def op_contest(
     formula = FORMULAS[op]
     own, name = example or formula.timed_example, dtype or host.usual_dtype
     extents = shape or own.timed or own.checked
-    if not own.takes(extents):
-        least, most = own.ranks
-        bound = (
-            f"exactly {least}" if least == most else f"at least {least}" if len(extents) < least else f"at most {most}"
-        )
-        raise ValueError(f"{op} needs a shape of {bound} axes, got {shape_text(extents)}")
+    if reason := objection(host, own, extents, name):
+        raise ValueError(f"{op} {reason}")
     contenders = {"lightop": ours, **(peers if isinstance(peers, Mapping) else _named_peers(host, peers, name))}
 
     def entrants() -> list[Entrant]:

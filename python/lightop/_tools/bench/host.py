@@ -76,6 +76,9 @@ class Host:
         """Those of `contests.Peer` that only this framework has."""
         return {}
 
+    def prepare_to_time(self) -> None:
+        """Comes before a contest's tensors are made."""
+
     def synchronize(self) -> None:
         raise NotImplementedError
 

@@ -48,6 +48,7 @@ class Row(NamedTuple):
 
 def measure(host: Host, contest: Contest, rounds: int = ROUNDS, kernels: int = 0) -> list[Row]:
     """A row for each entrant. It prints the `kernels` longest kernels of a whole model."""
+    host.prepare_to_time()
     entrants, rows = contest.entrants(), []
     walls = host.wall_seconds([entrant.step for entrant in entrants], rounds, contest.turn_seconds)
     where = host.device_name(), f"lightop {__version__}, {host.framework} {host.library.__version__}"

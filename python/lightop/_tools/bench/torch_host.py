@@ -28,6 +28,10 @@ class TorchHost(Host):
         super().__init__(device, threads)
         if self.device == "cuda":
             self.copy_bytes = 1 << 30
+
+    def prepare_to_time(self) -> None:
+        if self.device == "cuda" and torch.cuda.current_stream() == torch.cuda.default_stream():
+            torch.cuda.synchronize()
             torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
 
     @functools.cached_property

@@ -89,7 +89,7 @@ class Trial:
     def floor_bytes(self) -> float:
         """One of lightop's `results` must have been the last."""
         if self.example.floor:
-            return self.example.floor(self.shape, self._random((1,), self.dtype).element_size())
+            return self.example.floor(self.shape, _element_bytes(self.dtype))
         if leaves := self._leaves(self._arguments):
             return 3 * sum(map(_bytes, leaves)) + 2 * self._output_bytes
         return sum(map(_bytes, self._tensors(self._arguments.values()))) + self._output_bytes
@@ -110,7 +110,12 @@ class Trial:
 
 
 def _bytes(tensor: Any) -> int:
-    return int(math.prod(tensor.shape) * tensor.element_size())
+    return int(math.prod(tensor.shape) * _element_bytes(tensor.dtype))
+
+
+def _element_bytes(dtype: Any) -> int:
+    """By its name, since OneFlow's `element_size` fails on bfloat16."""
+    return int("".join(filter(str.isdigit, str(dtype))) or 8) // 8
 
 
 def largest_error(host: Host, got: Iterable[Any], wanted: Iterable[Any]) -> float:
