@@ -8,7 +8,7 @@ import hypothesis
 import pytest
 
 from lightop._core import abi
-from tests import ROOT, drivers
+from tests import ROOT, drivers, sampling
 
 hypothesis.settings.register_profile(
     "lightop", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
@@ -45,6 +45,7 @@ def pytest_addoption(parser):
         default=",".join(installed),
         help="of c (the C ABI), torch, paddle and oneflow; one that is named and does not work is a failure",
     )
+    parser.addoption("--full", action="store_true", help="every case on every driver, in place of a sample")
     parser.addoption("--emulator", type=Path, help="a library built from tests/emulator, whose GPU is then the device")
     parser.addoption("--devices", help="of cpu and cuda; by default all that each framework can use")
     parser.addoption("--unwritten-workspace", action="store_true", help="for initcheck: the C driver poisons none")
@@ -63,7 +64,8 @@ def chosen_devices(config, framework):
 
 
 def pytest_report_header(config):
-    return [
+    extent = "the full sweeps" if config.getoption("full") else "a sample of the sweeps; --full runs all"
+    return [f"lightop: {extent}"] + [
         f"lightop: {name} on {', '.join(chosen_devices(config, name))}"
         if name in chosen_frameworks(config)
         else f"lightop: {name} is not tested in this run"
@@ -81,6 +83,7 @@ def pytest_ignore_collect(collection_path, config):
     return framework_of(collection_path) not in (None, *chosen_frameworks(config)) or None
 
 
+@pytest.hookimpl(trylast=True)  # so that a test's drivers run in a row, and share its cases
 def pytest_generate_tests(metafunc):
     config = metafunc.config
     keys = [
@@ -96,8 +99,9 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", chosen_devices(config, framework))
 
 
+@pytest.hookimpl(tryfirst=True)  # before -k and -m choose among the rest
 def pytest_collection_modifyitems(config, items):
-    """Deselects what cannot apply to this run's devices, so that a skip always means something is missing."""
+    """Deselects what cannot apply to this run's devices or is not in its sample, so a skip means a lack."""
 
     def applies(item):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
@@ -109,8 +113,13 @@ def pytest_collection_modifyitems(config, items):
             return False
         return all(wanted in devices for wanted in ("cpu", "cuda") if item.get_closest_marker(wanted))
 
-    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
-    items[:] = filter(applies, items)
+    chosen = list(filter(applies, items))
+    chosen = set(chosen if config.getoption("full") else sampling.sample(chosen))
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    items[:] = [item for item in items if item in chosen]
+    for item in items:
+        if framework_of(item.path) or getattr(sampling.driver_of(item), "framework", None) in drivers.ADAPTERS:
+            item.add_marker("adapter")
 
 
 def pytest_configure(config):
@@ -123,3 +132,6 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: applies to CUDA devices alone")
     config.addinivalue_line("markers", "hip: applies to a HIP build's GPU alone")
     config.addinivalue_line("markers", "quantised_gemms: applies to all but that GPU, which refuses them")
+    config.addinivalue_line("markers", "adapter: needs a framework. It is set from the test's driver or its path")
+    for marker in sampling.MARKERS:
+        config.addinivalue_line("markers", marker)

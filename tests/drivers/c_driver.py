@@ -167,6 +167,7 @@ class CDriver(Driver):
         return results
 
     def run(self, case, **settings):
+        case = case.declared
         name, options = case.spec.lower(case)
         op, packed = OPS[name], {key: value for key, value in options.items() if isinstance(value, Array)}
         attrs = {key: value for key, value in options.items() if key not in packed}

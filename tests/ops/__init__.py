@@ -1,14 +1,22 @@
-"""A spec for each op. Listing one here gives it every generic check of this folder."""
+"""The ops' tests. Each `<family>/*cases.py` has `SPECS`, which this folder's generic checks take up by themselves."""
 
-from tests.ops.channel_norm import cases as channel_norm
-from tests.ops.conv import cases as conv
-from tests.ops.elementwise import cases as elementwise
-from tests.ops.quant_gemm import cases as quant_gemm
-from tests.ops.row_norm import cases as row_norm
-from tests.ops.softmax import cases as softmax
+import functools
+import importlib
+from pathlib import Path
 
-SPECS = {spec.name: spec for family in (row_norm, elementwise, softmax, channel_norm) for spec in family.SPECS}
-# Ops without a backward kernel, whose tensors fit none of the generic shapes. test_conv*.py and
-# test_quant_*.py have their checks.
-INFERENCE_SPECS = {spec.name: spec for family in (conv, quant_gemm) for spec in family.SPECS}
+ALL_SPECS = {
+    spec.name: spec
+    for file in sorted(Path(__file__).parent.glob("*/*cases.py"))
+    for spec in importlib.import_module(f"{__name__}.{file.parent.name}.{file.stem}").SPECS
+}
+SPECS = {name: spec for name, spec in ALL_SPECS.items() if spec.generic}
 RANDOM_SPECS = {name: spec for name, spec in SPECS.items() if spec.mask_probe}
+
+
+@functools.cache
+def spec_of(op):
+    """The spec whose cases reach a declared forward op."""
+    for spec in ALL_SPECS.values():
+        if op.name in spec.op_names:
+            return spec
+    raise LookupError(f"no case reaches the op {op.name}. Give it a Spec in tests/ops/<family>/cases.py")

@@ -1,36 +1,27 @@
 """A wrong shape or value is a ValueError and a wrong dtype a TypeError, naming the op and the argument."""
 
 import contextlib
+import math
 import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from lightop._ops import OPS
 from tests.ops import SPECS
 from tests.oracle.arrays import Array
-from tests.oracle.comparison import check
+from tests.oracle.comparison import assert_same_bits, check
 
 each_op = pytest.mark.parametrize("spec", SPECS.values(), ids=str)
-
-NAN, INF = float("nan"), float("inf")
-BAD_OPTIONS = {
-    "p": (-0.1, 1.5, NAN),
-    "eps": (-1e-5, NAN, INF),
-    "dim": (3, -4, 2**40),
-    "scale": (INF, NAN),
-    "num_groups": (4, 0, -2, 12),
-    "alpha": (0, INF, NAN),
-    "momentum": (-0.1, 1.5, NAN),
-}
-NAMED_OPTIONS = ("approximate", "data_format", "act")
 
 
 @contextlib.contextmanager
 def refused(driver, error, spec, message):
     # torch.compile reports any failure of tracing as its own RuntimeError, quoting ours.
     quoted = driver.traced and driver.framework == "torch"
-    with pytest.raises((error, RuntimeError) if quoted else error, match=rf"lightop\.{spec}(_eval)?: {message}"):
+    names = "|".join([spec.name, *spec.op_names])
+    with pytest.raises((error, RuntimeError) if quoted else error, match=rf"lightop\.({names}): {message}"):
         yield
 
 
@@ -41,9 +32,11 @@ def forward_only(spec):
 @each_op
 def test_wrong_dtypes(driver, spec):
     case = forward_only(spec)
+    declared = {tensor.name: tensor.dtypes for tensor in OPS[spec.lower(case.declared)[0]].inputs}
     for name, array in list(case.tensors.items())[-1 if driver.traced else 0 :]:
-        allowed = "bool" if array.dtype == "bool" else "float32, float16 or bfloat16"
-        for dtype in ["float64"] if driver.traced else ["float64", "int32"]:
+        allowed = " or ".join(", ".join(declared[name]).rsplit(", ", 1))
+        wrong = [dtype for dtype in ("float64", "int32", "uint8") if dtype not in declared[name]]
+        for dtype in wrong[: 1 if driver.traced else 2]:
             with refused(driver, TypeError, spec, f"{name} must be {allowed}, got {dtype}"):
                 driver.run(case.with_tensors(**{name: Array(np.ones(array.shape), dtype)}))
     check(driver, spec.case())
@@ -54,7 +47,11 @@ def test_wrong_dtypes(driver, spec):
 )
 def test_wrong_shapes(driver, spec):
     case = forward_only(spec)
-    exact = [(name, array) for name, array in case.tensors.items() if name not in (case.main, *spec.broadcasting)]
+    exact = [
+        (name, array)
+        for name, array in case.tensors.items()
+        if name not in (case.main, *spec.broadcasting, *spec.own_extents)
+    ]
     for name, array in exact[-1 if driver.traced else 0 :]:
         *rows, width = array.shape
         # None of these may broadcast, and an empty tensor is not an absent one.
@@ -68,13 +65,13 @@ def test_wrong_shapes(driver, spec):
         for shape in shapes[: 2 if driver.traced else None]:
             message = re.escape(f"{name} must have shape {list(array.shape)}, got {list(shape)}")
             with refused(driver, ValueError, spec, message):
-                driver.run(case.with_tensors(**{name: Array(np.ones(shape))}))
+                driver.run(case.with_tensors(**{name: Array(np.ones(shape), array.dtype)}))
 
 
 @pytest.mark.parametrize("spec", [spec for spec in SPECS.values() if spec.broadcasting], ids=str)
 def test_shapes_that_do_not_broadcast(driver, spec):
     case = forward_only(spec)
-    *rows, width = whole = case.tensors["x"].shape
+    *rows, width = whole = spec.broadcast_shape(spec.shapes[0])
     for name in spec.broadcasting:
         for shape in [(2, width), (width + 1,), (0,), (1, *rows, width)][: 1 if driver.traced else None]:
             with refused(
@@ -85,19 +82,20 @@ def test_shapes_that_do_not_broadcast(driver, spec):
 
 @pytest.mark.parametrize("spec", [spec for spec in SPECS.values() if () not in spec.shapes], ids=str)
 def test_a_scalar_is_refused(eager, spec):
-    with refused(eager, ValueError, spec, r"x must have (shape \[.*\], got \[\]|at least 1 axis.*, got 0)"):
-        eager.run(forward_only(spec).with_tensors(x=Array(np.array(1.0))))
+    case = forward_only(spec)
+    with refused(eager, ValueError, spec, rf"{case.main} must have (shape \[.*\], got \[\]|.* ax[ei]s.*, got 0)"):
+        eager.run(case.with_tensors(**{case.main: Array(np.array(1.0))}))
 
 
 @each_op
 def test_wrong_options(driver, spec):
     case = forward_only(spec)
     known = spec.option_names
-    for name in sorted(known & BAD_OPTIONS.keys()):
-        for value in BAD_OPTIONS[name][: 1 if driver.traced else None]:
+    for name, values in spec.bad_options.items():
+        for value in values[: 1 if driver.traced else None]:
             with refused(driver, ValueError, spec, f"{name} must .*, got {value}"):
                 driver.run(case.with_options(**{name: value}))
-    if "p" in known:
+    if spec.mask_probe:
         with refused(driver, ValueError, spec, "p must be between 0 and 1, got 2"):
             driver.run(case.with_options(p=2.0, training=False))
     if "out_dtype" in known:
@@ -105,46 +103,49 @@ def test_wrong_options(driver, spec):
             driver.run(case.with_options(out_dtype="int32"))
 
 
+def options_of_type(spec, kind):
+    """Each option that the spec gives a value of that type, with the first set of options that does."""
+    found = {}
+    for options in (spec.options, *spec.variants, *spec.forms):
+        found = {name: options for name, value in options.items() if type(value) is kind} | found
+    return found
+
+
 @each_op
 def test_wrong_python_types(eager_framework, spec):
     case, op = spec.case(), getattr(eager_framework.api, spec.name)
     arguments = {name: eager_framework.tensor(array) for name, array in case.tensors.items()} | case.options
-    wrong = [(name, [1.0]) for name in case.tensors] + [(case.main, None), (case.main, np.ones(3))]
-    wrong_options = [(name, "a word") for name in (*BAD_OPTIONS, "seed")]
-    wrong_options += [(name, 1.5) for name in (*NAMED_OPTIONS, "out_dtype", "dim", "num_groups")]
-    wrong += [(name, value) for name, value in wrong_options if name in spec.option_names]
-    for name, value in wrong:
-        with refused(
-            eager_framework,
-            TypeError,
-            spec,
-            f"{name} must be .*, got {value if value is None else type(value).__name__}",
-        ):
-            op(**arguments | {name: value})
+    # A list may stand for a tensor of integers.
+    wrong = [(name, "a word" if "int" in array.dtype else [1.0], {}) for name, array in case.tensors.items()]
+    wrong += [(case.main, None, {}), (case.main, np.ones(3), {})]
+    for kind, value in [(float, "a word"), (int, "a word"), (int, 1.5), (str, 1.5)]:
+        wrong += [(name, value, others) for name, others in options_of_type(spec, kind).items()]
+    for name, value, others in wrong:
+        message = f"{name} must be .*, got {value if value is None else type(value).__name__}"
+        with refused(eager_framework, TypeError, spec, message):
+            op(**arguments | others | {name: value})
 
 
 @pytest.mark.parametrize(
-    ("spec", "name"), [(s, n) for s in SPECS.values() for n in NAMED_OPTIONS if n in s.option_names], ids=str
+    ("spec", "name"),
+    [(spec, name) for spec in SPECS.values() for name in options_of_type(spec, str) if not name.endswith("dtype")],
+    ids=str,
 )
 def test_unknown_names(eager_framework, spec, name):
     with refused(eager_framework, ValueError, spec, f"{name} must be one of .*, got 'other'"):
         eager_framework.run(forward_only(spec).with_options(**{name: "other"}))
 
 
-UNUSUAL_NUMBERS = {
-    **{"eps": 1, "scale": 2, "alpha": 2, "momentum": 1, "p": np.float32(0.5)},
-    **{"seed": np.int64(3), "dim": np.int32(1), "num_groups": np.int64(3)},
-}
-
-
 @pytest.mark.parametrize(
-    "spec", [spec for spec in SPECS.values() if spec.option_names & UNUSUAL_NUMBERS.keys()], ids=str
+    "spec", [spec for spec in SPECS.values() if options_of_type(spec, float) | options_of_type(spec, int)], ids=str
 )
 def test_numbers_of_other_types_are_accepted(eager_framework, spec):
-    options = {name: value for name, value in UNUSUAL_NUMBERS.items() if name in spec.option_names}
-    plain = {name: int(value) if isinstance(value, np.integer) else float(value) for name, value in options.items()}
-    got, want = (eager_framework.run(spec.case().with_options(**o)).outputs[0] for o in (options, plain))
-    np.testing.assert_array_equal(got.values, want.values)
+    for kind, other_kinds in [(float, (np.float32, math.ceil)), (int, (np.int32, np.int64))]:
+        for name, options in options_of_type(spec, kind).items():
+            case = forward_only(spec).with_options(**options)
+            for number in (other_kind(options[name]) for other_kind in other_kinds):
+                got, want = (eager_framework.run(case.with_options(**{name: n})) for n in (number, kind(number)))
+                assert_same_bits(got, want)
 
 
 def test_a_seed_over_64_bits_is_refused(eager_framework):

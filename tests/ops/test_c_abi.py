@@ -11,7 +11,7 @@ from tests.drivers.c_driver import backwards_on_three_threads
 from tests.ops import RANDOM_SPECS, SPECS
 from tests.oracle import philox
 from tests.oracle.arrays import Array
-from tests.oracle.comparison import assert_matches, assert_same_bits, expected
+from tests.oracle.comparison import assert_matches, assert_same_bits, check, expected
 
 each_op = pytest.mark.parametrize("spec", SPECS.values(), ids=str)
 
@@ -27,26 +27,24 @@ def shard_of(global_shape, offset):
 def test_misaligned_outputs(c_abi, spec):
     for shape, dtype in [((5, 64), "float16"), ((3, 1100), "float32"), ((2, 8, 16), "bfloat16")]:
         for form in spec.forms[:2]:
-            case = spec.case(shape, dtype, **form)
-            assert_matches(c_abi.run(case, misalign_outputs=True), expected(case))
+            check(c_abi, spec.case_like(shape, dtype, **form), misalign_outputs=True)
 
 
 @each_op
 def test_negative_strides(c_abi, spec):
-    case = spec.case((5, 3, 16))
-    backwards = {name: array.laid_out("reversed") for name, array in case.tensors.items()}
-    assert_matches(c_abi.run(case.with_tensors(**backwards)), expected(case))
+    for form in spec.forms[:2]:
+        check(c_abi, spec.case_like((5, 3, 16), **form).laid_out("reversed"))
 
 
 @pytest.mark.cpu
 @each_op
 def test_bits_do_not_depend_on_the_threads(c_abi, spec):
     for shape, form in zip([(1100, 300), (3, 10, 6000)], spec.forms[:2] * 2, strict=False):
-        case = spec.case(shape, **form)
+        case = spec.case_like(shape, **form)
         assert_same_bits(c_abi.run(case, parallel_for=backwards_on_three_threads), c_abi.run(case))
 
 
-@pytest.mark.parametrize("spec", RANDOM_SPECS.values(), ids=str)
+@pytest.mark.parametrize("spec", [spec for spec in RANDOM_SPECS.values() if spec.split_axes], ids=str)
 @pytest.mark.parametrize("width", [16, 21, 3000])
 @pytest.mark.parametrize("offset", [(0, 0), (2, 0), (0, 3), (4, 1)])
 def test_a_shard_draws_its_part_of_the_whole_mask(c_abi, spec, width, offset):

@@ -1,5 +1,7 @@
 """Masks drawn from the framework's generator. Those of an integer seed are checked exactly by test_values.py."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -42,7 +44,7 @@ def test_each_step_draws_a_new_mask_and_backward_uses_it(framework, spec):
     results = [step(), step()]
     for result in results:
         assert_rate(mask_of(result), 0.5)
-        assert_matches(result, expected(case, lambda shape, result=result: mask_of(result)))
+        assert_matches(result, expected(case, lambda shape, result=result: mask_of(result), framework.device))
     assert_rate(mask_of(results[0]) == mask_of(results[1]), 0.5)
 
 
@@ -63,13 +65,13 @@ def test_the_frameworks_seed_repeats_the_masks(framework, spec):
 def test_two_identical_calls_draw_different_masks(framework, spec):
     framework.seed(5)
     tensors, read_mask = spec.mask_probe()
-    op = getattr(framework.api, spec.name)
-    first, second = framework.prepare(lambda **t: (op(**t, p=0.5), op(**t, p=0.5)), tensors)().outputs
+    op = functools.partial(getattr(framework.api, spec.name), **spec.options | {"p": 0.5, "seed": None})
+    first, second = framework.prepare(lambda **t: (op(**t), op(**t)), tensors)().outputs
     assert_rate(read_mask([first]) == read_mask([second]), 0.5)
 
 
 def test_nothing_is_drawn_when_nothing_is_dropped(eager_framework):
-    spec = next(iter(RANDOM_SPECS.values()))
+    spec = RANDOM_SPECS["ln_dropout"]
     case, mask_of = probe(spec, p=0.5, seed=None)
     eager_framework.seed(1)
     first = mask_of(eager_framework.run(case))

@@ -1,4 +1,4 @@
-"""Each op's layer against its oracle. Row norms, losses, the convolution and quantised ops have their own files."""
+"""Each op's layer against its oracle."""
 
 import copy
 import enum
@@ -8,46 +8,45 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-import lightop
-from tests.ops import SPECS
-from tests.ops.layers import LAYERS, LOSS_LAYERS, ORIGINAL_NAMES, QUANTISED_FUNCTIONS, QUANTISED_LAYERS, ROW_NORM_LAYERS
+from lightop._ops import FUNCTIONS, LAYERS
+from tests.ops import ALL_SPECS
+from tests.ops.layers import case_and_layer, each_layer, make_layer
 from tests.oracle.arrays import Array
 from tests.oracle.comparison import assert_matches, expected
 
-each_layer = pytest.mark.parametrize("layer_spec", LAYERS.values(), ids=str)
+
+def test_every_layer_has_a_spec():
+    in_test_original_lightop = {"RMSNormTorch", "ReluDropout", "AttnMaskType", "fuseactmode"}
+    assert {
+        layer.name for spec in ALL_SPECS.values() for layer in spec.layers
+    } == LAYERS.keys() - in_test_original_lightop
 
 
-def test_every_op_has_a_function_and_a_layer(eager_framework):
-    wrapped = {*ROW_NORM_LAYERS.values(), *(layer.op for layer in LAYERS.values())}
-    functions = {*SPECS, *LOSS_LAYERS.values(), "conv2d_bias_act", *QUANTISED_FUNCTIONS}
-    functions |= {"permute", "einsum", "attention", "fused_self_attention"}
-    assert set(eager_framework.api.functional.__all__) == functions
-    assert set(SPECS) == wrapped
-    layers = {*ROW_NORM_LAYERS, *LAYERS, *LOSS_LAYERS, "Conv2dBiasAct", *QUANTISED_LAYERS, *ORIGINAL_NAMES}
-    assert set(eager_framework.api.nn.__all__) == layers == set(lightop._ops.LAYERS)
+def test_each_framework_exports_every_function_and_layer(eager_framework):
+    assert set(eager_framework.api.functional.__all__) == set(FUNCTIONS)
+    assert set(eager_framework.api.nn.__all__) == set(LAYERS)
 
 
-@each_layer
-def test_evaluation(framework, layer_spec):
-    case, layer = layer_spec.case_and_layer(framework)
-    layer.eval()
+@each_layer()
+def test_evaluation(framework, spec, layer_spec):
+    case, layer = case_and_layer(framework, spec, layer_spec)
     arrays = {name: case.tensors[name] for name in layer_spec.inputs}
     wanted = tuple(name for name in case.wanted if name in arrays)
     result = framework.prepare(lambda layer, **t: layer(*t.values()), arrays, case.grads, wanted, layer)()
-    assert_matches(result, expected(replace(case, wanted=wanted)))
+    assert_matches(result, expected(replace(case, wanted=wanted), device=framework.device))
 
 
-@pytest.mark.parametrize("layer_spec", [layer for layer in LAYERS.values() if "Drop" in layer.name], ids=str)
-def test_training_drops_at_the_given_rate(framework, layer_spec):
+@each_layer(lambda layer: layer.drop_rate)
+def test_training_drops_at_the_given_rate(framework, spec, layer_spec):
     framework.seed(0)
-    tensors, read_mask = SPECS[layer_spec.op].mask_probe()
-    result = framework.prepare(lambda layer, **t: layer(*t.values()), tensors, layer=layer_spec.make(framework))()
-    assert read_mask(result.outputs).mean() == pytest.approx(0.75, abs=0.015)
+    (tensors, read_mask), layer = spec.mask_probe(), make_layer(framework, layer_spec)
+    result = framework.prepare(lambda layer, **t: layer(*t.values()), tensors, layer=layer)()
+    assert read_mask(result.outputs).mean() == pytest.approx(1 - layer_spec.drop_rate, abs=0.015)
 
 
-@each_layer
-def test_copies(eager_framework, layer_spec):
-    layer = layer_spec.make(eager_framework)
+@each_layer()
+def test_copies(eager_framework, spec, layer_spec):
+    layer = make_layer(eager_framework, layer_spec)
     assert repr(copy.deepcopy(layer)) == repr(layer)
     assert repr(layer).startswith(layer_spec.name)
     assert f"lightop.{eager_framework.framework}.nn\n{layer_spec}\n".encode() in pickle.dumps(type(layer), protocol=0)

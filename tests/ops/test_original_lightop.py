@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import lightop
+from tests.ops.lattice.cases import LOSS_LAYERS
 from tests.ops.lattice.ragged import ragged_batch
-from tests.ops.layers import LOSS_LAYERS
 from tests.oracle.arrays import Array, random_array
 
 PLACED = {"device": "cpu", "dtype": "float32"}

@@ -19,7 +19,7 @@ from tests.oracle.comparison import Result, assert_matches, expected
     ids=str,
 )
 def test_gradients_match_finite_differences(spec, options):
-    case = spec.case((4, 6, 5), "float64", **options)
+    case = spec.case_like((4, 6, 5), "float64", **options)
     answers = expected(case)
 
     def loss(name, step):
@@ -54,15 +54,23 @@ def test_rounding_matches_numpy(dtype):
 @pytest.mark.parametrize("spec", SPECS.values(), ids=str)
 @pytest.mark.parametrize(("dtype", "error"), [("float32", 1e-4), ("float16", 2**-9), ("bfloat16", 2**-6)])
 def test_a_small_error_in_any_result_is_noticed(spec, dtype, error):
-    case = spec.case(dtype=dtype)
-    answers = expected(case)
+    """In one of the two small shapes, since the bounds grow with the length of a sum."""
+    noticed = [errors_noticed(spec.case(shape, dtype), error) for shape in spec.shapes[:2]]
+    assert noticed[0] | noticed[1] == expected(spec.case()).keys()
+
+
+def errors_noticed(case, error):
+    answers, noticed = expected(case), set()
 
     def result(spoilt):
-        arrays = {name: Array.of(a.value * (1 + error * (name == spoilt)), dtype) for name, (a, _) in answers.items()}
+        arrays = {name: Array.of(a.value * (1 + error * (name == spoilt)), own) for name, (a, own) in answers.items()}
         outputs = [arrays.pop(f"output {index}") for index in range(len(case.grads))]
         return Result(outputs, {name: arrays.pop(f"grad {name}") for name in case.wanted}, arrays)
 
     assert_matches(result(None), answers)
     for name in answers:
-        with pytest.raises(AssertionError, match=name):
+        try:
             assert_matches(result(name), answers)
+        except AssertionError:
+            noticed.add(name)
+    return noticed

@@ -40,7 +40,7 @@ def repeat(request, c_abi, op):
             call.free()
             if done == wanted:
                 return
-        pytest.fail(f"only {done} calls were valid. Teach random_calls.py this op's checks")
+        pytest.fail(f"only {done} calls were valid. Give the op's Spec likely_attributes or meet_checks")
 
     return until_enough
 

@@ -8,7 +8,8 @@ import pytest
 
 import lightop.paddle as ops
 from tests import ROOT, drivers
-from tests.ops.layers import LAYERS, ROW_NORM_LAYERS
+from tests.ops.layers import case_and_layer, each_layer
+from tests.ops.row_norm.cases import ROW_NORM_LAYERS
 
 STORED_MODEL = ROOT / "tests/stored/paddle_block"
 
@@ -95,11 +96,10 @@ def test_each_row_norm_layer_converts_on_its_own(name):
     np.testing.assert_array_equal(paddle.jit.to_static(layer, specs, full_graph=True)(*inputs).numpy(), want)
 
 
-@pytest.mark.parametrize("layer_spec", LAYERS.values(), ids=str)
-def test_each_other_layer_converts_with_unknown_extents(layer_spec):
+@each_layer()
+def test_each_other_layer_converts_with_unknown_extents(spec, layer_spec):
     driver = drivers.make(drivers.Key("paddle", "eager", "cpu"))
-    case, layer = layer_spec.case_and_layer(driver)
-    layer.eval()
+    case, layer = case_and_layer(driver, spec, layer_spec)
     inputs = [driver.tensor(case.tensors[name]) for name in layer_spec.inputs]
     want = layer(*inputs).numpy()
     specs = [paddle.static.InputSpec([None] * tensor.ndim, tensor.dtype) for tensor in inputs]

@@ -35,8 +35,10 @@ def test_every_op_under_inductor_with_dynamic_shapes(device):
 
     compiled = torch.compile(every_op, fullgraph=True, dynamic=True)
     for shape in [(3, 6, 64), (7, 10, 64), (5, 4, 33)]:
-        cases = [spec.case(shape) for spec in SPECS.values()]
-        torch.testing.assert_close(outcome(compiled, cases), outcome(every_op, cases), rtol=0, atol=0)
+        cases = [spec.case_like(shape, spec.dtypes_on(device)[0]) for spec in SPECS.values()]
+        got, want = outcome(compiled, cases), outcome(every_op, cases)
+        torch.testing.assert_close(got[:2], want[:2], rtol=0, atol=0)
+        torch.testing.assert_close(got[2], want[2], rtol=0, atol=0, equal_nan=True)  # inputs may be padded with NaN
 
 
 def test_inductor_keeps_batch_norms_state(device):

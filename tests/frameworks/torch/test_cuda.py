@@ -82,7 +82,7 @@ def test_tensors_on_different_devices_are_refused(device):
 def test_every_op_replays_in_a_graph_on_a_side_stream(device, spec):
     driver = drivers.make(drivers.Key("torch", "eager", device))
     for form in spec.forms:
-        case = spec.case((6, 64, 2000), "bfloat16", **form)
+        case = spec.case_like((6, 64, 2000), "bfloat16", **form)
         with torch.cuda.stream(torch.cuda.Stream()):
             tensors = {name: driver.tensor(array, name in case.wanted) for name, array in case.tensors.items()}
             incoming, main = [driver.tensor(grad) for grad in case.grads], tensors[case.main].detach().clone()
@@ -91,37 +91,12 @@ def test_every_op_replays_in_a_graph_on_a_side_stream(device, spec):
             with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
                 outputs = getattr(ops, spec.name)(**tensors, **case.options)
                 outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-                grads = torch.autograd.grad(outputs, [tensors[name] for name in case.wanted], incoming)
+                grads = torch.autograd.grad(outputs, [tensors[n] for n in case.wanted], incoming) if case.wanted else ()
             tensors[case.main].data.copy_(main)
             graph.replay()
             named = {name: driver.array(grad) for name, grad in zip(case.wanted, grads, strict=True)}
             updated = {name: driver.array(tensors[name]) for name in case.updated}
-            assert_matches(Result(list(map(driver.array, outputs)), named, updated), expected(case))
-
-
-@pytest.mark.parametrize(
-    "op",
-    [
-        lambda x: ops.bias_gelu(x),
-        lambda x: ops.bias_swiglu(x),
-        lambda x: ops.add_dropout(x, x, p=0.0),
-        lambda x: ops.softmax(x),
-        lambda x: ops.log_softmax(x, 1),
-        lambda x: ops.scale_mask_softmax_dropout(x, causal=True),
-        lambda x: ops.gn_silu(x, 4),
-        lambda x: ops.gn_silu(x, 4, data_format="NHWC"),
-        lambda x: ops.bn_relu(x, x.new_zeros(x.shape[1]), x.new_ones(x.shape[1]), training=False),
-    ],
-)
-def test_the_last_sample_past_32_bits_is_as_on_its_own(device, op):
-    x = torch.zeros(8200, 64, 4096, device=device, dtype=torch.bfloat16)
-    x[-1].normal_()
-
-    def last_results(x):
-        y = op(x.requires_grad_())
-        return y[-1].clone(), torch.autograd.grad(y, x, y.detach())[0][-1].clone()
-
-    torch.testing.assert_close(last_results(x), last_results(x[-1:].detach()), rtol=2e-2, atol=2e-2)
+            assert_matches(Result(list(map(driver.array, outputs)), named, updated), expected(case, device=device))
 
 
 @pytest.mark.parametrize(("channels", "groups"), [(64, 64), (64, 1), (40, 1)])

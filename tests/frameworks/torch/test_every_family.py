@@ -1,12 +1,17 @@
 """Every family past 2^31 elements, on a side stream, in a graph and out of memory. The CPU runs the first small."""
 
 import contextlib
+from dataclasses import replace
 
 import pytest
 import torch
 
 import lightop.torch as ops
+from tests import drivers
+from tests.frameworks.torch.periodic import PERIOD
 from tests.frameworks.torch.periodic_calls import CALLS
+from tests.ops import SPECS
+from tests.oracle.comparison import Result, assert_matches, expected
 
 ELEMENTS = {"cpu": 2**17, "cuda": 2**31}
 
@@ -22,6 +27,33 @@ def call(request):
 def test_a_large_batch_is_right_throughout(device, call):
     repeats = call.repeats_past(ELEMENTS[device])
     call.check(call.step(*call.arguments(device, repeats)), repeats)
+
+
+@pytest.mark.parametrize(
+    ("spec", "form"),
+    [(s, form) for s in SPECS.values() if s.split_axes for form in s.forms if not s.case(**form).updated],
+    ids=str,
+)
+def test_the_last_samples_of_a_large_batch_are_as_on_their_own(device, spec, form):
+    options = form | ({"p": 0.0} if spec.mask_probe else {})
+    case = spec.case_like((PERIOD, 64, 256), "bfloat16", without=spec.broadcasting, **options)
+    driver, main = drivers.make(drivers.Key("torch", "eager", device)), case.tensors[case.main]
+    repeats = ELEMENTS[device] // main.values.size + 2
+    torch.cuda.empty_cache()
+
+    def repeated(array):
+        tensor = driver.tensor(array)
+        return tensor.repeat(repeats, 1, 1) if tensor.ndim == 3 else tensor
+
+    tensors = {name: repeated(array) for name, array in case.tensors.items()}
+    wanted = [name for name in case.wanted if tensors[name].ndim == 3]
+    leaves = [tensors[name].requires_grad_() for name in wanted]
+    outputs = getattr(ops, spec.name)(**tensors, **case.options)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    grads = torch.autograd.grad(outputs, leaves, list(map(repeated, case.grads))) if leaves else ()
+    last = [driver.array(tensor[-PERIOD:]) for tensor in (*outputs, *grads)]
+    result = Result(last[: len(outputs)], dict(zip(wanted, last[len(outputs) :], strict=True)))
+    assert_matches(result, expected(replace(case, wanted=tuple(wanted)), device=device))
 
 
 @pytest.mark.cuda

@@ -9,11 +9,8 @@ import torch.utils.checkpoint
 
 import lightop.torch as ops
 from lightop._ops import FORWARD_OPS
-from lightop._ops.attention import ops as attention
-from lightop._ops.lattice import ctc, rnnt
-from lightop._ops.permute import ops as permute
 from tests import drivers
-from tests.ops import SPECS
+from tests.ops import SPECS, spec_of
 from tests.ops.row_norm import cases as row_norm
 
 each_op = pytest.mark.parametrize("spec", SPECS.values(), ids=str)
@@ -24,18 +21,13 @@ def tensors_for(case, device):
     return {name: driver.tensor(array, name in case.wanted) for name, array in case.tensors.items()}
 
 
-CHECKED_IN_FILES_OF_THEIR_OWN = (*ctc.OPS, *rnnt.OPS, *permute.OPS, *attention.OPS)
-
-
-@pytest.mark.parametrize(
-    "op", [op for op in FORWARD_OPS if op.backward and op not in CHECKED_IN_FILES_OF_THEIR_OWN], ids=lambda op: op.name
-)
+@pytest.mark.parametrize("op", [op for op in FORWARD_OPS if spec_of(op).generic], ids=lambda op: op.name)
 @pytest.mark.parametrize("with_optional", [True, False])
 def test_opcheck(device, op, with_optional):
-    spec = SPECS[op.name.removesuffix("_eval")]
-    case = spec.case(without=() if with_optional else [t.name for t in op.inputs if t.optional])
-    known = tensors_for(case, device) | {"seed": torch.tensor([1, 2], device=device) if with_optional else None}
-    values = spec.lower(case)[1] | {"return_sum": with_optional, "channels_last": with_optional}
+    case = spec_of(op).declared_cases[op.name]
+    known = tensors_for(case, device) | {"seed": torch.tensor([1, 2], device=device)}
+    known |= {tensor.name: None for tensor in op.inputs if tensor.optional and not with_optional}
+    values = case.spec.lower(case)[1] | {"return_sum": with_optional, "channels_last": with_optional}
     values["out_dtype"] = None if with_optional else torch.float16
 
     def arguments(op):
@@ -43,8 +35,12 @@ def test_opcheck(device, op, with_optional):
 
     forward = getattr(torch.ops.lightop, op.name).default
     torch.library.opcheck(forward, arguments(op))
+    if not op.backward:
+        return
 
-    values |= {"for_backward": True} | {f"grad_{name}_dtype": known[name].dtype for name in case.wanted}
+    values |= {"for_backward": True} | {
+        f"grad_{name}_dtype": known[name].dtype for name in case.wanted if known[name] is not None
+    }
     outputs = forward(*arguments(op))
     known |= {
         output.name: t for output, t in zip(op.outputs, outputs if len(op.outputs) > 1 else [outputs], strict=True)
@@ -61,23 +57,12 @@ def bytes_kept(case, device):
     return sum(saved)
 
 
-ACTIVATIONS_KEPT = {
-    "droppath": 0,
-    "add_dropout": 0,
-    "bias_dropout_add": 0,
-    "swiglu": 2,
-    "geglu": 2,
-    "bn_act": 2,
-    "bn_relu": 2,
-}
-
-
 @each_op
 def test_backward_keeps_no_more_than_it_must(device, spec):
-    """One activation unless it is listed above, and no dropout mask. The batch norms' second is the residual."""
-    case = spec.case((40, 64, 256), "bfloat16")
+    """In particular, no dropout mask."""
+    case = spec.case_like((10, 136, 136), "bfloat16", without=spec.broadcasting)
     activation = case.tensors[case.main].values.size * 2
-    assert 0 <= bytes_kept(case, device) / activation - ACTIVATIONS_KEPT.get(spec.name, 1) < 0.05
+    assert 0 <= bytes_kept(case, device) / activation - spec.activations_kept < 0.05
 
 
 @pytest.mark.parametrize("spec", row_norm.SPECS, ids=str)

@@ -1,33 +1,22 @@
-"""Calls of attention and fused_self_attention, which fit none of the generic shapes, and their comparison."""
+"""attention and fused_self_attention: their formula and their cases. A shape is (B, H, Sq, Sk, D)."""
 
+import functools
+import math
 import zlib
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
+from hypothesis import strategies as st
 
-from tests.ops.attention import oracle as attention_oracle
+from tests.ops.attention import oracle
+from tests.ops.common import BAD_SHARES, DROPOUT_OPTIONS, DROPOUT_VARIANTS, NOT_FINITE
 from tests.oracle.arrays import Array, random_array
-from tests.oracle.autodiff import Bounded
-from tests.oracle.comparison import Case, assert_matches
+from tests.oracle.autodiff import Bounded, Variable
+from tests.oracle.spec import Case, Spec
 
 LAYOUTS = ("BSHD", "SBHD", "BHSD")
 PACKED_LAYOUTS = ("BSHD", "SBHD")
-OP_NAMES = {f"attention_{layout.lower()}" for layout in LAYOUTS} | {
-    f"self_attention_{layout.lower()}" for layout in PACKED_LAYOUTS
-}
-
-
-def _lower(case):
-    options = {name: value for name, value in case.options.items() if name not in ("layout", "num_heads")}
-    scale = options.pop("scale", None)
-    options |= {} if scale is None else {"scale": scale, "has_scale": True}
-    return f"{case.spec.name.removeprefix('fused_')}_{case.options['layout'].lower()}", options
-
-
-SEPARATE, PACKED = (
-    SimpleNamespace(name=name, optional=(), updated=(), lower=_lower) for name in ("attention", "fused_self_attention")
-)
+EXTRAS = ("bias", "relative_bias", "masked_out")
 
 
 def to_layout(array, layout):
@@ -46,8 +35,163 @@ def _merge_heads(array):
     return array.reshape(*array.shape[:2], array.shape[2] * array.shape[3])
 
 
+def _reference(
+    mask, *, layout, on_gpu=False, num_heads=None, scale=None, causal=False, p=0.0, training=True, **tensors
+):
+    """The declared op takes a packed projection with its heads on an axis of their own, and the function without."""
+    values, main = {name: tensor.data.value for name, tensor in tensors.items()}, next(iter(tensors.values()))
+    is_merged = len(main.shape) == 3
+
+    def unpacked(array):
+        return from_layout(_split_heads(array, num_heads) if is_merged else array, layout)
+
+    def as_given(array):
+        return _merge_heads(to_layout(array, layout)) if is_merged else to_layout(array, layout)
+
+    operands = np.split(unpacked(values["qkv"]), 3, -1) if num_heads else [unpacked(values[name]) for name in "qkv"]
+    settings = {"narrow_products": on_gpu, "scale": scale, "causal": causal, "p": p if training else 0, "mask": mask}
+    y, backward = oracle.attention(*operands, main.dtype, **settings, **{name: values.get(name) for name in EXTRAS})
+
+    @functools.cache
+    def gradients(incoming):
+        grads = backward(incoming.rearranged(unpacked))
+        if num_heads:
+            parts = [grads.pop(name) for name in "qkv"]
+            grads["qkv"] = Bounded(*(np.concatenate([getattr(x, f) for x in parts], -1) for f in ("value", "size")))
+        return {name: grad if name in EXTRAS else grad.rearranged(as_given) for name, grad in grads.items()}
+
+    parents = [(tensors[name], lambda g, name=name: gradients(g)[name]) for name in tensors if name != "masked_out"]
+    return [(Variable(y.rearranged(as_given), parents), main.dtype)]
+
+
+def _with_an_axis_of_heads(case):
+    def split(array):
+        is_merged = len(array.shape) == 3
+        return replace(array, values=_split_heads(array.values, case.options["num_heads"])) if is_merged else array
+
+    return replace(case.with_tensors(qkv=split(case.tensors["qkv"])), grads=tuple(map(split, case.grads)))
+
+
+def _lower(case):
+    options = {name: value for name, value in case.options.items() if name not in ("layout", "num_heads")}
+    scale = options.pop("scale", None)
+    options |= {} if scale is None else {"scale": scale, "has_scale": True}
+    return f"{case.spec.name.removeprefix('fused_')}_{case.options['layout'].lower()}", options
+
+
+def _tensor_shapes(shape, options):
+    """The mask lacks the axis of heads, and the bias that of the batch. Four heads make two groups."""
+    batch, heads, queries, keys, depth = shape
+
+    def operand(*extents):
+        return tuple(extents["BHSD".index(axis)] for axis in options["layout"])
+
+    if "num_heads" in options:
+        operands = {"qkv": (*operand(batch, heads, queries, depth)[:2], heads * 3 * depth)}
+    else:
+        memory = operand(batch, 2 if heads == 4 else heads, keys, depth)
+        operands = {"q": operand(batch, heads, queries, depth), "k": memory, "v": memory}
+    extras = (1, heads, queries, keys), (heads, max(queries + keys - 1, 0)), (batch, 1, 1, keys)
+    return operands | dict(zip(EXTRAS, extras, strict=True))
+
+
+def _shape_like(shape):
+    *leading, rows, width = shape
+    return math.prod(leading), 2, min(rows, 70), min(width, 70), 32
+
+
+def _square(shape):
+    batch, heads, _, keys, depth = shape
+    return batch, heads, keys, keys, depth
+
+
+def _mask_probe(packed):
+    """With equal logits and v the identity, the result is the mask."""
+    v = np.tile(np.eye(64)[:, None], (3, 1, 2, 1))
+    parts = [np.zeros(v.shape), np.zeros(v.shape), v]
+    tensors = {"qkv": _merge_heads(np.concatenate(parts, -1))} if packed else dict(zip("qkv", parts, strict=True))
+
+    def read_mask(outputs):
+        return from_layout(outputs[0].values.reshape(v.shape), "BSHD") > 0
+
+    return {name: Array(values) for name, values in tensors.items()}, read_mask
+
+
+def _meet_checks(drawer, known):
+    if "kv_heads" in known:
+        known["heads"] = (known["kv_heads"][0] * drawer.rng.choice([1, 1, 2, 3]),)
+    else:
+        known["width"] = (3 * known["width"][0],)
+
+
+# The GPU has patches of 32 queries by 32 keys, and kernels for head sizes of 32, 64 and 128.
+_SHAPES = (
+    *((2, 2, 19, 24, 32), (1, 4, 5, 9, 8), (2, 3, 21, 35, 32), (1, 1, 1, 1, 1), (3, 2, 16, 16, 64)),
+    *((1, 4, 13, 18, 20), (2, 3, 27, 27, 7), (1, 2, 9, 33, 128)),
+)
+_EMPTY_SHAPES = (
+    (2, 2, 5, 0, 32),
+    (0, 2, 5, 6, 32),
+    (2, 2, 0, 6, 32),
+    (2, 2, 0, 0, 32),
+    (2, 2, 5, 6, 0),
+    (2, 0, 5, 6, 32),
+)
+_LARGE_SHAPES = {
+    "cpu": ((2, 2, 130, 200, 64),),
+    "cuda": ((4, 4, 300, 512, 64), (1, 2, 777, 1031, 128), (9, 3, 200, 197, 32)),
+}
+_LENGTHS = st.integers(1, 40)
+_SHAPE_STRATEGY = st.tuples(st.integers(1, 2), st.integers(1, 4), _LENGTHS, _LENGTHS, st.sampled_from([32, 64, 5, 40]))
+
+SEPARATE = Spec(
+    name="attention",
+    reference=_reference,
+    tensor_shapes=_tensor_shapes,
+    shapes=_SHAPES,
+    empty_shapes=_EMPTY_SHAPES,
+    large_shapes=_LARGE_SHAPES,
+    shape_strategy=_SHAPE_STRATEGY,
+    shape_like=_shape_like,
+    optional=EXTRAS,
+    constants={"masked_out": lambda normal: Array(np.where(normal.values > 1, 1.0, 0.0), "bool")},
+    same_dtype=("q", "k", "v"),
+    own_extents=("k",),
+    broadcasting=("bias", "masked_out"),
+    broadcast_shape=lambda shape: shape[:4],
+    options=DROPOUT_OPTIONS | {"layout": "BSHD"},
+    variants=(*DROPOUT_VARIANTS, {"scale": 1.0}, {"scale": 0.0}, {"scale": -0.5}, {"causal": True}),
+    forms=tuple({"layout": layout} for layout in LAYOUTS),
+    bad_options={"p": BAD_SHARES, "scale": NOT_FINITE},
+    activations_kept=4.125,  # q, k, v, the result, and 8 bytes for each query
+    split_axes=None,
+    mask_probe=functools.partial(_mask_probe, packed=False),
+    gpu_dtypes=("bfloat16", "float16"),
+    gpu_reference=functools.partial(_reference, on_gpu=True),
+    lower=_lower,
+    meet_checks=_meet_checks,
+)
+PACKED = replace(
+    SEPARATE,
+    name="fused_self_attention",
+    shapes=tuple(map(_square, _SHAPES)),
+    empty_shapes=((0, 2, 5, 5, 32), (2, 2, 0, 0, 32)),
+    large_shapes={device: tuple(map(_square, shapes)) for device, shapes in _LARGE_SHAPES.items()},
+    shape_strategy=_SHAPE_STRATEGY.map(_square),
+    shape_like=lambda shape: _square(_shape_like(shape)),
+    same_dtype=(),
+    options=SEPARATE.options | {"num_heads": 2},
+    forms=tuple({"layout": layout} for layout in PACKED_LAYOUTS),
+    fit_options=lambda shape, options: {"num_heads": shape[1]},
+    activations_kept=4.125 / 3,
+    mask_probe=functools.partial(_mask_probe, packed=True),
+    as_declared=_with_an_axis_of_heads,
+)
+SPECS = SEPARATE, PACKED
+
+
 def case(shape, dtype="bfloat16", *, kv_heads=None, packed=False, bias=None, mask=None, relative=False, **options):
-    """A random call. `shape` is (B, H, Sq, Sk, D).
+    """A random call with just the extras that are named.
 
     `bias` and `mask` spell their axes: "1HQK" is [1, H, Sq, Sk]. `bias_dtype` is that of both biases.
     """
@@ -75,58 +219,3 @@ def case(shape, dtype="bfloat16", *, kv_heads=None, packed=False, bias=None, mas
     if mask is not None:
         tensors["masked_out"] = Array(np.array(rng.random([extents[axis] for axis in mask]) < 0.3, float), "bool")
     return Case(PACKED if packed else SEPARATE, tensors, options, (operand(heads, queries, depth),), wanted)
-
-
-def expected(case, narrow_products=False, kept=None):
-    """The oracle's (value with its bound, dtype), named as in Result.named."""
-    values, options = {name: array.values for name, array in case.tensors.items()}, case.options
-    layout, heads, dtype = options["layout"], options.get("num_heads"), case.tensors[case.main].dtype
-
-    def unpacked(array):
-        return from_layout(_split_heads(array, heads) if heads else array, layout)
-
-    def as_given(array):
-        return _merge_heads(to_layout(array, layout)) if heads else to_layout(array, layout)
-
-    operands = np.split(unpacked(values["qkv"]), 3, -1) if heads else [unpacked(values[name]) for name in "qkv"]
-    with np.errstate(all="ignore"):
-        answers = attention_oracle.attention(
-            *operands,
-            unpacked(case.grads[0].values),
-            dtype,
-            narrow_products=narrow_products,
-            **{name: values.get(name) for name in ("bias", "relative_bias", "masked_out")},
-            **{name: options.get(name) for name in ("scale", "causal", "seed")},
-            p=options["p"] if options.get("training", True) else 0,
-            kept=kept,
-        )
-    parts = [answers[name] for name in "qkv"]
-    answers["qkv"] = heads and Bounded(*(np.concatenate([getattr(x, f) for x in parts], -1) for f in ("value", "size")))
-    answers = {n: x if n.endswith("bias") else x.rearranged(as_given) for n, x in answers.items() if x}
-    grads = {f"grad {name}": (answers[name], case.tensors[name].dtype) for name in case.wanted}
-    return {"output 0": (answers["y"], dtype)} | grads
-
-
-def run(driver, case, **settings):
-    """The C ABI takes a packed projection with its heads on an axis of their own."""
-    heads = case.options.get("num_heads")
-    if driver.framework != "c" or not heads:
-        return driver.run(case, **settings)
-
-    def reshaped(array, how, *arguments):
-        return replace(array, values=how(array.values, *arguments))
-
-    split = case.with_tensors(qkv=reshaped(case.tensors["qkv"], _split_heads, heads))
-    result = driver.run(replace(split, grads=(reshaped(case.grads[0], _split_heads, heads),)), **settings)
-    result.outputs = [reshaped(result.outputs[0], _merge_heads)]
-    result.grads |= {name: reshaped(grad, _merge_heads) for name, grad in result.grads.items() if name == "qkv"}
-    return result
-
-
-def check(driver, case, kept=None, **settings):
-    """Runs the case and compares its output and gradients with the oracle."""
-    result = run(driver, case, **settings)
-    tensors = {name: (array.shape, array.dtype, array.layout) for name, array in case.tensors.items()}
-    answers = expected(case, narrow_products=driver.device != "cpu", kept=kept)
-    assert_matches(result, answers, f"{case.spec.name} with {tensors} and {case.options}")
-    return result

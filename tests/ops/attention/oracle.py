@@ -6,7 +6,6 @@ test_oracle.py compares them with it. A `Bounded` size times ARITHMETIC_ERROR is
 
 import numpy as np
 
-from tests.oracle import philox
 from tests.oracle.arrays import MANTISSA_BITS, SMALLEST_EXPONENT
 from tests.oracle.autodiff import ARITHMETIC_ERROR, Bounded
 
@@ -36,6 +35,8 @@ def _row_sums(x):
 
 def _rounded(x, dtype, factor=1.0):
     """As stored in `dtype`, before or after it is multiplied by up to `factor`, which matters among subnormals."""
+    if dtype == "float64":
+        return x
     bits = MANTISSA_BITS[dtype] + 1
     magnitude = np.abs(x.value) + ARITHMETIC_ERROR * x.size
     error = np.maximum(magnitude * 2.0**-bits, np.minimum(magnitude, factor * 2.0 ** (SMALLEST_EXPONENT[dtype] - bits)))
@@ -62,17 +63,15 @@ def _sum_to(x, shape):
     return _summed(x, lambda array: array.sum(axes).reshape(shape), terms)
 
 
-def attention(
-    q, k, v, grad_y, dtype, *, narrow_products, scale, bias, relative_bias, masked_out, causal, p, seed, kept
-):
-    """Returns y and every gradient, by name. q, k, v and grad_y are [B, H, S, D].
+def attention(q, k, v, dtype, *, narrow_products, scale, bias, relative_bias, masked_out, causal, p, mask):
+    """Returns y, and a function from its gradient to every other, by name. q, k, v and y are [B, H, S, D].
 
     Backward reads y as it was stored. With `narrow_products`, the probabilities and the logits' gradient are rounded
-    to `dtype` too before they enter a product. `kept` is dropout's mask, if not the whole one of the seed.
+    to `dtype` too before they enter a product. mask(shape) says what dropout keeps.
     """
     (batch, heads, queries, depth), (_, kv_heads, keys, _) = q.shape, k.shape
     group, shape = heads // max(kv_heads, 1), (batch, heads, queries, keys)
-    q, k, v, grad_y = Bounded(q), Bounded(k.repeat(group, 1)), Bounded(v.repeat(group, 1)), Bounded(grad_y)
+    q, k, v = Bounded(q), Bounded(k.repeat(group, 1)), Bounded(v.repeat(group, 1))
     scale = max(depth, 1) ** -0.5 if scale is None else scale
     offsets = np.arange(keys) - np.arange(queries)[:, None] + queries - 1
 
@@ -94,22 +93,24 @@ def attention(
     visible = np.broadcast_to(True if masked_out is None else masked_out == 0, shape)
     probabilities = _probabilities(logits, np.tril(visible, keys - queries) if causal else visible)
     rescale = 1 / (1 - p) if p < 1 else 0.0
-    multipliers = np.ones(shape) if p == 0 else (philox.kept(shape, p, seed) if kept is None else kept) * rescale
+    multipliers = np.ones(shape) if p == 0 else mask(shape) * rescale
     multipliers = Bounded(multipliers, multipliers * (1 + rescale))  # p reaches a kernel in float32
     weights = narrowed(probabilities * multipliers, rescale)
     y = _product(weights, v)
 
-    mean = _row_sums(grad_y * _rounded(y, dtype))
-    centred = _product(grad_y, _transposed(v)) * multipliers + mean.scaled(-1)
-    grad_logits = narrowed(narrowed(probabilities) * centred, 1 / abs(scale or 1))
-    answers = {
-        "y": y,
-        "q": _product(grad_logits, k).scaled(scale),
-        "k": over_groups(_product(_transposed(grad_logits), q)).scaled(scale),
-        "v": over_groups(_product(_transposed(weights), grad_y)),
-    }
-    if bias is not None:
-        answers["bias"] = _sum_to(grad_logits, bias.shape)
-    if relative_bias is not None:
-        answers["relative_bias"] = _summed(grad_logits, by_offset, batch * min(queries, keys))
-    return answers
+    def backward(grad_y):
+        mean = _row_sums(grad_y * _rounded(y, dtype))
+        centred = _product(grad_y, _transposed(v)) * multipliers + mean.scaled(-1)
+        grad_logits = narrowed(narrowed(probabilities) * centred, 1 / abs(scale or 1))
+        answers = {
+            "q": _product(grad_logits, k).scaled(scale),
+            "k": over_groups(_product(_transposed(grad_logits), q)).scaled(scale),
+            "v": over_groups(_product(_transposed(weights), grad_y)),
+        }
+        if bias is not None:
+            answers["bias"] = _sum_to(grad_logits, bias.shape)
+        if relative_bias is not None:
+            answers["relative_bias"] = _summed(grad_logits, by_offset, batch * min(queries, keys))
+        return answers
+
+    return y, backward

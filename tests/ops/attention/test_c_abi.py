@@ -7,10 +7,10 @@ import pytest
 
 from lightop._ops import OPS
 from tests.drivers.c_driver import backwards_on_three_threads
-from tests.ops.attention.cases import LAYOUTS, case, check, run
+from tests.ops.attention.cases import LAYOUTS, case
 from tests.oracle import philox
 from tests.oracle.arrays import Array
-from tests.oracle.comparison import assert_same_bits
+from tests.oracle.comparison import assert_same_bits, check
 
 EVERYTHING = {"bias": "1HQK", "relative": True, "mask": "B11K", "p": 0.2}
 
@@ -24,18 +24,8 @@ def shard_of(layout, whole, offset):
     return {"shard_rank": 4, "global_shape": int64s(whole), "shard_offset": int64s(offset)}
 
 
-@pytest.mark.parametrize("packed", [False, True])
-def test_misaligned_outputs(c_abi, packed):
-    check(c_abi, case((2, 2, 24, 24, 32), "float16", packed=packed, **EVERYTHING), misalign_outputs=True)
-
-
 def test_a_misaligned_gradient_of_a_whole_bias(c_abi):
     check(c_abi, case((2, 2, 32, 32, 32), "float16", bias="BHQK"), misalign_outputs=True)
-
-
-def test_negative_strides(c_abi):
-    call = case((2, 2, 19, 24, 32), **EVERYTHING)
-    check(c_abi, call.with_tensors(**{name: array.laid_out("reversed") for name, array in call.tensors.items()}))
 
 
 def test_backward_reads_what_forward_saved_in_any_layout(c_abi):
@@ -54,14 +44,14 @@ def test_backward_reads_what_forward_saved_in_any_layout(c_abi):
 @pytest.mark.parametrize("keys", [49, 140])
 def test_bits_do_not_depend_on_the_threads(c_abi, bias, keys):
     call = case((3, 4, 130, keys, 24), "float32", kv_heads=2, **EVERYTHING | {"bias": bias})
-    assert_same_bits(run(c_abi, call, parallel_for=backwards_on_three_threads), check(c_abi, call))
+    assert_same_bits(c_abi.run(call, parallel_for=backwards_on_three_threads), check(c_abi, call))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_shard_draws_its_part_of_the_whole_mask(c_abi, layout):
     kept = philox.kept((5, 7, 9, 21), 0.2, 7)[3:5, 2:5]
     call = case((2, 3, 9, 21, 32), layout=layout, **EVERYTHING)
-    check(c_abi, call, kept, **shard_of(layout, (5, 7, 9, 32), (3, 2, 0, 0)))
+    check(c_abi, call, lambda shape: kept, **shard_of(layout, (5, 7, 9, 32), (3, 2, 0, 0)))
 
 
 @pytest.mark.parametrize("keys", [64, 67])
@@ -69,7 +59,7 @@ def test_mask_indices_past_32_bits(c_abi, keys):
     first_sample = 2**30
     kept = philox.kept((1, 2, 9, keys), 0.2, 7, first=first_sample * 2 * 9 * keys)
     shard = shard_of("BSHD", (2**31, 2, 9, 32), (first_sample, 0, 0, 0))
-    check(c_abi, case((1, 2, 9, keys, 32), p=0.2), kept, **shard)
+    check(c_abi, case((1, 2, 9, keys, 32), p=0.2), lambda shape: kept, **shard)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])

@@ -9,8 +9,9 @@ from lightop._core import abi
 from lightop._core.backend import constant_in_graphs
 from lightop._ops import OPS
 from lightop._ops.attention import ops as attention_ops
-from tests.ops.attention.cases import LAYOUTS, case, check, run
+from tests.ops.attention.cases import LAYOUTS, case
 from tests.oracle.arrays import Array
+from tests.oracle.comparison import check
 
 EVERYTHING = {"bias": "1HQK", "relative": True, "mask": "B11K", "p": 0.2}
 GOOD = case((2, 4, 5, 6, 8), "float32", kv_heads=2, **EVERYTHING)
@@ -64,10 +65,10 @@ def compositions(monkeypatch):
 def assert_refuses_bad_calls(driver):
     for tensors, error, message in BAD_TENSORS:
         with pytest.raises(error, match=message):
-            run(driver, replace(GOOD.with_tensors(**tensors), wanted=()))
+            driver.run(replace(GOOD.with_tensors(**tensors), wanted=()))
     for options, message in BAD_NUMBERS:
         with pytest.raises(ValueError, match=message):
-            run(driver, GOOD.with_options(**options))
+            driver.run(GOOD.with_options(**options))
 
 
 def test_bad_tensors_and_numbers(eager):
@@ -83,12 +84,9 @@ def test_the_composition_refuses_the_same(eager_framework, compositions):
     ("call", "error", "message"),
     [
         (GOOD.with_options(layout="BDHS"), ValueError, "attention: layout must be one of BSHD, SBHD, BHSD, got 'BDHS'"),
-        (GOOD.with_options(scale="1"), TypeError, "attention: scale must be a number or None, got str"),
         (GOOD.with_options(p=None), TypeError, "attention: p must be a number"),
-        (PACKED.with_options(bias=1.0), TypeError, "fused_self_attention: bias must be a tensor, got float"),
         (PACKED.with_options(layout="BHSD"), ValueError, "layout must be one of BSHD, SBHD, got 'BHSD'"),
         (PACKED.with_options(num_heads=0), ValueError, "num_heads must be at least 1, got 0"),
-        (PACKED.with_options(num_heads=2.0), TypeError, "num_heads must be an integer"),
         (PACKED.with_options(num_heads=3), ValueError, r"multiple of 3 \* num_heads, 9, got 96"),
         (PACKED.with_tensors(qkv=zeros(2, 5, 4, 24)), ValueError, "qkv must have 3 axes, got 4"),
     ],
@@ -96,13 +94,7 @@ def test_the_composition_refuses_the_same(eager_framework, compositions):
 )
 def test_bad_options(eager_framework, call, error, message):
     with pytest.raises(error, match=message):
-        run(eager_framework, call)
-
-
-def test_an_operand_must_be_a_tensor(eager_framework):
-    q = eager_framework.tensor(GOOD.tensors["q"])
-    with pytest.raises(TypeError, match="attention: v must be a tensor, got NoneType"):
-        eager_framework.api.attention(q, q, None, layout="BSHD")
+        eager_framework.run(call)
 
 
 def test_a_packed_head_must_have_three_parts(c_abi):
@@ -147,7 +139,7 @@ def test_the_function_asks_the_teller_a_valid_question(eager_framework, monkeypa
     monkeypatch.setattr(abi, "tell", lambda *question: verdicts.append(tell(*question)) or verdicts[-1])
     module._ask_teller.cache_clear()
     for call in (GOOD, PACKED, case((1, 1, 2, 2, 128), packed=True), case((1, 1, 2, 2, 129))):
-        run(eager_framework, call)
+        eager_framework.run(call)
     on_cpu = eager_framework.device == "cpu"
     assert [verdict.supported for verdict in verdicts] == [True] * 4
     assert [verdict.profitable for verdict in verdicts] == [on_cpu, on_cpu, on_cpu or not abi.is_hip(), on_cpu]

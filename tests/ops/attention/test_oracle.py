@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from tests.ops.attention.cases import case, expected
+from tests.ops.attention.cases import case
 from tests.oracle.arrays import Array
 from tests.oracle.autodiff import Variable, gradients
-from tests.oracle.comparison import Result, assert_matches
+from tests.oracle.comparison import Result, assert_matches, expected
 from tests.oracle.philox import kept
 
 EVERYTHING = {"layout": "BHSD", "bias": "1HQK", "relative": True, "p": 0.25}
@@ -30,6 +30,6 @@ def test_gradients_equal_those_of_automatic_differentiation():
 def test_one_lost_key_among_many_is_seen_in_every_result(dtype):
     call = case((1, 2, 70, 137, 32), dtype, **EVERYTHING)
     faulty = expected(call.with_tensors(masked_out=Array(np.eye(137)[64], "bool")))
-    for name, (want, _) in expected(call, narrow_products=True).items():
+    for name, (want, _) in expected(call, device="cuda").items():
         with pytest.raises(AssertionError, match="values are wrong"):
             assert_matches(Result([Array.of(faulty[name][0].value, dtype)], {}), {"output 0": (want, dtype)})

@@ -20,33 +20,6 @@ def leaves(device, dtype, *shapes):
     return [torch.randn(shape, device=device, dtype=dtype, requires_grad=True) for shape in shapes]
 
 
-@pytest.mark.parametrize("op", attention.OPS, ids=lambda op: op.name)
-@pytest.mark.parametrize("with_optional", [True, False])
-def test_opcheck(device, op, with_optional):
-    def shape(heads, length, width):
-        return [{"b": 2, "h": heads, "s": length, "d": width}[axis] for axis in op.name[-4:]]
-
-    is_packed = op.inputs[0].name == "qkv"
-    keys = 5 if is_packed else 7
-    shapes = {"qkv": shape(4, 5, 96)} if is_packed else {"q": shape(4, 5, 32)} | dict.fromkeys("kv", shape(2, 7, 32))
-    shapes |= {"bias": (4, 5, keys), "relative_bias": (4, 4 + keys)} if with_optional else {}
-    known = dict(zip(shapes, leaves(device, torch.float16, *shapes.values()), strict=True))
-    values = {"p": 0.25 * with_optional, "causal": with_optional}
-    if with_optional:
-        known |= {"masked_out": torch.arange(keys, device=device) == 1, "seed": torch.tensor([1, 2], device=device)}
-
-    def arguments(op):
-        return (*(known.get(t.name) for t in op.inputs), *(values.get(a.name, a.default) for a in op.attrs))
-
-    forward = getattr(torch.ops.lightop, op.name).default
-    torch.library.opcheck(forward, arguments(op))
-
-    values |= {"for_backward": True} | {f"grad_{name}_dtype": torch.float16 for name in shapes}
-    y, stats = forward(*arguments(op))
-    known = {name: t.detach() for name, t in (known | {"y": y, "stats": stats, "grad_y": torch.ones_like(y)}).items()}
-    torch.library.opcheck(getattr(torch.ops.lightop, op.gradient.name).default, arguments(op.gradient))
-
-
 @pytest.mark.parametrize("composed", [False, True])
 @pytest.mark.parametrize("packed", [False, True])
 def test_one_compiled_graph_serves_every_length(monkeypatch, device, packed, composed):

@@ -1,4 +1,4 @@
-"""Attention against the oracle, forward and backward. Shapes are (B, H, Sq, Sk, D). Graph modes take fewer cases."""
+"""What is particular to attention, against the oracle. Shapes are (B, H, Sq, Sk, D)."""
 
 import itertools
 from dataclasses import replace
@@ -6,34 +6,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests import drivers
-from tests.ops.attention.cases import LAYOUTS, PACKED_LAYOUTS, case, check, run
-from tests.oracle import arrays, philox
+from tests.ops.attention.cases import LAYOUTS, case
+from tests.oracle import philox
 from tests.oracle.arrays import FLOATS, LARGEST, Array
-from tests.oracle.comparison import assert_same_bits
+from tests.oracle.comparison import assert_same_bits, check
 
 HALVES = ("bfloat16", "float16")
 EVERYTHING = {"bias": "1HQK", "relative": True, "mask": "B11K", "p": 0.2}
 SMALL = (2, 2, 19, 24, 32)
 # Every way to broadcast to [B, H, Sq, Sk].
 BROADCASTS = [*map("".join, itertools.product("B1", "H1", "Q1", "K1")), "HQK", "QK", "K", ""]
-
-
-def some(driver, cases):
-    return cases[:1] if driver.traced else cases
-
-
-@pytest.mark.parametrize(("layout", "dtype"), list(zip(LAYOUTS, FLOATS, strict=True)))
-def test_layouts(driver, layout, dtype):
-    check(driver, case((2, 3, 21, 35, 32), dtype, layout=layout, **EVERYTHING))
-    if not driver.traced:
-        check(driver, case((3, 2, 16, 16, 32), layout=layout))
-
-
-@pytest.mark.parametrize("layout", PACKED_LAYOUTS)
-def test_a_packed_projection(driver, layout):
-    for dtype, depth in some(driver, [("bfloat16", 64), ("float16", 20), ("float32", 7)]):
-        check(driver, case((2, 3, 27, 27, depth), dtype, packed=True, layout=layout, scale=0.25, **EVERYTHING))
 
 
 @pytest.mark.parametrize("kv_heads", [1, 2, 3])
@@ -68,15 +50,6 @@ def test_head_sizes(eager, depth):
         check(eager, case((1, 2, 20, 69 if depth % 32 == 0 else 21, depth), dtype, **EVERYTHING))
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_empty_tensors(driver, dtype):
-    shapes = [(2, 2, 5, 0, 32), (0, 2, 5, 6, 32), (2, 2, 0, 6, 32), (2, 2, 0, 0, 32), (2, 2, 5, 6, 0), (2, 0, 5, 6, 32)]
-    for shape in some(driver, shapes):
-        check(driver, case(shape, dtype, **EVERYTHING))
-    for shape in [] if driver.traced else [(0, 2, 5, 5, 32), (2, 2, 0, 0, 32)]:
-        check(driver, case(shape, dtype, packed=True, layout="SBHD", **EVERYTHING))
-
-
 @pytest.mark.parametrize("axes", BROADCASTS, ids=repr)
 def test_a_bias_and_a_mask_broadcast(eager, axes):
     check(eager, case((2, 3, 9, 11, 32), bias=axes, bias_dtype="float32"))
@@ -94,20 +67,6 @@ def test_a_bias_that_is_shared_across_tiles(eager, axes):
 def test_a_bias_of_one_tile_of_keys(eager, axes, keys):
     """Up to 64 keys its gradient is summed from kept rows. The first tile of queries is hidden, and keeps none."""
     check(eager, case((2, 4, 150, keys, 8), "float32", kv_heads=2, bias=axes, causal=True, p=0.2))
-
-
-@pytest.mark.parametrize(("dtype", "bias_dtype"), list(itertools.permutations(FLOATS, 2)))
-def test_biases_of_another_dtype(eager, dtype, bias_dtype):
-    check(eager, case(SMALL, dtype, bias_dtype=bias_dtype, **EVERYTHING))
-
-
-@pytest.mark.parametrize(
-    "options",
-    [{"scale": 1.0}, {"scale": -0.5}, {"scale": 0.0}, {"p": 1.0}, {"p": 0.75}, {"training": False}, {"seed": -(2**40)}],
-    ids=str,
-)
-def test_options(eager, options):
-    check(eager, case(SMALL, **EVERYTHING | options))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -159,49 +118,19 @@ def test_the_dropout_mask_is_the_softmaxs(eager, keys):
     assert ((y.values[..., :keys] != 0) == philox.kept((2, 3, 20, keys), 0.5, 7)).all()
 
 
-def test_masks_follow_the_frameworks_generator(eager_framework):
-    call = case(SMALL, p=0.5, seed=None)
-    eager_framework.seed(3)
-    first, second = run(eager_framework, call), run(eager_framework, call)
-    eager_framework.seed(3)
-    assert_same_bits(first, run(eager_framework, call))
-    assert (first.outputs[0].values != second.outputs[0].values).any()
-
-
-@pytest.mark.parametrize("layout", arrays.LAYOUTS[1:])
-def test_strides_and_alignment(eager, layout):
-    for call in (case(SMALL, **EVERYTHING), case((2, 2, 16, 16, 32), "float16", packed=True, **EVERYTHING)):
-        tensors = {name: array.laid_out(layout) for name, array in call.tensors.items()}
-        check(eager, replace(call, tensors=tensors, grads=(call.grads[0].laid_out(layout),)))
-
-
 @pytest.mark.parametrize("name", ["q", "k", "v", "bias"])
 def test_one_misaligned_input(eager, name):
     call = case(SMALL, **EVERYTHING)
     check(eager, call.with_tensors(**{name: call.tensors[name].laid_out("misaligned")}))
 
 
-def test_the_gradient_of_a_sum_has_stride_zero(eager):
-    call = case(SMALL, **EVERYTHING)
-    check(eager, replace(call, grads=(Array(np.ones(call.grads[0].shape), "bfloat16", "broadcast"),)))
+def test_the_gradients_of_q_k_and_v_alone(eager):
+    check(eager, replace(case(SMALL, **EVERYTHING), wanted=("q", "k", "v")))
 
 
-def test_only_some_gradients(driver):
-    call = case(SMALL, **EVERYTHING)
-    for wanted in some(driver, [("k", "bias"), (), *((name,) for name in call.wanted), ("q", "k", "v")]):
-        check(driver, replace(call, wanted=wanted))
-    for wanted in [] if driver.traced else [("qkv",), ("relative_bias",)]:
-        check(driver, replace(case((2, 2, 9, 9, 32), packed=True, **EVERYTHING), wanted=wanted))
-
-
-def test_equal_inputs_give_equal_bits(eager):
+def test_sums_over_groups_and_samples_repeat_their_bits(c_abi):
     call = case((3, 2, 33, 131, 32), kv_heads=1, bias_dtype="float32", **EVERYTHING)
-    assert_same_bits(run(eager, call), run(eager, call))
-
-
-def test_bits_equal_the_c_abis(framework):
-    call = case((2, 2, 70, 90, 64), **EVERYTHING)
-    assert_same_bits(run(framework, call), run(drivers.make(drivers.Key("c", "auto", framework.device)), call))
+    assert_same_bits(c_abi.run(call), c_abi.run(call))
 
 
 @pytest.mark.cuda

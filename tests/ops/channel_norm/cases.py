@@ -6,10 +6,10 @@ import math
 import numpy as np
 from hypothesis import strategies as st
 
-from tests.ops.common import ACTIVATIONS, act_param_of
+from tests.ops.common import ACTIVATIONS, BAD_EPSILONS, BAD_SHARES, NOT_FINITE, act_param_of
 from tests.oracle import formulas
 from tests.oracle.arrays import Array
-from tests.oracle.comparison import Spec
+from tests.oracle.spec import Layer, Spec
 
 SHAPES = (
     *((3, 6, 4, 5), (4, 1), (7, 3), (2, 6, 3, 5), (2, 8, 3, 2, 2), (3, 1, 33), (5, 48, 7, 7), (2, 320, 8, 8)),
@@ -31,6 +31,7 @@ SHAPE_STRATEGY = st.builds(
     st.lists(st.integers(1, 9), max_size=3),
 )
 FORMATS = ({}, {"data_format": "NHWC"})
+AFFINE = ("weight", "bias")
 
 
 def _as_lines(tensor, data_format):
@@ -111,29 +112,35 @@ def _spec(name, reference, tensors, **fields):
         large_shapes=LARGE_SHAPES,
         shape_strategy=SHAPE_STRATEGY,
         lower=_lower,
+        likely_attributes={"channel_axis": (1, -1), "num_groups": (1, 1, 2, 3, 4)},
         **fields,
     )
 
 
-def _group_spec(name, *, act="identity", celu=False):
+def _group_spec(name, layer_name, *, act="identity", celu=False):
     def fit_options(shape, options):
         channels, groups = shape[1], options["num_groups"]
         return {"num_groups": next(count for count in range(groups, 0, -1) if channels % count == 0)}
 
     variants = [{"eps": 0.5}, {"out_dtype": "float16"}, {"num_groups": 1}, {"num_groups": 6}]
+    settings = {"eps": 0.25} | ({"alpha": 2.0} if celu else {})
+    layer = Layer(layer_name, ("x",), (3, 6, *settings.values()), options=settings | {"num_groups": 3}, state=AFFINE)
     return _spec(
         name,
         functools.partial(_group_norm, act=act, celu=celu),
         ("x", "weight", "bias"),
-        optional=("weight", "bias"),
+        optional=AFFINE,
         options={"num_groups": 2},
         variants=(*variants, *([{"alpha": -3.0}, {"alpha": 0.5}] if celu else []), FORMATS[1]),
         forms=(*FORMATS, *(form | {"num_groups": 32} for form in FORMATS)),
         fit_options=fit_options,
+        bad_options={"eps": BAD_EPSILONS, "num_groups": (4, 0, -2, 12)} | ({"alpha": (0, *NOT_FINITE)} if celu else {}),
+        layers=(layer,),
+        split_axes=lambda options: (0,),
     )
 
 
-def _batch_spec(name, options, variants=()):
+def _batch_spec(name, layers, options, variants=()):
     def fit_options(shape, options):
         return {"unbiased_running_var": False} if math.prod(shape) == shape[1] else {}
 
@@ -156,6 +163,10 @@ def _batch_spec(name, options, variants=()):
         ),
         forms=(*FORMATS, *(form | {"training": False} for form in FORMATS)),
         fit_options=fit_options,
+        bad_options={"eps": BAD_EPSILONS, "momentum": BAD_SHARES},
+        layers=layers,
+        activations_kept=2,  # with the residual
+        split_axes=lambda options: (),
     )
 
 
@@ -163,11 +174,19 @@ _EVERY_ACTIVATION = [{"act": act, "act_param": parameter} for act, parameter in 
 _OTHER_PARAMETERS = [
     {"act": a, "act_param": p} for a, p in [("leaky_relu", -0.5), ("hardsigmoid", 0.2), ("power", 5.0)]
 ]
+_LEAKY = {"act": "leaky_relu", "act_param": 0.5}
+_batch_layer = functools.partial(Layer, arguments=(6,), state=(*AFFINE, "running_mean", "running_var"))
+_ACT_LAYERS = (_batch_layer("FuseBatchNormAct2d", ("x",), keywords=_LEAKY, options=_LEAKY),)
+_RELU_LAYERS = (
+    _batch_layer("FuseBatchNormRelu1d", ("x",), shape=(4, 6)),
+    _batch_layer("FuseBatchNormRelu2d", ("x", "residual")),
+    _batch_layer("FuseBatchNormRelu3d", ("x",), shape=(2, 6, 2, 3, 2)),
+)
 
 SPECS = (
-    _group_spec("groupnorm"),
-    _group_spec("gn_silu", act="silu"),
-    _group_spec("celu_gn", celu=True),
-    _batch_spec("bn_act", {"act": "hardswish"}, _EVERY_ACTIVATION + _OTHER_PARAMETERS),
-    _batch_spec("bn_relu", {}),
+    _group_spec("groupnorm", "GroupNorm"),
+    _group_spec("gn_silu", "GNSilu", act="silu"),
+    _group_spec("celu_gn", "CeluGN", celu=True),
+    _batch_spec("bn_act", _ACT_LAYERS, {"act": "hardswish"}, _EVERY_ACTIVATION + _OTHER_PARAMETERS),
+    _batch_spec("bn_relu", _RELU_LAYERS, {}),
 )

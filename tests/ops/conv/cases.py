@@ -14,7 +14,7 @@ from tests.ops.conv.oracle import as_pair, axis_plans, convolve, four_pads
 from tests.oracle import formulas
 from tests.oracle.arrays import MANTISSA_BITS, SMALLEST_EXPONENT, Array, random_array
 from tests.oracle.autodiff import ARITHMETIC_ERROR, Bounded, Variable
-from tests.oracle.comparison import Case, Spec
+from tests.oracle.spec import Case, Layer, Spec
 
 
 class Problem(NamedTuple):
@@ -177,6 +177,27 @@ def _problems(draw):
     return Problem(*sizes, kernel, stride, padding, dilation, groups)
 
 
+_LIKELY = {
+    **dict.fromkeys(("stride_h", "stride_w", "dilation_h", "dilation_w"), (1, 1, 1, 1, 2, 2, 3, 7)),
+    **dict.fromkeys(("pad_top", "pad_bottom", "pad_left", "pad_right"), (0, 1, 1, 2, 9)),
+    **{"channel_axis": (1, -1), "groups": (1, 1, 2, 3, 8, 17), "lanes": (1, 3, 8, 16, 32), "pack_version": (1,)},
+}
+
+
+def _meet_checks(drawer, known):
+    groups, (depth,), (filters,) = known["groups"], known["group_channels"], known["filters"]
+    if drawer.rng.random() < 0.35:
+        groups, depth, filters = drawer.extent(), 1, 1
+        known["kernel_h"] = known["kernel_w"] = (drawer.rng.choice([1, 3, 3, 5, 7]),)
+    filters *= groups
+    known |= {"groups": groups, "group_channels": (depth,), "filters": (filters,), "out_channels": filters % 2**63}
+    known["axis_1" if known["channel_axis"] == 1 else "axis_3"] = (groups * depth,)
+    known["channels_last"] &= known["channel_axis"] == 1
+    if "panel_lanes" in known:
+        lanes = drawer.rng.choice([*_LIKELY["lanes"], max(filters, 1)])
+        known |= {"panel_lanes": (lanes,), "panels": (-(-filters // lanes),)}
+
+
 class _ConvSpec(Spec):
     def case(self, shape=None, dtype="float32", dtypes=None, without=(), **options):
         """A random call that wants no gradient. Its sums have a deviation near 3, to reach every activation's kinks."""
@@ -207,13 +228,17 @@ CONV = _ConvSpec(
     empty_shapes=EMPTY_SHAPES,
     large_shapes=LARGE_SHAPES,
     shape_strategy=_problems(),
+    layers=(Layer("Conv2dBiasAct"),),
+    generic=False,
     lower=_lower,
+    likely_attributes=_LIKELY,
+    meet_checks=_meet_checks,
 )
 # The formula as a framework's own operators compute it, with each step's result stored in its dtype.
 UNFUSED = replace(CONV, reference=functools.partial(_reference, unfused=True))
 # These two have no public function. Their cases are made from CONV's, below.
-PACKED = replace(CONV, name="conv2d_packed", reference=_packed_reference)
-PACK = replace(CONV, name="conv2d_pack", reference=_pack_reference, lower=lambda case: ("conv2d_pack", case.options))
+PACKED = replace(CONV, name="conv2d_packed", reference=_packed_reference, layers=())
+PACK = Spec("conv2d_pack", _pack_reference, None, generic=False, likely_attributes=_LIKELY)
 SPECS = (CONV, PACKED, PACK)
 
 

@@ -30,6 +30,7 @@ def test_shapes(driver, dtype):
         check(driver, CONV.case(problem, dtype))
 
 
+@pytest.mark.unsampled
 def test_planar_shapes(driver):
     for problem in [CONV.shapes[2]] if driver.traced else CONV.shapes:
         check(driver, CONV.case(problem, data_format="NCHW"))

@@ -1,13 +1,14 @@
 """The elementwise ops: their formulas and their cases."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 
-from tests.ops.common import DROPOUT_OPTIONS, DROPOUT_VARIANTS, row_shapes
+from tests.ops.common import BAD_SHARES, DROPOUT_OPTIONS, DROPOUT_VARIANTS
 from tests.oracle import formulas
 from tests.oracle.arrays import Array
-from tests.oracle.comparison import Spec
+from tests.oracle.spec import Layer, Spec
 
 SHAPES = (
     (3, 5, 40),
@@ -55,7 +56,7 @@ def _lower(case):
     return case.spec.name, options
 
 
-def _spec(name, reference, tensors, *, shapes=SHAPES, halves=1, options=None, variants=(), **fields):
+def _spec(name, reference, tensors, layer, *, shapes=SHAPES, halves=1, **fields):
     def tensor_shapes(shape, options=None):
         shape = (*shape[:-1], halves * shape[-1]) if shape else shape
         return {name: shape[-1:] if name == "bias" else shape for name in tensors}
@@ -64,42 +65,48 @@ def _spec(name, reference, tensors, *, shapes=SHAPES, halves=1, options=None, va
         name=name,
         reference=reference,
         tensor_shapes=tensor_shapes,
-        options=options or {},
-        variants=variants,
         shapes=shapes,
-        empty_shapes=((0, 8), (3, 0), (2, 0, 5)),
         large_shapes=LARGE_SHAPES,
-        shape_strategy=row_shapes(1),
+        layers=(replace(layer, inputs=tensors),),
+        split_axes=lambda options: (0, 1, 2) if halves == 1 else (0, 1),
         lower=_lower,
-        **{"optional": ()} | fields,
+        **fields,
     )
 
 
-def _dropout_add_spec(name, tensors, shapes):
+def _dropout_spec(name, reference, tensors, layer_name, variants=(), **fields):
+    layer = Layer(layer_name, arguments=(0.25,), drop_rate=0.25)
+    fields |= {"options": DROPOUT_OPTIONS, "variants": DROPOUT_VARIANTS + variants, "bad_options": {"p": BAD_SHARES}}
+    return _spec(name, reference, tensors, layer, activations_kept=0, **fields)
+
+
+def _dropout_add_spec(name, tensors, layer_name, shapes):
     def mask_probe():
         arrays = {name: Array.of(np.full(200 if name == "bias" else (100, 200), name == "x")) for name in tensors}
         return arrays, lambda outputs: outputs[0].values > 0
 
-    settings = {"options": DROPOUT_OPTIONS, "variants": DROPOUT_VARIANTS, "mask_probe": mask_probe}
-    return _spec(name, _dropout_add, tensors, shapes=shapes, **settings)
+    return _dropout_spec(name, _dropout_add, tensors, layer_name, shapes=shapes, mask_probe=mask_probe)
 
 
 _SILU, _GELU = functools.partial(_activation, act="silu"), functools.partial(_activation, act="gelu")
-_BOTH_GELUS = {"forms": ({}, {"approximate": "tanh"}), "variants": ({"approximate": "none"}, {"approximate": "tanh"})}
+_PACKED_SILU = functools.partial(_SILU, packed=True)
+_TANH = {"approximate": "tanh"}
+_BOTH_GELUS = {"forms": ({}, _TANH), "variants": ({"approximate": "none"}, _TANH)}
+_GATED = {"shapes": SCALARS_TOO, "activations_kept": 2}
 
 SPECS = (
-    _spec(
+    _dropout_spec(
         "droppath",
         _droppath,
         ("x",),
-        options=DROPOUT_OPTIONS,
-        variants=(*DROPOUT_VARIANTS, {"scale_by_keep": False}),
+        "DropPath",
+        variants=({"scale_by_keep": False},),
         mask_probe=lambda: ({"x": Array.of(np.ones((20000, 2, 2)))}, lambda outputs: outputs[0].values[:, :1, :1] != 0),
     ),
-    _dropout_add_spec("add_dropout", ("x", "residual"), SCALARS_TOO),
-    _dropout_add_spec("bias_dropout_add", ("x", "bias", "residual"), SHAPES),
-    _spec("bias_gelu", _GELU, ("x", "bias"), optional=("bias",), **_BOTH_GELUS),
-    _spec("bias_swiglu", functools.partial(_SILU, packed=True), ("x", "bias"), halves=2, optional=("bias",)),
-    _spec("swiglu", _SILU, ("gate", "up"), shapes=SCALARS_TOO),
-    _spec("geglu", _GELU, ("gate", "up"), shapes=SCALARS_TOO, **_BOTH_GELUS),
+    _dropout_add_spec("add_dropout", ("x", "residual"), "AddDropout", SCALARS_TOO),
+    _dropout_add_spec("bias_dropout_add", ("x", "bias", "residual"), "FuseBiasDropoutAdd", SHAPES),
+    _spec("bias_gelu", _GELU, ("x", "bias"), Layer("FuseBiasGelu"), optional=("bias",), **_BOTH_GELUS),
+    _spec("bias_swiglu", _PACKED_SILU, ("x", "bias"), Layer("FuseBiasSwiGLU"), halves=2, optional=("bias",)),
+    _spec("swiglu", _SILU, ("gate", "up"), Layer("SwiGLU"), **_GATED),
+    _spec("geglu", _GELU, ("gate", "up"), Layer("GeGLU", arguments=("tanh",), options=_TANH), **_GATED, **_BOTH_GELUS),
 )

@@ -1,4 +1,4 @@
-"""The tests that CTC and RNN-T share."""
+"""The tests that are particular to the losses, and that CTC and RNN-T share."""
 
 import itertools
 import json
@@ -9,18 +9,16 @@ import pytest
 
 from lightop._ops import OPS
 from tests import SHARED
-from tests.drivers.c_driver import backwards_on_three_threads
 from tests.ops.lattice.cases import INTEGERS, REDUCTIONS, Batch, changed, each_form, given_case, random_case
-from tests.ops.lattice.runs import assert_refused, check, check_invalid, first_row, run
-from tests.ops.quant_gemm.cases import laid_out
-from tests.oracle.arrays import FLOATS, LARGEST, LAYOUTS, Array
+from tests.ops.lattice.runs import assert_refused, check, check_invalid, first_row
+from tests.oracle.arrays import FLOATS, LARGEST, Array
 from tests.oracle.comparison import Result, assert_matches, assert_same_bits, expected
 
 PUBLISHED = SHARED / "cases" / "losses.json"
 
 
 class LossChecks:
-    """A subclass gives `spec`. Tracing is slow, so graph modes take few cases."""
+    """A subclass gives `spec`."""
 
     spec = None
 
@@ -37,39 +35,20 @@ class LossChecks:
             arguments = (vector[key] for key in ("inputs", "labels", "input_lengths", "label_lengths"))
             order = {"time_major": True} if "time_major" in self.spec.options else {}
             case = given_case(self.spec, *arguments, blank=vector["blank"], **order)
-            losses, gradient = check(eager, replace(case, grads=(Array(np.ones(len(vector["labels"]))), None)))
+            losses, gradient = check(eager, replace(case, grads=(Array(np.ones(len(vector["labels"]))),)))
             got = {"expected_costs": losses, "expected_grads": gradient}
             got["expected_mean"] = check(eager, replace(case.with_options(reduction="mean"), wanted=()))[0]
             for key in got.keys() & vector.keys():
                 np.testing.assert_allclose(got[key], vector[key], 0, vector["atol"], err_msg=vector["name"])
 
-    @pytest.mark.parametrize("dtype", FLOATS)
-    def test_shapes(self, eager, dtype):
-        for index, batch in enumerate(self.spec.shapes, FLOATS.index(dtype)):
-            forms = each_form(self.case(batch, dtype=dtype, reduction=REDUCTIONS[index % 3]))
-            check(eager, forms[index % len(forms)])
-
-    def test_large_shapes(self, device_kernels):
-        device = "cuda" if device_kernels.mode == "h100" else device_kernels.device
-        for index, batch in enumerate(self.spec.large_shapes[device]):
-            forms = each_form(self.case(batch, dtype=FLOATS[index % 3], reduction=REDUCTIONS[index // 2 % 3]))
-            check(device_kernels, forms[index % len(forms)])
-            if batch.samples > 1000:
-                check(device_kernels, forms[(index + 2) % len(forms)])
-
-    def test_forms_and_reductions(self, driver):
-        for index, reduction in enumerate(REDUCTIONS):
-            forms = each_form(self.case(dtype=FLOATS[index], reduction=reduction))
-            for case in forms[index::3] if driver.traced else forms:
-                check(driver, case)
-
-    def test_without_a_gradient(self, driver):
-        for case in each_form(self.case(reduction="mean"))[: 1 if driver.traced else None]:
-            check(driver, replace(case, wanted=()))
-
-    @pytest.mark.parametrize("blank", [3, 6, -1, -7])
-    def test_any_blank(self, eager, blank):
-        check(eager, self.case(blank=blank))
+    def test_each_form_of_the_op(self, eager):
+        """With each reduction, with strides, and without a gradient."""
+        for reduction, dtype, layout in zip(
+            REDUCTIONS, FLOATS, ("transposed", "every_other", "misaligned"), strict=True
+        ):
+            for case in each_form(self.case(dtype=dtype, reduction=reduction)):
+                check(eager, case.laid_out(layout))
+                check(eager, replace(case, wanted=()))
 
     def test_integers_of_either_width(self, eager):
         case = self.case()
@@ -77,16 +56,10 @@ class LossChecks:
             arrays = {name: replace(case.tensors[name], dtype=d) for name, d in zip(INTEGERS, dtypes, strict=True)}
             check(eager, case.with_tensors(**arrays))
 
-    @pytest.mark.parametrize("layout", LAYOUTS)
-    def test_layouts(self, eager, layout):
-        for dtype in FLOATS[:2]:
-            for case in each_form(self.case(Batch(3, 6, 3, 24), dtype=dtype))[:2]:
-                check(eager, replace(laid_out(case, layout), grads=(case.grads[0].laid_out(layout), None)))
-
     def test_broadcast_logits_and_gradient(self, eager):
         case = changed(self.case(), "logits", ..., 0.5)
         case = case.with_tensors(logits=case.tensors["logits"].laid_out("broadcast"))
-        check(eager, replace(case, grads=(Array(np.full(4, 3.0), layout="broadcast"), None)))
+        check(eager, replace(case, grads=(Array(np.full(4, 3.0), layout="broadcast"),)))
 
     @pytest.mark.parametrize("reduction", REDUCTIONS)
     def test_no_samples(self, eager, reduction):
@@ -105,12 +78,12 @@ class LossChecks:
         filled = changed(case, "logits", padding, filler)
         assert padding.any()
         assert not check(eager, filled)[1][padding].any()
-        assert_same_bits(run(eager, filled), run(eager, changed(case, "logits", padding, 0)))
+        assert_same_bits(eager.run(filled), eager.run(changed(case, "logits", padding, 0)))
 
     def test_padding_gets_zero_from_an_infinite_incoming_gradient(self, eager):
         case = self.case()
         padding = np.isnan(case.tensors["logits"].values)
-        gradient = run(eager, replace(case, grads=(Array(np.full(4, np.inf)), None))).grads["logits"].values
+        gradient = eager.run(replace(case, grads=(Array(np.full(4, np.inf)),))).grads["logits"].values
         assert not gradient[padding].any()
         assert not np.isfinite(gradient[0]).all()
 
@@ -134,7 +107,7 @@ class LossChecks:
 
     @pytest.mark.parametrize("dtype", FLOATS)
     def test_huge_logits(self, eager, dtype):
-        for spread in (60, 3000):
+        for spread in (0, 10, 60, 3000):
             check(eager, self.case(dtype=dtype, spread=spread))
         case = self.case(dtype=dtype)
         for offset in (3e4, -3e4, -LARGEST[dtype] / 2, LARGEST[dtype] / 2):
@@ -170,27 +143,12 @@ class LossChecks:
         assert np.isnan(loss)
         assert np.isfinite(gradient[[0, 2, 3]]).all()
 
-    def test_results_repeat(self, eager):
-        case = self.case(Batch(5, 40, 20, 3), reduction="mean")
-        assert_same_bits(run(eager, case), run(eager, case))
-
-    @pytest.mark.cpu
-    def test_bits_do_not_depend_on_the_threads(self, c_abi):
-        for case in each_form(self.case(Batch(9, 90, 20, 100), reduction="mean"))[:2]:
-            assert_same_bits(c_abi.run(case, parallel_for=backwards_on_three_threads), c_abi.run(case))
-
     @pytest.mark.parametrize("dtype", FLOATS)
     def test_gradients_of_both_results_add(self, c_abi, dtype):
         grads = Array.of([1, -2, 0.5, 0], dtype, "every_other"), Array.of(3, dtype)
         for reduction in ("sum", "mean"):
             for case in each_form(self.case(reduction=reduction)):
-                check(c_abi, replace(case, grads=grads))
-
-    @pytest.mark.parametrize("dtype", FLOATS)
-    def test_negative_strides_and_misaligned_outputs(self, c_abi, dtype):
-        for case in each_form(self.case(Batch(3, 6, 3, 32), dtype=dtype))[:2]:
-            check(c_abi, laid_out(case, "reversed"))
-            check(c_abi, case, misalign_outputs=True)
+                check(c_abi, replace(case.declared, grads=grads))
 
     def saved(self, c_abi, case):
         """What forward saves, and a function from those tensors to the gradient."""
@@ -235,19 +193,6 @@ class LossChecks:
                 wild = [-1, 0, 1, 5, 19, 1000, -(2**31), 2**31 - 1, *[2**62] * (array.dtype == "int64")]
                 spoilt = replace(array, values=rng.choice(wild, array.shape).astype(float))
                 assert backward(saved | {name: spoilt}).shape == case.tensors["logits"].shape
-
-    @pytest.mark.parametrize("blank", [7, -8])
-    def test_a_blank_that_is_no_class(self, eager, blank):
-        message = f"blank must name one of the 7 classes, got {blank}"
-        assert_refused(eager, self.case().with_options(blank=blank), ValueError, message)
-
-    def test_wrong_dtypes(self, eager):
-        case = self.case()
-        for name, array in case.tensors.items():
-            allowed = "int32 or int64" if name in INTEGERS else "float32, float16 or bfloat16"
-            for dtype in ("float64", "uint8"):
-                wrong = case.with_tensors(**{name: Array(np.ones(array.shape), dtype)})
-                assert_refused(eager, replace(wrong, wanted=()), TypeError, f"{name} must be {allowed}, got {dtype}")
 
     @pytest.mark.parametrize(
         ("name", "shape"),

@@ -65,19 +65,6 @@ def test_a_call_without_a_gradient_gives_the_same_loss(eager_framework, name, re
     np.testing.assert_allclose(plain.values, recorded.values, rtol=1e-6, equal_nan=False)
 
 
-@each_loss
-def test_double_backward_raises(eager_framework, name):
-    logits, *integers = ragged_batch(name).on(eager_framework)
-    loss = getattr(eager_framework.api, name)(logits, *integers, blank=0)
-
-    def gradient_penalty():
-        (grad,) = eager_framework.grad([loss * loss], [logits], None, create_graph=True)
-        eager_framework.grad([(grad * grad).sum() + (logits * logits).sum()], [logits], None)
-
-    with pytest.raises(RuntimeError, match=rf"lightop\.{name}_backward has no gradient: double backward"):
-        gradient_penalty()
-
-
 @pytest.mark.cpu
 @pytest.mark.parametrize(
     ("name", "argument", "index", "value", "message"),

@@ -2,12 +2,20 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from tests.ops.lattice.cases import CTC, Batch, changed, concatenated, each_form, given_case, random_case, time_major
+from tests.ops.lattice.cases import (
+    CTC,
+    Batch,
+    changed,
+    concatenated,
+    each_form,
+    given_case,
+    long_case,
+    random_case,
+    time_major,
+)
 from tests.ops.lattice.checks import LossChecks
-from tests.ops.lattice.runs import check, check_invalid, drawn_case, solved
+from tests.ops.lattice.runs import check, check_invalid
 from tests.oracle.arrays import Array
 
 
@@ -81,13 +89,6 @@ def test_long_sequences(eager, batch):
     """The small emulated cards take a tenth of each."""
     if eager.device == "emulated" and eager.mode != "h100":
         batch = batch._replace(frames=batch.frames // 10, labels=batch.labels // 10)
-    case, answers = solved(CTC, batch)
+    case = long_case(CTC, batch)
     assert case.tensors["target_lengths"].values[0] == batch.labels
-    check(eager, case, answers)
-
-
-@settings(max_examples=30)
-@given(data=st.data())
-def test_random_calls(eager, data):
-    batch = data.draw(st.builds(Batch, st.integers(1, 5), st.integers(1, 40), st.integers(0, 20), st.integers(2, 70)))
-    check(eager, drawn_case(data, CTC, batch, zero_infinity=data.draw(st.booleans(), label="zero_infinity")))
+    check(eager, case)

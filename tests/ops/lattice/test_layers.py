@@ -1,12 +1,11 @@
 """The losses' layers pass on each of their options."""
 
 import copy
-import pickle
 
 import pytest
 
+from tests.ops.lattice.cases import LOSS_LAYERS
 from tests.ops.lattice.ragged import assert_same, loss_and_gradient, ragged_batch
-from tests.ops.layers import LOSS_LAYERS
 
 
 @pytest.mark.parametrize(
@@ -39,10 +38,9 @@ def test_a_layer_is_its_function(eager_framework, layer_name, arguments, options
     ("name", "text"),
     [("CTCLoss", "logits_time_major=True, zero_infinity=False"), ("RNNTLoss", "clamp=-1.0, fastemit_lambda=0.0")],
 )
-def test_a_layer_shows_its_options_and_its_public_name(eager_framework, name, text):
+def test_a_layer_shows_its_options(eager_framework, name, text):
     layer = getattr(eager_framework.api.nn, name)()
     assert repr(layer) == f"{name}(blank=0, reduction='mean', {text})"
-    assert f"lightop.{eager_framework.framework}.nn\n{name}\n".encode() in pickle.dumps(type(layer), protocol=0)
 
 
 @pytest.mark.parametrize(

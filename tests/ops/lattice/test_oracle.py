@@ -1,12 +1,11 @@
-"""The losses' oracle is checked too: against a sum over every path, its own differences, and that it can fail."""
+"""The losses' oracle is checked too: against a sum over every path, and that it can fail."""
 
 import itertools
 
 import numpy as np
 import pytest
 
-from tests.ops.lattice.cases import CTC, RNNT, Batch, changed, given_case, random_case
-from tests.ops.lattice.runs import solved
+from tests.ops.lattice.cases import CTC, RNNT, Batch, given_case, long_case, random_case
 from tests.oracle.arrays import Array
 from tests.oracle.comparison import Result, assert_matches, expected
 
@@ -41,26 +40,16 @@ def test_rnnt_sums_every_path():
 
 
 @pytest.mark.parametrize("spec", [CTC, RNNT], ids=str)
-def test_gradients_match_finite_differences(spec):
-    case = random_case(spec, dtype="float64")
-    logits = case.tensors["logits"].values
-    step = 1e-6 * np.random.default_rng(0).standard_normal(logits.shape)
-    after, before = (loss_of(changed(case, "logits", ..., logits + sign * step)) for sign in (1, -1))
-    predicted = (expected(case)["grad logits"][0].value * step).sum()
-    assert (after - before) @ case.grads[0].values / 2 == pytest.approx(predicted, rel=1e-6)
-
-
-@pytest.mark.parametrize("spec", [CTC, RNNT], ids=str)
 @pytest.mark.parametrize("name", ["output 0", "output 1", "grad logits"])
 def test_a_small_error_is_noticed(spec, name):
-    want = expected(random_case(spec))[name]
+    want = expected(random_case(spec).declared)[name]
     with pytest.raises(AssertionError, match="values are wrong"):
         assert_matches(Result([Array.of(want[0].value * (1 + 5e-5))], {}), {"output 0": want})
 
 
 @pytest.mark.parametrize("precision", [np.float32, np.float64])
 def test_float32_logarithms_are_not_enough_for_10000_frames(precision):
-    case, answers = solved(CTC, Batch(1, 10_000, 100, 12))
+    case = long_case(CTC, Batch(1, 10_000, 100, 12))
     log = log_softmax(case.tensors["logits"].values[0])
     states = np.zeros(201, int)
     states[1::2] = case.tensors["targets"].values[0]
@@ -78,7 +67,7 @@ def test_float32_logarithms_are_not_enough_for_10000_frames(precision):
 
     through = sweep(log, states) + log[:, states] + sweep(log[::-1], states[::-1])[::-1, ::-1]
     gradient = (np.exp(log) - np.exp(log_softmax(through)) @ np.eye(12)[states]) * case.grads[0].values
-    result, wanted = Result([], {"logits": Array.of([gradient])}), {"grad logits": answers["grad logits"]}
+    result, wanted = Result([], {"logits": Array.of([gradient])}), {"grad logits": expected(case)["grad logits"]}
     if precision is np.float64:
         assert_matches(result, wanted)
     else:

@@ -4,12 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from tests.ops.lattice.cases import RNNT, Batch, changed, given_case, random_case
+from tests.ops.lattice.cases import RNNT, Batch, changed, given_case, long_case, random_case
 from tests.ops.lattice.checks import LossChecks
-from tests.ops.lattice.runs import assert_refused, check, check_invalid, drawn_case, solved
+from tests.ops.lattice.runs import check, check_invalid
 from tests.oracle.arrays import FLOATS, Array
 
 
@@ -45,7 +43,7 @@ def test_a_last_blank_that_is_impossible_gives_infinity(eager):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_the_clamp_comes_before_the_incoming_gradient(eager, dtype):
-    case = replace(random_case(RNNT, dtype=dtype, clamp=0.125), grads=(Array(np.full(4, -4.0)), None))
+    case = replace(random_case(RNNT, dtype=dtype, clamp=0.125), grads=(Array(np.full(4, -4.0)),))
     gradient = check(eager, case)[1]
     assert (gradient.min(), gradient.max()) == (-0.5, 0.5)
 
@@ -68,34 +66,9 @@ def test_fastemit_changes_the_gradient_alone(eager):
     assert np.abs(gradient - other).max() > 0.01
 
 
-def test_all_options_together(driver):
-    check(driver, random_case(RNNT, blank=-1, reduction="mean", clamp=0.25, fastemit_lambda=0.125))
-
-
-@pytest.mark.parametrize(
-    ("name", "value", "rule"),
-    [
-        ("clamp", np.nan, "a number"),
-        *(("fastemit_lambda", x, "finite and not negative") for x in (-0.5, np.inf, np.nan)),
-    ],
-)
-def test_bad_options(eager, name, value, rule):
-    assert_refused(eager, random_case(RNNT, **{name: value}), ValueError, f"{name} must be {rule}")
-
-
 @pytest.mark.parametrize("batch", [Batch(1, 10_000, 12, 5), Batch(1, 12, 3000, 5)], ids=str)
 def test_long_sequences(eager, batch):
     """The small emulated cards take a tenth of each."""
     if eager.device == "emulated" and eager.mode != "h100":
         batch = batch._replace(frames=batch.frames // 10 + 1, labels=batch.labels // 10)
-    check(eager, *solved(RNNT, batch))
-
-
-@settings(max_examples=30)
-@given(data=st.data())
-def test_random_calls(eager, data):
-    batch = data.draw(st.builds(Batch, st.integers(1, 4), st.integers(1, 12), st.integers(0, 10), st.integers(2, 70)))
-    clamp, fastemit = data.draw(
-        st.tuples(st.sampled_from([-1.0, 0.0625]), st.sampled_from([0.0, 0.25])), label="options"
-    )
-    check(eager, drawn_case(data, RNNT, batch, clamp=clamp, fastemit_lambda=fastemit))
+    check(eager, long_case(RNNT, batch))

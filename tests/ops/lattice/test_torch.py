@@ -6,13 +6,11 @@ import itertools
 import runpy
 import sys
 
-import numpy as np
 import pytest
 import torch
 
 import lightop
 import lightop.torch as ops
-from lightop._ops import FAMILY_OF, FORWARD_OPS
 from tests import ROOT, drivers
 from tests.ops.lattice.cases import REDUCTIONS
 from tests.ops.lattice.ragged import LOSS_FUNCTIONS, assert_agrees, assert_same, loss_and_gradient, ragged_batch
@@ -38,21 +36,6 @@ def test_ctc_agrees_with_pytorchs(device, reduction, frames, labels, classes, bl
     want = loss_and_gradient(driver, stock_ctc, *batch.on(driver), **options)
     for form in (batch, batch.concatenated()):
         assert_agrees(loss_and_gradient(driver, ops.loss_ctc, *form.on(driver), **options), want)
-
-
-@pytest.mark.parametrize("op", [op for op in FORWARD_OPS if FAMILY_OF[op.name] == "lattice"], ids=lambda op: op.name)
-def test_opcheck(device, op):
-    batch = ragged_batch(f"loss_{op.kernel}")
-    batch = batch.concatenated() if "concatenated" in op.name else batch
-    tensors = (batch.batch_major() if "batch_major" in op.name else batch).on(eager(device))
-    forward, backward = (getattr(torch.ops.lightop, each.name).default for each in (op, op.gradient))
-    torch.library.opcheck(forward, (*tensors, 0, True))
-
-    outputs = forward(*tensors, 0, True, for_backward=True)
-    known = {spec.name: t.detach() for spec, t in zip(op.inputs + op.outputs, (*tensors, *outputs), strict=True)}
-    known |= {"grad_losses": None, "grad_loss": torch.ones_like(known["loss"])}
-    known |= {"blank": 0, "mean": True, "clamp": -1.0, "grad_logits_dtype": torch.float32}
-    torch.library.opcheck(backward, tuple(known[each.name] for each in op.gradient.inputs + op.gradient.attrs))
 
 
 @each_loss
@@ -133,16 +116,6 @@ def test_cpu_tensors_and_lists_follow_the_logits(name):
     logits, targets, logit_lengths, target_lengths = ragged_batch(name).on(eager("cpu"))
     loss = getattr(ops, name)(logits.to("meta"), targets, logit_lengths.tolist(), target_lengths, blank=0)
     assert (loss.is_meta, loss.shape, loss.dtype) == (True, (), torch.float32)
-
-
-@each_loss
-def test_backward_keeps_the_logits_themselves_and_a_few_lattices(device, name):
-    logits, *integers = ragged_batch(name, classes=500).on(eager(device), "bfloat16")
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        getattr(ops, name)(logits, *integers, blank=0)
-    lattice = 4 * np.prod([5, 13, 5])
-    assert 0 < sum(t.nbytes for t in saved if t.data_ptr() != logits.data_ptr()) < 5 * lattice
 
 
 def test_the_example(monkeypatch, capsys):

@@ -1,15 +1,9 @@
-"""permute with what only PyTorch has: symbolic shapes, complex gradients, 16 axes and a GPU."""
+"""permute with what only PyTorch has: complex gradients, 16 axes and a GPU."""
 
 import pytest
 import torch
 
 import lightop.torch as ops
-
-
-def test_opcheck(device):
-    x = torch.randn(2, 3, 4, device=device)
-    torch.library.opcheck(torch.ops.lightop.permute.default, (x.clone().requires_grad_(), 0x102))
-    torch.library.opcheck(torch.ops.lightop.permute_backward.default, (x, 0x102, x.dtype))
 
 
 def test_the_result_is_a_dense_copy(device):
@@ -18,15 +12,6 @@ def test_the_result_is_a_dense_copy(device):
         y = ops.permute(x, dims)
         assert y.is_contiguous()
         assert y.data_ptr() != x.data_ptr()
-
-
-def test_one_graph_serves_all_sizes(device):
-    torch.compiler.reset()
-    compiled = torch.compile(lambda x: ops.permute(x, (2, 0, 1)), fullgraph=True, dynamic=True, backend="aot_eager")
-    compiled(torch.randn(2, 3, 4, device=device))
-    with torch.compiler.set_stance("fail_on_recompile"):
-        x = torch.randn(7, 5, 6, device=device)
-        assert torch.equal(compiled(x), x.permute(2, 0, 1))
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex64, torch.complex128], ids=str)

@@ -1,6 +1,5 @@
 """permute moves every bit to its place, whatever the rank, element size, strides and alignment."""
 
-import itertools
 import math
 from ctypes import byref
 
@@ -12,8 +11,10 @@ from hypothesis import strategies as st
 from lightop._core import abi
 from lightop._ops import OPS
 from lightop._ops.permute.axis_order import packed_order
-from tests.drivers.c_driver import GUARD_BYTES, POISON, Buffer, backwards_on_three_threads
-from tests.oracle.arrays import LAYOUTS, Array
+from tests.drivers.c_driver import GUARD_BYTES, POISON, Buffer
+from tests.ops import SPECS
+from tests.oracle.arrays import Array
+from tests.oracle.comparison import check
 
 DTYPE_OF_SIZE = {1: "uint8", 2: "float16", 4: "float32", 8: "int64", 16: "complex128"}
 each_size = pytest.mark.parametrize("size", DTYPE_OF_SIZE)
@@ -49,7 +50,7 @@ CASES = [
 ]
 
 
-def check_copy(driver, size, stored_shape, dims, view=lambda x: x, shifts=(0, 0), backward=False, **context):
+def check_copy(driver, size, stored_shape, dims, view=lambda x: x, shifts=(0, 0), backward=False):
     """Permutes a view of random bytes. `shifts` misalign the source and the target, in elements."""
     noise = np.random.default_rng(0).integers(0, 256, math.prod(stored_shape) * size, np.uint8)
     stored = noise.view(f"V{size}").reshape(stored_shape)
@@ -65,7 +66,7 @@ def check_copy(driver, size, stored_shape, dims, view=lambda x: x, shifts=(0, 0)
     call = abi.make_call(OPS["permute_backward" if backward else "permute"], [given], [result], attrs)
     abi.check(abi.library().lightop_infer(byref(call)))
     result.data = target.address
-    abi.check(abi.library().lightop_run(byref(call), byref(driver.context(**context))))
+    abi.check(abi.library().lightop_run(byref(call), byref(driver.context())))
 
     assert tuple(result.shape[: result.rank]) == x.transpose(dims).shape
     np.testing.assert_array_equal(target.read(), np.frombuffer(x.transpose(dims).tobytes(), np.uint8))
@@ -108,11 +109,6 @@ def test_random_views(device_kernels, data):
     check_copy(device_kernels, size, shape, dims, view, shifts)
 
 
-@pytest.mark.cpu
-def test_threads(c_abi):
-    check_copy(c_abi, 4, (5, 300, 410), (2, 0, 1), parallel_for=backwards_on_three_threads)
-
-
 @pytest.mark.parametrize("order", [0x00, 0x12, 0x110, 0x301, -1])
 def test_an_order_must_name_each_axis_once(order):
     with pytest.raises(ValueError, match="order must name each of the 2 axes once"):
@@ -129,36 +125,11 @@ def test_a_gradient_keeps_its_dtype():
         abi.infer(OPS["permute_backward"], [abi.TensorType((2,), "float16")], {"order": 0, "grad_x_dtype": "float32"})
 
 
-def counting(shape, dtype="float32", layout="dense"):
-    return Array.of(np.arange(math.prod(shape)).reshape(shape) % 251, dtype, layout)
+def test_float64_and_its_gradient(framework):
+    check(framework, SPECS["permute"].case(dtype="float64"))
 
 
-def check_function(framework, x, dims):
-    y = x.values.transpose(dims)
-    grad = counting(y.shape, x.dtype)
-    result = framework.prepare(lambda x: framework.api.permute(x, dims), {"x": x}, [grad], ["x"])()
-    assert result.outputs[0].dtype == result.grads["x"].dtype == x.dtype
-    np.testing.assert_array_equal(result.outputs[0].values, y, strict=True)
-    np.testing.assert_array_equal(result.grads["x"].values.transpose(dims), grad.values, strict=True)
-
-
-@pytest.mark.parametrize("dtype", ["float32", "float16", "float64"])
-def test_result_and_gradient(framework, dtype):
-    check_function(framework, counting((2, 3, 4, 5), dtype), (2, -1, 1, 0))
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_layouts(eager_framework, layout):
-    for dims in itertools.permutations(range(3)):
-        check_function(eager_framework, counting((3, 4, 5), layout=layout), dims)
-
-
-@pytest.mark.parametrize(("shape", "dims"), [((), ()), ((3, 0, 2), (2, 0, 1)), ((2,) * 9, (8, 0, 7, 1, 6, 2, 5, 3, 4))])
-def test_ranks(eager_framework, shape, dims):
-    check_function(eager_framework, counting(shape), dims)
-
-
-@pytest.mark.parametrize("dtype", ["bfloat16", "int8", "uint8", "int32", "int64", "bool"])
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64", "bool"])
 def test_other_dtypes(eager_framework, dtype):
     x = Array(np.arange(24.0).reshape(2, 3, 4) % (2 if dtype == "bool" else 24), dtype)
     y = eager_framework.array(eager_framework.api.permute(eager_framework.tensor(x), [2, 0, 1]))
@@ -181,9 +152,4 @@ def test_other_dtypes(eager_framework, dtype):
 )
 def test_bad_dims(eager_framework, dims, error, message):
     with pytest.raises(error, match=f"lightop.permute: {message}"):
-        eager_framework.api.permute(eager_framework.tensor(counting((2, 3))), dims)
-
-
-def test_x_must_be_a_tensor(eager_framework):
-    with pytest.raises(TypeError, match="x must be a tensor, got ndarray"):
-        eager_framework.api.permute(np.ones(2), [0])
+        eager_framework.api.permute(eager_framework.tensor(Array(np.ones((2, 3)))), dims)

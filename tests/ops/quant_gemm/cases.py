@@ -1,5 +1,6 @@
 """The quantised ops: random calls, and the shapes that reach each path of the kernels."""
 
+import functools
 import itertools
 import math
 import zlib
@@ -12,7 +13,7 @@ from tests.ops.quant_gemm import oracle
 from tests.ops.quant_gemm.weights import Kind, Weights
 from tests.oracle.arrays import Array, random_array
 from tests.oracle.autodiff import Variable
-from tests.oracle.comparison import Case, Spec
+from tests.oracle.spec import Case, Layer, Spec
 
 
 class Product(NamedTuple):
@@ -135,14 +136,31 @@ def _lower(case):
     return case.spec.name, arguments
 
 
-def _spec(name, reference):
-    """The functions below make the calls, since none fits the generic shapes."""
-    return Spec(name, reference, None, (), {}, (), (), (), {}, None, lower=_lower)
+_LIKELY = {"activation_bits": (8, 16), "bits": (4, 4, 8), "group_size": (0, 32, 64, 128), "scale_dtype": (1, 2, 3)}
 
+
+def _meet_checks_of_experts(drawer, known):
+    (depth,) = known["depth"]
+    if "bits" in known:
+        known |= {"in_channels": depth, "own_slots": drawer.rng.choice([(), known["top_k"]])}
+    else:
+        known |= {"w1_in_channels": depth, "w2_out_channels": depth, "w1_out_channels": 2 * known["w2_in_channels"]}
+    for prefix in ("", "w1_", "w2_"):
+        if known.get(f"{prefix}bits") == 8:
+            known |= {f"{prefix}group_size": 0, f"{prefix}has_zero_points": False, "activation_bits": 8}
+
+
+# The functions below make the calls.
+_spec = functools.partial(Spec, tensor_shapes=None, generic=False, lower=_lower)
+_experts_spec = functools.partial(_spec, likely_attributes=_LIKELY, meet_checks=_meet_checks_of_experts)
 
 QUANTIZE, GEMM = _spec("quantize_per_token", _quantize), _spec("gemm_w8a8", _dense)
-LINEAR, BLOCK = _spec("linear_w8a8", _linear), _spec("fused_experts", _block)
-MOE = {name: _spec(f"moe_gemm_{name}", _float_rows if name == "w4a16" else _int8_rows) for name in FORMS}
+LINEAR = _spec("linear_w8a8", _linear, layers=(Layer("W8A8Linear"),))
+BLOCK = _experts_spec("fused_experts", _block, layers=(Layer("FusedExperts"),))
+MOE = {
+    name: _experts_spec(f"moe_gemm_{name}", _float_rows if name == "w4a16" else _int8_rows, layers=(Layer("MoEGemm"),))
+    for name in FORMS
+}
 SPECS = QUANTIZE, GEMM, LINEAR, *MOE.values(), BLOCK
 
 

@@ -31,6 +31,7 @@ def filled(case, value, zero):
 
 @each_op
 @each_width
+@pytest.mark.unsampled
 def test_every_form(driver, make_case, forms):
     for form, dtype in zip(forms[: 1 if driver.traced else None], itertools.cycle(FLOATS), strict=False):
         check(driver, make_case(form, dtype=dtype))

@@ -4,11 +4,11 @@ import functools
 
 import numpy as np
 
-from tests.ops.common import DROPOUT_OPTIONS, DROPOUT_VARIANTS, row_shapes
+from tests.ops.common import BAD_EPSILONS, BAD_SHARES, DROPOUT_OPTIONS, DROPOUT_VARIANTS
 from tests.oracle import formulas
 from tests.oracle.arrays import Array, round_to
 from tests.oracle.autodiff import Bounded
-from tests.oracle.comparison import Spec
+from tests.oracle.spec import Layer, Spec, row_shapes
 
 
 def reference(
@@ -68,7 +68,7 @@ LARGE_SHAPES = {
 }
 
 
-def _spec(name, *, centered, dropout=False, droppath=False, adds=()):
+def _spec(name, *layers, centered, dropout=False, droppath=False, adds=()):
     parameters = ("weight", "bias") if centered else ("weight",)
 
     def tensor_shapes(shape, options=None):
@@ -97,22 +97,26 @@ def _spec(name, *, centered, dropout=False, droppath=False, adds=()):
         optional=parameters,
         options=(DROPOUT_OPTIONS if random else {}) | ({"return_sum": True} if adds else {}),
         variants=tuple(variants),
+        bad_options={"eps": BAD_EPSILONS} | ({"p": BAD_SHARES} if random else {}),
         shapes=SHAPES if droppath else (*SHAPES, (19,)),
-        empty_shapes=((0, 8), (3, 0), (2, 0, 5)),
         large_shapes=LARGE_SHAPES,
         shape_strategy=row_shapes(2 if droppath else 1),
         mask_probe=mask_probe if random else None,
+        layers=tuple(map(Layer, layers)),
     )
 
 
 SPECS = (
-    _spec("layernorm", centered=True),
-    _spec("ln_dropout", centered=True, dropout=True),
-    _spec("ln_add_dropout", centered=True, dropout=True, adds=("residual",)),
-    _spec("ln_add_dropout_bias", centered=True, dropout=True, adds=("residual", "input_bias")),
-    _spec("ln_droppath", centered=True, droppath=True),
-    _spec("rmsnorm", centered=False),
-    _spec("rn_dropout", centered=False, dropout=True),
-    _spec("rn_add_dropout", centered=False, dropout=True, adds=("residual",)),
-    _spec("rn_add_dropout_bias", centered=False, dropout=True, adds=("residual", "input_bias")),
+    _spec("layernorm", "LayerNorm", centered=True),
+    _spec("ln_dropout", "LnDropout", centered=True, dropout=True),
+    _spec("ln_add_dropout", "LnAddDropout", "AddLn", centered=True, dropout=True, adds=("residual",)),
+    _spec("ln_add_dropout_bias", "LnAddDropoutBias", centered=True, dropout=True, adds=("residual", "input_bias")),
+    _spec("ln_droppath", "LnDropPath", centered=True, droppath=True),
+    _spec("rmsnorm", "RMSNorm", centered=False),
+    _spec("rn_dropout", "RMSNormDropout", centered=False, dropout=True),
+    _spec("rn_add_dropout", "RMSNormAddDropout", "RMSNormAdd", centered=False, dropout=True, adds=("residual",)),
+    _spec(
+        "rn_add_dropout_bias", "RMSNormAddDropoutBias", centered=False, dropout=True, adds=("residual", "input_bias")
+    ),
 )
+ROW_NORM_LAYERS = {layer.name: spec.name for spec in SPECS for layer in spec.layers}

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.ops import SPECS
-from tests.ops.layers import ROW_NORM_LAYERS
+from tests.ops.row_norm.cases import ROW_NORM_LAYERS
 from tests.oracle.arrays import Array
 from tests.oracle.comparison import assert_matches, expected
 

@@ -4,10 +4,10 @@ import functools
 
 import numpy as np
 
-from tests.ops.common import DROPOUT_OPTIONS, DROPOUT_VARIANTS, row_shapes
+from tests.ops.common import BAD_SHARES, DROPOUT_OPTIONS, DROPOUT_VARIANTS, NOT_FINITE
 from tests.oracle import formulas
 from tests.oracle.arrays import Array, last_place
-from tests.oracle.comparison import Spec
+from tests.oracle.spec import Layer, Spec
 
 SHAPES = (
     *((3, 5, 40), (4, 1), (7, 3), (2, 3, 2, 2, 17), (19,), (300, 96), (2, 33, 255)),
@@ -73,26 +73,30 @@ def _lower_attention(case):
     return case.spec.name, options
 
 
-def _plain_spec(name, *, logarithm):
+def _plain_spec(name, layer, *, logarithm):
     return Spec(
         name=name,
         reference=functools.partial(_plain, logarithm=logarithm),
         tensor_shapes=lambda shape, options=None: {"x": shape},
-        optional=(),
-        options={},
         variants=({"dim": 0}, {"dim": 2}, {"dim": -2}, {"out_dtype": "float32"}, {"out_dtype": "float16"}, {"dim": 1}),
         forms=({}, {"dim": -2}),
         fit_options=lambda shape, options: {} if -len(shape) <= options.get("dim", -1) < len(shape) else {"dim": 0},
         shapes=(*SHAPES[:5], (), *SHAPES[5:]),
-        empty_shapes=((0, 8), (3, 0), (2, 0, 5)),
         large_shapes=LARGE_SHAPES,
-        shape_strategy=row_shapes(1),
+        bad_options={"dim": (3, -4, 2**40)},
+        layers=(layer,),
+        split_axes=lambda options: {0, 1, 2} - {options.get("dim", -1) % 3},
+        likely_attributes={"dim": range(-3, 3)},
     )
 
 
 SPECS = (
-    _plain_spec("softmax", logarithm=False),
-    _plain_spec("log_softmax", logarithm=True),
+    _plain_spec("softmax", Layer("FuseSoftmax", ("x",)), logarithm=False),
+    _plain_spec(
+        "log_softmax",
+        Layer("FuseLogSoftmax", ("x",), (True, 1), options={"dim": 1, "out_dtype": "float32"}),
+        logarithm=True,
+    ),
     Spec(
         name="scale_mask_softmax_dropout",
         reference=_attention,
@@ -111,9 +115,23 @@ SPECS = (
         forms=({}, {"p": 0.0, "causal": True}),
         fit_options=lambda shape, options: {"causal": False} if len(shape) < 2 else {},
         shapes=SHAPES,
-        empty_shapes=((0, 8), (3, 0), (2, 0, 5)),
         large_shapes=LARGE_SHAPES,
-        shape_strategy=row_shapes(1),
+        bad_options={"p": BAD_SHARES, "scale": NOT_FINITE},
+        layers=(
+            Layer(
+                "FusedScaleMaskSoftmax",
+                ("x", "masked_out"),
+                (False, False, "causal", True, None, True, 0.75),
+                options={"causal": True},
+            ),
+            Layer(
+                "FusedScaleMaskSoftmaxDropout",
+                ("x", "masked_out"),
+                (False, False, "padding", True, None, True, None, 0.25),
+                options={"scale": 1.0},
+                drop_rate=0.25,
+            ),
+        ),
         mask_probe=lambda: ({"x": Array.of(np.zeros((100, 200)))}, lambda outputs: outputs[0].values > 0),
         lower=_lower_attention,
     ),

@@ -5,9 +5,9 @@ import oneflow as flow
 
 import lightop.oneflow as ops
 from lightop._ops.attention import ops as _attention
-from tests.ops.attention.cases import LAYOUTS, PACKED_LAYOUTS, case, expected
+from tests.ops.attention.cases import LAYOUTS, PACKED_LAYOUTS, case
 from tests.oracle.arrays import Array
-from tests.oracle.comparison import Result, assert_matches
+from tests.oracle.comparison import Result, assert_matches, expected
 
 PLACEMENT = flow.placement("cpu", [0, 1])
 BROADCAST, SPLIT = flow.sbp.broadcast, flow.sbp.split

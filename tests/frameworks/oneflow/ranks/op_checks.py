@@ -25,18 +25,6 @@ def distributed(values, sbp=BROADCAST):
     return flow.tensor(np.float32(values)).to_global(PLACEMENT, BROADCAST).to_global(PLACEMENT, sbp)
 
 
-def axes_kept_split(spec, options):
-    if spec.name.startswith("bn_"):
-        return ()
-    if "num_groups" in options:
-        return (0,)
-    if spec.name.startswith(("ln_", "rn_")) or spec.name.endswith(
-        ("norm", "softmax", "softmax_dropout", "bias_swiglu")
-    ):
-        return [axis for axis in range(3) if axis != options.get("dim", -1) % 3]
-    return (0, 1, 2)
-
-
 def check_op(spec, axis, form):
     case = spec.case(SHAPE, **form)
     sbp, whole = BROADCAST if axis is None else SPLIT(axis), case.tensors[case.main].shape
@@ -54,9 +42,10 @@ def check_op(spec, axis, form):
         tensors[name].requires_grad_()
     outputs = getattr(ops, spec.name)(**tensors, **case.options)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-    if axis is None or axis in axes_kept_split(spec, case.options):
+    if axis is None or axis in spec.split_axes(case.options):
         assert all(output.sbp == (sbp,) for output in outputs), f"{spec} must keep {sbp}"
-    sum((o * distributed(g.values, sbp)).sum() for o, g in zip(outputs, case.grads, strict=True)).backward()
+    if case.wanted:
+        sum((o * distributed(g.values, sbp)).sum() for o, g in zip(outputs, case.grads, strict=True)).backward()
     grads = {name: Array(tensors[name].grad.numpy()) for name in case.wanted}
     result = Result(
         [Array(o.numpy()) for o in outputs], grads, {name: Array(tensors[name].numpy()) for name in case.updated}
@@ -225,7 +214,7 @@ def check_permute(axis, dims):
 
 for each_axis, each_order in itertools.product(range(3), itertools.permutations(range(3))):
     check_permute(each_axis, each_order)
-for each_spec in SPECS.values():
+for each_spec in (spec for spec in SPECS.values() if spec.split_axes):
     for each_axis, each_form in itertools.product((0, 1, 2, None), each_spec.forms):
         check_op(each_spec, each_axis, each_form)
 for each_axis, each_format in itertools.product((0, 1, 3), ("NHWC", "NCHW")):

@@ -75,18 +75,9 @@ def check_case(mesh, case, answers, axes_of, result_axes, incoming_axes, silent)
     assert_matches(result, answers, context)
 
 
-def stays_split(spec, options, axis):
-    if axis == SUM or spec.name.startswith("bn_"):
-        return False
-    if "num_groups" in options:
-        return axis == 0
-    by_rows = spec.name.startswith(("ln_", "rn_")) or spec.name.endswith(("norm", "max", "max_dropout", "bias_swiglu"))
-    return not by_rows or axis != options.get("dim", -1) % 3
-
-
 def check_ops(mesh, layouts, shape=SHAPE):
     """`layouts` has pairs: the axes of x, and those of the incoming gradient or None for the result's."""
-    for spec in SPECS.values():
+    for spec in (spec for spec in SPECS.values() if spec.split_axes):
         for form in spec.forms:
             case = spec.case(shape, **form)
             answers, whole = expected(case), case.tensors[case.main].shape
@@ -99,7 +90,7 @@ def check_ops(mesh, layouts, shape=SHAPE):
                     shifted = [-1 if a in (None, SUM) or name in case.updated else a - 3 + len(own) for a in axes]
                     return [a if a >= 0 and own[a] == whole[a - len(own)] > 1 else None for a in shifted]
 
-                kept = tuple(axis if stays_split(spec, case.options, axis) else None for axis in axes)
+                kept = tuple(axis if axis in spec.split_axes(case.options) else None for axis in axes)
                 check_case(mesh, case, answers, axes_of, kept, incoming or kept, kept == axes and not incoming)
 
 
@@ -114,7 +105,7 @@ def check_attention(mesh, case, letters, kept=None):
         return [a if a is not None and (shape[a] > 1 or name == case.main) else None for a in axes(letters, layout)]
 
     result = axes(kept or letters)
-    check_case(mesh, case, attention.expected(case), axes_of, result, result, silent=kept is None)
+    check_case(mesh, case, expected(case), axes_of, result, result, silent=kept is None)
 
 
 def grouped(heads, kv_heads, layout="BSHD", batch=3, **options):
