@@ -21,12 +21,12 @@ def backwards(_pool, count, task, closure):
 
 @pytest.fixture
 def repeat(request, c_abi, op):
-    """Calls attempt(call) until enough have returned True."""
+    """Calls attempt(call) until enough have returned True. Spoilt calls may all be refused."""
 
     def until_enough(attempt, huge=False, spoilt=False):
         wanted, seed = map(request.config.getoption, ("random_calls", "random_seed"))
         done = 0
-        for index in range(200 * wanted + 5000):
+        for index in range(100 * wanted if spoilt else 500 * wanted + 5000):
             rng = random.Random(f"{request.node.name} {seed} {index}")
             if not (drawn := Drawer(rng, op, huge).draw()):
                 continue
@@ -40,7 +40,7 @@ def repeat(request, c_abi, op):
             call.free()
             if done == wanted:
                 return
-        pytest.fail(f"only {done} calls were valid. Give the op's Spec likely_attributes or meet_checks")
+        assert spoilt, f"only {done} calls were valid. Give the op's Spec likely_attributes or meet_checks"
 
     return until_enough
 
