@@ -1,4 +1,4 @@
-// Arithmetic on two tensors that broadcast. Paddle's plain kernels use one thread, and index each element afresh.
+// Arithmetic on two tensors that broadcast.
 //
 // Axes that both operands walk alike are merged. A task is a tile of the last two that remain, and its inner loop is
 // one of three: both operands advance, or either stands still.
@@ -29,10 +29,10 @@ std::vector<SharedAxis> merged_axes(const Ints& shape, const Ints& a, const Ints
 }
 
 template <bool kAAdvances, bool kBAdvances, class Operation>
-void apply_to_run(const float* a, const float* b, float* y, int64_t count, Operation operation) {
-  const float first_a = *a, first_b = *b;
+void apply_to_run(const float* __restrict a, const float* __restrict b, float* __restrict y, int64_t count,
+                  Operation operation) {
 #pragma omp simd
-  for (int64_t i = 0; i < count; ++i) y[i] = operation(kAAdvances ? a[i] : first_a, kBAdvances ? b[i] : first_b);
+  for (int64_t i = 0; i < count; ++i) y[i] = operation(a[kAAdvances ? i : 0], b[kBAdvances ? i : 0]);
 }
 
 template <class Operation>
@@ -71,7 +71,22 @@ paddle::Tensor apply(const Floats& a, const Floats& b, Operation operation) {
   return y.tensor;
 }
 
+// The second input stacks the scales and the shifts.
+void scale_shift(Kernel* kernel) {
+  const Floats x(kernel->InputAt(0));
+  Floats scales(kernel->InputAt(1));
+  require(scales.data && scales.shape.at(0) == 2, "each scale must have a shift");
+  scales.shape.erase(scales.shape.begin());
+  const int64_t to_shift = scales.tensor.numel() / 2;
+  const float floor = kernel->AttrAt<bool>(0) ? 0 : -INFINITY;
+  kernel->ValidateAndAssignOutputs({apply(x, scales, [=](float value, const float& scale) {
+    const float y = value * scale + (&scale)[to_shift];
+    return y < floor ? floor : y;
+  })});
+}
+
 const bool registered_arithmetic = [] {
+  register_op("scale_shift", {"x", "scales_and_shifts"}, {"relu: bool"}, scale_shift);
   register_op("arithmetic", {"a", "b"}, {"operation: std::string"}, [](Kernel* kernel) {
     const Floats a(kernel->InputAt(0)), b(kernel->InputAt(1));
     kernel->ValidateAndAssignOutputs({arithmetic(kernel->AttrAt<std::string>(0), a, b)});
@@ -87,8 +102,8 @@ paddle::Tensor arithmetic(const std::string& operation, const Floats& a, const F
   if (operation == "multiply") return apply(a, b, std::multiplies<float>());
   if (operation == "divide") return apply(a, b, std::divides<float>());
   require(operation == "prelu", "this optimised model needs a newer lightop");
-  // The factor is chosen and not the product, or the compiler would keep a branch.
-  return apply(a, b, [](float x, float slope) { return x * (x > 0 ? 1.0f : slope); });
+  // A product inside the choice would keep it a branch.
+  return apply(a, b, [](float x, float slope) { return (x < 0 ? 0 : x) + slope * (x < 0 ? x : 0); });
 }
 
 }  // namespace lightop::pass_ops

@@ -1,7 +1,7 @@
 // Finds what can join a convolution: per-channel scales and shifts, then a residual, then an activation.
 #pragma once
 
-#include "editor.h"
+#include "channel_affine.h"
 #include "extents.h"
 
 namespace lightop::passes {
@@ -52,10 +52,9 @@ class ConvChain {
   ConvChain(Operation* conv, const Editor& editor, Extents& extents, const std::set<Operation*>& taken)
       : ops{conv},
         is_nhwc(text(conv, "data_format") == "NHWC"),
-        scale(shape_of(conv->operand_source(1))[is_transposed_convolution(conv) ? 1 : 0], 1),
-        shift(scale.size(), 0) {
+        affine(is_nhwc ? 3 : 1, shape_of(conv->operand_source(1))[is_transposed_convolution(conv) ? 1 : 0]) {
     auto next = [&] { return taken.count(only_user(result())) ? nullptr : only_user(result()); };
-    while (fold(next(), editor)) ops.push_back(next());
+    while (affine.fold(next(), result(), editor)) ops.push_back(next());
     if (Operation* add = next(); kind(add) == "add" && is_convolution(conv)) {
       const pir::OpOperand other = add->operand(add->operand_source(0) == result());
       if (!extents.have_one_shape(result(), other.source()) || may_be_overwritten(other.source())) return;
@@ -76,67 +75,12 @@ class ConvChain {
 
   std::vector<Operation*> ops;
   bool is_nhwc;
-  std::vector<double> scale, shift;
+  ChannelAffine affine;
   // An operand and not a value, because fusing another chain may replace that.
   std::optional<pir::OpOperand> residual;
   Activation activation;
 
  private:
-  using Channels = std::vector<double>;
-
-  bool fold(const Operation* op, const Editor& editor) {
-    if (!op || op->num_results() == 0 || dtype_of(op->result(0)) != dtype_of(result())) return false;
-    const size_t count = scale.size();
-    if (is_batch_norm(op)) return fold_batch_norm(op, editor);
-    if (kind(op) == "scale" && op->operand_source(0) == result()) {
-      const double factor = constant_scalar(op->operand_source(1)).value_or(NAN), bias = number(op, "bias");
-      return apply(Channels(count, factor), Channels(count, flag(op, "bias_after_scale") ? bias : bias * factor));
-    }
-    if (!is_any(op, {"add", "multiply"})) return false;
-    const Value other = op->operand_source(op->operand_source(0) == result());
-    // Broadcasting lines shapes up at the last axis, so beside NCHW a plain [C] runs along the width.
-    Ints per_channel(4, 1);
-    const Ints shape = with_rank(shape_of(other), 4);
-    if (shape != per_channel) per_channel[is_nhwc ? 3 : 1] = count;
-    if (shape != per_channel || !editor.is_constant(other)) return false;
-    const std::vector<float> stored = editor.read(other);
-    const Channels values =
-        stored.size() == count ? Channels(stored.begin(), stored.end()) : Channels(count, stored[0]);
-    return kind(op) == "add" ? apply(Channels(count, 1), values) : apply(values, Channels(count, 0));
-  }
-
-  bool fold_batch_norm(const Operation* op, const Editor& editor) {
-    if (op->operand_source(0) != result() || !uses_running_statistics(op) || !uses_first_result_only(op)) return false;
-    if (text(op, "data_format") != (is_nhwc ? "NHWC" : "NCHW")) return false;
-    const size_t count = scale.size();
-    enum { kMean, kVariance, kWeight, kBias };
-    std::vector<float> stored[] = {{}, {}, std::vector<float>(count, 1), std::vector<float>(count, 0)};
-    for (const int index : {kMean, kVariance, kWeight, kBias}) {
-      const Value operand = op->operand_source(1 + index);
-      if (is_present(operand))
-        stored[index] = editor.is_constant(operand) ? editor.read(operand) : std::vector<float>{};
-      if (stored[index].size() != count) return false;
-    }
-    Channels factors(count), addends(count);
-    for (size_t c = 0; c < count; ++c) {
-      factors[c] = stored[kWeight][c] / std::sqrt(stored[kVariance][c] + number(op, "epsilon"));
-      addends[c] = stored[kBias][c] - stored[kMean][c] * factors[c];
-    }
-    return apply(factors, addends);
-  }
-
-  bool apply(const Channels& factors, const Channels& addends) {
-    // An infinite factor in the weights would turn the padding's zeros into NaNs.
-    for (size_t c = 0; c < scale.size(); ++c) {
-      if (!std::isfinite(static_cast<float>(factors[c] * scale[c])) || std::isnan(addends[c])) return false;
-    }
-    for (size_t c = 0; c < scale.size(); ++c) {
-      scale[c] *= factors[c];
-      shift[c] = shift[c] * factors[c] + addends[c];
-    }
-    return true;
-  }
-
   // x * sigmoid(x)
   void take_spelled_out_silu() {
     const std::vector<Operation*> both = users(result());

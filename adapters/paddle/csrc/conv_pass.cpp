@@ -53,8 +53,9 @@ struct Problem {
       weight = {patch[0] * patch[1] * weight[1], weight[0], 1, 1};
       y = {x[0], x[1], x[2], weight[0]};
     }
-    if (std::any_of(chain.shift.begin(), chain.shift.end(), [](double shift) { return shift != 0; })) {
-      for (int64_t filter = 0; filter < weight[0]; ++filter) bias.push_back(chain.shift[filter % chain.shift.size()]);
+    const std::vector<double>& shift = chain.affine.shift;
+    if (std::any_of(shift.begin(), shift.end(), [](double shift) { return shift != 0; })) {
+      for (int64_t filter = 0; filter < weight[0]; ++filter) bias.push_back(shift[filter % shift.size()]);
     }
     attributes = {{"same", window.same},          {"groups", number(chain.conv(), "groups")},
                   {"act", chain.activation.code}, {"act_param", chain.activation.parameter},
@@ -106,13 +107,14 @@ class PackedWeights {
   Value of(const ConvChain& chain, const Problem& problem) {
     const Value weight = chain.conv()->operand_source(1);
     const bool is_transposed = !problem.patch.empty();
-    Value& packed = packed_[{weight.impl(), is_transposed, chain.scale}];
+    const std::vector<double>& scales = chain.affine.scale;
+    Value& packed = packed_[{weight.impl(), is_transposed, scales}];
     if (packed) return packed;
     std::vector<float> values = editor_.read(weight);
     if (is_transposed) values = as_pointwise_filters(values, shape_of(weight));
     const int64_t filter_size = values.size() / problem.weight[0];
     for (int64_t filter = 0; filter < problem.weight[0]; ++filter) {
-      const double scale = chain.scale[filter % chain.scale.size()];
+      const double scale = scales[filter % scales.size()];
       for (int64_t i = 0; i < filter_size; ++i) values[filter * filter_size + i] *= scale;
     }
     const PlannedCall pack{

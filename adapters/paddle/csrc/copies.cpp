@@ -11,7 +11,7 @@ Value copy_of(Value value, Editor& editor) {
   return editor.add("pd_op.assign", {value}, {}, {value.type()})->result(0);
 }
 
-// Values that Paddle may find equal get one number. Attributes are ignored, which at worst costs a needless copy.
+// Values that Paddle may find equal get one number. It knows that some ops commute; here all do.
 class ValueNumbers {
  public:
   size_t of(Value value) { return by_value_.try_emplace(value, next_++).first->second; }
@@ -20,14 +20,17 @@ class ValueNumbers {
     if (is_any(op, {"builtin.parameter", "data", "feed"})) return;
     std::multiset<size_t> operands;
     for (const Value operand : op->operands_source()) operands.insert(of(operand));
+    std::vector<const void*> attributes;  // equal ones share their storage
+    for (const std::string& name : op->info().GetAttributesName()) attributes.push_back(op->attribute(name).storage());
     for (uint32_t index = 0; index < op->num_results(); ++index) {
-      by_value_[op->result(index)] = by_recipe_.try_emplace({op->name(), operands, index}, next_++).first->second;
+      by_value_[op->result(index)] =
+          by_recipe_.try_emplace({op->name(), operands, attributes, index}, next_++).first->second;
     }
   }
 
  private:
   std::map<Value, size_t> by_value_;
-  std::map<std::tuple<std::string, std::multiset<size_t>, uint32_t>, size_t> by_recipe_;
+  std::map<std::tuple<std::string, std::multiset<size_t>, std::vector<const void*>, uint32_t>, size_t> by_recipe_;
   size_t next_ = 0;
 };
 

@@ -116,39 +116,6 @@ void put_channels_first(Editor& editor) {
   }
 }
 
-// The slopes of a PReLU, in a shape that broadcasts against its input. Null if that is not known.
-Value broadcasting_slopes(const Operation* prelu, Editor& editor) {
-  const Value slopes = prelu->operand_source(1);
-  const size_t rank = shape_of(prelu->operand_source(0)).size();
-  if (text(prelu, "mode") == "element" || rank < 2 || shape_of(slopes).size() != 1) return {};
-  if (text(prelu, "data_format") != "NCHW") return slopes;
-  Ints shape = shape_of(slopes);
-  shape.resize(rank - 1, 1);
-  return editor.reshape(slopes, shape, editor.tensor_type(shape, DataType::FLOAT32));
-}
-
-// On the CPU, Paddle's plain kernels for these ops use one thread, and work out an index for each element.
-void swap_arithmetic_and_transposes(Editor& editor) {
-  auto is_float32 = [](Value value) { return dtype_of(value) == DataType::FLOAT32; };
-  for (Operation* op : editor.ops()) {
-    if (!is_any(op, {"add", "divide", "multiply", "prelu", "subtract", "transpose"})) continue;
-    Values operands = op->operands_source();
-    if (!std::all_of(operands.begin(), operands.end(), is_float32) || is_small(op->result(0))) continue;
-    editor.insert_before(op);
-    if (kind(op) == "transpose") {
-      const Ints order = permutation(op);
-      PlannedCall call{"permute", {{"order", 0}}};
-      for (size_t place = 0; place < order.size(); ++place) call.attributes["order"] += order[place] << 4 * place;
-      if (!call.ask_teller(editor, {TensorType(operands[0])}).profitable) continue;
-      op->result(0).ReplaceAllUsesWith(call.add_to(editor, operands, shape_of(op->result(0))));
-      editor.erase({op});
-      continue;
-    }
-    if (kind(op) == "prelu") operands[1] = broadcasting_slopes(op, editor);
-    if (operands[1]) editor.replace(op, "arithmetic", operands, {{"operation", editor.builder().str_attr(kind(op))}});
-  }
-}
-
 void report_transposes(const Editor& editor) {
   for (const Operation* op : editor.ops()) {
     if (kind(op) != "transpose") continue;
@@ -175,7 +142,7 @@ void choose_layouts(Editor& editor) {
   cancel_inverses(editor);
   reshape_single_pixels(editor);
   report_transposes(editor);
-  if (editor.on_cpu()) swap_arithmetic_and_transposes(editor);
+  if (editor.on_cpu()) swap_cpu_elementwise_ops(editor);
 }
 
 }  // namespace lightop::passes

@@ -1,9 +1,11 @@
 // Runs a primitive of the oneDNN that Paddle has loaded, on plain float32 memory.
 //
-// Nothing is kept between calls: oneDNN caches its compiled kernels itself, and finds one in 5 microseconds.
+// A primitive is made for each call: oneDNN caches its compiled kernels itself, and finds one in 5 microseconds.
 #pragma once
 
+#include <list>
 #include <memory>
+#include <mutex>
 
 #include "pass_ops.h"
 
@@ -29,6 +31,7 @@ LIGHTOP_ONEDNN int dnnl_stream_wait(Handle);
 LIGHTOP_ONEDNN int dnnl_stream_destroy(Handle);
 LIGHTOP_ONEDNN int dnnl_memory_desc_create_with_strides(Handle*, int rank, Dims shape, int dtype, Dims strides);
 LIGHTOP_ONEDNN int dnnl_memory_desc_create_with_tag(Handle*, int rank, Dims shape, int dtype, int tag);
+LIGHTOP_ONEDNN int dnnl_memory_desc_clone(Handle*, Handle);
 LIGHTOP_ONEDNN int dnnl_memory_desc_equal(Handle, Handle);
 LIGHTOP_ONEDNN size_t dnnl_memory_desc_get_size(Handle);
 LIGHTOP_ONEDNN int dnnl_memory_desc_destroy(Handle);
@@ -102,6 +105,7 @@ struct View {
 
   float* data;
   Ints shape, strides;
+  std::shared_ptr<phi::Allocation> constant_memory;  // set if the data never changes
 };
 
 // What oneDNN calls a primitive descriptor.
@@ -134,7 +138,39 @@ inline void reorder(const Operand& from, const Operand& to) {
           {{kSource, from.layout, from.data}, {kResult, to.layout, to.data}});
 }
 
-// Where the plan wants a layout of its own, it gets a copy that does not outlive the call. The result comes last.
+inline paddle::Tensor memory_for(Handle layout) {
+  return RecycledMemory::empty({static_cast<int64_t>(dnnl_memory_desc_get_size(layout))}, DataType::UINT8);
+}
+
+inline paddle::Tensor reordered(const Operand& plain, Handle wanted) {
+  paddle::Tensor copy = memory_for(wanted);
+  reorder(plain, {plain.role, wanted, copy.data()});
+  return copy;
+}
+
+// Reorders a constant once for each layout. The copies of constants that have been freed go when the next is made.
+inline paddle::Tensor reordered_once(const View& view, const Operand& plain, Handle wanted) {
+  struct Copy {
+    std::weak_ptr<phi::Allocation> original;
+    const float* data;
+    Ints strides;
+    Owned layout;
+    paddle::Tensor tensor;
+  };
+  static auto* const copies = new std::list<Copy>;  // never destroyed, because oneDNN may go first
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  for (const Copy& copy : *copies) {
+    const bool is_of_view = copy.data == view.data && copy.strides == view.strides && !copy.original.expired();
+    if (is_of_view && dnnl_memory_desc_equal(copy.layout.get(), wanted)) return copy.tensor;
+  }
+  copies->remove_if([](const Copy& copy) { return copy.original.expired(); });
+  const Owned layout = make(dnnl_memory_desc_destroy, dnnl_memory_desc_clone, wanted);
+  copies->push_back({view.constant_memory, view.data, view.strides, layout, reordered(plain, wanted)});
+  return copies->back().tensor;
+}
+
+// Where the plan wants a layout of its own, it gets a copy that the program never sees. The result comes last.
 inline void run(const Owned& plan, const std::vector<std::pair<int, View>>& views) {
   std::vector<Owned> layouts;
   std::vector<paddle::Tensor> copies;
@@ -145,9 +181,10 @@ inline void run(const Owned& plan, const std::vector<std::pair<int, View>>& view
     const Handle wanted = dnnl_primitive_desc_query_md(plan.get(), kLayoutOfArgument, role);
     Operand& operand = operands.emplace_back(Operand{role, wanted, view.data});
     if (dnnl_memory_desc_equal(wanted, plain.layout)) continue;
-    const int64_t bytes = dnnl_memory_desc_get_size(wanted);
-    operand.data = copies.emplace_back(RecycledMemory::empty({bytes}, DataType::UINT8)).data();
-    if (role != kResult) reorder(plain, operand);
+    copies.push_back(role == kResult        ? memory_for(wanted)
+                     : view.constant_memory ? reordered_once(view, plain, wanted)
+                                            : reordered(plain, wanted));
+    operand.data = copies.back().data();
   }
   execute(plan, operands);
   if (operands.back().data != plain.data) reorder(operands.back(), plain);

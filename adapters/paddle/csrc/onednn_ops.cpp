@@ -60,7 +60,7 @@ void convolution(Kernel* kernel) {
   const auto& pads = kernel->AttrAt<std::vector<int>>(2);
   const int64_t groups = kernel->AttrAt<int>(3);
   const bool same = kernel->AttrAt<bool>(4), transposed = kernel->AttrAt<bool>(5);
-  const bool channels_last = kernel->AttrAt<bool>(6);
+  const bool channels_last = kernel->AttrAt<bool>(6), weight_is_constant = kernel->AttrAt<bool>(7);
   require(x.shape.size() == strides.size() + 2 && weight.shape.size() == x.shape.size(),
           "a convolution's input or weight has another number of axes than the model says");
   require(weight.data && weight.shape[0] % groups == 0, "a convolution's groups must divide its weight");
@@ -70,6 +70,7 @@ void convolution(Kernel* kernel) {
   grouped.insert(grouped.begin(), groups);
   View filters(weight.data, grouped);
   if (transposed) filters.swap_axes(1, 2);
+  if (weight_is_constant) filters.constant_memory = static_cast<phi::DenseTensor&>(*weight.tensor.impl()).Holder();
   const View image = channels_first(x, channels_last);
   require(image.shape[1] == groups * filters.shape[2], "a convolution's input channels must match its weight's");
 
@@ -113,10 +114,11 @@ void activation(Kernel* kernel) {
 
 const bool registered = [] {
   pass_ops::register_op("onednn_matmul", {"a", "b"}, {"transpose_a: bool", "transpose_b: bool"}, matmul);
-  pass_ops::register_op("onednn_convolution", {"x", "weight"},
-                        {"strides: std::vector<int>", "dilations: std::vector<int>", "pads: std::vector<int>",
-                         "groups: int", "same: bool", "transposed: bool", "channels_last: bool"},
-                        convolution);
+  pass_ops::register_op(
+      "onednn_convolution", {"x", "weight"},
+      {"strides: std::vector<int>", "dilations: std::vector<int>", "pads: std::vector<int>", "groups: int",
+       "same: bool", "transposed: bool", "channels_last: bool", "weight_is_constant: bool"},
+      convolution);
   pass_ops::register_op("onednn_activation", {"x"}, {"algorithm: int", "alpha: float", "beta: float"}, activation);
   return true;
 }();

@@ -35,7 +35,8 @@ void swap_convolution(Operation* op, Editor& editor) {
                   {"groups", builder.int32_attr(number(op, "groups"))},
                   {"same", builder.bool_attr(window->same)},
                   {"transposed", builder.bool_attr(transposed)},
-                  {"channels_last", builder.bool_attr(Names{"NHWC", "NDHWC"}.count(text(op, "data_format")))}});
+                  {"channels_last", builder.bool_attr(Names{"NHWC", "NDHWC"}.count(text(op, "data_format")))},
+                  {"weight_is_constant", builder.bool_attr(editor.is_constant(op->operand_source(1)))}});
 }
 
 void swap_activation(Operation* op, Editor& editor) {

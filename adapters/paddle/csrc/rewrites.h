@@ -10,6 +10,7 @@ void copy_equal_outputs(Editor& editor);
 void fuse_convolutions(Editor& editor);
 void swap_row_ops(Editor& editor);
 void choose_layouts(Editor& editor);
+void swap_cpu_elementwise_ops(Editor& editor);
 void call_onednn_on_plain_memory(Editor& editor);
 void let_results_follow_precision(Editor& editor);
 

@@ -1,4 +1,6 @@
 // Lets a CPU build of Paddle rewrite a program as a GPU predictor with mixed precision would, and then run it.
+#include <sstream>
+
 #include "lightop.h"
 #include "paddle/fluid/pir/utils/general_functions.h"
 #include "paddle/phi/core/kernel_factory.h"
@@ -12,9 +14,25 @@ lightop_status lightop_tell(const lightop_call* call, int32_t device, lightop_ve
   return LIGHTOP_OK;
 }
 
+namespace paddle {
+extern __attribute__((visibility("default"))) std::vector<std::string> kPirGpuPasses;
+}
+
 namespace {
 
-// With a 16-bit dtype, Paddle's own mixed-precision pass follows lightop's.
+// The variable GPU_PASSES names the custom passes. In it, "built_in" stands for Paddle's list for a GPU.
+std::vector<std::string> chosen_passes() {
+  std::vector<std::string> names;
+  std::istringstream words(std::getenv("GPU_PASSES"));
+  for (std::string word; words >> word;) {
+    const std::vector<std::string> more = word == "built_in" ? paddle::kPirGpuPasses : std::vector{word};
+    names.insert(names.end(), more.begin(), more.end());
+  }
+  names.push_back("auto_mixed_precision_pass");
+  return names;
+}
+
+// With a 16-bit dtype, Paddle's own mixed-precision pass follows the others.
 template <phi::DataType kPrecision>
 class AsIfOnGpu : public pir::Pass {
  public:
@@ -31,11 +49,11 @@ class AsIfOnGpu : public pir::Pass {
       on_gpu.InputAt(0).SetDataType(dtype);
     }
     pir::PassManager manager(module->ir_context(), 2);
-    for (const char* name :
-         {"lightop_conv_pass", "lightop_row_pass", "lightop_layout_pass", "auto_mixed_precision_pass"}) {
+    for (const std::string& name : chosen_passes()) {
       std::unique_ptr<pir::Pass> pass = pir::PassRegistry::Instance().Get(name);
       pass->SetNotOwned(kParamScopeAttr, pir::GetScopeImpl(this));
       pass->Set(kPlaceAttr, new phi::Place(phi::AllocationType::GPU));
+      pass->Set("use_cutlass", new bool(false));
       pass->Set("enable_gpu_mixed", new bool(true));
       pass->Set("mixed_precision_mode", new phi::DataType(kPrecision));
       pass->Set("enable_low_precision_io", new bool(false));

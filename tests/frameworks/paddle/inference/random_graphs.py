@@ -87,6 +87,7 @@ STEPS = {
     "divide": lambda net, a, b: (a - b) / (1 + b * b),
     "gate": lambda net, a, b: a * gate(b),
     "broadcast a constant": lambda net, a, b: net.vector.reshape([-1, 1, 1]) - a,
+    "scale and shift": lambda net, a, b: F.relu(a * net.vector.reshape([-1, 1, 1]) * 0.7 + 0.5),
     "broadcast a mean": lambda net, a, b: a * gate(b.mean(net.channels, keepdim=True)),
     "broadcast a slice": lambda net, a, b: b[:1, :, :1] + a,
     "squeeze-and-excite": lambda net, a, b: a * gate(net.pointwise(F.adaptive_avg_pool2d(b, 1, **net.layout))),

@@ -59,7 +59,7 @@ def test_bias_batch_norm_residual_and_each_activation(tmp_path, groups):
         return [act(net.norm(net.conv(x)) + x) for act in ACTIVATIONS.values()]
 
     ops = check(Net(body, conv=conv(groups=groups), norm=batch_norm()), tmp_path, [ANY_IMAGE], [IMAGE], [[1, 8, 3, 9]])
-    assert computing_ops(ops) == {"conv2d_packed": len(ACTIVATIONS), "full": 1, "scale": 1}
+    assert computing_ops(ops) == {"conv2d_packed": len(ACTIVATIONS), "scale_shift": 1}
 
 
 def test_activations_with_other_constants_are_left(tmp_path):
@@ -97,6 +97,18 @@ def test_per_channel_constants_fold(tmp_path):
         shift=random(1, 8, 1, 1),
     )
     assert computing_ops(check(net, tmp_path, [IMAGE])) == {"conv2d_packed": 1}
+
+
+def test_scales_and_shifts_that_follow_no_convolution_become_one_op(tmp_path):
+    def body(net, x):
+        volume = net.norm(paddle.stack([x, x], 2) * 3) + net.channels.unsqueeze(-1)
+        return net.gain * x + net.gain, F.relu(volume), (x * net.row - 2) * net.channels, x * net.channels + x
+
+    parts = {"gain": [0.7], "channels": random(8, 1, 1), "row": random(6), "norm": nn.BatchNorm3D(8)}
+    for parameter in parts["norm"].parameters():
+        parameter.set_value(paddle.rand([8]) + 0.5)
+    ops = check(Net(body, **parts), tmp_path, [[None, 8, None, 6]], [IMAGE], [[1, 8, 200, 6]])
+    assert (ops["scale_shift"], ops["add"], ops["relu"], ops["batch_norm_"], ops["multiply"]) == (5, 1, 0, 0, 0)
 
 
 def test_transposed_convolutions_whose_patches_tile(tmp_path):

@@ -187,15 +187,20 @@ def test_convolutions_that_are_left(tmp_path, data_format):
         transposed=nn.Conv3DTranspose(8, 3, 3, 2, 1, output_padding=1, **volumes),
     )
     image = [2, 8, 7, 6] if data_format == "NCHW" else [2, 7, 6, 8]
-    ops = ops_with_onednn(net, tmp_path, [[None, *image[1:]], [4, 4, 3, 2]], [image, [4, 4, 3, 2]])
+    ops = ops_with_onednn(net, tmp_path, [[None, *image[1:]], [4, 4, 3, 2]], *[[image, [4, 4, 3, 2]]] * 2)
     assert [op for op in ops if "conv" in op] == ["onednn_convolution"]
+
+
+def test_a_reordered_weight_does_not_outlive_its_model(tmp_path):
+    for _ in range(4):  # the later weights are likely to get the address of an earlier one
+        check(Net(lambda net, x: net.conv(x), conv=nn.Conv3D(16, 16, 3)), tmp_path, [[1, 16, 4, 4, 4]])
 
 
 def test_activations(tmp_path):
     functions = [F.gelu, F.hardswish, F.mish, F.relu, F.relu6, F.sigmoid, F.silu, F.swish, F.tanh]
     functions += [lambda x: F.elu(x, 0.7), lambda x: F.gelu(x, True), lambda x: F.leaky_relu(x, 0.3)]
     functions += [lambda x: F.hardsigmoid(x, 0.2, 0.3)]
-    net = Net(lambda net, x: [function(x * net.gain) for function in functions], gain=[4])
+    net = Net(lambda net, x: [function(x @ net.gain) for function in functions], gain=np.eye(50) * 4)
     assert ops_with_onednn(net, tmp_path, [[None, 50]], [[3, 50]])["onednn_activation"] == len(functions)
 
 

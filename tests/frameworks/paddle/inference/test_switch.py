@@ -181,7 +181,7 @@ def test_enable_refuses_what_is_no_config():
         lightop.paddle.enable("model.json")
 
 
-def test_the_rewrite_for_gpu_mixed_precision(tmp_path):
+def test_the_rewrites_for_a_gpu(tmp_path):
     run_python(Path(__file__).with_name("gpu_stand_in.py"), tmp_path)
 
 
