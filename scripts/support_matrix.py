@@ -11,7 +11,7 @@ from pathlib import Path
 
 from lightop import teller
 from lightop._core import abi
-from lightop._core.declaration import DTYPES, FLOATS, Op
+from lightop._core.declaration import ANY_DTYPE, FLOATS, Op
 from lightop._ops import FORWARD_OPS, OPS
 
 PAGE = Path(__file__).parents[1] / "docs" / "support.md"
@@ -52,7 +52,7 @@ def names(items: Iterable[str]) -> str:
 
 def declared(op: Op) -> tuple[str, ...]:
     dtypes = op.inputs[0].dtypes
-    first = {FLOATS: "Floats", DTYPES[1:-1]: "[Any](operators.md#permute)"}.get(dtypes, ", ".join(dtypes))
+    first = {FLOATS: "Floats", ANY_DTYPE: "[Any](operators.md#permute)"}.get(dtypes, ", ".join(dtypes))
     if op.backward is None:
         return first, "None", ""
     gradients = names(tensor.name for tensor in op.inputs if tensor.differentiable)

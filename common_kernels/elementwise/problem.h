@@ -1,6 +1,7 @@
 // What the CPU and GPU kernels of the elementwise ops agree on.
 #pragma once
 
+#include "generated/act_enum.h"
 #include "runtime/view.h"
 
 namespace lightop::elementwise {
@@ -15,8 +16,8 @@ struct Operands {
 };
 
 template <class Args>
-int activation_of(const Args& args) {
-  return !args.gelu ? LIGHTOP_ACT_SILU : args.approximate ? LIGHTOP_ACT_GELU_TANH : LIGHTOP_ACT_GELU;
+Act activation_of(const Args& args) {
+  return !args.gelu ? Act::kSilu : args.approximate ? Act::kGeluTanh : Act::kGelu;
 }
 
 }  // namespace lightop::elementwise

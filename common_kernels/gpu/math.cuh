@@ -47,11 +47,11 @@ LIGHTOP_DEVICE Activated<Chunk<kSize>> for_each_element(const Chunk<kSize>& x, F
 
 // `act` must be among the choices, which are all that the kernel carries code for. The branch is uniform, and
 // is taken once for a whole chunk.
-template <int kFirstChoice, int... kOtherChoices, int kSize>
-LIGHTOP_DEVICE Activated<Chunk<kSize>> activated(std::integer_sequence<int, kFirstChoice, kOtherChoices...>, int act,
+template <Act kFirstChoice, Act... kOtherChoices, int kSize>
+LIGHTOP_DEVICE Activated<Chunk<kSize>> activated(Choices<kFirstChoice, kOtherChoices...>, Act act,
                                                  const Chunk<kSize>& x, float parameter = 0) {
   if constexpr (sizeof...(kOtherChoices) > 0) {
-    if (act != kFirstChoice) return activated(std::integer_sequence<int, kOtherChoices...>{}, act, x, parameter);
+    if (act != kFirstChoice) return activated(Choices<kOtherChoices...>{}, act, x, parameter);
   }
   return for_each_element(x, [&](float value) { return Activations<Math>::apply<kFirstChoice>(value, parameter); });
 }

@@ -44,7 +44,9 @@ enum {
   LIGHTOP_BOOL = 10,
   LIGHTOP_COMPLEX64 = 11,
   LIGHTOP_COMPLEX128 = 12,
-  LIGHTOP_OTHER_DTYPE = 13
+  LIGHTOP_OTHER_DTYPE = 13,
+  LIGHTOP_FLOAT8_E4M3FN = 14, /* finite up to 448, with no infinities */
+  LIGHTOP_FLOAT8_E5M2 = 15
 };
 
 /* Values of an `act` attribute. The comments say what `act_param` means to those that read it. */
@@ -72,8 +74,9 @@ enum { LIGHTOP_CPU = 0, LIGHTOP_CUDA = 1 };
 enum { LIGHTOP_ISA_AUTO = 0, LIGHTOP_ISA_BASELINE = 1, LIGHTOP_ISA_AVX2 = 2, LIGHTOP_ISA_AVX512 = 3 };
 
 /* A view of memory on the call's device. A NULL view, or one of dtype LIGHTOP_NONE, is an absent tensor.
- * Inputs may have any strides, and only running statistics are written to. Outputs overlap nothing, and have
- * the strides that lightop_infer gives them: dense, and row-major unless `channels_last` is set. */
+ * Inputs may have any strides. An op writes only to those that its signature marks, such as running statistics.
+ * Those and the outputs overlap nothing. Outputs have the strides that lightop_infer gives them: dense, and
+ * row-major unless `channels_last` is set. */
 typedef struct lightop_tensor {
   size_t struct_size;
   void* data; /* aligned to one element */
@@ -87,12 +90,13 @@ typedef struct lightop_tensor {
 typedef struct lightop_attr {
   size_t struct_size;
   const char* name;
-  int64_t integer; /* integers, booleans and dtypes */
+  int64_t integer; /* integers, booleans, enums and dtypes */
   double real;     /* rounded to float32, the widest that every framework can store */
 } lightop_attr;
 
 /* Tensors come in the op's declared order, and trailing absent ones may be left out. Attributes come in
- * any order, and those left out take their defaults. */
+ * any order, and those left out take their defaults. Later releases only append tensors that may be absent, and
+ * add attributes whose defaults change nothing. */
 typedef struct lightop_call {
   size_t struct_size;
   const char* op;

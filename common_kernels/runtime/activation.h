@@ -4,8 +4,7 @@
 // only selections. A NaN stays a NaN, and at a kink the derivative is PyTorch's.
 #pragma once
 
-#include <utility>
-
+#include "generated/act_enum.h"
 #include "runtime/portable.h"
 
 namespace lightop {
@@ -21,45 +20,45 @@ struct Activations {
   using Real = typename Math::Real;
   using Result = Activated<Real>;
 
-  template <int kAct>
+  template <Act kAct>
   LIGHTOP_KERNEL_CODE static Result apply(Real x, float parameter) {
     const Real zero = Math::splat(0), one = Math::splat(1);
-    if constexpr (kAct == LIGHTOP_ACT_IDENTITY) {
+    if constexpr (kAct == Act::kIdentity) {
       return {x, one};
-    } else if constexpr (kAct == LIGHTOP_ACT_RELU) {
+    } else if constexpr (kAct == Act::kRelu) {
       return {x <= 0.f ? zero : x, x > 0.f ? one : zero};
-    } else if constexpr (kAct == LIGHTOP_ACT_RELU6) {
+    } else if constexpr (kAct == Act::kRelu6) {
       return clipped(x, 6);
-    } else if constexpr (kAct == LIGHTOP_ACT_CLIPPED_RELU) {
+    } else if constexpr (kAct == Act::kClippedRelu) {
       return clipped(x, parameter);
-    } else if constexpr (kAct == LIGHTOP_ACT_LEAKY_RELU) {
+    } else if constexpr (kAct == Act::kLeakyRelu) {
       return {x > 0.f ? x : x * parameter, x > 0.f ? one : Math::splat(parameter)};
-    } else if constexpr (kAct == LIGHTOP_ACT_SOFTRELU) {
+    } else if constexpr (kAct == Act::kSoftrelu) {
       return {(x < 0.f ? zero : x) + log1p(Math::exp_of_negative(-Math::abs(x))), sigmoid(x).value};
-    } else if constexpr (kAct == LIGHTOP_ACT_ABS) {
+    } else if constexpr (kAct == Act::kAbs) {
       return {Math::abs(x), x > 0.f ? one : x < 0.f ? -one : zero};
-    } else if constexpr (kAct == LIGHTOP_ACT_POWER) {
+    } else if constexpr (kAct == Act::kPower) {
       return {Math::pow(x, parameter), parameter == 0 ? zero : Math::pow(x, parameter - 1) * parameter};
-    } else if constexpr (kAct == LIGHTOP_ACT_SIGMOID) {
+    } else if constexpr (kAct == Act::kSigmoid) {
       return sigmoid(x);
-    } else if constexpr (kAct == LIGHTOP_ACT_TANH) {
+    } else if constexpr (kAct == Act::kTanh) {
       const Real e = Math::expm1(Math::abs(x) * -2.f), magnitude = -e * Math::reciprocal(e + 2.f);
       return {x < 0.f ? -magnitude : magnitude, 1.f - magnitude * magnitude};
-    } else if constexpr (kAct == LIGHTOP_ACT_SILU) {
+    } else if constexpr (kAct == Act::kSilu) {
       return gated(x, sigmoid(x));
-    } else if constexpr (kAct == LIGHTOP_ACT_GELU) {
+    } else if constexpr (kAct == Act::kGelu) {
       return gated(x, normal_distribution(x));
-    } else if constexpr (kAct == LIGHTOP_ACT_GELU_TANH) {
+    } else if constexpr (kAct == Act::kGeluTanh) {
       // (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and does not cancel.
       constexpr float kLinear = 1.5957691216f, kCubic = kLinear * 0.044715f;
       const Real square = x * x;
       const Result gate = sigmoid(x * (square * kCubic + kLinear));
       return gated(x, {gate.value, gate.slope * (square * (3 * kCubic) + kLinear)});
-    } else if constexpr (kAct == LIGHTOP_ACT_HARDSWISH) {
+    } else if constexpr (kAct == Act::kHardswish) {
       const Result gate = clipped(x + 3.f, 6);
       return gated(x, {gate.value * (1.f / 6), gate.slope * (1.f / 6)});
     } else {
-      static_assert(kAct == LIGHTOP_ACT_HARDSIGMOID);
+      static_assert(kAct == Act::kHardsigmoid);
       const Result line = clipped(x * parameter + 0.5f, 1);
       return {line.value, line.slope * parameter};
     }
@@ -109,7 +108,5 @@ struct Activations {
     return s * polynomial(s * s, 2.f, 2.f / 3, 2.f / 5, 2.f / 7, 2.f / 9, 2.f / 11, 2.f / 13);
   }
 };
-
-using EveryActivation = std::make_integer_sequence<int, LIGHTOP_ACT_HARDSIGMOID + 1>;
 
 }  // namespace lightop

@@ -55,9 +55,7 @@ void verify(Call& call) {
 
 // An empty tensor's other extents may be huge, and a kernel would step through them or take room for them.
 bool has_nothing_to_write(const Call& call, const lightop_context& context) {
-  for (size_t i = 0; i < call.op().outputs.size(); ++i) {
-    if (call.output(i) && call.output(i).elements() > 0) return false;
-  }
+  if (call.writes_anything()) return false;
   if (context.device == LIGHTOP_CPU) chosen_cpu_isa(context);  // a wrong one is refused all the same
   return true;
 }

@@ -105,6 +105,17 @@ void Call::resolve_attrs() {
   }
 }
 
+bool Call::writes_anything() const {
+  auto has_elements = [](const Tensor& tensor) { return tensor && tensor.elements() > 0; };
+  for (size_t i = 0; i < op_.outputs.size(); ++i) {
+    if (has_elements(output(i))) return true;
+  }
+  for (size_t i = 0; i < op_.inputs.size(); ++i) {
+    if (op_.inputs.begin()[i].is_mutable && has_elements(input(i))) return true;
+  }
+  return false;
+}
+
 void Call::require_known_inputs() const {
   for (size_t i = 0; i < op_.inputs.size(); ++i) {
     const Tensor tensor = input(i);

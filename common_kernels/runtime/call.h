@@ -24,6 +24,9 @@ class Call {
   int64_t integer(size_t index) const { return integers_[index]; }
   float real(size_t index) const { return reals_[index]; }
 
+  // Whether any output, or any input that is updated in place, has an element. It needs known shapes.
+  bool writes_anything() const;
+
   // Inference may go ahead without these; a kernel may not.
   void require_known_inputs() const;
   void require_data() const;

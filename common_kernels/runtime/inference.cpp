@@ -7,15 +7,20 @@
 namespace lightop {
 namespace {
 
+// "a, b or c"
+template <class Choice, class Describe>
+std::string choices_text(std::initializer_list<Choice> choices, Describe describe) {
+  std::string text;
+  for (const Choice& choice : choices) {
+    if (!text.empty()) text += &choice + 1 == choices.end() ? " or " : ", ";
+    text += describe(choice);
+  }
+  return text;
+}
+
 void check_dtype(const char* name, int64_t dtype, DtypeSet allowed) {
   if (std::count(allowed.begin(), allowed.end(), dtype) > 0) return;
-  std::string choices;
-  for (const Dtype& choice : allowed) {
-    if (!choices.empty()) choices += &choice + 1 == allowed.end() ? " or " : ", ";
-    choices += dtype_name(choice);
-  }
-  const Dtype named = static_cast<Dtype>(std::clamp<int64_t>(dtype, -1, LIGHTOP_OTHER_DTYPE));
-  fail(LIGHTOP_INVALID_TYPE, name, " must be ", choices, ", got ", dtype_name(named));
+  fail(LIGHTOP_INVALID_TYPE, name, " must be ", choices_text(allowed, dtype_name), ", got ", dtype_name(dtype));
 }
 
 // The pattern with what is known filled in: "[4, 7, 64]", or "[..., width]".
@@ -171,12 +176,20 @@ void Inference::broadcast(size_t input, Pattern target) const {
 
 void Inference::update(size_t input) const {
   const Tensor tensor = call_.input(input);
-  if (!tensor || mode_ != kVerifyOutputs) return;
+  if (!tensor || mode_ != kVerifyOutputs || tensor.elements() == 0) return;
   for (int axis = 0; axis < tensor.rank(); ++axis) {
     if (tensor.size(axis) > 1 && tensor.stride(axis) == 0) {
       refuse(call_.input_name(input), " is updated in place, so its elements must not share memory, got stride 0");
     }
   }
+}
+
+int64_t Inference::enum_attr(const char* name, int64_t value, std::initializer_list<Enumerator> choices) const {
+  for (const Enumerator& choice : choices) {
+    if (choice.value == value) return value;
+  }
+  auto describe = [](const Enumerator& choice) { return std::to_string(choice.value) + " (" + choice.name + ")"; };
+  refuse(name, " must be ", choices_text(choices, describe), ", got ", value);
 }
 
 Dtype Inference::dtype_attr(const char* name, int64_t value, DtypeSet dtypes) const {
@@ -185,7 +198,7 @@ Dtype Inference::dtype_attr(const char* name, int64_t value, DtypeSet dtypes) co
 }
 
 Dtype Inference::kept_dtype_attr(const char* name, int64_t value, Dtype dtype) const {
-  const bool may_match = dtype == LIGHTOP_UNKNOWN && value > LIGHTOP_NONE && value < LIGHTOP_OTHER_DTYPE;
+  const bool may_match = dtype == LIGHTOP_UNKNOWN && value != LIGHTOP_NONE && is_named_dtype(value);
   return may_match ? static_cast<Dtype>(value) : dtype_attr(name, value, {dtype});
 }
 

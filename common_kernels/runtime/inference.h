@@ -25,6 +25,11 @@ struct Axes {
 using Pattern = std::initializer_list<Axes*>;
 using DtypeSet = std::initializer_list<Dtype>;
 
+struct Enumerator {
+  const char* name;
+  int64_t value;
+};
+
 int64_t extent_if_known(const Tensor& tensor, int axis);
 int64_t elements_if_known(const Tensor& tensor);
 // A matrix with its axes swapped, which `view` then describes.
@@ -45,6 +50,8 @@ class Inference {
   void broadcast(size_t input, Pattern target) const;
   // For an input that the op writes to.
   void update(size_t input) const;
+  // Returns `value` if it is one of `choices`.
+  int64_t enum_attr(const char* name, int64_t value, std::initializer_list<Enumerator> choices) const;
   // Returns `value` if it is one of `dtypes` or LIGHTOP_NONE.
   Dtype dtype_attr(const char* name, int64_t value, DtypeSet dtypes) const;
   // The same for an op that converts nothing, whose input has `dtype`.

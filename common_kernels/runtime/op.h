@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <initializer_list>
 
+#include "generated/max_arguments.h"
+
 namespace lightop {
 
 class Call;
@@ -11,11 +13,10 @@ class Inference;
 class Launch;
 struct Verdict;
 
-constexpr int kMaxArguments = 16;  // of each kind: inputs, outputs, attributes
-
 struct InputSpec {
   const char* name;
   bool optional;
+  bool is_mutable;
 };
 
 struct AttrSpec {

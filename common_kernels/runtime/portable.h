@@ -54,10 +54,21 @@ constexpr Int next_power_of_two(Int value) {
 // The size of a float32, float16 or bfloat16.
 LIGHTOP_HOST_DEVICE constexpr int float_bytes(Dtype dtype) { return dtype == LIGHTOP_FLOAT32 ? 4 : 2; }
 
+// Values of an enum, for a kernel to carry code for. Each declared enum has an Every<Name> of them all.
+template <auto... kValues>
+struct Choices {
+  static constexpr int kCount = sizeof...(kValues);
+};
+
 // Calls body(std::integral_constant) with whichever of the options equals `value`.
 template <auto... kOptions, class Value, class Body>
 void with_constant(Value value, Body body) {
   ((value == kOptions ? body(std::integral_constant<Value, kOptions>{}) : void()), ...);
+}
+
+template <auto... kOptions, class Value, class Body>
+void with_constant(Choices<kOptions...>, Value value, Body body) {
+  with_constant<kOptions...>(value, body);
 }
 
 }  // namespace lightop

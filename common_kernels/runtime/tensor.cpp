@@ -10,18 +10,17 @@ struct DtypeInfo {
   int bytes;
 };
 
-constexpr DtypeInfo kDtypes[] = {{"none", 1},        {"float32", 4},
-                                 {"float16", 2},     {"bfloat16", 2},
-                                 {"float64", 8},     {"int8", 1},
-                                 {"uint8", 1},       {"int16", 2},
-                                 {"int32", 4},       {"int64", 8},
-                                 {"bool", 1},        {"complex64", 8},
-                                 {"complex128", 16}, {"an unsupported dtype", 1}};
-static_assert(std::size(kDtypes) == LIGHTOP_OTHER_DTYPE + 1);
+constexpr DtypeInfo kDtypes[] = {{"none", 1},          {"float32", 4},
+                                 {"float16", 2},       {"bfloat16", 2},
+                                 {"float64", 8},       {"int8", 1},
+                                 {"uint8", 1},         {"int16", 2},
+                                 {"int32", 4},         {"int64", 8},
+                                 {"bool", 1},          {"complex64", 8},
+                                 {"complex128", 16},   {"an unsupported dtype", 1},
+                                 {"float8_e4m3fn", 1}, {"float8_e5m2", 1}};
+static_assert(std::size(kDtypes) == LIGHTOP_FLOAT8_E5M2 + 1);
 
-const DtypeInfo& info(Dtype dtype) {
-  return kDtypes[dtype >= 0 && dtype < LIGHTOP_OTHER_DTYPE ? dtype : LIGHTOP_OTHER_DTYPE];
-}
+const DtypeInfo& info(int64_t dtype) { return kDtypes[is_named_dtype(dtype) ? dtype : int64_t{LIGHTOP_OTHER_DTYPE}]; }
 
 }  // namespace
 
@@ -33,7 +32,11 @@ bool Tensor::is_dense() const {
   return true;
 }
 
-const char* dtype_name(Dtype dtype) { return info(dtype).name; }
+bool is_named_dtype(int64_t dtype) {
+  return static_cast<uint64_t>(dtype) < std::size(kDtypes) && dtype != LIGHTOP_OTHER_DTYPE;
+}
+
+const char* dtype_name(int64_t dtype) { return info(dtype).name; }
 
 int dtype_bytes(Dtype dtype) { return info(dtype).bytes; }
 

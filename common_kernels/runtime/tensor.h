@@ -45,7 +45,9 @@ class Tensor {
   const lightop_tensor* view_ = nullptr;
 };
 
-const char* dtype_name(Dtype dtype);
+// These two take any number that a caller gave as a dtype.
+bool is_named_dtype(int64_t dtype);
+const char* dtype_name(int64_t dtype);
 int dtype_bytes(Dtype dtype);
 // "[2, ?, 8]", with a question mark for an unknown extent.
 std::string shape_text(const int64_t* shape, int rank);

@@ -64,7 +64,7 @@ struct Math {
   };
 };
 
-template <int kAct>
+template <Act kAct>
 LIGHTOP_INLINE Activated<Vec> activated(Vec x, float parameter = 0) {
   return Activations<Math>::apply<kAct>(x, parameter);
 }

@@ -117,7 +117,7 @@ def test_a_shard_of_queries_keeps_its_place_in_the_causal_mask(c_abi, p):
 @pytest.mark.parametrize(
     ("attrs", "message"),
     [
-        ({"act": 15}, "act must be one of the LIGHTOP_ACT constants, got 15"),
+        ({"act": 15}, r"act must be 0 \(identity\), 1 \(relu\), .* or 14 \(hardsigmoid\), got 15"),
         ({"channel_axis": 2}, "channel_axis must be 1 or -1, got 2"),
         ({"channel_axis": -1, "channels_last": True}, "channel_axis must be 1 for channels_last, got -1"),
     ],

@@ -8,7 +8,7 @@ import numpy as np
 
 from lightop._core import abi
 from lightop._core.abi import CAttr, CCall, CTensor, CVerdict
-from lightop._core.declaration import DTYPES, FLOATS
+from lightop._core.declaration import DTYPES, FLOAT8S, FLOATS
 from tests.drivers.c_driver import encode
 from tests.stress.random_calls import HUGE, WILD_INTEGERS, WILD_REALS
 
@@ -17,7 +17,7 @@ _libc.malloc.restype, _libc.malloc.argtypes, _libc.free.argtypes = c_void_p, [c_
 
 
 def element_bytes(dtype):
-    return 2 if DTYPES[dtype] == "bfloat16" else np.dtype(DTYPES[dtype]).itemsize
+    return {"bfloat16": 2, **dict.fromkeys(FLOAT8S, 1)}.get(DTYPES[dtype]) or np.dtype(DTYPES[dtype]).itemsize
 
 
 def shape_of(view):
@@ -182,7 +182,7 @@ class HeapCall:
             (context, "device", rng.choice([-1, 2, 2**31 - 1])),
             (context, "cpu_isa", rng.choice([-1, 4, 2**31 - 1, -(2**31)])),
             (view, "rank", rng.choice([-1, -2, 17, 2**31 - 1, -(2**31)])),
-            (view, "dtype", rng.choice([-1, -2, 13, 14, 2**31 - 1])),
+            (view, "dtype", rng.choice([-1, -2, 13, len(DTYPES), 2**31 - 1])),
             *((each, "struct_size", rng.choice([0, sizeof(each) - 1])) for each in (call, context, view)),
             *((each, "name", rng.choice([None, b"", b"?"])) for each in self.attrs[:1]),
             *((array, index, None) for array, items in slots[2:] for index in range(len(items))[-1:]),

@@ -17,7 +17,7 @@ WILD_INTEGERS = (*HUGE, -1, 0, 1, 2, 15, 16, 2**62, 2**63 - 1, -(2**31), -(2**32
 WILD_REALS = (math.nan, math.inf, -math.inf, 1e300, 3e38, -3e38, 1e-45, -0.0, -1.0, 1 - 2**-24, 2.0)
 
 # Of the attributes that families share. Each spec has its own.
-LIKELY = {"p": (0.0, 0.3, 0.3, 1.0), "fixed_seed": WILD_INTEGERS, "eps": (0.0, 1e-5), "act": range(15)}
+LIKELY = {"p": (0.0, 0.3, 0.3, 1.0), "fixed_seed": WILD_INTEGERS, "eps": (0.0, 1e-5)}
 
 
 @dataclass
@@ -56,6 +56,8 @@ class Drawer:
             return self.rng.random() < 0.5
         if attr.kind == "dtype":
             return self.rng.choice([0, 1, 1, 2, 3])
+        if attr.choices:
+            return self.rng.choice(list(attr.choices)).value
         for name, choices in (self.spec.likely_attributes | LIKELY).items():
             if attr.name == name or attr.name.endswith(f"_{name}"):
                 return self.rng.choice(choices)
@@ -110,6 +112,6 @@ def spoil(rng, drawn):
     elif kind == "rank":
         tensor.shape = rng.choice([tensor.shape[1:], tensor.shape[:-1], [1, *tensor.shape][:16], [], [1] * 16])
     elif kind == "dtype":
-        tensor.dtype = rng.choice([*range(-2, 15), 2**31 - 1, -(2**31)])
+        tensor.dtype = rng.choice([*range(-2, len(DTYPES) + 1), 2**31 - 1, -(2**31)])
     elif kind == "absent":
         drawn.inputs[rng.randrange(len(drawn.inputs))] = None

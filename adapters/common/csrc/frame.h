@@ -25,6 +25,12 @@ inline std::string no_gradient_message(const OpSpec& op) {
   return op.qualified_name() + " has no gradient" + (op.is_gradient ? ": double backward is not supported" : "");
 }
 
+// What such an op writes has no history, so differentiating it later would silently give zero.
+inline Refusal untracked_write(const OpSpec& op) {
+  return {LIGHTOP_UNSUPPORTED,
+          no_gradient_message(op) + " and writes in place: detach its inputs, or call it under no_grad"};
+}
+
 inline lightop_context make_context(int32_t device, int32_t device_index) {
   lightop_context context{};
   context.struct_size = sizeof context;
@@ -35,12 +41,12 @@ inline lightop_context make_context(int32_t device, int32_t device_index) {
 
 class Frame {
  public:
-  // All tensors begin absent, and all attributes zero.
+  // All tensors begin absent, and all attributes at their defaults, or zero.
   explicit Frame(const OpSpec& op) : op_(op) {
     for (size_t i = 0; i < op.inputs.size(); ++i) input_list_[i] = cleared(inputs_[i]);
     for (size_t i = 0; i < op.outputs.size(); ++i) output_list_[i] = cleared(outputs_[i]);
     for (size_t i = 0; i < op.attrs.size(); ++i) {
-      attrs_[i] = {sizeof(lightop_attr), op.attrs[i].name, 0, 0};
+      attrs_[i] = {sizeof(lightop_attr), op.attrs[i].name, op.attrs[i].default_integer, op.attrs[i].default_real};
       attr_list_[i] = &attrs_[i];
     }
     call_ = {sizeof call_, op.name,           input_list_, op.inputs.size(),
@@ -110,18 +116,18 @@ class Frame {
   lightop_call call_;
 };
 
-// Translates between a framework's dtypes and the core's. `dtypes` is in the order of lightop.h, from
-// LIGHTOP_NONE to the last that has a name.
+// Translates between a framework's dtypes and the core's. `dtypes` is in the order of lightop.h, with
+// the framework's undefined dtype at LIGHTOP_NONE and in place of each that it lacks.
 template <class FrameworkDtype>
 struct DtypeTable {
-  FrameworkDtype dtypes[LIGHTOP_OTHER_DTYPE];
+  static constexpr int32_t kCount = LIGHTOP_FLOAT8_E5M2 + 1;
+  FrameworkDtype dtypes[kCount];
 
   int32_t to_core(FrameworkDtype dtype) const {
-    return std::find(dtypes, dtypes + LIGHTOP_OTHER_DTYPE, dtype) - dtypes;
+    const int32_t code = std::find(dtypes, dtypes + kCount, dtype) - dtypes;
+    return code == kCount ? LIGHTOP_OTHER_DTYPE : code;
   }
-  FrameworkDtype from_core(int32_t dtype) const {
-    return dtypes[dtype >= 0 && dtype < LIGHTOP_OTHER_DTYPE ? dtype : LIGHTOP_NONE];
-  }
+  FrameworkDtype from_core(int32_t dtype) const { return dtypes[dtype >= 0 && dtype < kCount ? dtype : LIGHTOP_NONE]; }
 };
 
 }  // namespace lightop

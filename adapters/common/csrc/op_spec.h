@@ -2,17 +2,26 @@
 // This folder is C++14, which is what OneFlow's headers need.
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <cstddef>
+#include <cstdint>
 #include <string>
 #include <vector>
 
 namespace lightop {
 
-constexpr int kMaxArguments = 16;  // of each kind: inputs, outputs, attributes
 constexpr int kNone = -1;
+
+// An op that has gained arguments has several forms, numbered from 1. Each has those of the form before, and then more.
+struct ArgumentSpec {
+  int since;     // the first form that has it
+  int position;  // among all the op's arguments, which are each form's new inputs and then its new attributes
+};
 
 struct InputSpec {
   const char* name;
+  ArgumentSpec argument;
   bool optional;
   bool differentiable;
   bool is_mutable;
@@ -30,9 +39,20 @@ enum class AttrKind { kBool, kInt, kFloat, kDtype };
 
 struct AttrSpec {
   const char* name;
+  ArgumentSpec argument;
   AttrKind kind;
   bool training_only;  // zero in a program that has been switched to evaluation
+  int64_t default_integer;
+  double default_real;
 };
+
+// How many of an op's inputs, or of its attributes, a form has.
+template <class Spec>
+size_t count_in_form(const std::vector<Spec>& specs, int form) {
+  size_t count = specs.size();
+  while (count > 0 && specs[count - 1].argument.since > form) --count;
+  return count;
+}
 
 // Where in the forward call an input of the gradient op comes from.
 struct Source {
@@ -40,13 +60,23 @@ struct Source {
   int index;
 };
 
-// The gradient op's attributes are the forward's `attrs`, then the dtype wanted for each of `targets`.
+// An attribute of the forward op that the gradient op has too.
+struct SharedAttr {
+  int in_forward, in_gradient;
+};
+
+// An output of the gradient op.
+struct Target {
+  int input;       // the forward input that it is the gradient of
+  int dtype_attr;  // the gradient op's attribute that asks for it
+};
+
 struct GradientSpec {
   int op;  // a row of the table, or kNone
   std::vector<Source> sources;
-  std::vector<int> attrs;
-  std::vector<int> targets;  // the forward input that each output is the gradient of
-  int addend;                // the forward input whose gradient equals the gradient op's first input, or kNone
+  std::vector<SharedAttr> attrs;
+  std::vector<Target> targets;
+  int addend;  // the forward input whose gradient equals the gradient op's first input, or kNone
 };
 
 // Where a tensor has some axes.
@@ -75,7 +105,8 @@ struct OpSpec {
   std::vector<InputSpec> inputs;
   std::vector<OutputSpec> outputs;
   std::vector<AttrSpec> attrs;
-  int for_backward;  // the attribute that autograd must set, or kNone
+  size_t required_arguments;  // those after them have defaults
+  int for_backward;           // the attribute that autograd must set, or kNone
   bool is_gradient;
   GradientSpec gradient;
   std::vector<ShardSpec> shards;
@@ -83,9 +114,28 @@ struct OpSpec {
   int evaluation;  // the row that runs instead in a program that has been switched to evaluation, or kNone
 
   std::string qualified_name() const { return std::string("lightop.") + name; }
+
+  bool updates_inputs() const {
+    return std::any_of(inputs.begin(), inputs.end(), [](const InputSpec& input) { return input.is_mutable; });
+  }
+
+  // Python's `call` takes every argument but for_backward, and those with defaults may be left off the end.
+  bool takes_in_python(size_t count) const {
+    return count >= required_arguments && count <= inputs.size() + attrs.size() - (for_backward != kNone);
+  }
+  size_t place_in_python(const ArgumentSpec& argument) const {
+    if (for_backward == kNone || argument.position < attrs[for_backward].argument.position) return argument.position;
+    return argument.position == attrs[for_backward].argument.position ? SIZE_MAX : argument.position - 1;
+  }
+};
+
+struct Form {
+  int op;  // a row of the table
+  int number;
 };
 
 }  // namespace lightop
 
-// Defines kOpCount and op_specs().
+// Defines op_specs() and kOpCount, kForms of the forward ops, and kMaxArguments: the most inputs, outputs or attributes
+// that any op has.
 #include "generated/op_table.h"

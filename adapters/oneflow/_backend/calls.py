@@ -7,8 +7,8 @@ import oneflow as flow
 from lightop._builder.adapter import AdapterBuild
 from lightop._core.abi import dtype_name
 from lightop._core.arguments import check_argument_types
-from lightop._core.declaration import DTYPES
-from lightop._ops import MUTABLE_INPUTS, OPS
+from lightop._core.declaration import DTYPES, Attr, Op
+from lightop._ops import OPS
 
 Tensor = Any
 Dtype = Any
@@ -20,7 +20,7 @@ _call = AdapterBuild("oneflow").import_module().call
 
 _OP_INDICES = {name: index for index, name in enumerate(OPS)}
 _DTYPE_POSITIONS = {
-    name: [len(op.inputs) + index for index, attr in enumerate(op.attrs) if attr.kind == "dtype"]
+    name: [index for index, each in enumerate(op.parameters) if isinstance(each, Attr) and each.kind == "dtype"]
     for name, op in OPS.items()
 }
 _SEED_LIMIT = 1 << 31
@@ -29,31 +29,30 @@ _SEED_LIMIT = 1 << 31
 def call(op: str, *arguments: Any) -> Any:
     converted = list(arguments)
     for position in _DTYPE_POSITIONS[op]:
+        if position >= len(arguments):
+            break
         dtype = arguments[position]
         if dtype is not None and not isinstance(dtype, flow.dtype):
             check_argument_types(OPS[op], arguments, flow.Tensor, flow.dtype)
         converted[position] = 0 if dtype is None else DTYPES.index(dtype_name(dtype))
-    strided = _strided_among_updated(op, arguments)
-    for position in strided:
-        converted[position] = arguments[position].contiguous()
+    if OPS[op].updated:
+        _refuse_split_updates(OPS[op], arguments)
     try:
-        outputs = _call(_OP_INDICES[op], tuple(converted))
+        return _call(_OP_INDICES[op], tuple(converted))
     except TypeError:
         check_argument_types(OPS[op], arguments, flow.Tensor, flow.dtype)
         raise
-    for position in strided:
-        arguments[position].copy_(converted[position])
-    return outputs
 
 
-def _strided_among_updated(op: str, arguments: tuple[Any, ...]) -> list[int]:
-    """OneFlow would update a copy of a strided or a split tensor, and then drop it."""
-    updated = [position for position in MUTABLE_INPUTS[op] if is_tensor(arguments[position])]
-    for position in updated:
-        if arguments[position].is_global and any(sbp != flow.sbp.broadcast for sbp in arguments[position].sbp):
-            name, given = OPS[op].inputs[position].name, arguments[position].sbp
-            raise ValueError(f"lightop.{op}: {name} is updated in place, so it must be broadcast, got {given}")
-    return [position for position in updated if not arguments[position].is_contiguous()]
+def _refuse_split_updates(op: Op, arguments: tuple[Any, ...]) -> None:
+    """OneFlow would update a copy of a split tensor, and then drop it."""
+    tensors, _ = op.split(arguments)
+    for index in op.updated:
+        name, tensor = op.inputs[index].name, tensors[index]
+        if is_tensor(tensor) and tensor.is_global and any(sbp != flow.sbp.broadcast for sbp in tensor.sbp):
+            raise ValueError(
+                f"lightop.{op.name}: {name} is updated in place, so it must be broadcast, got {tensor.sbp}"
+            )
 
 
 def is_tensor(value: object) -> bool:

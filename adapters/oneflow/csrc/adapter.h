@@ -12,7 +12,8 @@ namespace user_op = of::user_op;
 
 constexpr DtypeTable<of::DataType> kOneFlowDtypes{{of::kInvalidDataType, of::kFloat, of::kFloat16, of::kBFloat16,
                                                    of::kDouble, of::kInt8, of::kUInt8, of::kInt16, of::kInt32,
-                                                   of::kInt64, of::kBool, of::kComplex64, of::kComplex128}};
+                                                   of::kInt64, of::kBool, of::kComplex64, of::kComplex128,
+                                                   of::kInvalidDataType, of::kInvalidDataType, of::kInvalidDataType}};
 
 inline std::string type_name(const OpSpec& op) { return std::string("lightop_") + op.name; }
 
@@ -20,10 +21,18 @@ inline int32_t core_device(of::DeviceType type) {
   return type == of::kCPU ? LIGHTOP_CPU : type == of::kCUDA ? LIGHTOP_CUDA : LIGHTOP_UNKNOWN;
 }
 
-// Enough to size a workspace. No card is chosen yet, but OneFlow gives each process that of its local rank.
-inline lightop_context context_before_launch(of::DeviceType type) {
-  return make_context(core_device(type), of::GlobalProcessCtx::LocalRank());
+// OneFlow sizes a workspace without saying which device it is for, so every op has this attribute too. It is kNone for
+// global tensors, which each process holds on the device of its local rank.
+constexpr char kDeviceIndex[] = "device_index";
+
+// Enough to size a workspace.
+inline lightop_context context_before_launch(of::DeviceType type, int64_t device_index) {
+  return make_context(core_device(type), device_index == kNone ? of::GlobalProcessCtx::LocalRank() : device_index);
 }
+
+// A graph runs every other reader of a buffer before the op that writes to it. So there the op also gives this output,
+// which later ops read instead.
+inline std::string updated_name(const InputSpec& input) { return std::string("new_") + input.name; }
 
 // Dtype attributes hold the core's numbers. `get(name, T{})` returns the attribute as a T.
 template <class Get>

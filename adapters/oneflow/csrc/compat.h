@@ -24,6 +24,8 @@ struct GlobalProcessCtx {
   static int64_t LocalRank();
 };
 
+void AutoMemcpy(ep::Stream*, void* target, const void* source, size_t bytes, const MemoryCase&, const MemoryCase&);
+
 namespace autograd {
 struct GradMode {
   static bool is_enabled();

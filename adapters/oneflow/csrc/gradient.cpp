@@ -47,9 +47,10 @@ class GradientFunction final : public of::one::OpExprGradFunctionIf {
       state.SaveTensorForBackward(JUST((source.kind == Source::kInput ? inputs : outputs)[place]->detach()));
     }
     // The engine makes a tensor of zeros for each unused output that requires a gradient.
-    for (size_t i = 0; i < op_.outputs.size(); ++i) {
-      if (output_places_[i] != kNone && !takes_gradient(state, i))
-        JUST(outputs[output_places_[i]]->set_requires_grad(false));
+    for (size_t place = 0; place < outputs.size(); ++place) {
+      const size_t output = std::find(output_places_.begin(), output_places_.end(), place) - output_places_.begin();
+      if (output == op_.outputs.size() || !takes_gradient(state, output))
+        JUST(outputs[place]->set_requires_grad(false));
     }
     return of::Maybe<void>::Ok();
   }
@@ -72,28 +73,27 @@ class GradientFunction final : public of::one::OpExprGradFunctionIf {
       }
     }
     Frame frame(gradient);
-    size_t next_attr = 0;
-    for (const int attr : op_.gradient.attrs) {
-      frame.attr(next_attr).integer = state.attrs[attr].integer;
-      frame.attr(next_attr++).real = state.attrs[attr].real;
+    for (const SharedAttr attr : op_.gradient.attrs) {
+      frame.attr(attr.in_gradient).integer = state.attrs[attr.in_forward].integer;
+      frame.attr(attr.in_gradient).real = state.attrs[attr.in_forward].real;
     }
     input_grads->resize(state.wanted_dtypes.size());
     bool needs_kernel = false;
-    for (const int input : op_.gradient.targets) {
-      const int place = input_places_[input];
+    for (const Target target : op_.gradient.targets) {
+      const int place = input_places_[target.input];
       int32_t dtype = place == kNone ? LIGHTOP_NONE : state.wanted_dtypes[place];
-      if (dtype != LIGHTOP_NONE && input == op_.gradient.addend) {
+      if (dtype != LIGHTOP_NONE && target.input == op_.gradient.addend) {
         (*input_grads)[place] = inputs[0];
         dtype = LIGHTOP_NONE;
       }
-      frame.attr(next_attr++).integer = dtype;
+      frame.attr(target.dtype_attr).integer = dtype;
       needs_kernel |= dtype != LIGHTOP_NONE;
     }
     if (!needs_kernel) return of::Maybe<void>::Ok();
 
     const auto grads = JUST(dispatch(frame, inputs));
     for (size_t i = 0; i < grads->size(); ++i) {
-      if ((*grads)[i]) (*input_grads)[input_places_[op_.gradient.targets[i]]] = (*grads)[i];
+      if ((*grads)[i]) (*input_grads)[input_places_[op_.gradient.targets[i].input]] = (*grads)[i];
     }
     return of::Maybe<void>::Ok();
   }

@@ -4,10 +4,16 @@
 namespace lightop {
 namespace {
 
+// Null for one that was left out.
+PyObject* find_argument(const OpSpec& op, const ArgumentSpec& argument, PyObject* tuple) {
+  const size_t place = op.place_in_python(argument);
+  return place < static_cast<size_t>(PyTuple_GET_SIZE(tuple)) ? PyTuple_GET_ITEM(tuple, place) : nullptr;
+}
+
 bool read_inputs(const OpSpec& op, PyObject* tuple, of::one::TensorTuple& inputs) {
   for (size_t i = 0; i < op.inputs.size(); ++i) {
-    PyObject* value = PyTuple_GET_ITEM(tuple, i);
-    if (value == Py_None) {
+    PyObject* value = find_argument(op, op.inputs[i].argument, tuple);
+    if (!value || value == Py_None) {
       inputs.push_back(nullptr);
       continue;
     }
@@ -24,8 +30,9 @@ bool read_inputs(const OpSpec& op, PyObject* tuple, of::one::TensorTuple& inputs
 
 bool read_attrs(PyObject* tuple, Frame& frame) {
   const OpSpec& op = frame.op();
-  for (size_t i = 0; op.inputs.size() + i < static_cast<size_t>(PyTuple_GET_SIZE(tuple)); ++i) {
-    PyObject* value = PyTuple_GET_ITEM(tuple, op.inputs.size() + i);
+  for (size_t i = 0; i < op.attrs.size(); ++i) {
+    PyObject* value = find_argument(op, op.attrs[i].argument, tuple);
+    if (!value) continue;
     if (op.attrs[i].kind == AttrKind::kFloat) {
       frame.attr(i).real = PyFloat_AsDouble(value);
     } else {
@@ -40,11 +47,11 @@ PyObject* call_op(const OpSpec& op, PyObject* arguments) {
   Frame frame(op);
   of::one::TensorTuple inputs;
   if (!read_inputs(op, arguments, inputs) || !read_attrs(arguments, frame)) return nullptr;
-  if (op.for_backward != kNone) {
-    frame.attr(op.for_backward).integer =
-        of::autograd::GradMode::is_enabled() &&
-        std::any_of(inputs.begin(), inputs.end(), [](const auto& tensor) { return tensor && tensor->requires_grad(); });
-  }
+  const bool is_recorded =
+      of::autograd::GradMode::is_enabled() &&
+      std::any_of(inputs.begin(), inputs.end(), [](const auto& tensor) { return tensor && tensor->requires_grad(); });
+  if (is_recorded && op.gradient.op == kNone && op.updates_inputs()) throw untracked_write(op);
+  if (op.for_backward != kNone) frame.attr(op.for_backward).integer = is_recorded;
   const auto outputs = dispatch(frame, inputs).GetPtrOrThrow();
   PyObject* result = PyTuple_New(outputs->size());
   for (size_t i = 0; result && i < outputs->size(); ++i) {
@@ -60,9 +67,8 @@ PyObject* call(PyObject*, PyObject* args) {
   if (!PyArg_ParseTuple(args, "IO!", &op_index, &PyTuple_Type, &arguments)) return nullptr;
   if (op_index >= kOpCount) return PyErr_Format(PyExc_ValueError, "there is no op %u", op_index);
   const OpSpec& op = op_specs()[op_index];
-  const size_t count = op.inputs.size() + op.attrs.size() - (op.for_backward != kNone);
-  if (static_cast<size_t>(PyTuple_GET_SIZE(arguments)) != count) {
-    return PyErr_Format(PyExc_TypeError, "lightop.%s takes %zu arguments", op.name, count);
+  if (!op.takes_in_python(PyTuple_GET_SIZE(arguments))) {
+    return PyErr_Format(PyExc_TypeError, "lightop.%s cannot take %zd arguments", op.name, PyTuple_GET_SIZE(arguments));
   }
   try {
     return call_op(op, arguments);

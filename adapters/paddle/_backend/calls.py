@@ -10,10 +10,13 @@ from paddle.base import core
 from paddle.utils.cpp_extension.extension_utils import load_op_meta_info_and_register_op
 
 from lightop._builder.adapter import AdapterBuild
+from lightop._core import declaration
 from lightop._core.abi import TensorType, dtype_name, output_dtypes
 from lightop._core.arguments import check_argument_types
 from lightop._core.declaration import DTYPES, FOR_BACKWARD, Op
-from lightop._ops import MUTABLE_INPUTS, OPS
+from lightop._ops import OPS
+
+from . import writes
 
 Tensor = Any  # a paddle.Tensor, or in a static program a paddle.pir.Value
 Dtype = Any
@@ -34,59 +37,89 @@ _DTYPE_TYPES = (core.DataType, core.VarDesc.VarType, str)
 _DTYPE_CODES = {dtype: code for code, name in enumerate(DTYPES) for dtype in (name, getattr(paddle, name, name))} | {
     None: 0
 }
+# The flags of csrc/forms.h.
+_NEEDS_NO_GRADIENT, _IS_VIEW = 1 << 8, 1 << 9
 
 
+# Bytecode translation cannot follow a custom op, and fails on its declaration. So it leaves this and its helpers alone.
+core.eval_frame_skip_file_prefix((__file__, declaration.__file__))
+
+
+@paddle.jit.marker.force_dynamic
 def call(op: str, *arguments: Any) -> Any:
     if not paddle.in_dynamic_mode():
         return _add_to_program(OPS[op], arguments)
     try:
-        tensors = arguments[: len(OPS[op].inputs)]
-        recording = paddle.is_grad_enabled()
-        wanted = [recording and tensor is not None and not tensor.stop_gradient for tensor in tensors]
-        return _run_now(OPS[op], tensors, _attributes(OPS[op], arguments, wanted))
+        return _run_now(OPS[op], *OPS[op].split(arguments))
     except (AttributeError, TypeError, ValueError):
         check_argument_types(OPS[op], arguments, paddle.Tensor, _DTYPE_TYPES)
         raise
 
 
+def _run_now(op: Op, tensors: list[Tensor | None], values: list[Any]) -> Any:
+    recording = paddle.is_grad_enabled()
+    notes, is_recorded = [], False
+    for tensor in tensors:
+        wanted = recording and tensor is not None and not tensor.stop_gradient
+        notes.append(0 if tensor is None else _dtype_code(tensor.dtype) + (0 if wanted else _NEEDS_NO_GRADIENT))
+        is_recorded |= wanted
+    name, count, attributes = _in_earliest_form(op, tensors, values, for_backward=is_recorded)
+    del tensors[count:], notes[count:]
+    if not op.updated:
+        return paddle._C_ops._run_custom_op(name, *tensors, *attributes, notes, False)
+
+    if is_recorded and op.backward is None:
+        advice = "detach its inputs, or call it under no_grad"
+        raise RuntimeError(f"lightop.{op.name} has no gradient and writes in place: {advice}")
+    for index in op.updated:
+        if index < count and (tensor := tensors[index]) is not None:
+            # Paddle would make what is updated in place a result that requires a gradient.
+            tensors[index] = tensor.detach()
+            if not tensor.is_contiguous() and tensor.size > 0:
+                tensors[index] = paddle.as_strided(tensors[index], [1], [1], tensor.offset)
+                notes[index] += _IS_VIEW
+                notes += [half for n in (tensor.ndim, *tensor.shape, *tensor.strides) for half in divmod(n, 1 << 31)]
+    return paddle._C_ops._run_custom_op(name, *tensors, *attributes, notes, False)[: len(op.outputs)]
+
+
 def _add_to_program(op: Op, arguments: tuple[Any, ...]) -> Any:
     # Paddle ends the process if anything throws while it adds a custom op, so the checks come first.
     check_argument_types(op, arguments, VALUE_TYPES, _DTYPE_TYPES)
-    tensors, values = arguments[: len(op.inputs)], arguments[len(op.inputs) :]
+    tensors, values = op.split(arguments)
     types = [None if tensor is None else TensorType(tensor.shape, dtype_name(tensor.dtype)) for tensor in tensors]
-    output_dtypes(op, types, {attr.name: value for attr, value in zip(op.attrs, values, strict=False)})
+    output_dtypes(op, types, {attr.name: value for attr, value in zip(op.attrs, values, strict=True)})
 
-    inputs = [paddle.empty([0], spec.dtypes[0]) if t is None else t for spec, t in zip(op.inputs, tensors, strict=True)]
     # A program may be trained later, whatever is known while it is built.
-    wanted = [tensor is not None for tensor in tensors]
-    return paddle._C_ops._run_custom_op(f"lightop_{op.name}", *inputs, *_attributes(op, arguments, wanted))
+    name, count, attributes = _in_earliest_form(op, tensors, values, for_backward=True)
+    present = {index: writes.latest(tensor) for index, tensor in enumerate(tensors) if tensor is not None}
+    for index in op.updated:
+        if index in present:
+            present[index] = writes.kept_from_folding(present[index], present.values())
+    inputs = [present[i] if i in present else paddle.empty([0], op.inputs[i].dtypes[0]) for i in range(count)]
+    notes = [_dtype_code(present[i].dtype) if i in present else 0 for i in range(count)]
+    results = paddle._C_ops._run_custom_op(name, *inputs, *attributes, notes, False)
+    for index, updated in zip(op.updated, results[len(op.outputs) :], strict=False):
+        writes.record(inputs[index], updated)
+    return results[: len(op.outputs)]
 
 
-def _run_now(op: Op, inputs: Sequence[Tensor | None], attributes: list[Any]) -> Any:
-    if not MUTABLE_INPUTS[op.name]:
-        return paddle._C_ops._run_custom_op(f"lightop_{op.name}", *inputs, *attributes)
-    # Paddle would make what is updated in place a result that requires a gradient. It would also update a
-    # dense copy of a strided tensor, and then drop it.
-    given, updated = list(inputs), {i: tensor for i in MUTABLE_INPUTS[op.name] if (tensor := inputs[i]) is not None}
-    for i, tensor in updated.items():
-        given[i] = tensor.detach() if tensor.is_contiguous() else tensor.clone().contiguous()
-    outputs = paddle._C_ops._run_custom_op(f"lightop_{op.name}", *given, *attributes)
-    for i, tensor in updated.items():
-        if not tensor.is_contiguous():
-            tensor[:] = given[i]
-    return outputs
-
-
-def _attributes(op: Op, arguments: tuple[Any, ...], wanted_grads: list[bool]) -> list[Any]:
-    """The declared attributes, and the three that csrc/ops.cpp adds."""
-    tensors, values = arguments[: len(op.inputs)], arguments[len(op.inputs) :]
-    return [
-        *(_CONVERTERS[attr.kind](value) for attr, value in zip(op.attrs, values, strict=False)),
-        *([any(wanted_grads)] if FOR_BACKWARD in op.attrs else []),
-        [0 if tensor is None else _dtype_code(tensor.dtype) for tensor in tensors],
-        sum(flag << index for index, flag in enumerate(wanted_grads)),
-        False,
+def _in_earliest_form(
+    op: Op, tensors: Sequence[Tensor | None], values: Sequence[Any], *, for_backward: bool
+) -> tuple[str, int, list[Any]]:
+    """The custom op that a call takes, how many inputs that has, and its declared attributes."""
+    attributes = [
+        for_backward if attr is FOR_BACKWARD else _CONVERTERS[attr.kind](value)
+        for attr, value in zip(op.attrs, values, strict=True)
     ]
+    if len(op.forms) == 1:
+        return f"lightop_{op.name}", len(tensors), attributes
+    form = max(
+        *(spec.since for spec, tensor in zip(op.inputs, tensors, strict=True) if tensor is not None),
+        *(attr.since for attr, value in zip(op.attrs, attributes, strict=True) if value != (attr.default or 0)),
+        1,
+    )
+    inputs, attrs = (sum(each.since <= form for each in group) for group in (op.inputs, op.attrs))
+    return f"lightop_{op.name}" + f"_v{form}" * (form > 1), inputs, attributes[:attrs]
 
 
 def _dtype_code(dtype: Dtype) -> int:
@@ -112,8 +145,18 @@ def cast(tensor: Tensor, dtype: Dtype) -> Tensor:
 
 def draw_seed(x: Tensor) -> Tensor:
     if not paddle.in_dynamic_mode():
-        return paddle.randint(0, (1 << 31) - 1, [2])
+        # A program cannot know whether it will be captured.
+        return _replayable_seed() if paddle.get_device().startswith("gpu") else paddle.randint(0, (1 << 31) - 1, [2])
+    if core.is_cuda_graph_capturing():
+        return _replayable_seed()
     return paddle._C_ops.randint(0, (1 << 31) - 1, [2], paddle.int64, x.place)
+
+
+def _replayable_seed() -> Tensor:
+    """A CUDA graph replays `randint` with the offset that it was captured with. Only dropout's moves on."""
+    bits = paddle.full([2, 31], 2.0, paddle.float64).cumprod(1)
+    kept = paddle._C_ops.dropout(bits, None, 0.5, False, "downgrade_in_infer", 0, False)
+    return kept.sum(1).astype(paddle.int64)
 
 
 def is_channels_last(x: Tensor) -> bool:

@@ -8,8 +8,7 @@
 namespace lightop::passes {
 namespace {
 
-void declare_16_bit_kernels(const std::string& name) {
-  const OpSpec& op = declared_op(name);
+void declare_16_bit_kernels(const OpSpec& op, int form) {
   for (const DataType dtype : {DataType::FLOAT16, DataType::BFLOAT16}) {
     auto dtype_for = [&](const char* tensor) {
       return Names{"x", "packed", "residual", "y"}.count(tensor) ? dtype : DataType::FLOAT32;
@@ -19,6 +18,7 @@ void declare_16_bit_kernels(const std::string& name) {
         nullptr);
     constexpr auto kAnyLayout = phi::DataLayout::ALL_LAYOUT;
     for (const InputSpec& input : op.inputs) {
+      if (input.argument.since > form) break;
       kernel.mutable_args_def()->AppendInput(phi::Backend::GPU, kAnyLayout, dtype_for(input.name),
                                              typeid(const phi::DenseTensor&));
     }
@@ -26,14 +26,15 @@ void declare_16_bit_kernels(const std::string& name) {
       kernel.mutable_args_def()->AppendOutput(phi::Backend::GPU, kAnyLayout, dtype_for(output.name),
                                               typeid(phi::DenseTensor*));
     }
-    phi::KernelFactory::Instance().kernels()["lightop_" + name][{phi::Backend::GPU, kAnyLayout, dtype}] = kernel;
+    phi::KernelFactory::Instance().kernels()[custom_op_name(op, form)][{phi::Backend::GPU, kAnyLayout, dtype}] = kernel;
   }
 }
 
 // On loading and not in a pass, because a saved optimised model meets Paddle's pass without meeting ours.
 const bool declared_16_bit_kernels = [] {
-  for (const char* name : {"conv2d_packed", "layernorm", "bias_gelu", "softmax", "log_softmax"}) {
-    declare_16_bit_kernels(name);
+  const Names names{"conv2d_packed", "layernorm", "bias_gelu", "softmax", "log_softmax"};
+  for (const Form form : kForms) {
+    if (names.count(op_specs()[form.op].name)) declare_16_bit_kernels(op_specs()[form.op], form.number);
   }
   return true;
 }();

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "editor.h"
+#include "forms.h"
 
 namespace lightop::passes {
 
@@ -25,7 +26,7 @@ struct TensorType {
 
 struct PlannedCall {
   std::string op;
-  std::map<std::string, double> attributes;  // those left out are zero
+  std::map<std::string, double> attributes;  // those left out take their defaults
 
   lightop_verdict ask_teller(const Editor& editor, const std::vector<TensorType>& inputs) const {
     Frame frame(declared_op(op));
@@ -35,16 +36,18 @@ struct PlannedCall {
 
   // Returns its first result, which has the given shape and the first input's dtype. It makes no other, unless
   // `others` says so.
-  Value add_to(Editor& editor, const std::vector<Value>& inputs, const Ints& shape,
+  Value add_to(Editor& editor, std::vector<Value> inputs, const Ints& shape,
                const std::vector<pir::Type>& others = {}) const {
     const OpSpec& spec = declared_op(op);
     pir::Builder& builder = editor.builder();
     Ints input_dtypes;
     for (const Value input : inputs) input_dtypes.push_back(kPaddleDtypes.to_core(dtype_of(input)));
-    pir::AttributeMap all{{"input_dtypes", editor.int32_array(input_dtypes)},
-                          {"wanted_grads", builder.int32_attr(0)},
-                          {"is_test", builder.bool_attr(true)}};
+    const int form = earliest_form(spec, inputs.size());
+    inputs.resize(count_in_form(spec.inputs, form));
+    input_dtypes.resize(inputs.size());
+    pir::AttributeMap all{{"input_dtypes", editor.int32_array(input_dtypes)}, {"is_test", builder.bool_attr(true)}};
     for (const AttrSpec& attr : spec.attrs) {
+      if (attr.argument.since > form) break;
       const double value = attribute(attr);
       const pir::Attribute by_kind[] = {builder.bool_attr(value != 0), builder.int64_attr(integer(attr)),
                                         builder.float_attr(value), builder.int32_attr(integer(attr))};
@@ -53,7 +56,7 @@ struct PlannedCall {
     std::vector<pir::Type> results{editor.tensor_type(shape, dtype_of(inputs[0]))};
     results.insert(results.end(), others.begin(), others.end());
     results.resize(spec.outputs.size(), editor.tensor_type({0}, DataType::FLOAT32));
-    return editor.add("custom_op.lightop_" + op, inputs, all, results)->result(0);
+    return editor.add("custom_op." + custom_op_name(spec, form), inputs, all, results)->result(0);
   }
 
   // Runs an op of one float32 input and one output now, on the host.
@@ -66,7 +69,7 @@ struct PlannedCall {
     paddle::Tensor result =
         paddle::empty(Ints(view.shape, view.shape + view.rank), kPaddleDtypes.from_core(view.dtype), phi::CPUPlace());
     view.data = result.data();
-    lightop_context context = context_for(result);
+    lightop_context context = context_for(result.place());
     std::vector<char> workspace(frame.workspace_size(context));
     context.workspace = workspace.data();
     context.workspace_size = workspace.size();
@@ -75,7 +78,18 @@ struct PlannedCall {
   }
 
  private:
-  double attribute(const AttrSpec& attr) const { return attributes.count(attr.name) ? attributes.at(attr.name) : 0; }
+  int earliest_form(const OpSpec& spec, size_t inputs) const {
+    int form = spec.inputs.at(inputs - 1).argument.since;
+    for (const AttrSpec& attr : spec.attrs) {
+      if (attributes.count(attr.name)) form = std::max(form, attr.argument.since);
+    }
+    return form;
+  }
+
+  double attribute(const AttrSpec& attr) const {
+    if (attributes.count(attr.name)) return attributes.at(attr.name);
+    return attr.kind == AttrKind::kFloat ? attr.default_real : attr.default_integer;
+  }
   int64_t integer(const AttrSpec& attr) const { return attr.kind == AttrKind::kFloat ? 0 : attribute(attr); }
 
   void fill(Frame& frame, const std::vector<TensorType>& inputs) const {

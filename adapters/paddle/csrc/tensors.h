@@ -1,4 +1,4 @@
-// What the kernel needs from Paddle's tensors: plain memory, their stream and Paddle's threads.
+// What the kernel needs from Paddle's tensors: plain memory and Paddle's threads.
 #pragma once
 
 #include <omp.h>
@@ -6,22 +6,21 @@
 #include <atomic>
 #include <vector>
 
-#include <dlfcn.h>
-
 #include "frame.h"
 #include "paddle/extension.h"
 #include "paddle/phi/core/dense_tensor.h"
 #include "paddle/phi/core/device_context.h"
 #include "paddle/phi/core/kernel_factory.h"
+#include "places.h"
 
 namespace lightop {
 
 using phi::DataType;
 
-constexpr DtypeTable<DataType> kPaddleDtypes{{DataType::UNDEFINED, DataType::FLOAT32, DataType::FLOAT16,
-                                              DataType::BFLOAT16, DataType::FLOAT64, DataType::INT8, DataType::UINT8,
-                                              DataType::INT16, DataType::INT32, DataType::INT64, DataType::BOOL,
-                                              DataType::COMPLEX64, DataType::COMPLEX128}};
+constexpr DtypeTable<DataType> kPaddleDtypes{
+    {DataType::UNDEFINED, DataType::FLOAT32, DataType::FLOAT16, DataType::BFLOAT16, DataType::FLOAT64, DataType::INT8,
+     DataType::UINT8, DataType::INT16, DataType::INT32, DataType::INT64, DataType::BOOL, DataType::COMPLEX64,
+     DataType::COMPLEX128, DataType::UNDEFINED, DataType::FLOAT8_E4M3FN, DataType::FLOAT8_E5M2}};
 
 // With oneDNN on, the predictor hands custom ops blocked memory as if it were plain.
 inline paddle::Tensor in_plain_layout(const paddle::Tensor& tensor) {
@@ -35,14 +34,6 @@ inline paddle::Tensor in_plain_layout(const paddle::Tensor& tensor) {
                                               static_cast<const phi::DenseTensor&>(*tensor.impl()),
                                               static_cast<int>(phi::DataLayout::ANY), plain.get());
   return paddle::Tensor(plain);
-}
-
-// paddle::Tensor::stream(), which only GPU wheels have. Declaring it would take the cuBLAS and cuDNN headers.
-inline void* cuda_stream_of(const paddle::Tensor& tensor) {
-  static const auto stream =
-      reinterpret_cast<void* (*)(const paddle::Tensor*)>(dlsym(RTLD_DEFAULT, "_ZNK6paddle6Tensor6streamEv"));
-  if (!stream) throw Refusal(LIGHTOP_FAILED, "lightop: Paddle gave no CUDA stream");
-  return stream(&tensor);
 }
 
 // The adapter is linked to the OpenMP runtime that Paddle uses, so this obeys Paddle's thread count.
@@ -63,11 +54,13 @@ inline void run_on_paddle_threads(void*, int64_t count, lightop_task task, void*
   }
 }
 
-inline lightop_context context_for(const paddle::Tensor& tensor) {
-  const int32_t device = tensor.is_cpu() ? LIGHTOP_CPU : tensor.is_gpu() ? LIGHTOP_CUDA : LIGHTOP_UNKNOWN;
-  lightop_context context = make_context(device, tensor.place().GetDeviceId());
+inline lightop_context context_for(const phi::Place& place) {
+  lightop_context context = make_context(is_gpu(place)   ? LIGHTOP_CUDA
+                                         : is_cpu(place) ? LIGHTOP_CPU
+                                                         : LIGHTOP_UNKNOWN,
+                                         place.GetDeviceId());
   context.parallel_for = run_on_paddle_threads;
-  if (tensor.is_gpu()) context.stream = cuda_stream_of(tensor);
+  if (is_gpu(place)) context.stream = stream_of(place);
   return context;
 }
 

@@ -28,7 +28,9 @@ _INPUTS = {
     name: [(tensor.name, index == 0 or tensor.differentiable, tensor.mutable) for index, tensor in enumerate(op.inputs)]
     for name, op in OPS.items()
 }
-_VARYING_ATTRS = {name: [attr.varies for attr in op.attrs] for name, op in OPS.items()}
+# Each attribute's name and default, and whether it varies.
+_ATTRS = {name: [(attr.name, attr.default, attr.varies) for attr in op.attrs] for name, op in OPS.items()}
+_PARAMETERS = {name: [each.name for each in op.parameters] for name, op in OPS.items()}
 
 
 def call(op: str, arguments: Sequence[Any], stand_in: Callable[..., Tensor] | None = None) -> tuple[Any, ...]:
@@ -36,9 +38,10 @@ def call(op: str, arguments: Sequence[Any], stand_in: Callable[..., Tensor] | No
     if not torch.compiler.is_dynamo_compiling():
         check_argument_types(OPS[op], arguments, Tensor, torch.dtype)
     inputs = _INPUTS[op]
-    tensors, attrs = arguments[: len(inputs)], arguments[len(inputs) :]
+    named = {_PARAMETERS[op][place]: value for place, value in enumerate(arguments)}
+    tensors = [named.get(name) for name, _, _ in inputs]
     mesh = _common_mesh(op, inputs, tensors)
-    settings = [0 if varies else _pinned(value) for varies, value in zip(_VARYING_ATTRS[op], attrs, strict=False)]
+    settings = [0 if varies else _pinned(named.get(name, default)) for name, default, varies in _ATTRS[op]]
     position = _position(op, mesh)
     layouts, results, shards = plan_op(op, _described(tensors, mesh), tuple(settings), position)
 
@@ -46,12 +49,14 @@ def call(op: str, arguments: Sequence[Any], stand_in: Callable[..., Tensor] | No
     for index, (name, _, _) in enumerate(inputs):
         if name == "seed" and parts[index] is not None:
             parts[index] = _from_first_rank(parts[index], mesh, is_first=not any(position[1]))
+        if name in named:
+            named[name] = parts[index]
     if stand_in is not None:
         outputs = stand_in(*parts)
     elif shards is not None:
-        outputs = _ON_SHARD[op](*parts, *attrs, output_shard=shards[0], input_shard=shards[1])
+        outputs = _ON_SHARD[op](**named, output_shard=shards[0], input_shard=shards[1])
     else:
-        outputs = native.dispatch(op, (*parts, *attrs))
+        outputs = native.dispatch(op, list(named.values()))
     pairs = zip([outputs] if isinstance(outputs, Tensor) else outputs, results, strict=True)
     return tuple([None if part is None else _whole(part, result, mesh) for part, result in pairs])
 

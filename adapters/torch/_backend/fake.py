@@ -28,11 +28,11 @@ def _tensor_type(tensor: torch.Tensor) -> abi.TensorType:
     return abi.TensorType([n if isinstance(n, int) else None for n in tensor.shape], abi.dtype_name(tensor.dtype))
 
 
-def _fake_outputs(op: Op, *arguments: Any) -> Any:
-    tensors = arguments[: len(op.inputs)]
-    values = [0 if isinstance(value, torch.SymInt) else value for value in arguments[len(tensors) :]]
-    # A shard's position, which may follow the attributes, changes no shape.
-    attrs = {attr.name: value for attr, value in zip(op.attrs, values, strict=False)}
+def _fake_outputs(op: Op, names: list[str], *arguments: Any) -> Any:
+    named = dict(zip(names, arguments, strict=False))
+    tensors = [named.get(spec.name) for spec in op.inputs]
+    given = {attr.name: named[attr.name] for attr in op.attrs if attr.name in named}
+    attrs = {name: 0 if isinstance(value, torch.SymInt) else value for name, value in given.items()}
     dtypes = abi.output_dtypes(op, [None if t is None else _tensor_type(t) for t in tensors], attrs)
 
     present = [(spec, tensor) for spec, tensor in zip(op.inputs, tensors, strict=False) if tensor is not None]
@@ -57,9 +57,11 @@ def _fake_outputs(op: Op, *arguments: Any) -> Any:
         return torch.empty_permuted(shape, order, dtype=getattr(torch, dtype), device=first.device)
 
     outputs = tuple(allocate(t, dtype) if dtype else None for t, dtype in zip(op.outputs, dtypes, strict=True))
-    return outputs if len(outputs) > 1 else outputs[0]
+    return outputs[0] if len(outputs) == 1 else outputs or None
 
 
 def register(namespace: str, ops: Iterable[Op]) -> None:
     for op in ops:
-        torch.library.register_fake(f"{namespace}::{op.name}", functools.partial(_fake_outputs, op))
+        overload = getattr(getattr(torch.ops, namespace), op.name).default
+        names = [argument.name for argument in overload._schema.arguments]
+        torch.library.register_fake(overload, functools.partial(_fake_outputs, op, names))

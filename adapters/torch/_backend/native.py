@@ -7,6 +7,7 @@ import torch
 
 from lightop._builder.adapter import AdapterBuild
 from lightop._core.arguments import check_argument_types
+from lightop._core.declaration import FOR_BACKWARD
 from lightop._ops import OPS
 
 from . import fake
@@ -19,16 +20,20 @@ try_call, try_draw_seed = _module.try_call, _module.try_draw_seed
 
 OP_INDICES = {name: index for index, name in enumerate(OPS)}
 _OVERLOADS = {name: getattr(torch.ops.lightop, name).default for name in OPS}
-_HAVE_ONE_OUTPUT = frozenset(name for name, op in OPS.items() if len(op.outputs) == 1)
+_OUTPUT_COUNTS = {name: len(op.outputs) for name, op in OPS.items()}
+# Callers leave it out, although later forms' arguments follow it.
+_FOR_BACKWARD_PLACES = {name: op.arguments.index(FOR_BACKWARD) for name, op in OPS.items() if FOR_BACKWARD in op.attrs}
 
 
 def dispatch(op: str, arguments: Sequence[object]) -> Any:
+    place = _FOR_BACKWARD_PLACES.get(op, len(arguments))
+    complete = (*arguments[:place], False, *arguments[place:]) if len(arguments) > place else arguments
     try:
-        outputs = _OVERLOADS[op](*arguments)
+        outputs = _OVERLOADS[op](*complete)
     except RuntimeError:
         check_argument_types(OPS[op], arguments, torch.Tensor, torch.dtype)
         raise
-    return (outputs,) if op in _HAVE_ONE_OUTPUT else outputs
+    return outputs if _OUTPUT_COUNTS[op] > 1 else (outputs,)[: _OUTPUT_COUNTS[op]]
 
 
 def list_splits(op: str, inputs: Sequence[Any], outputs: Sequence[Any], attrs: Sequence[Any]) -> Any:

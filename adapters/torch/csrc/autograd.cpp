@@ -8,6 +8,8 @@
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/saved_variable.h>
 
+#include <bitset>
+
 #include "adapter.h"
 
 namespace lightop {
@@ -52,32 +54,35 @@ struct GradientNode final : torch::autograd::Node {
     if (std::none_of(grad_outputs.begin(), grad_outputs.end(), std::mem_fn(&at::Tensor::defined))) return grads;
 
     const std::lock_guard lock(mutex_);
-    c10::Stack stack;
     const Operator gradient{static_cast<size_t>(op.gradient.op), !input_shard.isNone()};
-    stack.reserve(gradient.argument_count());
+    c10::Stack stack(gradient.argument_count());
     auto next_saved = saved.begin();
-    for (const Source& source : op.gradient.sources) {
+    for (size_t i = 0; i < op.gradient.sources.size(); ++i) {
+      const Source& source = op.gradient.sources[i];
       if (source.kind != Source::kOutputGrad) {
-        stack.push_back(or_none(next_saved++->unpack(getptr())));
+        stack[gradient.input_place(i)] = or_none(next_saved++->unpack(getptr()));
       } else {
         const int place = grad_places[source.index];
         at::Tensor grad = place == kNone ? at::Tensor() : std::move(grad_outputs[place]);
         if (op.outputs[source.index].channels_last != kNone) grad = in_layout(std::move(grad), channels_last);
-        stack.push_back(or_none(std::move(grad)));
+        stack[gradient.input_place(i)] = or_none(std::move(grad));
       }
     }
-    stack.insert(stack.end(), attrs.begin(), attrs.end());
-    for (const int input : op.gradient.targets) {
-      const bool wanted = task_should_compute_output(input), is_addend = input == op.gradient.addend;
-      if (wanted && is_addend) grads[input] = stack[0].toTensor();
-      stack.push_back(wanted && !is_addend ? c10::IValue(input_dtypes[input]) : c10::IValue());
+    for (size_t i = 0; i < attrs.size(); ++i) stack[gradient.attr_place(op.gradient.attrs[i].in_gradient)] = attrs[i];
+    for (const auto [input, dtype_attr] : op.gradient.targets) {
+      if (!task_should_compute_output(input)) continue;
+      if (input == op.gradient.addend) {
+        grads[input] = stack[0].toTensor();
+      } else {
+        stack[gradient.attr_place(dtype_attr)] = input_dtypes[input];
+      }
     }
     // The first output is the first input's gradient, and nothing reads the second argument.
-    if (gradient.on_shard) stack.insert(stack.end(), Operator::kShardArguments, input_shard);
+    if (gradient.on_shard) stack[gradient.output_shard_place()] = stack[gradient.input_shard_place()] = input_shard;
     gradient.handle().callBoxed(&stack);
 
     for (size_t i = 0; i < stack.size(); ++i) {
-      if (is_given(stack[i])) grads[op.gradient.targets[i]] = std::move(stack[i]).toTensor();
+      if (is_given(stack[i])) grads[op.gradient.targets[i].input] = std::move(stack[i]).toTensor();
     }
     return grads;
   }
@@ -103,16 +108,16 @@ auto make_node(const OpSpec& op) {
 
 at::Tensor tensor_or_undefined(const c10::IValue& value) { return is_given(value) ? value.toTensor() : at::Tensor(); }
 
-// Turns on the outputs that only backward reads. Returns those that the caller did not ask for, as bits.
-uint32_t request_saved_outputs(const OpSpec& op, c10::IValue* attrs) {
-  if (op.for_backward == kNone || attrs[op.for_backward].toBool()) return 0;
-  attrs[op.for_backward] = true;
-  uint32_t unasked = 0;
+// Turns on the outputs that only backward reads. Returns those that the caller did not ask for.
+std::bitset<kMaxArguments> request_saved_outputs(Operator target, c10::IValue* arguments) {
+  const OpSpec& op = target.spec();
+  auto attr = [&](int index) -> c10::IValue& { return arguments[target.attr_place(index)]; };
+  if (op.for_backward == kNone || attr(op.for_backward).toBool()) return {};
+  attr(op.for_backward) = true;
+  std::bitset<kMaxArguments> unasked;
   for (size_t i = 0; i < op.outputs.size(); ++i) {
     const OutputSpec& output = op.outputs[i];
-    const bool asked =
-        !output.conditional || (output.gradient_switch != kNone && attrs[output.gradient_switch].toBool());
-    unasked |= !asked << i;
+    unasked[i] = output.conditional && (output.gradient_switch == kNone || !attr(output.gradient_switch).toBool());
   }
   return unasked;
 }
@@ -120,22 +125,24 @@ uint32_t request_saved_outputs(const OpSpec& op, c10::IValue* attrs) {
 void run_and_record(Operator target, c10::DispatchKeySet keys, c10::Stack* stack) {
   const OpSpec& op = target.spec();
   const size_t first = stack->size() - target.argument_count();
-  c10::IValue* attrs = &(*stack)[first] + op.inputs.size();
-  const uint32_t unasked = request_saved_outputs(op, attrs);
+  TORCH_CHECK(op.gradient.op != kNone || !op.updates_inputs(), untracked_write(op).what());
+  c10::IValue* arguments = target.arguments(*stack);
+  const auto unasked = request_saved_outputs(target, arguments);
 
   auto node = make_node(op);
   c10::SmallVector<at::Tensor, kMaxArguments> inputs;
   torch::autograd::edge_list edges(op.inputs.size());
   for (size_t i = 0; i < op.inputs.size(); ++i) {
-    const at::Tensor& input = inputs.emplace_back(tensor_or_undefined((*stack)[first + i]));
+    const at::Tensor& input = inputs.emplace_back(tensor_or_undefined(arguments[target.input_place(i)]));
     if (!input.defined() || !input.requires_grad()) continue;
     edges[i] = torch::autograd::impl::gradient_edge(input);
     node->input_dtypes[i] = input.scalar_type();
   }
   node->set_next_edges(std::move(edges));
-  for (const int attr : op.gradient.attrs) node->attrs.push_back(attrs[attr]);
-  if (const int layout = op.outputs[0].channels_last; layout != kNone) node->channels_last = attrs[layout].toBool();
-  if (target.on_shard) node->input_shard = stack->back();
+  for (const SharedAttr attr : op.gradient.attrs) node->attrs.push_back(arguments[target.attr_place(attr.in_forward)]);
+  if (const int layout = op.outputs[0].channels_last; layout != kNone)
+    node->channels_last = arguments[target.attr_place(layout)].toBool();
+  if (target.on_shard) node->input_shard = arguments[target.input_shard_place()];
 
   run_below_autograd(target, keys, stack);
 
@@ -156,7 +163,7 @@ void run_and_record(Operator target, c10::DispatchKeySet keys, c10::Stack* stack
   }
   // What the caller sees must not depend on whether autograd was recording.
   for (size_t i = 0; i < op.outputs.size(); ++i) {
-    if (unasked >> i & 1) outputs[i] = c10::IValue();
+    if (unasked[i]) outputs[i] = c10::IValue();
   }
 }
 
@@ -165,7 +172,9 @@ void run_and_record(Operator target, c10::DispatchKeySet keys, c10::Stack* stack
 void run_with_autograd(Operator target, c10::DispatchKeySet keys, c10::Stack* stack) {
   const OpSpec& op = target.spec();
   bool requires_grad = false;
-  for (const c10::IValue& input : torch::jit::last(stack, target.argument_count()).slice(0, op.inputs.size())) {
+  const c10::IValue* arguments = target.arguments(*stack);
+  for (const InputSpec& spec : op.inputs) {
+    const c10::IValue& input = arguments[target.place(spec.argument)];
     if (!is_given(input)) continue;
     requires_grad |= input.toTensor().requires_grad();
     TORCH_CHECK_NOT_IMPLEMENTED(!input.toTensor()._fw_grad(0).defined(), op.qualified_name(),

@@ -61,12 +61,13 @@ class AlignedInputs {
 };
 
 // Returns the device of the inputs.
-c10::Device read_arguments(const c10::IValue* arguments, Frame& frame, AlignedInputs& inputs) {
+c10::Device read_arguments(Operator target, const c10::IValue* arguments, Frame& frame, AlignedInputs& inputs) {
   const OpSpec& op = frame.op();
   std::optional<c10::Device> device;
   for (size_t i = 0; i < op.inputs.size(); ++i) {
-    if (!is_given(arguments[i])) continue;
-    const at::Tensor& tensor = inputs.aligned(arguments[i].toTensor(), op.inputs[i].is_mutable);
+    const c10::IValue& value = arguments[target.input_place(i)];
+    if (!is_given(value)) continue;
+    const at::Tensor& tensor = inputs.aligned(value.toTensor(), op.inputs[i].is_mutable);
     if (!device) device = tensor.device();
     if (tensor.device() != device) throw wrong_device(op, i, device->str(), tensor.device().str());
     if (op.inputs[i].is_mutable) tensor.unsafeGetTensorImpl()->bump_version();
@@ -75,7 +76,7 @@ c10::Device read_arguments(const c10::IValue* arguments, Frame& frame, AlignedIn
                     tensor.strides().data());
   }
   for (size_t i = 0; i < op.attrs.size(); ++i) {
-    const c10::IValue& value = arguments[op.inputs.size() + i];
+    const c10::IValue& value = arguments[target.attr_place(i)];
     switch (op.attrs[i].kind) {
       case AttrKind::kBool:
         frame.attr(i).integer = value.toBool();
@@ -97,7 +98,8 @@ void run(Operator target, c10::Stack& stack) {
   const OpSpec& op = target.spec();
   Frame frame(op);
   AlignedInputs inputs;
-  const c10::Device device = read_arguments(&stack[stack.size() - target.argument_count()], frame, inputs);
+  const c10::IValue* arguments = target.arguments(stack);
+  const c10::Device device = read_arguments(target, arguments, frame, inputs);
   frame.infer();
 
   const c10::DeviceGuard guard(device);
@@ -105,7 +107,7 @@ void run(Operator target, c10::Stack& stack) {
   context.parallel_for = run_on_torch_threads;
   c10::DimVector shard;
   if (target.on_shard) {
-    shard = stack[stack.size() - Operator::kShardArguments].toDimVector();
+    shard = arguments[target.output_shard_place()].toDimVector();
     context.shard_rank = shard.size() / 2;
     context.global_shape = shard.data();
     context.shard_offset = shard.data() + context.shard_rank;
@@ -150,15 +152,21 @@ struct Boxed final : c10::OperatorKernel {
 // Indexed by whether an operator is on a shard, and then by its op. Never freed, like the table of ops.
 auto* const handles = new std::optional<c10::OperatorHandle>[2][kOpCount];
 
+std::string schema_of(Operator target) {
+  std::string schema = target.spec().torch_schema;
+  if (!target.on_shard) return schema;
+  size_t end = 0;
+  for (size_t passed = 0; passed < target.output_shard_place(); ++passed) end = schema.find(", ", end + 1);
+  return schema.insert(std::min(end, schema.find(") -> ")), ", int[] output_shard=[], int[] input_shard=[]");
+}
+
 void register_operators(torch::Library& library, bool on_shard) {
   library.set_python_module("lightop.torch._backend.fake");
   for (size_t i = 0; i < kOpCount; ++i) {
     const Operator target{i, on_shard};
     const OpSpec& op = target.spec();
     if (on_shard && op.shards.empty()) continue;
-    std::string schema = op.torch_schema;
-    if (on_shard) schema.insert(schema.find(") -> "), ", int[] output_shard=[], int[] input_shard=[]");
-    library.def(schema.c_str(), {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
+    library.def(schema_of(target).c_str(), {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
     library.impl(op.name, Boxed<run_on_device>::at(c10::DispatchKey::CPU, target));
     library.impl(op.name, Boxed<run_on_device>::at(c10::DispatchKey::CUDA, target));
     library.impl(op.name, Boxed<run_with_autograd>::at(c10::DispatchKey::Autograd, target));

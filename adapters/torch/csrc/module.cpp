@@ -14,33 +14,33 @@
 namespace lightop {
 namespace {
 
-bool push_input(PyObject* value, const InputSpec& input, c10::Stack& stack) {
-  if (THPVariable_CheckExact(value)) {
-    stack.emplace_back(THPVariable_Unpack(value));
-  } else if (value == Py_None && input.optional) {
-    stack.emplace_back();
-  } else {
-    return false;
-  }
+// These return whether the value needs no converting. `slot` begins as None.
+bool read_input(PyObject* value, const InputSpec& input, c10::IValue& slot) {
+  if (!THPVariable_CheckExact(value)) return value == Py_None && input.optional;
+  slot = THPVariable_Unpack(value);
   return true;
 }
 
-bool push_attr(PyObject* value, AttrKind kind, c10::Stack& stack) {
+bool read_attr(PyObject* value, AttrKind kind, c10::IValue& slot) {
   int overflow = 0;
   if (kind == AttrKind::kBool && PyBool_Check(value)) {
-    stack.emplace_back(value == Py_True);
-  } else if (kind == AttrKind::kInt && PyLong_CheckExact(value)) {
-    stack.emplace_back(static_cast<int64_t>(PyLong_AsLongLongAndOverflow(value, &overflow)));
+    slot = value == Py_True;
+  } else if (kind == AttrKind::kInt && PyLong_Check(value) && !PyBool_Check(value)) {
+    slot = static_cast<int64_t>(PyLong_AsLongLongAndOverflow(value, &overflow));
   } else if (kind == AttrKind::kFloat && PyFloat_CheckExact(value)) {
-    stack.emplace_back(PyFloat_AS_DOUBLE(value));
+    slot = PyFloat_AS_DOUBLE(value);
   } else if (kind == AttrKind::kDtype && THPDtype_Check(value)) {
-    stack.emplace_back(reinterpret_cast<THPDtype*>(value)->scalar_type);
-  } else if (kind == AttrKind::kDtype && value == Py_None) {
-    stack.emplace_back();
+    slot = reinterpret_cast<THPDtype*>(value)->scalar_type;
   } else {
-    return false;
+    return kind == AttrKind::kDtype && value == Py_None;
   }
   return overflow == 0;
+}
+
+c10::IValue default_of(const AttrSpec& attr) {
+  if (attr.kind == AttrKind::kBool) return attr.default_integer != 0;
+  if (attr.kind == AttrKind::kInt) return attr.default_integer;
+  return attr.kind == AttrKind::kFloat ? c10::IValue(attr.default_real) : c10::IValue();
 }
 
 // try_call(op_index, arguments) -> the tuple of outputs, or None for a call that torch.ops must handle:
@@ -51,19 +51,23 @@ PyObject* try_call(PyObject*, PyObject* const* args, Py_ssize_t count) {
                    "try_call takes an op's index and a tuple");
   const Operator target{PyLong_AsSize_t(args[0])};
   const OpSpec& op = target.spec();
-  const size_t given = PyTuple_GET_SIZE(args[1]), expected = target.argument_count();
-  const bool omits_for_backward = op.for_backward != kNone && given == op.inputs.size() + op.for_backward;
-  if (given + omits_for_backward != expected || at::impl::torch_function_mode_enabled()) Py_RETURN_NONE;
+  const size_t given = PyTuple_GET_SIZE(args[1]);
+  if (!op.takes_in_python(given) || at::impl::torch_function_mode_enabled()) Py_RETURN_NONE;
 
-  c10::Stack stack;
-  stack.reserve(expected);
-  for (size_t i = 0; i < given; ++i) {
-    PyObject* value = PyTuple_GET_ITEM(args[1], i);
-    const bool pushed = i < op.inputs.size() ? push_input(value, op.inputs[i], stack)
-                                             : push_attr(value, op.attrs[i - op.inputs.size()].kind, stack);
-    if (!pushed) Py_RETURN_NONE;
+  c10::Stack stack(target.argument_count());
+  for (const InputSpec& input : op.inputs) {
+    const size_t place = op.place_in_python(input.argument);
+    if (place < given && !read_input(PyTuple_GET_ITEM(args[1], place), input, stack[input.argument.position]))
+      Py_RETURN_NONE;
   }
-  if (omits_for_backward) stack.emplace_back(false);
+  for (const AttrSpec& attr : op.attrs) {
+    c10::IValue& slot = stack[attr.argument.position];
+    if (const size_t place = op.place_in_python(attr.argument); place >= given) {
+      slot = default_of(attr);
+    } else if (!read_attr(PyTuple_GET_ITEM(args[1], place), attr.kind, slot)) {
+      Py_RETURN_NONE;
+    }
+  }
   {
     const pybind11::gil_scoped_release unlocked;
     target.handle().callBoxed(&stack);

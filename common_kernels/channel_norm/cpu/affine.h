@@ -2,6 +2,7 @@
 #pragma once
 
 #include "channel_norm/cpu/strips.h"
+#include "generated/act_enum.h"
 #include "simd/dense.h"
 
 namespace lightop::channel_norm::LIGHTOP_ISA {
@@ -34,6 +35,6 @@ struct Affine {
 };
 
 // ReLU costs less than a pass over a tile does, so kernels apply it on the spot.
-inline bool needs_own_pass(int act) { return act != LIGHTOP_ACT_IDENTITY && act != LIGHTOP_ACT_RELU; }
+inline bool needs_own_pass(Act act) { return act != Act::kIdentity && act != Act::kRelu; }
 
 }  // namespace lightop::channel_norm::LIGHTOP_ISA

@@ -24,7 +24,7 @@ class Backward {
         bias_(args.bias, shape_.channels, 0, launch),
         needs_sums_(!args.frozen || args.grad_weight || args.grad_bias),
         records_(launch.take<Sums>(needs_sums_ ? shape_.samples * schedule_.parts() * shape_.channels : 0)),
-        keeps_d_(needs_sums_ && args.act == LIGHTOP_ACT_RELU && grad_residual_ && grad_residual_.is_float32()),
+        keeps_d_(needs_sums_ && args.act == Act::kRelu && grad_residual_ && grad_residual_.is_float32()),
         means_(launch.take<Sums>(shape_.sets())) {}
 
   void run(const Launch& launch) const {
@@ -52,7 +52,7 @@ class Backward {
     template <class Step, class Strip>
     LIGHTOP_INLINE Vec d(Step s, const Affine<Strip>& affine) const {
       if (!rectifies) return s.load(incoming);
-      return s.load(incoming) * activated<LIGHTOP_ACT_RELU>(affine.z(s, u, residual)).slope;
+      return s.load(incoming) * activated<Act::kRelu>(affine.z(s, u, residual)).slope;
     }
   };
 
@@ -72,7 +72,7 @@ class Backward {
 
     const float* residual = residual_.read(offset, count, buffers.residual.values);
     const float* grad_y = grad_y_.read(offset, count, buffers.d.values);
-    if (!needs_own_pass(args_.act)) return {u, residual, grad_y, args_.act == LIGHTOP_ACT_RELU};
+    if (!needs_own_pass(args_.act)) return {u, residual, grad_y, args_.act == Act::kRelu};
     float* z = buffers.result.values;
     strip.sweep(count, [=](auto s) { s.store(z, affine.z(s, u, residual)); });
     multiply_by_slope(args_.act, args_.act_param, z, grad_y, d, count);

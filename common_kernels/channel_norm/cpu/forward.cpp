@@ -118,7 +118,7 @@ class Forward {
   }
 
   void apply(const Piece& piece) const {
-    const bool has_u = args_.celu && y_.is_float32(), rectifies = args_.act == LIGHTOP_ACT_RELU;
+    const bool has_u = args_.celu && y_.is_float32(), rectifies = args_.act == Act::kRelu;
     for_each_strip(shape_, piece, [&](const auto& strip) {
       AffineBuffers affine_buffers;
       ShortTileBuffer buffers[2];
@@ -129,7 +129,7 @@ class Forward {
                     *residual = residual_.read(offset, count, buffers[1].values);
         strip.sweep(count, [=](auto s) {
           const Vec z = affine.z(s, u, residual);
-          s.store(y, rectifies ? activated<LIGHTOP_ACT_RELU>(z).value : z);
+          s.store(y, rectifies ? activated<Act::kRelu>(z).value : z);
         });
         if (needs_own_pass(args_.act)) activate(args_.act, args_.act_param, y, y, count);
         y_.write(offset, count, y);

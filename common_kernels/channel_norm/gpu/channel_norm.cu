@@ -23,7 +23,7 @@ ChannelNorm common_part(const Args& args, const ChannelShape& shape, float* stat
           static_cast<float>(1.0 / shape.set_size()),
           args.frozen,
           args.celu,
-          static_cast<int>(args.act),
+          args.act,
           args.act_param,
           args.alpha,
           dense_activation(shape, args.x, launch),

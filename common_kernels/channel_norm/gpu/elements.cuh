@@ -23,9 +23,7 @@ struct Elements {
   using Values = Chunk<kSize>;
   using Raw = RawChunk<kSize>;
   using Single = Elements<typename Build::Single, kUnusual>;
-  using Choices =
-      std::conditional_t<kUnusual, EveryActivation,
-                         std::integer_sequence<int, LIGHTOP_ACT_RELU, LIGHTOP_ACT_SILU, LIGHTOP_ACT_IDENTITY>>;
+  using Acts = std::conditional_t<kUnusual, EveryAct, Choices<Act::kRelu, Act::kSilu, Act::kIdentity>>;
 
   struct Terms {
     Values deviation, d, celu_slope;  // the first is u - mean
@@ -91,7 +89,7 @@ struct Elements {
     Values z;
     unrolled<kSize>([&](int i) { z[i] = fmaf(deviation[i], affine.gain[i], affine.bias[i]); });
     if (p.residual) add(z, Build::unpack(p.residual, residual));
-    return activated(Choices{}, p.act, z, p.act_param);
+    return activated(Acts{}, p.act, z, p.act_param);
   }
 };
 

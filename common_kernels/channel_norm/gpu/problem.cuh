@@ -2,6 +2,7 @@
 #pragma once
 
 #include "channel_norm/problem.h"
+#include "generated/act_enum.h"
 #include "gpu/column_sums.cuh"
 #include "runtime/moments.h"
 
@@ -14,16 +15,14 @@ struct ChannelNorm {
   ChannelShape shape;
   float inverse_set_size;
   bool frozen, celu;
-  int act;
+  Act act;
   float act_param, alpha;
   Matrix x, residual;
   Vector weight, bias;
   float* stats;  // [sets, 2]
 
   // Whether the kernel needs code for more than the usual activations.
-  bool is_unusual() const {
-    return celu || (act != LIGHTOP_ACT_IDENTITY && act != LIGHTOP_ACT_RELU && act != LIGHTOP_ACT_SILU);
-  }
+  bool is_unusual() const { return celu || (act != Act::kIdentity && act != Act::kRelu && act != Act::kSilu); }
 };
 
 struct ChannelNormForward : ChannelNorm {

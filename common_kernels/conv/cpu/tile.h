@@ -30,12 +30,12 @@ struct Epilogue {
         channels(shape.out_channels),
         act(args.act),
         parameter(args.act_param),
-        ceiling(act == LIGHTOP_ACT_RELU    ? INFINITY
-                : act == LIGHTOP_ACT_RELU6 ? 6
-                                           : parameter) {
-    if (act == LIGHTOP_ACT_IDENTITY) kind = kIdentity;
-    if (act == LIGHTOP_ACT_RELU || act == LIGHTOP_ACT_RELU6 || act == LIGHTOP_ACT_CLIPPED_RELU) kind = kClamp;
-    if (act == LIGHTOP_ACT_HARDSWISH) kind = kHardswish;
+        ceiling(act == Act::kRelu    ? INFINITY
+                : act == Act::kRelu6 ? 6
+                                     : parameter) {
+    if (act == Act::kIdentity) kind = kIdentity;
+    if (act == Act::kRelu || act == Act::kRelu6 || act == Act::kClippedRelu) kind = kClamp;
+    if (act == Act::kHardswish) kind = kHardswish;
   }
 
   // To be called once for each part of the result, after its tiles have been stored.
@@ -51,7 +51,7 @@ struct Epilogue {
   const float *bias, *residual;
   float* y;
   int64_t channels;
-  int act;
+  Act act;
   float parameter, ceiling;
   Kind kind = kSecondPass;
 };

@@ -13,7 +13,7 @@ struct Problem {
   Image x, residual, y;
   Filter filter;
   Vector bias;
-  int act;
+  Act act;
   float act_param;
 };
 
@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kThreads) convolve_directly(const __grid_const
     }
     sum += p.bias.value(p.bias.load_one(channel));
     if (p.residual) sum += element(p.residual.data, p.residual.dtype, p.residual.offset(sample, row, column, channel));
-    const Chunk<1> result = activated(EveryActivation{}, p.act, Chunk<1>{sum}, p.act_param).value;
+    const Chunk<1> result = activated(EveryAct{}, p.act, Chunk<1>{sum}, p.act_param).value;
     store_whole(p.y.data + p.y.offset(sample, row, column, channel) * float_bytes(p.y.dtype), p.y.dtype,
                 pack(result, p.y.dtype));
   }
@@ -57,8 +57,9 @@ __global__ void __launch_bounds__(kThreads) convolve_directly(const __grid_const
 
 void conv_baseline(const ConvArgs& args, const ConvShape& shape, Launch& launch) {
   if (launch.sizing()) return;
-  const Problem p{shape,        Image(args, args.x), Image(args, args.residual), Image(args, args.y),
-                  Filter(args), Vector(args.bias),   static_cast<int>(args.act), args.act_param};
+  const Problem p{
+      shape,    Image(args, args.x), Image(args, args.residual), Image(args, args.y), Filter(args), Vector(args.bias),
+      args.act, args.act_param};
   enqueue<convolve_directly>(striding_grid(shape.out_pixels() * shape.out_channels, kThreads, launch), launch, p);
 }
 

@@ -24,23 +24,21 @@ struct DenseConv {
   // These kernels are short of instruction slots.
   template <int kSize>
   LIGHTOP_DEVICE Chunk<kSize> activate(Chunk<kSize> z) const {
-    if (act != LIGHTOP_ACT_SILU) return activated(OtherActivations{}, act, z, act_param).value;
+    if (act != Act::kSilu) return activated(OtherActivations{}, act, z, act_param).value;
     unrolled<kSize>([&](int i) { z[i] = silu(z[i]); });
     return z;
   }
 
   // The usual ones first.
-  using OtherActivations =
-      std::integer_sequence<int, LIGHTOP_ACT_RELU, LIGHTOP_ACT_IDENTITY, LIGHTOP_ACT_RELU6, LIGHTOP_ACT_HARDSWISH,
-                            LIGHTOP_ACT_CLIPPED_RELU, LIGHTOP_ACT_LEAKY_RELU, LIGHTOP_ACT_SOFTRELU, LIGHTOP_ACT_ABS,
-                            LIGHTOP_ACT_POWER, LIGHTOP_ACT_SIGMOID, LIGHTOP_ACT_TANH, LIGHTOP_ACT_GELU,
-                            LIGHTOP_ACT_GELU_TANH, LIGHTOP_ACT_HARDSIGMOID>;
-  static_assert(OtherActivations::size() + 1 == EveryActivation::size());
+  using OtherActivations = Choices<Act::kRelu, Act::kIdentity, Act::kRelu6, Act::kHardswish, Act::kClippedRelu,
+                                   Act::kLeakyRelu, Act::kSoftrelu, Act::kAbs, Act::kPower, Act::kSigmoid, Act::kTanh,
+                                   Act::kGelu, Act::kGeluTanh, Act::kHardsigmoid>;
+  static_assert(OtherActivations::kCount + 1 == EveryAct::kCount);
 
   const char *x, *residual;
   char* y;
   Vector bias;
-  int act;
+  Act act;
   float act_param;
   int height, width, in_channels, out_height, out_width, out_channels;
   int pad_top, pad_left;

@@ -38,7 +38,7 @@ void for_each_span(const Args& args, const Spans& spans, Launch& launch, Body bo
   const Operands inputs(args.x, args.gate, args.up, args.packed), biases(args.bias, {}, {}, args.packed);
   const Operand gates(inputs.first, biases.first, spans, launch), ups(inputs.second, biases.second, spans, launch);
   if (launch.sizing()) return;
-  with_constant<LIGHTOP_ACT_SILU, LIGHTOP_ACT_GELU, LIGHTOP_ACT_GELU_TANH>(activation_of(args), [&](auto which) {
+  with_constant<Act::kSilu, Act::kGelu, Act::kGeluTanh>(activation_of(args), [&](auto which) {
     spans.run(launch, [&](const Span& span) {
       ShortTileBuffer buffers[2];
       body(span, which, gates.read(span, buffers[0]), ups.read(span, buffers[1]));

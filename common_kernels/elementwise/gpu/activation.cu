@@ -12,11 +12,11 @@
 namespace lightop::elementwise::gpu {
 namespace {
 
-using Choices = std::integer_sequence<int, LIGHTOP_ACT_SILU, LIGHTOP_ACT_GELU, LIGHTOP_ACT_GELU_TANH>;
+using Acts = Choices<Act::kSilu, Act::kGelu, Act::kGeluTanh>;
 
 // Each array has the gate's, then that of `up`.
 struct Problem {
-  int act;
+  Act act;
   Matrix gate, up;
   Matrix y;  // in backward, its gradient
   Vector biases[2];
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kColumnThreads, kBlocks* crowding(Build::kSize
 
     Values totals[kOperands] = {};
     queue.sweep([&](Spot<4> spot, const auto& loaded) {
-      Activated<Values> act = activated(Choices{}, p.act, operand(0, loaded));
+      Activated<Values> act = activated(Acts{}, p.act, operand(0, loaded));
       if constexpr (kIsBackward) {
         Values grad = Build::unpack(p.y, loaded[kOperands]);
         if constexpr (kGated) {

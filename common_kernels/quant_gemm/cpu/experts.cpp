@@ -77,9 +77,8 @@ class BatchRows {
 // Leaves silu(gate) * up in the first half, having rounded both halves to `dtype`.
 void swiglu_in_place(float* halves, int64_t width, Dtype dtype) {
   round_to(dtype, halves, 2 * width);
-  for_each_step(width, [=](auto s) {
-    s.store(halves, activated<LIGHTOP_ACT_SILU>(s.load(halves)).value * s.load(halves + width));
-  });
+  for_each_step(width,
+                [=](auto s) { s.store(halves, activated<Act::kSilu>(s.load(halves)).value * s.load(halves + width)); });
 }
 
 // Adds up each token's rows of `results`, which has one for each slot.

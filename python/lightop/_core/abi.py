@@ -111,7 +111,7 @@ def dtype_name(dtype: object) -> str:
 def device_kind(device: object) -> str:
     """The core's name for a framework's device, or for a name such as "gpu:0"."""
     kind = str(device).removeprefix("Place(").rstrip(")").partition(":")[0]
-    return "cuda" if kind == "gpu" else kind
+    return "cuda" if kind in ("gpu", "gpu_pinned") else kind
 
 
 @dataclass(frozen=True)

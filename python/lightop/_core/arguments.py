@@ -26,10 +26,11 @@ def check_argument_types(
     dtype_types: type | tuple[type, ...],
 ) -> None:
     """Eager calls run this only once they have failed, so that good ones pay nothing."""
-    for tensor, value in zip(op.inputs, arguments, strict=False):
+    tensors, values = op.split(arguments)
+    for tensor, value in zip(op.inputs, tensors, strict=True):
         if not isinstance(value, tensor_types) and not (tensor.optional and value is None):
             raise type_error(op.name, tensor.name, "a tensor", value) from None
-    for attr, value in zip(op.attrs, arguments[len(op.inputs) :], strict=False):
+    for attr, value in zip(op.attrs, values, strict=True):
         accepted, expected = _SCALARS.get(attr.kind) or (dtype_types, "a dtype or None")
         if not isinstance(value, accepted) and not (attr.kind == "dtype" and value is None):
             raise type_error(op.name, attr.name, expected, value) from None

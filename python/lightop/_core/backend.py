@@ -32,7 +32,7 @@ class Backend(Protocol):
         """The framework's own operators."""
 
     def call(self, op: str, *arguments: Any) -> Any:
-        """Runs a declared op on its inputs and then its attributes, and returns all its outputs."""
+        """Runs a declared op on its `parameters`, and returns all its outputs."""
 
     def is_tensor(self, value: object) -> bool: ...
 

@@ -1,14 +1,16 @@
 """The vocabulary that operators are declared in.
 
 The core's checks and shape rules, and every adapter's registration, autograd and sharding, follow from
-these declarations. Names and their order are part of the C ABI and of saved models.
+these declarations. Names and their order are part of the C ABI and of saved models, so a released op changes only by
+growing: it gains optional inputs, and attributes whose defaults change nothing, marked with `since`.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from functools import cached_property
 from typing import Any, Literal
 
@@ -17,9 +19,13 @@ from .expr import Expr, Known, Term
 # In the order of lightop.h, so that a name's index is its value there.
 DTYPES = (
     *("none", "float32", "float16", "bfloat16", "float64", "int8", "uint8"),
-    *("int16", "int32", "int64", "bool", "complex64", "complex128", "other"),
+    *("int16", "int32", "int64", "bool", "complex64", "complex128", "other", "float8_e4m3fn", "float8_e5m2"),
 )
+ANY_DTYPE = tuple(name for name in DTYPES if name not in ("none", "other"))
+FLOAT8S = ("float8_e4m3fn", "float8_e5m2")
 FLOATS = ("float32", "float16", "bfloat16")
+# PyTorch's dispatcher takes 64, and an op on a shard has two more.
+_MOST_ARGUMENTS = 62
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +62,12 @@ class Attr(Expr):
     varies: bool = False
     # It is zero in a program that has been switched to evaluation.
     training_only: bool = False
+    # The only values that an integer may have. The kernel gets an enum class of the same name.
+    choices: type[IntEnum] | None = None
+    # Those that a dtype attribute may name.
+    dtypes: tuple[str, ...] = FLOATS
+    # The first form of the op that has it. A release that adds arguments gives them the next number.
+    since: int = 1
 
     @property
     def required(self) -> bool:
@@ -86,6 +98,8 @@ class Input:
     transposed: bool = False
     # An earlier input, whose dtype it must have.
     dtype_of: Input | None = None
+    # As for an attribute.
+    since: int = 1
 
     @property
     def is_absent(self) -> Expr:
@@ -118,6 +132,11 @@ class Output:
     differentiable: bool | Attr = False
     # With this attribute set, axis 1 is stored innermost.
     channels_last: Attr | None = None
+
+    @property
+    def is_conditional(self) -> bool:
+        """Whether some calls do not produce it."""
+        return self.produced_if is not None or all(isinstance(source, Attr) for source in self.dtype)
 
 
 @dataclass(frozen=True)
@@ -186,8 +205,61 @@ class Op:
     reordering: Reordering | None = None
     backward: Backward | None = None
     # What runs instead in a program that has been switched to evaluation, if the inputs that it needs are there.
-    # It has the same tensors, and the first few of these attributes.
+    # It has the same tensors, and some of these attributes, in the same order.
     evaluation: Op | None = None
+
+    def __post_init__(self) -> None:
+        # Later arguments may be declared anywhere, and still leave the positions of earlier ones alone.
+        for group in ("inputs", "attrs"):
+            object.__setattr__(self, group, tuple(sorted(getattr(self, group), key=lambda each: each.since)))
+        for fault in self._faults():
+            raise ValueError(f"the declaration of {self.name} is wrong: {fault}")
+
+    def _faults(self) -> Iterator[str]:
+        for each in self.arguments:
+            if each.since > 1 and (each.required if isinstance(each, Attr) else not each.optional):
+                yield f"earlier programs lack {each.name}, so it must be optional or have a default"
+        if len(self.arguments) > _MOST_ARGUMENTS:
+            yield f"PyTorch takes at most {_MOST_ARGUMENTS} arguments"
+        if not self.outputs and not self.updated:
+            yield "it must have an output, or update an input"
+        if any(self.inputs[index].differentiable for index in self.updated):
+            yield "an input that is updated in place cannot be differentiable"
+        if self.updated and any(output.is_conditional for output in self.outputs):
+            yield "torch.compile needs an op that updates an input to produce every output"
+        if self.updated and self.shardable:
+            yield "an op that updates an input cannot be split, or each rank would write something else"
+
+    @cached_property
+    def forms(self) -> tuple[int, ...]:
+        return tuple(dict.fromkeys(each.since for each in self.arguments))
+
+    @cached_property
+    def arguments(self) -> tuple[Input | Attr, ...]:
+        """In the order of PyTorch's schema: the first form's inputs and attributes, then the next form's, and so on."""
+        return tuple(sorted((*self.inputs, *self.attrs), key=lambda each: each.since))
+
+    @cached_property
+    def parameters(self) -> tuple[Input | Attr, ...]:
+        """What a backend's `call` takes, by position. Those that have defaults may be left off the end."""
+        return tuple(each for each in self.arguments if each is not FOR_BACKWARD)
+
+    @cached_property
+    def updated(self) -> tuple[int, ...]:
+        """The inputs that it writes to."""
+        return tuple(index for index, tensor in enumerate(self.inputs) if tensor.mutable)
+
+    def split(self, arguments: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """Every input and every attribute, from the arguments of `call`."""
+        defaults, inputs, attrs = self._places
+        filled = (*arguments, *defaults[len(arguments) :])
+        return [filled[place] for place in inputs], [filled[place] for place in attrs]
+
+    @cached_property
+    def _places(self) -> tuple[list[Any], list[int], list[int]]:
+        order = (*self.parameters, FOR_BACKWARD)
+        defaults = [each.default if isinstance(each, Attr) else None for each in order]
+        return defaults, [order.index(each) for each in self.inputs], [order.index(each) for each in self.attrs]
 
     @cached_property
     def gradient(self) -> Op | None:
@@ -203,7 +275,7 @@ class Op:
         dtypes = self.inputs[0].dtypes if self.reordering else FLOATS
         incoming = [Input(f"grad_{o.name}", o.shape, dtypes, optional=len(results) > 1) for o in results]
         saved = [_saved_input(tensor) for tensor in self.backward.saves]
-        wanted = {i: Attr(f"grad_{i.name}_dtype", "dtype") for i in self.inputs if i.differentiable}
+        wanted = {i: Attr(f"grad_{i.name}_dtype", "dtype", since=i.since) for i in self.inputs if i.differentiable}
         layouts = {output.shape: output.channels_last for output in results}
         gradient = Op(
             name=f"{self.name}_backward",

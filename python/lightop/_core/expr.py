@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
 # By name: an attribute's value, a tensor's shape, or the extents of some axes. Extents may be symbolic.
@@ -149,4 +150,4 @@ class Select(Expr):
 
 
 def literal(value: float) -> str:
-    return repr(value).lower().replace("inf", "INFINITY")
+    return repr(int(value) if isinstance(value, Enum) else value).lower().replace("inf", "INFINITY")

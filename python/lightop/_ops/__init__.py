@@ -27,7 +27,6 @@ MODULES: tuple[ModuleType, ...] = tuple(
 
 FORWARD_OPS: tuple[Op, ...] = tuple(op for module in MODULES for op in getattr(module, "OPS", ()))
 OPS: dict[str, Op] = {op.name: op for forward in FORWARD_OPS for op in (forward, forward.gradient) if op}
-MUTABLE_INPUTS = {name: tuple(i for i, tensor in enumerate(op.inputs) if tensor.mutable) for name, op in OPS.items()}
 # The folder that an op is declared in, which is also that of its kernels.
 FAMILY_OF = {
     op.name: module.__name__.split(".")[-2]

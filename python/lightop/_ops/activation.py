@@ -1,13 +1,31 @@
 """The activations that an op can be asked to apply. common_kernels/runtime/activation.h computes them."""
 
+from enum import IntEnum
+
 from lightop._core.arguments import choose
 from lightop._core.declaration import Attr, Check
 
-# In the order of lightop.h, so that a name's index is its value there.
-ACTIVATIONS = (
-    *("identity", "relu", "relu6", "clipped_relu", "leaky_relu", "softrelu", "abs", "power"),
-    *("sigmoid", "tanh", "silu", "gelu", "gelu_tanh", "hardswish", "hardsigmoid"),
-)
+
+class Act(IntEnum):
+    """With the values that lightop.h gives them."""
+
+    identity = 0
+    relu = 1
+    relu6 = 2
+    clipped_relu = 3
+    leaky_relu = 4
+    softrelu = 5
+    abs = 6
+    power = 7
+    sigmoid = 8
+    tanh = 9
+    silu = 10
+    gelu = 11
+    gelu_tanh = 12
+    hardswish = 13
+    hardsigmoid = 14
+
+
 # Those that take `act_param`, with its default if it has one.
 PARAMETER_DEFAULTS: dict[str, float | None] = {
     "clipped_relu": None,
@@ -16,13 +34,12 @@ PARAMETER_DEFAULTS: dict[str, float | None] = {
     "hardsigmoid": 1 / 6,
 }
 
-ACT = Attr("act", "int")
+ACT = Attr("act", "int", choices=Act)
 ACT_PARAM = Attr("act_param", "float")
 ACT_CHECKS = (
-    Check((ACT >= 0) & (len(ACTIVATIONS) > ACT), "act", "be one of the LIGHTOP_ACT constants", ACT),
     Check(ACT_PARAM.is_finite(), "act_param", "be finite", ACT_PARAM),
     Check(
-        ACT.differs_from(ACTIVATIONS.index("clipped_relu")) | (ACT_PARAM >= 0),
+        ACT.differs_from(Act.clipped_relu) | (ACT_PARAM >= 0),
         "act_param",
         "be at least 0 for clipped_relu",
         ACT_PARAM,
@@ -30,7 +47,7 @@ ACT_CHECKS = (
 )
 
 
-_ACTIVATION_CODES = {name: code for code, name in enumerate(ACTIVATIONS)}
+_ACTIVATION_CODES = {act.name: act.value for act in Act}
 
 
 def activation_arguments(op: str, act: str, act_param: float | None) -> tuple[int, float]:

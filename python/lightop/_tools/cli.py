@@ -11,7 +11,8 @@ from pathlib import Path
 from lightop import __version__
 from lightop._builder.adapter import FRAMEWORKS
 from lightop._core.formula import Extents
-from lightop._ops import FORMULAS
+from lightop._core.signature import listing
+from lightop._ops import FORMULAS, OPS
 
 from . import info, spelling
 from .explain_einsum import explain_einsum
@@ -83,6 +84,9 @@ def _parser() -> argparse.ArgumentParser:
     spelling.add_choice(explain, "--device", default="cpu", help="for a model")
     spelling.add_choice(explain, "--dtype", default="float32", help="for a model")
     explain.set_defaults(run=_explain)
+
+    ops = commands.add_parser("ops", help="list the ops' arguments, and the numbers that stand for enums and dtypes")
+    ops.set_defaults(run=_list_ops)
     return parser
 
 
@@ -112,6 +116,11 @@ def _check(arguments: argparse.Namespace) -> int:
     from .check import report
 
     return report(make_host(arguments.framework or _installed_frameworks()[0], arguments.device), arguments.dtype)
+
+
+def _list_ops(_: argparse.Namespace) -> int:
+    print(*listing(OPS.values()), sep="\n")
+    return 0
 
 
 def _explain(arguments: argparse.Namespace) -> int:

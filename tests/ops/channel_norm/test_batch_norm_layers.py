@@ -66,7 +66,7 @@ def test_a_layer_used_twice_in_a_step_updates_twice(framework):
     layer, x = framework.place(framework.api.nn.FuseBatchNormRelu1d(1)), Array.of([[0], [4]])
     step = framework.prepare(lambda layer, x: layer(layer(x) + 9.5), {"x": x}, [x], ("x",), layer)
     if framework.framework == "oneflow" and framework.traced:  # which refuses its own layer too
-        with pytest.raises(Exception, match="mutable_consumer"):
+        with pytest.raises(ValueError, match="a whole buffer that no earlier op has updated"):
             step()
         return
     step()

@@ -14,6 +14,14 @@ def test_the_result_is_a_dense_copy(device):
         assert y.data_ptr() != x.data_ptr()
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_every_float8(device, dtype):
+    bits = torch.arange(256, device=device).to(torch.uint8).reshape(8, 32)
+    y = ops.permute(bits.view(dtype), (1, 0))
+    assert y.dtype == dtype
+    assert torch.equal(y.view(torch.uint8), bits.T)
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex64, torch.complex128], ids=str)
 def test_wide_gradients_and_lazy_conjugates(device, dtype):
     x = torch.randn(2, 3, 4, dtype=dtype, device=device, requires_grad=True)

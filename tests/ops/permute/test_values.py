@@ -125,6 +125,16 @@ def test_a_gradient_keeps_its_dtype():
         abi.infer(OPS["permute_backward"], [abi.TensorType((2,), "float16")], {"order": 0, "grad_x_dtype": "float32"})
 
 
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+def test_float8_is_kept(dtype):
+    attrs = {"order": 0, "grad_x_dtype": dtype}
+    for op in ("permute", "permute_backward"):
+        given = {attr.name: attrs[attr.name] for attr in OPS[op].attrs}
+        assert abi.output_dtypes(OPS[op], [abi.TensorType((2,), dtype)], given) == [dtype]
+    with pytest.raises(TypeError, match=f"x must be float32, float16 or bfloat16, got {dtype}"):
+        abi.infer(OPS["rmsnorm"], [abi.TensorType((2,), dtype)], {})
+
+
 def test_float64_and_its_gradient(framework):
     check(framework, SPECS["permute"].case(dtype="float64"))
 

@@ -1,36 +1,16 @@
 """Writes the table of adapters/common/csrc/op_spec.h."""
 
-import string
-
 from lightop._core.declaration import FOR_BACKWARD, Attr, Axes, Input, Op, Output, Shape
+from lightop._core.signature import signature
 from lightop._ops import FORWARD_OPS, OPS
 
-from . import BANNER, braces, quoted
+from . import BANNER, braces, default_values, max_arguments, quoted
 
-_TORCH_TYPES = {"bool": "bool", "int": "int", "float": "float", "dtype": "ScalarType?"}
 _NONE = "kNone"
 
 
-def _is_conditional(output: Output) -> bool:
-    return output.produced_if is not None or all(isinstance(source, Attr) for source in output.dtype)
-
-
-def torch_schema(op: Op) -> str:
-    def argument(attr: Attr) -> str:
-        kind = "SymInt" if attr.varies else _TORCH_TYPES[attr.kind]
-        return f"{kind} {attr.name}" + ("" if attr.required else f"={attr.default}")
-
-    def tensor(index: int, t: Input) -> str:
-        alias = f"({string.ascii_lowercase[index]}!)" if t.mutable else ""
-        return f"Tensor{alias}{'?' if t.optional else ''} {t.name}"
-
-    inputs = [tensor(index, t) for index, t in enumerate(op.inputs)]
-    outputs = [f"Tensor{'?' if _is_conditional(t) else ''} {t.name}" for t in op.outputs]
-    return f"{op.name}({', '.join([*inputs, *map(argument, op.attrs)])}) -> ({', '.join(outputs)})"
-
-
 def _attr_index(op: Op, wanted: object) -> int | str:
-    return next((index for index, attr in enumerate(op.attrs) if attr is wanted), _NONE)
+    return op.attrs.index(wanted) if wanted in op.attrs else _NONE
 
 
 def _gradient(op: Op) -> str:
@@ -39,12 +19,13 @@ def _gradient(op: Op) -> str:
     sources = {t.name: braces(["Source::kInput", i]) for i, t in enumerate(op.inputs)}
     sources |= {t.name: braces(["Source::kOutput", i]) for i, t in enumerate(op.outputs)}
     sources |= {f"grad_{t.name}": braces(["Source::kOutputGrad", i]) for i, t in enumerate(op.outputs)}
+    attrs = {attr.name: index for index, attr in enumerate(op.gradient.attrs)}
     return braces(
         [
             list(OPS).index(op.gradient.name),
             braces(sources[t.name] for t in op.gradient.inputs),
-            braces(_attr_index(op, attr) for attr in op.backward.attrs),
-            braces(index for index, t in enumerate(op.inputs) if t.differentiable),
+            braces(braces([op.attrs.index(attr), attrs[attr.name]]) for attr in op.backward.attrs),
+            braces(braces([i, attrs[f"grad_{t.name}_dtype"]]) for i, t in enumerate(op.inputs) if t.differentiable),
             op.inputs.index(op.backward.addend) if op.backward.addend else _NONE,
         ]
     )
@@ -79,15 +60,25 @@ def _shards(op: Op) -> str:
 def _row(op: Op) -> str:
     def output(t: Output) -> str:
         switches = _attr_index(op, t.differentiable), _attr_index(op, t.channels_last)
-        return braces([quoted(t.name), _is_conditional(t), bool(t.differentiable), *switches])
+        return braces([quoted(t.name), t.is_conditional, bool(t.differentiable), *switches])
+
+    def argument(each: Input | Attr) -> tuple[str, str]:
+        return quoted(each.name), braces([each.since, op.arguments.index(each)])
+
+    def attribute(attr: Attr) -> str:
+        return braces([*argument(attr), f"AttrKind::k{attr.kind.title()}", attr.training_only, *default_values(attr)])
+
+    def is_required(each: Input | Attr) -> bool:
+        return each.required if isinstance(each, Attr) else each.since == 1
 
     return braces(
         [
             quoted(op.name),
-            quoted(torch_schema(op)),
-            braces(braces([quoted(t.name), t.optional, t.differentiable, t.mutable]) for t in op.inputs),
+            quoted(signature(op)),
+            braces(braces([*argument(t), t.optional, t.differentiable, t.mutable]) for t in op.inputs),
             braces(map(output, op.outputs)),
-            braces(braces([quoted(a.name), f"AttrKind::k{a.kind.title()}", a.training_only]) for a in op.attrs),
+            braces(map(attribute, op.attrs)),
+            max(count for count, each in enumerate(op.parameters, 1) if is_required(each)),
             _attr_index(op, FOR_BACKWARD),
             op not in FORWARD_OPS,
             _gradient(op),
@@ -100,8 +91,10 @@ def _row(op: Op) -> str:
 
 def op_table() -> str:
     rows = "".join(f"      {_row(op)},\n" for op in OPS.values())
+    forms = braces(braces([list(OPS).index(op.name), form]) for op in FORWARD_OPS for form in op.forms)
     return (
-        f"{BANNER}#pragma once\n\nnamespace lightop {{\n\nconstexpr size_t kOpCount = {len(OPS)};\n\n"
+        f"{BANNER}#pragma once\n\nnamespace lightop {{\n\n{max_arguments()}"
+        f"constexpr size_t kOpCount = {len(OPS)};\nconstexpr Form kForms[] = {forms};\n\n"
         "// Never freed: frameworks run ops while the process exits.\n"
         "inline const std::vector<OpSpec>& op_specs() {\n"
         f"  static const auto* specs = new std::vector<OpSpec>{{\n{rows}  }};\n"

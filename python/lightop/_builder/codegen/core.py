@@ -3,35 +3,73 @@
 Usage: python -m lightop._builder.codegen.core OUTPUT_FOLDER
 """
 
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from enum import IntEnum
 from pathlib import Path
 
 from lightop._core.declaration import Attr, Axes, Check, Input, Op, Output, Shape
 from lightop._core.expr import Expr, literal
 from lightop._ops import FAMILY_OF, OPS
 
-from . import BANNER, braces, quoted, write_if_changed
+from . import BANNER, braces, default_values, max_arguments, quoted, write_if_changed
 
 _CPP_TYPES = {"bool": "bool", "int": "int64_t", "float": "float", "dtype": "Dtype"}
-_FLOAT_SET = "{LIGHTOP_FLOAT32, LIGHTOP_FLOAT16, LIGHTOP_BFLOAT16}"
 
 
 def _struct_name(kernel: str) -> str:
     return kernel.title().replace("_", "") + "Args"
 
 
+def _header(includes: Iterable[str], body: str) -> str:
+    lines = "".join(f'#include "{name}"\n' for name in includes)
+    return f"{BANNER}#pragma once\n\n{lines}\nnamespace lightop {{\n\n{body}\n}}  // namespace lightop\n"
+
+
+def _enums(ops: list[Op]) -> dict[str, type[IntEnum]]:
+    """Those that the ops' kernels get, by the names of their headers."""
+    found = [attr.choices for op in ops for attr in op.attrs if attr.choices]
+    found += [type(value) for op in ops for value in op.switches.values() if isinstance(value, IntEnum)]
+    return {re.sub(r"\B([A-Z])", r"_\1", each.__name__).lower() + "_enum.h": each for each in found}
+
+
+def _enumerator(member: IntEnum) -> str:
+    return "k" + "".join(word.capitalize() for word in member.name.split("_"))
+
+
+def _enum_header(choices: type[IntEnum]) -> str:
+    name = choices.__name__
+    members = "".join(f"  {_enumerator(member)} = {member.value},\n" for member in choices)
+    every = ", ".join(f"{name}::{_enumerator(member)}" for member in choices)
+    body = f"enum class {name} : int32_t {{\n{members}}};\n\nusing Every{name} = Choices<{every}>;\n"
+    return _header(["runtime/portable.h"], body)
+
+
+def _field_type(attr: Attr) -> str:
+    return attr.choices.__name__ if attr.choices else _CPP_TYPES[attr.kind]
+
+
+def _as_field(attr: Attr, value: str) -> str:
+    return f"static_cast<{_field_type(attr)}>({value})" if attr.choices else value
+
+
+def _switch(name: str, value: bool | int) -> Attr:
+    """An argument that an op fixes is a field like any other."""
+    choices = type(value) if isinstance(value, IntEnum) else None
+    return Attr(name, "bool" if isinstance(value, bool) else "int", choices=choices)
+
+
 def _args_header(kernel: str) -> str:
+    ops = [op for op in OPS.values() if op.kernel == kernel]
     fields: dict[str, str] = {}
-    for op in (op for op in OPS.values() if op.kernel == kernel):
+    for op in ops:
         fields |= {name: f"Tensor {name};" for name in [t.name for t in op.inputs] + [t.name for t in op.outputs]}
-        fields |= {a.name: f"{_CPP_TYPES[a.kind]} {a.name} = {literal(a.default or 0)};" for a in op.attrs}
-        fields |= {name: f"{_CPP_TYPES[type(value).__name__]} {name} = 0;" for name, value in op.switches.items()}
+        for attr in (*op.attrs, *(_switch(name, value) for name, value in op.switches.items())):
+            fields[attr.name] = f"{_field_type(attr)} {attr.name} = {_as_field(attr, literal(attr.default or 0))};"
     body = "".join(f"  {line}\n" for line in sorted(fields.values()))
-    return (
-        f'{BANNER}#pragma once\n\n#include "runtime/tensor.h"\n\nnamespace lightop {{\n\n'
-        f"struct {_struct_name(kernel)} {{\n{body}}};\n\n}}  // namespace lightop\n"
-    )
+    includes = [*(f"generated/{name}" for name in _enums(ops)), "runtime/tensor.h"]
+    return _header(includes, f"struct {_struct_name(kernel)} {{\n{body}}};\n")
 
 
 def _attr_value(attr: Attr, index: int) -> str:
@@ -100,7 +138,10 @@ def _rule_body(op: Op) -> Iterator[str]:
         if attr.kind == "dtype" and op.reordering:
             value = f'rule.kept_dtype_attr("{attr.name}", {value}, {op.inputs[0].name}.dtype())'
         elif attr.kind == "dtype":
-            value = f'rule.dtype_attr("{attr.name}", {value}, {_FLOAT_SET})'
+            value = f'rule.dtype_attr("{attr.name}", {value}, {braces(map(_dtype_constant, attr.dtypes))})'
+        elif attr.choices:
+            choices = braces(braces([quoted(member.name), member.value]) for member in attr.choices)
+            value = f'rule.enum_attr("{attr.name}", {value}, {choices})'
         yield f"[[maybe_unused]] const {_CPP_TYPES[attr.kind]} {attr.name} = {value};"
     yield from (_require(check) for check in op.checks if check.condition.names().isdisjoint(derived))
     if moved := op.reordering:
@@ -120,8 +161,10 @@ def _arguments_body(op: Op) -> Iterator[str]:
         given = f"call.input({index})"
         yield f"args.{t.name} = {f'transposed({given}, {t.name}_view)' if t.transposed else given};"
     yield from (f"args.{t.name} = call.output({index});" for index, t in enumerate(op.outputs))
-    yield from (f"args.{a.name} = {_attr_value(a, index)};" for index, a in enumerate(op.attrs))
-    yield from (f"args.{name} = {literal(value)};" for name, value in op.switches.items())
+    yield from (f"args.{a.name} = {_as_field(a, _attr_value(a, index))};" for index, a in enumerate(op.attrs))
+    yield from (
+        f"args.{name} = {_as_field(_switch(name, value), literal(value))};" for name, value in op.switches.items()
+    )
     yield "return args;"
 
 
@@ -140,16 +183,12 @@ def _functions(op: Op) -> Iterator[str]:
 
 
 def _table_row(op: Op) -> str:
-    def attr_spec(attr: Attr) -> str:
-        default = attr.default or 0
-        return braces([quoted(attr.name), attr.required, int(default), f"{float(default)!r}f"])
-
     return braces(
         [
             quoted(op.name),
-            braces(braces([quoted(t.name), t.optional]) for t in op.inputs),
+            braces(braces([quoted(t.name), t.optional, t.mutable]) for t in op.inputs),
             braces(quoted(t.name) for t in op.outputs),
-            braces(map(attr_spec, op.attrs)),
+            braces(braces([quoted(a.name), a.required, *default_values(a)]) for a in op.attrs),
             f"infer_{op.name}",
             f"launch_{op.name}",
             f"tell_{op.name}",
@@ -160,14 +199,12 @@ def _table_row(op: Op) -> str:
 def _ops_source(kernels: list[str]) -> str:
     ops = sorted(OPS.values(), key=lambda op: op.name)
     family_of = {op.kernel: FAMILY_OF[op.name] for op in ops}
-    most_arguments = max(len(group) for op in ops for group in (op.inputs, op.outputs, op.attrs))
     return "\n".join(
         [
             f"{BANNER}#include <cmath>\n",
             *(f'#include "generated/{kernel}_args.h"' for kernel in kernels),
             *(f'#include "runtime/{header}.h"' for header in ("dispatch", "inference", "teller")),
             "\nnamespace lightop {\n",
-            f"static_assert({most_arguments} <= kMaxArguments);",
             *(f"LIGHTOP_KERNEL({family_of[kernel]}, {kernel}, {_struct_name(kernel)});" for kernel in kernels),
             "\nnamespace {\n",
             *(function for op in ops for function in _functions(op)),
@@ -182,6 +219,9 @@ def generate(folder: Path) -> None:
     kernels = sorted({op.kernel for op in OPS.values()})
     for kernel in kernels:
         write_if_changed(folder / f"{kernel}_args.h", _args_header(kernel))
+    for name, choices in _enums(list(OPS.values())).items():
+        write_if_changed(folder / name, _enum_header(choices))
+    write_if_changed(folder / "max_arguments.h", _header([], max_arguments()))
     write_if_changed(folder / "ops.cpp", _ops_source(kernels))
 
 

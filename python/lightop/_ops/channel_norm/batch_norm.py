@@ -12,7 +12,7 @@ from lightop._core.backend import Dtype, Tensor, backend_of
 from lightop._core.declaration import Attr, Backward, Check, Input, Op, Output
 from lightop._core.formula import Arguments, Extents, Formula, Maker
 from lightop._core.stock import Stock
-from lightop._ops.activation import ACT, ACT_CHECKS, ACT_PARAM, ACTIVATIONS, activation_arguments
+from lightop._ops.activation import ACT, ACT_CHECKS, ACT_PARAM, Act, activation_arguments
 from lightop._ops.common import EPS, OUT_DTYPE, scaled_and_shifted
 
 from .common import (
@@ -63,7 +63,7 @@ def _batch_norm(name: str, *, training: bool, act: str | None) -> Op:
         outputs=(replace(Y, dtype=(OUT_DTYPE, RESIDUAL, X)), BATCH_STATS),
         attrs=(*attrs, EPS, OUT_DTYPE, *((MOMENTUM, UNBIASED) if training else ())),
         checks=(*COMMON_CHECKS, *(() if act else ACT_CHECKS), *(TRAINING_CHECKS if training else ())),
-        switches={"across_batch": True, "frozen": not training} | ({"act": ACTIVATIONS.index(act)} if act else {}),
+        switches={"across_batch": True, "frozen": not training} | ({"act": Act[act]} if act else {}),
         backward=Backward(saves=(X, BATCH_STATS, WEIGHT, BIAS, RESIDUAL), attrs=attrs),
     )
 

@@ -9,7 +9,7 @@ from lightop._core.backend import Dtype, Tensor, backend_of
 from lightop._core.declaration import FOR_BACKWARD, Attr, Axes, Backward, Check, Op, Output
 from lightop._core.formula import Arguments, Extents, Formula, Maker
 from lightop._core.stock import Stock
-from lightop._ops.activation import ACTIVATIONS
+from lightop._ops.activation import Act
 from lightop._ops.common import EPS, OUT_DTYPE, scaled_and_shifted
 from lightop._ops.row_norm.layer_norm import layer_norm_formula
 
@@ -56,7 +56,7 @@ def _group_norm(name: str, *, act: str = "identity", celu: bool = False) -> Op:
         outputs=(Y, GROUP_STATS),
         attrs=(*attrs, EPS, OUT_DTYPE, FOR_BACKWARD),
         checks=(*COMMON_CHECKS, *GROUP_CHECKS, *((ALPHA_IS_USABLE,) if celu else ())),
-        switches={"act": ACTIVATIONS.index(act), "celu": celu},
+        switches={"act": Act[act], "celu": celu},
         shardable=(SAMPLES,),
         backward=Backward(saves=(X, GROUP_STATS, WEIGHT, BIAS), attrs=attrs),
     )

@@ -7,7 +7,7 @@ from typing import Any
 
 from lightop._core.arguments import type_error
 from lightop._core.backend import Tensor, backend_of
-from lightop._core.declaration import DTYPES, Attr, Axes, Backward, Input, Op, Output, Reordering
+from lightop._core.declaration import ANY_DTYPE, Attr, Axes, Backward, Input, Op, Output, Reordering
 from lightop._core.formula import Arguments, Example, Extents, Formula, Maker, moves
 from lightop._core.stock import Stock
 from lightop._ops.common import ALL
@@ -19,7 +19,7 @@ __all__ = ["permute"]
 
 PERMUTED = Axes("permuted", variadic=True)
 ORDER = Attr("order", "int")
-X = Input("x", (ALL,), DTYPES[1:-1], differentiable=True)
+X = Input("x", (ALL,), ANY_DTYPE, differentiable=True)
 Y = Output("y", (PERMUTED,), (X,), differentiable=True)
 
 OPS = (

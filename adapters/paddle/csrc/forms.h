@@ -1,0 +1,54 @@
+// How a declared op appears to Paddle.
+//
+// Paddle runs a saved op only if it has every operand and attribute that is registered under its name, and nothing can
+// amend it on loading. So each form of an op is a custom op of its own, and a call takes the earliest that can express
+// it.
+#pragma once
+
+#include "tensors.h"
+
+namespace lightop {
+
+inline std::string custom_op_name(const OpSpec& op, int form) {
+  return std::string("lightop_") + op.name + (form == 1 ? "" : "_v" + std::to_string(form));
+}
+
+// The attribute `input_dtypes`, which Python writes. It has each input's dtype, or zero for an absent one, which also
+// spares backward from keeping a tensor just for its dtype. Dygraph adds flags to those.
+//
+// Paddle would update a dense copy of a view, and then drop it. So dygraph passes only the first element of a view that
+// is updated in place. The view's rank, extents and strides follow the dtypes, each split between two entries.
+class InputNotes {
+ public:
+  InputNotes(const std::vector<int>& entries, size_t inputs) : entries_(entries), inputs_(inputs) {}
+
+  int32_t dtype(size_t input) const { return entry(input) % kNeedsNoGradient; }
+  bool needs_gradient(size_t input) const { return !(entry(input) & kNeedsNoGradient); }
+  bool is_view(size_t input) const { return entry(input) & kIsView; }
+
+  // Its extents, and then its strides.
+  std::vector<int64_t> view_layout(size_t input) const {
+    size_t next = inputs_;
+    auto read = [&] {
+      next += 2;
+      return entries_.at(next - 2) * (int64_t{1} << 31) + entries_.at(next - 1);
+    };
+    std::vector<int64_t> layout;
+    for (size_t i = 0; i <= input; ++i) {
+      if (!is_view(i)) continue;
+      layout.resize(2 * read());
+      std::generate(layout.begin(), layout.end(), read);
+    }
+    return layout;
+  }
+
+ private:
+  static constexpr int kNeedsNoGradient = 1 << 8, kIsView = 1 << 9;
+
+  int entry(size_t input) const { return input < inputs_ ? entries_.at(input) : 0; }
+
+  const std::vector<int>& entries_;
+  size_t inputs_;
+};
+
+}  // namespace lightop
