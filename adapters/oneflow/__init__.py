@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from lightop._core.backend import LOADED
 
-from . import _backend, functional, nn
+from . import _amp, _backend, functional, nn
 from ._fuse import optimize
 from ._transposes import cancel_transposes
 from .functional import *  # noqa: F403
@@ -13,3 +13,4 @@ if not TYPE_CHECKING:  # a checker would take a computed list for an empty one
     __all__ = [*functional.__all__, "cancel_transposes", "nn", "optimize"]
 
 LOADED.append(_backend)
+_amp.install()
