@@ -103,6 +103,12 @@ LIGHTOP_DEVICE void sync_at_barrier(int number, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
+// Counts towards such a barrier, without waiting at it.
+template <int kThreads>
+LIGHTOP_DEVICE void arrive_at_barrier(int number) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "n"(kThreads) : "memory");
+}
+
 #if LIGHTOP_HAS_CLUSTERS
 // A byte counter is an mbarrier. Its phase ends when it has been told how many bytes to expect, and they have come.
 LIGHTOP_DEVICE void init_byte_counter(uint32_t counter) {

@@ -26,7 +26,6 @@ bool fits_tensor_maps(const ConvShape& s) {
 
 TensorMaps::TensorMaps(const ImplicitGemm& p, TileShape tile) {
   static const auto encode_windows = driver_function<decltype(cuTensorMapEncodeIm2col)>("cuTensorMapEncodeIm2col");
-  make_context_current();
 
   using Extent = cuuint64_t;
   const Extent channels = p.in_channels, pixel_bytes = 2 * channels, line_bytes = pixel_bytes * p.width;

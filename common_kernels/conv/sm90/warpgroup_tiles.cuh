@@ -1,35 +1,32 @@
-// Dense convolution with wgmma and TMA, on CUTLASS's atoms and barriers. conv/sm80/implicit_gemm.h has the product.
+// Dense convolution with wgmma and TMA. conv/sm80/implicit_gemm.h has the product.
 //
-// The grid is persistent. One thread of a block has the copy engine gather each stage, and runs ahead into the next
-// tiles. A warpgroup multiplies for each 64 pixels. Each of its warps then finishes its own 16 pixels, a piece at a
-// time through shared memory, so that stores are whole cache lines and no warp waits for another.
+// The grid is persistent, on the pipeline of gpu/sm90/pipeline.cuh. The copy engine gathers each stage, and a consumer
+// warpgroup multiplies for each 64 pixels. Each of its warps then finishes its own 16 pixels, a piece at a time through
+// shared memory, so that stores are whole cache lines and no warp waits for another.
 #pragma once
-
-#include <cutlass/arch/barrier.h>
-
-#include <cute/tensor.hpp>
 
 #include "conv/sm90/tensor_maps.h"
 #include "gpu/launch.cuh"
 #include "gpu/shared_memory.cuh"
-#include "gpu/sm90/ring.cuh"
+#include "gpu/sm90/mainloop.cuh"
+#include "gpu/sm90/roles.cuh"
 
 namespace lightop::conv::gpu {
 
 template <Dtype kDtype, int kRows, int kColumns>
 struct WarpgroupTile {
-  static constexpr int kWarps = kRows / 16, kThreads = (kWarps + 1) * kWarpSize, kMostStages = 8;
-  static constexpr int kMostBlocks = warpgroup_blocks({kRows, kColumns, true});
-  static constexpr int kStageBytes = (kRows + kColumns) * kTileRowBytes;
+  using Mma = sm90::Wgmma<kDtype, kColumns>;
+  using Roles = sm90::Roles<kRows / Mma::kM, warpgroup_blocks({kRows, kColumns, true})>;
+  using Pipeline = sm90::Pipeline<8, Roles::kConsumerWarps>;
+  using Sums = float[Mma::kAccumulators];
+
+  // A stage has the pixels, and then the filters.
+  static constexpr int kPixels = 0, kFilters = kRows * kTileRowBytes, kStageBytes = kFilters + kColumns * kTileRowBytes;
   static constexpr int kPieceRows = 8, kPieceColumns = 64, kChunk = 8;
 
-  using Element = std::conditional_t<kDtype == LIGHTOP_FLOAT16, cute::half_t, cute::bfloat16_t>;
-  using Mma = decltype(cute::make_tiled_mma(
-      cute::GMMA::ss_op_selector<Element, Element, float,
-                                 cute::Shape<cute::_64, cute::Int<kColumns>, cute::Int<kTileDepth>>>(),
-      cute::Layout<cute::Shape<cute::Int<kRows / 64>, cute::_1, cute::_1>>{}));
-  using Sums = decltype(cute::partition_fragment_C(Mma{}, cute::Shape<cute::Int<kRows>, cute::Int<kColumns>>{}));
-  using Barrier = cutlass::arch::ClusterTransactionBarrier;
+  static_assert(kRows % Mma::kM == 0 && kColumns % kPieceColumns == 0);
+  static_assert(kStageBytes % kSwizzleBytes == 0, "each stage begins where the swizzle's pattern does");
+  static_assert(Mma::kAccumulators < Roles::kConsumerRegisters, "the sums must stay in registers");
 
   struct alignas(16) WarpMemory {
     uint32_t piece[kPieceRows][kPieceColumns / 2 + 4];  // the padding puts its rows in different banks
@@ -37,62 +34,29 @@ struct WarpgroupTile {
     int first_filter;  // of those
   };
   struct Shared {
-    WarpMemory warps[kWarps];
-    Barrier filled[kMostStages], emptied[kMostStages];
+    WarpMemory warps[Roles::kConsumerWarps];
+    typename Pipeline::Barriers ring;
   };
 
-  LIGHTOP_DEVICE static void gather(const ImplicitGemm& p, const TensorMaps& maps, ImplicitGemm::Corner corner,
-                                    Shared& shared, StageRing& ring) {
+  // A step is kTileDepth channels of one tap.
+  LIGHTOP_DEVICE static int steps(const ImplicitGemm& p) {
+    return p.kernel_h * p.kernel_w * ceil_div(p.in_channels, kTileDepth);
+  }
+
+  LIGHTOP_DEVICE static void load_steps(const ImplicitGemm& p, const TensorMaps& maps, ImplicitGemm::Corner corner,
+                                        Pipeline& pipeline) {
     const auto [sample, top, left] = p.window_of(corner.pixel);
 #pragma unroll 1
-    for (int ky = 0, kx = 0, channel = 0; ky < p.kernel_h; ring.advance()) {
-      shared.emptied[ring.stage].wait(ring.phase ^ 1);
-      shared.filled[ring.stage].arrive_and_expect_tx(kStageBytes);
-      auto* filled = reinterpret_cast<uint64_t*>(&shared.filled[ring.stage]);
-      cute::SM90_TMA_LOAD_IM2COL_4D::copy(&maps.image, filled, ring.current(), channel, left, top, sample,
-                                          kx * p.dilation_w, ky * p.dilation_h);
-      cute::SM90_TMA_LOAD_3D::copy(&maps.filter, filled, static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-                                   ring.current() + kRows * kTileRowBytes, channel, ky * p.kernel_w + kx,
-                                   corner.filter);
+    for (int ky = 0, kx = 0, channel = 0; ky < p.kernel_h;) {
+      const auto stage = pipeline.acquire(kStageBytes);
+      stage.load_im2col(kPixels, maps.image, channel, left, top, sample, kx * p.dilation_w, ky * p.dilation_h);
+      stage.load(kFilters, maps.filter, channel, ky * p.kernel_w + kx, corner.filter);
       if ((channel += kTileDepth) < p.in_channels) continue;
       channel = 0;
       if (++kx == p.kernel_w) kx = 0, ++ky;
     }
   }
 
-  template <int kCount>
-  LIGHTOP_DEVICE static auto swizzled(const char* first) {
-    using namespace cute;
-    const auto layout = tile_to_shape(GMMA::Layout_K_SW128_Atom<Element>{}, Shape<Int<kCount>, Int<kTileDepth>>{});
-    return make_tensor(make_smem_ptr(reinterpret_cast<const Element*>(first)), layout);
-  }
-
-  // One step is in flight while the next is issued.
-  LIGHTOP_DEVICE static void multiply(const ImplicitGemm& p, int warp, Shared& shared, StageRing& ring, Sums& sums) {
-    using namespace cute;
-    Mma mma;
-    const auto own = mma.get_slice(warp / 4 * 4 * kWarpSize);
-    const int steps = p.kernel_h * p.kernel_w * ::lightop::ceil_div(p.in_channels, kTileDepth);
-    int spent = 0;
-    warpgroup_fence_operand(sums);
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step, spent = ring.stage, ring.advance()) {
-      const auto a = own.make_fragment_A(own.partition_A(swizzled<kRows>(ring.current())));
-      const auto b = own.make_fragment_B(own.partition_B(swizzled<kColumns>(ring.current() + kRows * kTileRowBytes)));
-      shared.filled[ring.stage].wait(ring.phase);
-      warpgroup_arrive();
-      gemm(mma, a, b, sums);
-      warpgroup_commit_batch();
-      warpgroup_wait<1>();
-      if (step > 0 && lane_id() == 0) shared.emptied[spent].arrive();
-    }
-    warpgroup_wait<0>();
-    warpgroup_fence_operand(sums);
-    if (lane_id() == 0) shared.emptied[spent].arrive();
-  }
-
-  // For each 8 filters, a lane of wgmma has two sums of an upper row and then two of
-  // a lower.
   LIGHTOP_DEVICE static void begin_with_biases(const ImplicitGemm& p, int first_filter, WarpMemory& memory,
                                                Sums& sums) {
     if (p.bias && memory.first_filter != first_filter) {
@@ -106,17 +70,16 @@ struct WarpgroupTile {
     }
     unrolled<kColumns / 8>([&](int i) {
       const Chunk<2> pair = p.bias ? load_floats<2>(memory.biases + 8 * i + lane_id() % 4 * 2) : Chunk<2>{};
-      unrolled<4>([&](int j) { sums(4 * i + j) = pair[j % 2]; });
+      unrolled<4>([&](int j) { sums[4 * i + j] = pair[j % 2]; });
     });
   }
 
-  // Piece i is the upper or lower 8 of the warp's pixels, and the (i / 2)th 64
-  // filters. A lane has pairs of one of its rows for the arithmetic, and chunks of
-  // two for memory. Shared memory is the bottleneck, so pieces change from one form
-  // to the other in 16 bits. Residuals are loaded a piece ahead.
-  class Finisher {
+  // Piece i is the upper or lower 8 of the warp's pixels, and the (i / 2)th 64 filters. A lane has pairs of one of its
+  // rows for the arithmetic, and chunks of two for memory. Shared memory is the bottleneck, so pieces change from one
+  // form to the other in 16 bits. Residuals are loaded a piece ahead.
+  class Epilogue {
    public:
-    LIGHTOP_DEVICE Finisher(const ImplicitGemm& p, ImplicitGemm::Corner corner, int warp, WarpMemory& memory)
+    LIGHTOP_DEVICE Epilogue(const ImplicitGemm& p, ImplicitGemm::Corner corner, int warp, WarpMemory& memory)
         : p_(p),
           memory_(memory),
           pixel_(corner.pixel + 16 * warp + lane_id() / 8),
@@ -131,7 +94,7 @@ struct WarpgroupTile {
         Chunk<2 * kPairs> z{};
         unrolled<2 * kColumns / kPieceColumns>([&](int each) {
           if (piece != each) return;
-          unrolled<2 * kPairs>([&](int i) { z[i] = sums(4 * (each / 2 * kPairs + i / 2) + each % 2 * 2 + i % 2); });
+          unrolled<2 * kPairs>([&](int i) { z[i] = sums[4 * (each / 2 * kPairs + i / 2) + each % 2 * 2 + i % 2]; });
         });
         if (p_.residual) {
           unrolled<2>([&](int half) { store_whole(chunk(half), kDtype, residuals_[half]); });
@@ -183,39 +146,37 @@ struct WarpgroupTile {
 };
 
 template <Dtype kDtype, int kRows, int kColumns>
-__global__ void __launch_bounds__((WarpgroupTile<kDtype, kRows, kColumns>::kThreads),
-                                  (WarpgroupTile<kDtype, kRows, kColumns>::kMostBlocks))
+__global__ void __launch_bounds__((WarpgroupTile<kDtype, kRows, kColumns>::Roles::kThreads),
+                                  (WarpgroupTile<kDtype, kRows, kColumns>::Roles::kBlocks))
     convolve_by_warpgroups(const __grid_constant__ ImplicitGemm p, const __grid_constant__ TensorMaps maps,
                            int stages) {
 #if LIGHTOP_HAS_WARPGROUPS
   using T = WarpgroupTile<kDtype, kRows, kColumns>;
-  StageRing ring(stages, T::kStageBytes);
-  auto& shared = *reinterpret_cast<typename T::Shared*>(ring.end());
-  // The shuffle tells the compiler that it is uniform.
-  const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
-  if (threadIdx.x < T::kMostStages) shared.filled[threadIdx.x].init(1), shared.emptied[threadIdx.x].init(T::kWarps);
-  if (threadIdx.x < T::kWarps) shared.warps[threadIdx.x].first_filter = -1;
-  if (threadIdx.x == T::kWarps * kWarpSize)
-    cute::prefetch_tma_descriptor(&maps.image), cute::prefetch_tma_descriptor(&maps.filter);
-  cutlass::arch::fence_view_async_shared();
-  __syncthreads();
+  char* const ring = sm90::aligned_shared_memory();
+  auto& shared = *reinterpret_cast<typename T::Shared*>(ring + stages * T::kStageBytes);
+  shared.ring.init();
+  if (threadIdx.x < T::Roles::kConsumerWarps) shared.warps[threadIdx.x].first_filter = -1;
+  if (T::Roles::is_first_producer_thread()) sm90::prefetch_maps(maps.image, maps.filter);
+  sm90::publish_barriers();
 
-  if (warp == T::kWarps) {
-    if (!cute::elect_one_sync()) return;
+  typename T::Pipeline pipeline(ring, stages, T::kStageBytes, shared.ring);
+  auto produce = [&] {
 #pragma unroll 1
     for (int tile = blockIdx.x; tile < p.tiles; tile += gridDim.x)
-      T::gather(p, maps, p.corner_of<kRows, kColumns>(tile), shared, ring);
-    return;
-  }
+      T::load_steps(p, maps, p.corner_of<kRows, kColumns>(tile), pipeline);
+  };
+  auto consume = [&](int warp) {
 #pragma unroll 1
-  for (int tile = blockIdx.x; tile < p.tiles; tile += gridDim.x) {
-    const auto corner = p.corner_of<kRows, kColumns>(tile);
-    typename T::Finisher finisher(p, corner, warp, shared.warps[warp]);
-    typename T::Sums sums;
-    T::begin_with_biases(p, corner.filter, shared.warps[warp], sums);
-    T::multiply(p, warp, shared, ring, sums);
-    finisher.finish(sums);
-  }
+    for (int tile = blockIdx.x; tile < p.tiles; tile += gridDim.x) {
+      const auto corner = p.corner_of<kRows, kColumns>(tile);
+      typename T::Epilogue epilogue(p, corner, warp, shared.warps[warp]);
+      typename T::Sums sums;
+      T::begin_with_biases(p, corner.filter, shared.warps[warp], sums);
+      sm90::multiply_stages<typename T::Mma, T::kPixels, T::kFilters>(pipeline, T::steps(p), warp, sums);
+      epilogue.finish(sums);
+    }
+  };
+  T::Roles::run(produce, consume);
 #endif
 }
 
@@ -228,11 +189,10 @@ void enqueue_warpgroup_tiles(const ImplicitGemm& p, TileShape tile, const Launch
       constexpr int kRows = decltype(rows)::value, kColumns = decltype(columns)::value;
       using T = WarpgroupTile<kDtype, kRows, kColumns>;
       // Blocks that share a multiprocessor finish while others multiply. One on its own gets a deeper ring.
-      const int sharing = std::min<int>(ceil_div(p.tiles, device.multiprocessors), T::kMostBlocks);
-      const int fixed_bytes = sizeof(typename T::Shared) + kSwizzleBytes;
-      const int stages =
-          std::min((device.shared_bytes_for(sharing) - fixed_bytes) / T::kStageBytes, int{T::kMostStages});
-      const Grid grid{dim3(std::min(p.tiles, sharing * device.multiprocessors)), dim3(T::kThreads),
+      const int sharing = std::min<int>(ceil_div(p.tiles, device.multiprocessors), +T::Roles::kBlocks);
+      const int fixed_bytes = sizeof(typename T::Shared);
+      const int stages = T::Pipeline::stages_in(device.shared_bytes_for(sharing) - fixed_bytes, T::kStageBytes);
+      const Grid grid{dim3(std::min(p.tiles, sharing * device.multiprocessors)), dim3(T::Roles::kThreads),
                       fixed_bytes + stages * T::kStageBytes};
       enqueue<convolve_by_warpgroups<kDtype, kRows, kColumns>>(grid, launch, p, maps, stages);
     });

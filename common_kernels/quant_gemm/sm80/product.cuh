@@ -17,10 +17,8 @@ using namespace lightop::gpu;
 
 constexpr int kTileSlabs = 8, kTileChannels = kTileSlabs * kSlabChannels;
 constexpr int kMultiplyingThreads = kTileSlabs * kWarpSize;
-constexpr int kGroupWarps = 4, kGroupThreads = kGroupWarps * kWarpSize;
-// The first of two numbered barriers, one for each group of warps.
-constexpr int kFinishingBarriers = 1, kTurnBarriers = 3;
-constexpr int kSliceBytes = 32;  // of each row, for one tensor core instruction
+// The first of two named barriers, one for each warpgroup.
+constexpr int kEpilogueBarriers = 1, kTurnBarriers = 3;
 
 // The first two sum their whole depth in integers. The others scale each group's sums, or each step's, into floats.
 enum class Form { kW8A8, kW4A8, kW4A8Grouped, kW4Float16, kW4Bfloat16 };

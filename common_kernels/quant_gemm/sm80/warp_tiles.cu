@@ -4,7 +4,7 @@
 // multiplications, so that decoding keeps enough weights in flight.
 #include "gpu/shared_memory.cuh"
 #include "quant_gemm/gpu/runs.cuh"
-#include "quant_gemm/sm80/finisher.cuh"
+#include "quant_gemm/sm80/epilogue.cuh"
 #include "quant_gemm/sm80/nibbles.cuh"
 #include "quant_gemm/sm80/tactics.h"
 
@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(kMultiplyingThreads, 2) multiply_by_warps(cons
   };
 #pragma unroll 1
   for (int step = 0; step < T::kStages - 1; ++step) request(step, step);
-  const Finisher<kRows> finisher(p, tile, warp);
+  const Epilogue<kRows> epilogue(p, tile, warp);
   const Nibbles<kForm, kRows> nibbles(p, warp);
 
   // While one stage is multiplied, the one before it is filled again.
@@ -140,7 +140,7 @@ __global__ void __launch_bounds__(kMultiplyingThreads, 2) multiply_by_warps(cons
   if (!scales_groups(kForm)) unrolled<T::kSums>([&](int i) { totals[i] += as_float(sums[i]); });
 
   __syncthreads();
-  finisher.finish(totals, shared_at<typename Finisher<kRows>::Memory>(stages));
+  epilogue.finish(totals, shared_at<typename Epilogue<kRows>::Memory>(stages));
 }
 
 template <Form kForm, int kRows>

@@ -5,23 +5,17 @@
 // registers of weights that are still in flight, or serialises the instructions.
 #pragma once
 
+#include "gpu/sm90/mainloop.cuh"
+#include "gpu/sm90/roles.cuh"
 #include "quant_gemm/sm80/nibbles.cuh"
-#include "quant_gemm/sm90/pipeline.cuh"
-#include "quant_gemm/sm90/wgmma.cuh"
 
 namespace lightop::quant_gemm::gpu {
 
-// Two warpgroups with a multiprocessor to themselves fall into step, and would both wait for their sums at once. So
-// they hand a turn back and forth, from the kernel's beginning to its end.
+using Pipeline = sm90::Pipeline<12, kTileSlabs>;
+using PingPong = sm90::PingPong<kTurnBarriers>;
+
+// Where two warpgroups have a multiprocessor to themselves, and would both wait for their sums at once.
 LIGHTOP_HOST_DEVICE constexpr bool takes_turns(Form form, int rows) { return row_planes(form) == 2 && rows >= 64; }
-
-LIGHTOP_DEVICE void await_turn(int warp) {
-  ptx::sync_at_barrier(kTurnBarriers + warp / kGroupWarps, kMultiplyingThreads);
-}
-
-LIGHTOP_DEVICE void pass_turn(int warp) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(kTurnBarriers + 1 - warp / kGroupWarps), "n"(kMultiplyingThreads) : "memory");
-}
 
 // Groups shorter than a step have a kernel of their own where they overlap, for that loop leaves no registers over.
 LIGHTOP_HOST_DEVICE constexpr bool overlaps_groups(Form form, int rows) {
@@ -29,22 +23,24 @@ LIGHTOP_HOST_DEVICE constexpr bool overlaps_groups(Form form, int rows) {
 }
 
 template <Form kForm, int kRows, int kWidth, bool kOverlaps>
-class Multiplier {
+class Mainloop {
   using S = Stage<kForm, kRows>;
   // Sums that are scaled group by group need registers beside the totals, so the widest tile takes two passes.
   static constexpr int kPassRows = scales_groups(kForm) ? std::min(kWidth, 128) : kWidth;
-  using Mma = Wgmma<kForm, kPassRows>;
+  using Mma = sm90::Wgmma<row_dtype(kForm), kPassRows>;
   using Weights = Nibbles<kForm, kRows>;
-  using Filled = typename Pipeline<kForm, kRows>::Filled;
+  static_assert(kWidth <= kRows && kWidth % kPassRows == 0);
+  static_assert(std::is_same_v<Sum<kForm>, typename Mma::Accumulator>);
+  static_assert(kWarpgroupWarps * kSlabChannels == Mma::kM, "a warp multiplies one slab");
 
  public:
-  LIGHTOP_DEVICE Multiplier(const Product& p, Pipeline<kForm, kRows>& pipeline, int warp, int steps)
+  LIGHTOP_DEVICE Mainloop(const Product& p, Pipeline& pipeline, int warp, int steps)
       : p_(p), pipeline_(pipeline), warp_(warp), steps_(steps) {}
 
   // The totals begin as zeros.
   LIGHTOP_DEVICE void multiply(Total<kForm>* totals) {
     if constexpr (kForm == Form::kW8A8) {
-      multiply_bytes(totals);
+      sm90::multiply_stages<Mma, S::kWeights, 0>(pipeline_, steps_, warp_, totals);
     } else if constexpr (kForm == Form::kW4A8) {
       multiply_nibbles(totals);
     } else if constexpr (kOverlaps) {
@@ -59,40 +55,16 @@ class Multiplier {
   }
 
  private:
-  // One step is in flight while the next is issued.
-  LIGHTOP_DEVICE void multiply_bytes(uint32_t* sums) {
-    Filled spent{};
-    Mma::fence(sums);
-#pragma unroll 1
-    for (int step = 0; step < steps_; ++step) {
-      const Filled stage = pipeline_.take();
-      const uint64_t rows = describe_rows(stage.memory);
-      const uint64_t weights = rows + (S::kWeights + warp_ / kGroupWarps * kGroupWarps * S::kSlabBytes) / 16;
-      cute::warpgroup_arrive();
-      unrolled<S::kSlices>([&](int slice) {
-        const int offset = S::slice_offset(slice) / 16;
-        Mma::issue(weights + offset, rows + offset, sums, true);
-      });
-      cute::warpgroup_commit_batch();
-      cute::warpgroup_wait<1>();
-      if (step > 0) pipeline_.release(spent);
-      spent = stage;
-    }
-    cute::warpgroup_wait<0>();
-    Mma::fence(sums);
-    pipeline_.release(spent);
-  }
-
   LIGHTOP_DEVICE void multiply_nibbles(uint32_t* sums) {
     const Weights nibbles(p_, warp_);
 #pragma unroll 1
     for (int step = 0; step < steps_; ++step) {
-      const Filled stage = pipeline_.take();
+      const sm90::FullStage stage = pipeline_.wait();
       const auto words = nibbles.load_step(stage.memory);
       const auto group = nibbles.load_group(stage.memory, 0);
       uint4 weights[S::kSlices];
       auto expand = [&](int i) { weights[i] = nibbles.operand(words, group, i); };
-      add_slices(describe_rows(stage.memory), 0, weights, expand, true, sums);
+      add_slices(sm90::Descriptor(stage.memory), 0, weights, expand, true, sums);
       pipeline_.release(stage);
     }
   }
@@ -104,14 +76,14 @@ class Multiplier {
     Sum<kForm> sums[kPassRows / 2];
 #pragma unroll 1
     for (int step = 0; step < steps_; ++step) {
-      const Filled stage = pipeline_.take();
+      const sm90::FullStage stage = pipeline_.wait();
       const auto words = nibbles.load_step(stage.memory);
       unrolled<kGroups>([&](int index) {
         const auto group = nibbles.load_group(stage.memory, index);
         uint4 weights[kSlices];
         auto expand = [&](int i) { weights[i] = nibbles.operand(words, group, index * kSlices + i); };
         unrolled<kPasses>([&](int pass) {
-          const uint64_t rows = describe_rows(stage.memory) + pass * kPassRows * kTileRowBytes / 16;
+          const auto rows = sm90::Descriptor(stage.memory) + pass * kPassRows * kTileRowBytes;
           add_slices(rows, index * kSlices, weights, [&](int i) { pass == 0 ? expand(i) : void(); }, false, sums);
           if (index + 1 == kGroups && pass + 1 == kPasses) pipeline_.release(stage);
           nibbles.add_scaled(group, sums, totals + pass * kPassRows / 2);
@@ -146,31 +118,31 @@ class Multiplier {
     Sum<kForm> sums[2][kWidth / 2];
 #pragma unroll 1
     for (int step = 0; step < steps_; ++step) {
-      const Filled stage = pipeline_.take();
+      const sm90::FullStage stage = pipeline_.wait();
       const auto words = nibbles.load_step(stage.memory);
-      const uint64_t rows = describe_rows(stage.memory);
+      const sm90::Descriptor rows(stage.memory);
       typename Weights::Group groups[kGroups];
       uint4 weights[kGroups][kSlices];
       unrolled<kGroups>([&](int index) { groups[index] = nibbles.load_group(records, stage.memory, index); });
       auto scale = [&](int index) {
-        Mma::fence(sums[index % 2]);
-        unrolled<kSlices>([&](int i) { Mma::fence(weights[index][i]); });
+        Mma::pin(sums[index % 2]);
+        unrolled<kSlices>([&](int i) { Mma::pin(weights[index][i]); });
         nibbles.add_scaled(groups[index], sums[index % 2], totals);
       };
       unrolled<kGroups>([&](int index) {
         unrolled<kSlices>([&](int i) {
           weights[index][i] = nibbles.operand(words, groups[index], index * kSlices + i);
-          Mma::fence(weights[index][i]);
+          Mma::pin(weights[index][i]);
         });
-        Mma::fence(sums[index % 2]);
-        cute::warpgroup_arrive();
+        Mma::pin(sums[index % 2]);
+        sm90::begin_batch();
         unrolled<kSlices>([&](int i) {
-          Mma::issue(weights[index][i], rows + S::slice_offset(index * kSlices + i) / 16, sums[index % 2], i > 0);
+          Mma::issue(weights[index][i], rows + S::slice_offset(index * kSlices + i), sums[index % 2], i > 0);
         });
-        cute::warpgroup_commit_batch();
-        if (index > 0) cute::warpgroup_wait<1>(), scale(index - 1);
+        sm90::commit_batch();
+        if (index > 0) sm90::await_batches<1>(), scale(index - 1);
       });
-      cute::warpgroup_wait<0>();
+      sm90::await_batches<0>();
       pipeline_.release(stage);
       scale(kGroups - 1);
     }
@@ -179,25 +151,25 @@ class Multiplier {
   // Multiplies some slices from `first` on, and waits for them. Each is issued as soon as `expand` has made its
   // weights, but a turn is taken only when all are ready.
   template <int kCount, class Expand>
-  LIGHTOP_DEVICE void add_slices(uint64_t rows, int first, uint4 (&weights)[kCount], Expand expand, bool adds,
+  LIGHTOP_DEVICE void add_slices(sm90::Descriptor rows, int first, uint4 (&weights)[kCount], Expand expand, bool adds,
                                  Sum<kForm>* sums) const {
     constexpr bool kTakesTurns = takes_turns(kForm, kWidth);
-    auto prepare = [&](int i) { expand(i), Mma::fence(weights[i]); };
-    if (kTakesTurns) unrolled<kCount>(prepare), await_turn(warp_);
-    Mma::fence(sums);
+    auto prepare = [&](int i) { expand(i), Mma::pin(weights[i]); };
+    if (kTakesTurns) unrolled<kCount>(prepare), PingPong(warp_).await_turn();
+    Mma::pin(sums);
     unrolled<kCount>([&](int i) {
       if (!kTakesTurns) prepare(i);
-      if (!kTakesTurns || i == 0) cute::warpgroup_arrive();
-      Mma::issue(weights[i], rows + S::slice_offset(first + i) / 16, sums, adds || i > 0);
+      if (!kTakesTurns || i == 0) sm90::begin_batch();
+      Mma::issue(weights[i], rows + S::slice_offset(first + i), sums, adds || i > 0);
     });
-    cute::warpgroup_commit_batch();
-    if (kTakesTurns) pass_turn(warp_);
-    cute::warpgroup_wait<0>();
-    Mma::fence(sums);
+    sm90::commit_batch();
+    if (kTakesTurns) PingPong(warp_).pass_turn();
+    sm90::await_batches<0>();
+    Mma::pin(sums);
   }
 
   const Product& p_;
-  Pipeline<kForm, kRows>& pipeline_;
+  Pipeline& pipeline_;
   int warp_, steps_;
 };
 

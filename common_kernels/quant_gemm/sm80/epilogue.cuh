@@ -11,11 +11,11 @@
 namespace lightop::quant_gemm::gpu {
 
 template <int kRows>
-class Finisher {
-  static constexpr int kResultChunk = 8, kLines = 16, kLineChunks = kGroupWarps * kSlabChannels / kResultChunk;
+class Epilogue {
+  static constexpr int kResultChunk = 8, kLines = 16, kLineChunks = kWarpgroupWarps * kSlabChannels / kResultChunk;
   // A line has the first half of every chunk, and then the second. These distances avoid bank conflicts.
   static constexpr int kSecondHalves = 36, kLineWords = 72;
-  static constexpr int kOwnRows = ceil_div(kRows, kGroupThreads);
+  static constexpr int kOwnRows = ceil_div(kRows, kWarpgroupThreads);
 
  public:
   // For each four warps.
@@ -25,7 +25,7 @@ class Finisher {
     float row_scales[kRows];
   };
 
-  LIGHTOP_DEVICE Finisher(const Product& p, const Tile& tile, int warp)
+  LIGHTOP_DEVICE Epilogue(const Product& p, const Tile& tile, int warp)
       : p_(p), rows_(tile.rows), first_channel_(tile.first_channel), warp_(warp) {
     unrolled<2>([&](int half) {
       const int channel = min(first_channel_ + warp * kSlabChannels + lane_id() / 4 + 8 * half, p.channels - 1);
@@ -35,7 +35,7 @@ class Finisher {
       biases_[half] = p.bias.load_one(channel);
     });
     unrolled<kOwnRows>([&](int i) {
-      const int row = tile.first_row + min(i * kGroupThreads + own_thread(), rows_ - 1);
+      const int row = tile.first_row + min(i * kWarpgroupThreads + own_thread(), rows_ - 1);
       row_scales_[i] = p.row_scales.load_one(row);
       destinations_[i] = p.destinations ? p.destinations[row] : row;
     });
@@ -44,10 +44,10 @@ class Finisher {
   // All the tile's warps call it. Bit i of `slabs` says that warp i's totals are complete, and are to be stored.
   template <class Total>
   LIGHTOP_DEVICE void finish(const Total* totals, Memory* memories, uint32_t slabs = ~0u) const {
-    Memory& memory = memories[warp_ / kGroupWarps];
+    Memory& memory = memories[warp_ / kWarpgroupWarps];
     sync_group();  // for the readers of the tile before
     unrolled<kOwnRows>([&](int i) {
-      const int row = i * kGroupThreads + own_thread();
+      const int row = i * kWarpgroupThreads + own_thread();
       if (row >= kRows) return;
       memory.row_scales[row] = p_.row_scales.value(row_scales_[i]);
       memory.row_offsets[row] = destinations_[i] * p_.y.row_bytes;
@@ -58,9 +58,9 @@ class Finisher {
   }
 
  private:
-  LIGHTOP_DEVICE static int own_thread() { return threadIdx.x % kGroupThreads; }
+  LIGHTOP_DEVICE static int own_thread() { return threadIdx.x % kWarpgroupThreads; }
   LIGHTOP_DEVICE void sync_group() const {
-    ptx::sync_at_barrier(kFinishingBarriers + warp_ / kGroupWarps, kGroupThreads);
+    ptx::sync_at_barrier(kEpilogueBarriers + warp_ / kWarpgroupWarps, kWarpgroupThreads);
   }
 
   // For rows at any alignment. Neighbouring threads take neighbouring channels.
@@ -69,12 +69,12 @@ class Finisher {
                                                    int first_channel, uint32_t slabs) {
     constexpr int kChannels = kLineChunks * kResultChunk;
     using Bits = std::conditional_t<kLineRows == 1, uint32_t, uint16_t>;
-    const int own = threadIdx.x % kChannels, within = threadIdx.x / kGroupThreads * kChannels + own;
+    const int own = threadIdx.x % kChannels, within = threadIdx.x / kWarpgroupThreads * kChannels + own;
     if (!(slabs >> within / kSlabChannels & 1) || first_channel + within >= p.channels) return;
     char* const column = p.y.data + (first_channel + within) * sizeof(Bits);
     const int place = own / kResultChunk * 4 + own % kResultChunk / 4 * kSecondHalves + own % 4;
-    unrolled<kLines * kChannels / kGroupThreads>([&](int i) {
-      const int line = own_thread() / kChannels + i * kGroupThreads / kChannels;
+    unrolled<kLines * kChannels / kWarpgroupThreads>([&](int i) {
+      const int line = own_thread() / kChannels + i * kWarpgroupThreads / kChannels;
       unrolled<kLineRows>([&](int which) {
         const int row = first_row + line * kLineRows + which;
         if (row < rows)
@@ -92,10 +92,10 @@ class Finisher {
     });
     const int pair = lane_id() % 4, channel = lane_id() / 4;
     uint32_t* const written =
-        &memory.piece[pair * 2 / kLineRows][warp_ % kGroupWarps * 8 + channel / 4 * kSecondHalves + channel % 4];
+        &memory.piece[pair * 2 / kLineRows][warp_ % kWarpgroupWarps * 8 + channel / 4 * kSecondHalves + channel % 4];
 
     const int line = own_thread() / kLineChunks, chunk = own_thread() % kLineChunks;
-    const int within = (warp_ / kGroupWarps * kLineChunks + chunk) * kResultChunk;
+    const int within = (warp_ / kWarpgroupWarps * kLineChunks + chunk) * kResultChunk;
     const bool has_chunk = slabs >> within / kSlabChannels & 1 && first_channel_ + within < p_.channels;
     char* const column = p_.y.data + int64_t{first_channel_ + within} * float_bytes(kDtype);
     const bool has_whole_chunks =

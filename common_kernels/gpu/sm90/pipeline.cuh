@@ -1,0 +1,140 @@
+// Hopper's pipeline: a ring of stages in shared memory, which one producer thread has the copy engine (TMA) fill and
+// consumer warps empty. gpu/sm90/roles.cuh gives the threads their roles.
+//
+//   producer   acquire: waits until the stage is empty, and tells its full barrier how many bytes to expect
+//              load:    starts a copy, whose bytes count towards that barrier as they land
+//   consumer   wait:    until all have landed
+//              release: once the warp, and its wgmma, have read the stage. It is empty when every warp has.
+//
+// Each thread has a Pipeline of its own, and all go through the stages in the same order, across a persistent kernel's
+// tiles too. So the producer runs ahead into the next tile during an epilogue. A kernel may have several rings.
+#pragma once
+
+#include <cuda.h>
+#include <cutlass/arch/barrier.h>
+
+#include <algorithm>
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "gpu/sm90/support.h"
+#include "gpu/warp.cuh"
+#include "runtime/error.h"
+
+namespace lightop::gpu::sm90 {
+
+// An mbarrier. Its phase flips when its arrivals, and any bytes that they announced, have all come.
+using Barrier = cutlass::arch::ClusterTransactionBarrier;
+static_assert(sizeof(Barrier) == sizeof(uint64_t), "TMA takes a barrier as a plain word");
+
+// The block's dynamic shared memory, aligned for swizzled tiles. The kernel must have no static shared memory.
+LIGHTOP_DEVICE char* aligned_shared_memory() {
+  extern __shared__ __align__(kSwizzleBytes) char aligned_memory[];
+  return aligned_memory;
+}
+
+// The whole block calls it, once its barriers are initialised. TMA and the rest of the cluster may then use them.
+LIGHTOP_DEVICE void publish_barriers() {
+  cutlass::arch::fence_view_async_shared();
+  cutlass::arch::fence_barrier_init();
+  __syncthreads();
+}
+
+// Spares each map's first load a miss. A map must be a __grid_constant__ parameter.
+template <class... Maps>
+LIGHTOP_DEVICE void prefetch_maps(const Maps&... maps) {
+  (cute::prefetch_tma_descriptor(&maps), ...);
+}
+
+// A stage that the producer has acquired. Its loads must add up to the bytes that it announced.
+class EmptyStage {
+ public:
+  LIGHTOP_DEVICE EmptyStage(char* memory, Barrier& full) : memory_(memory), full_(reinterpret_cast<uint64_t*>(&full)) {}
+
+  // The box of a tiled map that begins at these coordinates, innermost first.
+  template <class... Ints>
+  LIGHTOP_DEVICE void load(int offset, const CUtensorMap& map, Ints... coordinates) const {
+    static_assert(sizeof...(Ints) >= 1 && sizeof...(Ints) <= 5, "a tensor map has 1 to 5 axes");
+    static_assert((std::is_same_v<Ints, int32_t> && ...), "TMA's coordinates have 32 bits");
+    constexpr auto kCachePolicy = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+    cute::SM90_TMA_LOAD::copy(&map, full_, kCachePolicy, memory_ + offset, coordinates...);
+  }
+
+  // From an im2col map of NHWC images: one tap of consecutive windows, of which the first has this corner.
+  LIGHTOP_DEVICE void load_im2col(int offset, const CUtensorMap& map, int channel, int left, int top, int sample,
+                                  uint16_t tap_across, uint16_t tap_down) const {
+    cute::SM90_TMA_LOAD_IM2COL_4D::copy(&map, full_, memory_ + offset, channel, left, top, sample, tap_across,
+                                        tap_down);
+  }
+
+ private:
+  char* memory_;
+  uint64_t* full_;
+};
+
+// A stage that a consumer has waited for, and has yet to release.
+struct FullStage {
+  const char* memory;
+  int index;
+};
+
+// The ring's depth is chosen at launch, by how many blocks share a multiprocessor.
+template <int kMostStages, int kConsumerWarps>
+class Pipeline {
+  static constexpr int kFewestStages = 2;  // a consumer may wait for one while it still holds another
+  static_assert(kMostStages >= kFewestStages);
+  static_assert(kMostStages <= kWarpSize, "the first warp initialises the barriers, a stage to a lane");
+  static_assert(kConsumerWarps > 0 && kConsumerWarps % kWarpgroupWarps == 0, "wgmma takes whole warpgroups");
+
+ public:
+  // In shared memory.
+  struct Barriers {
+    // The whole block calls it, and then publish_barriers.
+    LIGHTOP_DEVICE void init() {
+      if (threadIdx.x < kMostStages) full[threadIdx.x].init(1), empty[threadIdx.x].init(kConsumerWarps);
+    }
+
+    Barrier full[kMostStages], empty[kMostStages];
+  };
+
+  static int stages_in(int shared_bytes, int stage_bytes) {
+    const int stages = std::min(shared_bytes / stage_bytes, kMostStages);
+    if (stages < kFewestStages) fail(LIGHTOP_UNSUPPORTED, "this device has too little shared memory for a pipeline");
+    return stages;
+  }
+
+  // `memory` and `stage_bytes` are multiples of kSwizzleBytes.
+  LIGHTOP_DEVICE Pipeline(char* memory, int stages, int stage_bytes, Barriers& barriers)
+      : memory_(memory), stages_(stages), stage_bytes_(stage_bytes), barriers_(barriers) {}
+
+  // A new barrier counts as having finished the phase before its first, so the first lap does not wait.
+  LIGHTOP_DEVICE EmptyStage acquire(int bytes) {
+    barriers_.empty[index_].wait(phase_ ^ 1);
+    barriers_.full[index_].arrive_and_expect_tx(bytes);
+    const EmptyStage stage(memory_ + index_ * stage_bytes_, barriers_.full[index_]);
+    advance();
+    return stage;
+  }
+
+  LIGHTOP_DEVICE FullStage wait() {
+    const FullStage stage{memory_ + index_ * stage_bytes_, index_};
+    barriers_.full[index_].wait(phase_);
+    advance();
+    return stage;
+  }
+
+  LIGHTOP_DEVICE void release(const FullStage& stage) const {
+    if (lane_id() == 0) barriers_.empty[stage.index].arrive();
+  }
+
+ private:
+  LIGHTOP_DEVICE void advance() {
+    if (++index_ == stages_) index_ = 0, phase_ ^= 1;
+  }
+
+  char* memory_;
+  int stages_, stage_bytes_;
+  Barriers& barriers_;
+  int index_ = 0, phase_ = 0;  // the phase flips with each lap
+};
+
+}  // namespace lightop::gpu::sm90
