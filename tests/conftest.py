@@ -109,6 +109,8 @@ def pytest_collection_modifyitems(config, items):
             return False
         devices = [p.device for p in parameters.values() if isinstance(p, drivers.Driver)] + [parameters.get("device")]
         on_hip = abi.is_hip() and bool({"cuda", "emulated"} & set(devices))
+        if item.get_closest_marker("emulated_cuda") and (on_hip or "emulated" not in devices):
+            return False
         if item.get_closest_marker("quantised_gemms" if on_hip else "hip"):
             return False
         return all(wanted in devices for wanted in ("cpu", "cuda") if item.get_closest_marker(wanted))
@@ -130,6 +132,7 @@ def pytest_configure(config):
     drivers.driver_class("c").poisons_workspace = not config.getoption("unwritten_workspace")
     config.addinivalue_line("markers", "cpu: applies to the CPU alone")
     config.addinivalue_line("markers", "cuda: applies to CUDA devices alone")
+    config.addinivalue_line("markers", "emulated_cuda: applies to the emulator's CUDA cards alone")
     config.addinivalue_line("markers", "hip: applies to a HIP build's GPU alone")
     config.addinivalue_line("markers", "quantised_gemms: applies to all but that GPU, which refuses them")
     config.addinivalue_line("markers", "adapter: needs a framework. It is set from the test's driver or its path")

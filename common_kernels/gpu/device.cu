@@ -5,6 +5,10 @@
 
 #include "runtime/error.h"
 
+#ifndef LIGHTOP_WITH_HIP
+#include "gpu/driver.h"
+#endif
+
 namespace lightop::gpu {
 #ifndef LIGHTOP_WITH_HIP  // whose own are in gpu/hip/device.cpp
 namespace {
@@ -33,6 +37,16 @@ int count_resident_clusters(int size, int shared_bytes) {
   int count = 0;
   check(cudaOccupancyMaxActiveClusters(&count, probe, &config), "counting clusters");
   return count;
+}
+
+struct ContextFunctions {
+  decltype(&cuCtxGetCurrent) get = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  decltype(&cuCtxSetCurrent) set = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+};
+
+const ContextFunctions& current_context() {
+  static const ContextFunctions functions;
+  return functions;
 }
 
 DeviceInfo query(int device_index) {
@@ -67,6 +81,24 @@ void check(cudaError_t result, const char* action) {
   if (result == cudaErrorInsufficientDriver) fail_for_want_of_a_driver();
   fail(LIGHTOP_FAILED, "CUDA failed while ", action, ": ", cudaGetErrorString(result));
 }
+
+// The guard restores the context, and not the device. A thread without a context claims to be on device 0, and
+// cudaSetDevice would create one there: hundreds of megabytes, on a card that this process may have no use for.
+void DeviceGuard::select(int device_index) {
+  int device = 0;
+  check(cudaGetDevice(&device), "finding the current device");
+  CUcontext context = nullptr;
+  if (const CUresult result = current_context().get(&context); result != CUDA_SUCCESS) {
+    fail(LIGHTOP_FAILED, "CUDA failed while finding the current context, with error ", result);
+  }
+  if (context && device == device_index) return;
+  check(cudaSetDevice(device_index), "selecting the device");
+  previous_ = context;
+}
+
+DeviceGuard::~DeviceGuard() {
+  if (previous_) current_context().set(*previous_);
+}
 #endif
 
 const DeviceInfo& device_info(int device_index) {
@@ -88,18 +120,6 @@ DeviceGuard::DeviceGuard(int device_index) { select(device_index); }
 
 DeviceGuard::DeviceGuard(const lightop_context& context) {
   if (context.device == LIGHTOP_CUDA) select(context.device_index);
-}
-
-DeviceGuard::~DeviceGuard() {
-  if (previous_ >= 0) static_cast<void>(cudaSetDevice(previous_));
-}
-
-void DeviceGuard::select(int device_index) {
-  int current = 0;
-  check(cudaGetDevice(&current), "finding the current device");
-  if (current == device_index) return;
-  check(cudaSetDevice(device_index), "selecting the device");
-  previous_ = current;
 }
 
 }  // namespace lightop::gpu

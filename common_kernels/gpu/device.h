@@ -4,8 +4,11 @@
 #ifdef LIGHTOP_WITH_HIP
 #include "gpu/hip/runtime.h"
 #else
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 #endif
+
+#include <optional>
 
 #include "lightop.h"
 
@@ -29,7 +32,7 @@ const DeviceInfo& device_info(int device_index);
 
 void check(cudaError_t result, const char* action);
 
-// Makes a CUDA device current until the end of the scope.
+// Makes a device current until the end of the scope, and then leaves the thread as it found it.
 class DeviceGuard {
  public:
   explicit DeviceGuard(int device_index);
@@ -41,7 +44,11 @@ class DeviceGuard {
  private:
   void select(int device_index);
 
-  int previous_ = -1;
+#ifdef LIGHTOP_WITH_HIP
+  std::optional<int> previous_;
+#else
+  std::optional<CUcontext> previous_;  // which is null for a thread that had none
+#endif
 };
 
 }  // namespace lightop::gpu

@@ -32,4 +32,16 @@ void check(hipError_t result, const char* action) {
   fail(LIGHTOP_FAILED, "HIP failed while ", action, ": ", hipGetErrorString(result));
 }
 
+void DeviceGuard::select(int device_index) {
+  int current = 0;
+  check(hipGetDevice(&current), "finding the current device");
+  if (current == device_index) return;
+  check(hipSetDevice(device_index), "selecting the device");
+  previous_ = current;
+}
+
+DeviceGuard::~DeviceGuard() {
+  if (previous_) static_cast<void>(hipSetDevice(*previous_));
+}
+
 }  // namespace lightop::gpu

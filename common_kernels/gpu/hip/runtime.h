@@ -8,8 +8,6 @@ namespace lightop::gpu {
 using cudaError_t = hipError_t;
 using cudaStream_t = hipStream_t;
 
-inline hipError_t cudaGetDevice(int* device) { return hipGetDevice(device); }
-inline hipError_t cudaSetDevice(int device) { return hipSetDevice(device); }
 inline hipError_t cudaMemsetAsync(void* data, int value, size_t bytes, hipStream_t stream) {
   return hipMemsetAsync(data, value, bytes, stream);
 }

@@ -1,35 +1,11 @@
-// Describes tensors to Hopper's copy engine (TMA). The library does not link the driver, so that it loads without one.
+// Describes tensors to Hopper's copy engine (TMA). The driver needs a current context, which a DeviceGuard gives.
 #pragma once
-
-#include <cuda.h>
 
 #include <initializer_list>
 
-#include "gpu/device.h"
-#include "runtime/error.h"
+#include "gpu/driver.h"
 
 namespace lightop::gpu {
-
-template <class Function>
-Function* driver_function(const char* name) {
-  constexpr int kSinceVersion = 12000;
-  void* function = nullptr;
-#if CUDART_VERSION >= 12050
-  check(cudaGetDriverEntryPointByVersion(name, &function, kSinceVersion, cudaEnableDefault),
-        "finding a driver function");
-#else
-  check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault), "finding a driver function");
-#endif
-  if (!function) fail(LIGHTOP_UNSUPPORTED, "the NVIDIA driver is too old to have ", name);
-  return reinterpret_cast<Function*>(function);
-}
-
-// The driver needs a current context, which the runtime gives a thread only once it is used.
-inline void make_context_current() {
-  int device = 0;
-  check(cudaGetDevice(&device), "finding the current device");
-  check(cudaSetDevice(device), "selecting the device");
-}
 
 inline void check_map(CUresult result) {
   if (result != CUDA_SUCCESS) fail(LIGHTOP_FAILED, "CUDA failed while describing a tensor, with error ", result);

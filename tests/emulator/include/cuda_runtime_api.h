@@ -25,6 +25,7 @@ enum cudaDeviceAttr {
 };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 enum cudaLaunchAttributeID { cudaLaunchAttributeClusterDimension };
+enum { cudaEnableDefault };
 using cudaStream_t = void*;
 
 struct cudaFuncAttributes {
@@ -47,6 +48,7 @@ struct cudaLaunchConfig_t {
 
 cudaError_t cudaGetDevice(int* device);
 cudaError_t cudaSetDevice(int device);
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned version, int flags);
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr name, int device);
 cudaError_t cudaOccupancyMaxActiveClusters(int* count, void (*kernel)(), const cudaLaunchConfig_t* config);
 cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t stream);
