@@ -22,9 +22,8 @@ const BreakEven kLayer("attention", [](const Setting& setting) -> int64_t {
 });
 
 // Below that, Paddle's own operators in an order that copies fewer strided views: in elements of the queries, and of
-// the keys. A program keeps the stock order, which the predictor's passes look for.
-const BreakEven kRearranged("rearranged_attention",
-                            [](const Setting& setting) -> int64_t { return setting.recorded ? kNever : 2048; });
+// the keys.
+const BreakEven kRearranged("rearranged_attention", [](const Setting&) -> int64_t { return 2048; });
 
 // Joining the weights of q, k and v on each call, in tokens for each of their channels. It pays in backward, which is
 // left one of each product and sum instead of three. On the CPU, only many tokens repay the copy.

@@ -96,9 +96,10 @@ def random_tensor(library, shape, seed=1):
 def fuse_at_any_size(api, patch):
     if api.__name__.endswith("paddle"):
         payoff = api._rules.payoff
-        patch.setattr(payoff, "_SMALLEST", dict.fromkeys(payoff._SMALLEST, (0, 0)))
+        for name in ("_EAGER", "_RECORDED"):  # 16-bit tensors pay at any size
+            patch.setattr(payoff, name, {op: dict.fromkeys(by, by[2]) for op, by in getattr(payoff, name).items()})
     else:
-        patch.setattr(api._rules.parts, "_SMALLEST_CPU_BATCH_NORM", 0)
+        patch.setattr(api._rules.parts, "_SMALLEST", {})
 
 
 @contextlib.contextmanager

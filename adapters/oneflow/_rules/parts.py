@@ -1,5 +1,6 @@
 """The kit of `lightop._fuse.blocks`: what OneFlow's layers are, and their options. In nn.Graph a part is a proxy."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,8 @@ import oneflow.nn.functional as F
 from oneflow.nn.graph import GraphModule
 from oneflow.nn.graph.proxy import ProxyModule
 
+from lightop._core.break_evens import ALWAYS, break_evens
+from lightop._fuse.blocks.steps import FUSIONS
 from lightop._fuse.swap import HAS_CUDA_KERNELS
 from lightop.oneflow import functional as functional
 from lightop.oneflow import nn
@@ -37,7 +40,8 @@ _LAYERS = {
     flow.nn.CELU: "celu",
 }
 _FUNCTIONS = {id(getattr(owner, name)): name for owner in (flow, F) for name in ("relu", "silu", "gelu")}
-_SMALLEST_CPU_BATCH_NORM = 1 << 17  # elements; benchmarks/blocks.py checks it
+# Only of the fusions that do not pay everywhere, so that the others cost a layer nothing.
+_SMALLEST = {op: sizes for op in FUSIONS if max(map(max, sizes := break_evens(op, "oneflow"))) != ALWAYS}
 
 
 def family(part: Any) -> str | None:
@@ -77,11 +81,10 @@ def has_kernels(x: Any) -> bool:
 
 
 def pays(op: str, layer: Any, x: Tensor, shape: Sequence[int] | None = None) -> bool:
-    if op != "batch_norm":
-        return True
-    if x.is_global and x.placement.ranks.size > 1:
+    if op == "batch_norm" and x.is_global and x.placement.ranks.size > 1:
         return False  # the stock layer leaves the batch split, and lightop's would gather it
-    return bool(x.is_cuda or x.numel() >= _SMALLEST_CPU_BATCH_NORM)
+    smallest = _SMALLEST[op][layer.training][x.is_cuda] if op in _SMALLEST else ALWAYS
+    return smallest == ALWAYS or bool((x.numel() if shape is None else math.prod(shape)) >= smallest)
 
 
 def run(layer: Any, x: Any) -> Any:

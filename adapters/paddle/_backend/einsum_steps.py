@@ -11,6 +11,7 @@ import paddle
 from paddle import _C_ops
 from paddle.static.nn.control_flow import Assert
 
+from lightop._core.break_evens import break_even
 from lightop._ops.einsum.layout import ABILITIES
 from lightop._ops.einsum.plain import plain_product
 from lightop._ops.einsum.planner import Plan, Strides, make_plan
@@ -22,12 +23,11 @@ from .tracing import extents
 
 _KIT = sys.modules[__name__]
 _ABILITIES = ABILITIES["paddle"]
-# Below these numbers of elements, our permute saves less time than a custom op takes to start eagerly.
-_SMALL_COPY = 1 << 15
-_SMALL_CPU_COPY = 1 << 17
-_SMALL_CPU_COPY_OF_ROWS = 1 << 20  # where the last axis stays, and is at least _LONG_ROW long
-_LONG_ROW = 16
-_TINY_COPY = 1 << 13  # elements that Paddle copies in the time it takes to start a step
+_SMALL_COPY = break_even("permute", "paddle", "cuda", dtype="float16")
+_SMALL_CPU_COPY = break_even("permute", "paddle", "cpu")
+_SMALL_CPU_COPY_OF_ROWS = break_even("permute_of_long_rows", "paddle", "cpu")
+_LONG_ROW = break_even("permute_long_row", "paddle", "cpu")
+_WORTH_STEPS = break_even("einsum_steps", "paddle", "cpu")
 _CPU_EINSUM_DTYPES = (paddle.float32, paddle.float64)
 
 view, diagonal, multiply, matmul = _C_ops.transpose, _C_ops.diagonal, _C_ops.multiply, _C_ops.matmul
@@ -64,7 +64,9 @@ def _plan_and_equation(
     if product is None:
         return plan, None
     saved = product.copied - sum(math.prod(shape) for shape, _ in copies)
-    pays = saved > _TINY_COPY or not all(_is_small_on_cpu(math.prod(shape), shape[-1], dims) for shape, dims in copies)
+    pays = saved >= _WORTH_STEPS or not all(
+        _is_small_on_cpu(math.prod(shape), shape[-1], dims) for shape, dims in copies
+    )
     return plan, None if pays else product.equation
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import paddle
 import paddle.nn.functional as F
 
+from lightop._core.break_evens import break_even
 from lightop._ops.attention.ops import fusing_pays
 from lightop.paddle import functional
 from lightop.paddle._backend.calls import Tensor, autocast_operand_dtype, wants_gradient
@@ -15,7 +16,7 @@ from .payoff import has_kernels, pays
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None, float, bool], Tensor]
 
-_FEWEST_TO_REARRANGE = 2048  # elements of the queries, and of the keys
+_FEWEST_TO_REARRANGE = break_even("rearranged_attention", "paddle", "cpu")
 _SWAP_HEADS = [0, 2, 1, 3]
 
 

@@ -1,4 +1,4 @@
-"""When a fused op beats Paddle's own. Calling a custom op costs as much as a small tensor's arithmetic."""
+"""When a fused op beats Paddle's own, by the teller's break-evens."""
 
 import math
 import sys
@@ -7,17 +7,17 @@ from typing import Any
 
 import paddle
 
+from lightop._core.break_evens import break_evens
+from lightop._fuse.blocks.steps import FUSIONS
 from lightop._fuse.swap import HAS_CUDA_KERNELS
 from lightop.paddle._backend.calls import FLOAT32, FLOATS, Tensor, is_tensor
 
-# The fewest float32 elements that pay on the CPU, in training and evaluation. See benchmarks/blocks.py.
-_SMALLEST = {
-    "dropout": (1 << 15, math.inf),
-    "row_norm": (1 << 16, math.inf),
-    "gelu": (1 << 18, math.inf),
-    "group_norm": (1 << 16, 1 << 18),
-    "batch_norm": (1 << 20, 1 << 20),
-    "attention": (1 << 16, 1 << 16),  # of the scores
+_OPS = (*FUSIONS, "attention")
+# Eagerly, the size of an element stands for its dtype.
+_DTYPES = {1: "other", 2: "float16", 4: "float32", 8: "other", 16: "other"}
+_EAGER = {op: {size: break_evens(op, "paddle", dtype=dtype) for size, dtype in _DTYPES.items()} for op in _OPS}
+_RECORDED = {
+    op: {size: break_evens(op, "paddle", dtype=_DTYPES[size], recorded=True) for size in (2, 4)} for op in _OPS
 }
 _MAY_BE_ON_GPU = paddle.is_compiled_with_cuda()
 
@@ -29,14 +29,17 @@ def has_kernels(x: Any) -> bool:
 
 def pays(op: str, layer: Any, x: Tensor, shape: Sequence[int] | None = None) -> bool:
     """For an op that stands in for `layer`, and works on `shape`, or else x's. An unknown extent counts as large."""
-    smallest, shape = _SMALLEST[op][0 if layer.training else 1], x.shape if shape is None else shape
+    shape = x.shape if shape is None else shape
     if paddle.in_dynamic_mode():
         # A small layer asks several times a call, and comparing dtypes or places takes a microsecond.
-        return math.prod(shape) >= smallest or x.element_size() != 4 or (_MAY_BE_ON_GPU and x.is_cuda)
-    if op == "batch_norm" and not layer.training:
-        return False  # the predictor folds a stock batch norm into its convolution
+        on_cpu, on_gpu = _EAGER[op][x.element_size()][layer.training]
+        elements = math.prod(shape)
+        if _MAY_BE_ON_GPU and (elements >= on_cpu) != (elements >= on_gpu) and x.is_cuda:
+            return elements >= on_gpu
+        return elements >= on_cpu
+    on_cpu, on_gpu = _RECORDED[op][4 if x.dtype == FLOAT32 else 2][1 if layer.training else 0]
     elements = math.prod(shape) if -1 not in shape else sys.maxsize
-    return elements >= smallest or x.dtype != FLOAT32 or _is_on_gpu(x)
+    return elements >= (on_gpu if _is_on_gpu(x) else on_cpu)
 
 
 def _is_on_gpu(x: Tensor) -> bool:

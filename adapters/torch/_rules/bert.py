@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers.models.bert import modeling_bert as stock
 
+from lightop._core.break_evens import ALWAYS, NEVER, break_evens
 from lightop.torch import functional
 
 from .common.parts import DROPOUT, LAYER_NORM, add_and_normalise, drop_rate, has_kernels, objection_to, split_bias
@@ -13,6 +14,7 @@ from .common.rule import apply_rule, rule
 from .common.transformers_parts import GELU, approximation_of
 
 _LINEAR = (torch.nn.Linear,)
+_JOINS_IN_EVALUATION, _JOINS_IN_TRAINING = break_evens("joined_projections", "torch")
 
 
 @rule("one product for q, k and v", digests="55df7708 98a28eec")
@@ -28,8 +30,10 @@ class BertSelfAttention(stock.BertSelfAttention):
 
     def forward(self, hidden_states: Tensor, attention_mask: Any = None, cache: Any = None, **options: Any) -> Any:
         cache = options.pop("past_key_values", cache)  # its name before transformers 5.24
-        # On the CPU, only many tokens repay copying the weights.
-        pays = torch.is_grad_enabled() and (hidden_states.is_cuda or hidden_states.numel() >= 4 * self.all_head_size**2)
+        on_cpu, on_gpu = _JOINS_IN_TRAINING if torch.is_grad_enabled() else _JOINS_IN_EVALUATION
+        tokens = on_gpu if hidden_states.is_cuda else on_cpu  # for each channel
+        # A trace must not depend on a size that does not matter.
+        pays = tokens == ALWAYS or (tokens != NEVER and hidden_states.numel() >= tokens * self.all_head_size**2)
         if cache is not None or not pays or self.objection():
             return super().forward(hidden_states, attention_mask, cache, **options)
         layers = self.query, self.key, self.value

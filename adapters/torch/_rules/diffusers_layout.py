@@ -14,6 +14,8 @@ from diffusers.models.unets.unet_2d_condition import UNet2DConditionModel
 from diffusers.models.unets.unet_spatio_temporal_condition import UNetSpatioTemporalConditionModel
 from torch.nn import Module
 
+from lightop._core.abi import device_kind
+from lightop._core.break_evens import break_even
 from lightop._fuse.swap import Swap, become, qualified_name
 
 from .common.channels_last import FirstConv2d, LastConv2d, store_weights_channels_last
@@ -34,8 +36,6 @@ _BLOCKS = frozenset(
         "unet_3d_blocks.UpBlockTemporalDecoder",
     )
 )
-# oneDNN repacks a weight on every call, and in backward it takes longer over a channels-last one.
-_WIDEST_FOR_CPU_TRAINING = 128
 
 
 def _blocks(model: Any) -> list[Module]:
@@ -54,7 +54,8 @@ def _objection(digests: str, model: Any) -> str | None:
         if qualified_name(type(block)) not in _BLOCKS:
             return f"its {type(block).__name__} may need contiguous images"
     widths = (layer.out_channels for layer in model.modules() if isinstance(layer, torch.nn.Conv2d))
-    if model.training and model.conv_in.weight.is_cpu and max(widths) > _WIDEST_FOR_CPU_TRAINING:
+    device = device_kind(model.conv_in.weight.device)
+    if max(widths) >= break_even("contiguous_images", "torch", device, training=model.training):
         return "convolutions this wide train faster contiguous on the CPU"
     return objection_to_code(digests, type(model).forward)
 

@@ -114,6 +114,10 @@ def device_kind(device: object) -> str:
     return "cuda" if kind in ("gpu", "gpu_pinned") else kind
 
 
+def device_code(kind: str) -> int:
+    return DEVICES.index(kind) if kind in DEVICES else UNKNOWN
+
+
 @dataclass(frozen=True)
 class TensorType:
     """A tensor without its data. An extent of None is unknown."""
@@ -173,6 +177,5 @@ def output_dtypes(op: Op, inputs: Sequence[TensorType | None], attrs: Mapping[st
 def tell(op: Op, inputs: Sequence[TensorType | None], attrs: Mapping[str, Any], device: str) -> CVerdict:
     verdict = CVerdict()
     call = make_call(op, _views(inputs), [], attrs)
-    device_code = DEVICES.index(device) if device in DEVICES else UNKNOWN
-    check(library().lightop_tell(ctypes.byref(call), device_code, ctypes.byref(verdict)))
+    check(library().lightop_tell(ctypes.byref(call), device_code(device), ctypes.byref(verdict)))
     return verdict

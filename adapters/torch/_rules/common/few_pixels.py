@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# A smaller weight is repacked into memory that the allocator kept, and so without page faults.
-_FEWEST_WEIGHTS = 2**22
-# Patches are gathered and then repacked, so they must be much the smaller operand.
-_FILTERS_PER_PIXEL = 4
+from lightop._core.break_evens import break_even
+
+_FEWEST_WEIGHTS = break_even("swapped_conv_weight", "torch", "cpu")
+_FILTERS_PER_PIXEL = break_even("swapped_conv_filters", "torch", "cpu")
 
 
 def has_few_pixels(conv: torch.nn.Conv2d, image: Tensor) -> bool:

@@ -13,6 +13,8 @@ PAIRS: dict[tuple[str | None, str | None], str] = {
     ("linear", "gelu"): "bias + GELU",
     ("linear", "gelu_tanh"): "bias + GELU",
 }
+# The break-evens that a kit's `pays` is asked about.
+FUSIONS = ("dropout", "gelu", "row_norm", "group_norm", "batch_norm")
 ROW_NORMS = ("layer_norm", "rms_norm")
 
 
