@@ -122,7 +122,9 @@ class Pipeline {
     return stage;
   }
 
+  // One lane arrives for the warp, so the others' reads must be ordered before it.
   LIGHTOP_DEVICE void release(const FullStage& stage) const {
+    __syncwarp();
     if (lane_id() == 0) barriers_.empty[stage.index].arrive();
   }
 
