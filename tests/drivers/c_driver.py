@@ -117,6 +117,10 @@ class CDriver(Driver):
     def context(self, **fields):
         if self.device == "emulated":
             return CContext(device=abi.DEVICES.index("cuda"), device_index=emulated_cards().index(self.mode), **fields)
+        if self.device == "cuda":
+            import torch
+
+            fields = {"stream": torch.cuda.current_stream().cuda_stream} | fields  # which the buffers are copied on
         return CContext(device=abi.DEVICES.index(self.device), cpu_isa=abi.CPU_ISAS.index(self.mode), **fields)
 
     def upload(self, array):

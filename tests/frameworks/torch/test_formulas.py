@@ -49,8 +49,9 @@ def test_elementary_operators_take_vmap_jvp_and_a_second_derivative(device, op):
 
     x = given[first].detach().requires_grad_()
     torch.testing.assert_close(torch.vmap(formula)(torch.stack([x, -x])), torch.stack([formula(x), formula(-x)]))
-    assert torch.autograd.gradcheck(formula, x, check_forward_ad=True, fast_mode=True)
-    assert torch.autograd.gradgradcheck(formula, x, fast_mode=True)
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):  # each backward runs twice, and must agree
+        assert torch.autograd.gradcheck(formula, x, check_forward_ad=True, fast_mode=True)
+        assert torch.autograd.gradgradcheck(formula, x, fast_mode=True)
 
 
 @pytest.mark.parametrize("op", [op for op, each in FORMULAS.items() if not each.timed_example.peers_synchronize])
