@@ -1,10 +1,11 @@
 """lightop's operators for Paddle. The first import compiles the adapter."""
 
-import sys
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 import paddle
 
+import lightop
 from lightop._core.backend import LOADED
 
 from . import _backend, functional, nn
@@ -17,5 +18,9 @@ if not TYPE_CHECKING:  # a checker would take a computed list for an empty one
 
 LOADED.append(_backend)
 
-# to_static would rewrite this package's Python, which has no control flow on tensors and gains nothing.
-paddle.jit.ignore_module([module for name, module in list(sys.modules.items()) if name.startswith("lightop.")])
+# to_static would rewrite this package's Python, which has no control flow on tensors and gains nothing. It goes by an
+# ignored module's folder, but also lists all that the module can reach for each call that it converts.
+# So the module that it gets is empty.
+_folder = ModuleType("lightop")
+_folder.__file__ = lightop.__file__
+paddle.jit.ignore_module([_folder])
