@@ -25,14 +25,16 @@ struct InputSpec {
   bool optional;
   bool differentiable;
   bool is_mutable;
+  bool follows_precision;  // mixed precision may give it in 16 bits
 };
 
 struct OutputSpec {
   const char* name;
   bool conditional;  // some calls do not produce it
   bool differentiable;
-  int gradient_switch;  // the boolean attribute without which its gradient is zero, or kNone
-  int channels_last;    // the boolean attribute with which its axis 1 is innermost, or kNone
+  int gradient_switch;     // the boolean attribute without which its gradient is zero, or kNone
+  int channels_last;       // the boolean attribute with which its axis 1 is innermost, or kNone
+  bool follows_precision;  // it is then in 16 bits too
 };
 
 enum class AttrKind { kBool, kInt, kFloat, kDtype };

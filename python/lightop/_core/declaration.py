@@ -98,6 +98,8 @@ class Input:
     transposed: bool = False
     # An earlier input, whose dtype it must have.
     dtype_of: Input | None = None
+    # A weight that the fast kernels want in the first input's dtype.
+    lowers_with_input: bool = False
     # As for an attribute.
     since: int = 1
 

@@ -57,10 +57,24 @@ def _shards(op: Op) -> str:
     return braces([braces([0, 0, *(braces([place]) for place in places)])])
 
 
+def _follows_precision(op: Op, tensor: Input | Output) -> bool:
+    """Whether mixed precision lowers it along with the first input. Scales, biases and statistics stay as they are."""
+    if isinstance(tensor, Output):
+        return any(isinstance(source, Input) and _follows_precision(op, source) for source in tensor.dtype)
+    first = op.inputs[0]
+    # The write would go to a cast's copy.
+    if any("float16" not in t.dtypes or t.mutable for t in (first, tensor)):
+        return False
+    if tensor.dtype_of is not None:
+        return _follows_precision(op, tensor.dtype_of)
+    gives_dtype = any(source is tensor for output in op.outputs for source in output.dtype)
+    return tensor.shape == first.shape or gives_dtype or tensor.lowers_with_input
+
+
 def _row(op: Op) -> str:
     def output(t: Output) -> str:
         switches = _attr_index(op, t.differentiable), _attr_index(op, t.channels_last)
-        return braces([quoted(t.name), t.is_conditional, bool(t.differentiable), *switches])
+        return braces([quoted(t.name), t.is_conditional, bool(t.differentiable), *switches, _follows_precision(op, t)])
 
     def argument(each: Input | Attr) -> tuple[str, str]:
         return quoted(each.name), braces([each.since, op.arguments.index(each)])
@@ -75,7 +89,10 @@ def _row(op: Op) -> str:
         [
             quoted(op.name),
             quoted(signature(op)),
-            braces(braces([*argument(t), t.optional, t.differentiable, t.mutable]) for t in op.inputs),
+            braces(
+                braces([*argument(t), t.optional, t.differentiable, t.mutable, _follows_precision(op, t)])
+                for t in op.inputs
+            ),
             braces(map(output, op.outputs)),
             braces(map(attribute, op.attrs)),
             max(count for count, each in enumerate(op.parameters, 1) if is_required(each)),

@@ -34,8 +34,8 @@ PANELS, PANEL_LANES = Axes("panels"), Axes("panel_lanes")
 FEATURES = (Axes("axis_1"), Axes("axis_2"), Axes("axis_3"))
 
 X = Input("x", (SAMPLES, *FEATURES))
-WEIGHT = Input("weight", (FILTERS, DEPTH, *KERNEL))
-PACKED = Input("packed", (PANELS, *KERNEL, DEPTH, PANEL_LANES))
+WEIGHT = Input("weight", (FILTERS, DEPTH, *KERNEL), lowers_with_input=True)
+PACKED = Input("packed", (PANELS, *KERNEL, DEPTH, PANEL_LANES), lowers_with_input=True)
 
 
 def _by_layout(channels_first: Expr, channels_innermost: Expr) -> Expr:

@@ -101,13 +101,39 @@ def check_that_paddles_fusions_stay(inference, folder):
     assert len(operand_types(inference, folder, "lightop_log_softmax")) == 1, ours
 
 
+def check_exported_ops(inference, folder):
+    """A model that was exported in float32 with lightop's ops, and meets no switch."""
+    import lightop.paddle as ops
+
+    def body(net, x):
+        y = ops.attention(x, x, x, layout="BSHD", bias=net.mask)
+        y = ops.rn_add_dropout(y, x, net.gain, p=0.0, out_dtype=paddle.float32)
+        y = ops.swiglu(y, x)
+        return net.norm(y) * net.gain
+
+    norm = ops.nn.FuseBatchNormRelu2d(4)
+    net = inference.Net(body, mask=inference.random(4, 4), gain=inference.random(8), norm=norm)
+    x = inference.random(2, 4, 2, 8)
+    (expected,) = inference.eagerly(net, x)
+    prefix = inference.export(net, folder / "model", [None, 4, 2, 8])
+    for name, dtype, spacing in PRECISIONS[1:]:
+        switch = as_if_on_gpu(name, "lightop_gpu_pass")
+        predictor, _ = inference.optimised(prefix, onednn=False, switch=switch)
+        lowered = {"attention_bshd": [0, 1, 2], "rn_add_dropout": [0, 1], "swiglu": [0, 1], "bn_relu_eval": [0]}
+        for op, places in lowered.items():
+            (types,) = operand_types(inference, folder, op)
+            assert [i for i, (given, shape) in enumerate(types) if given == dtype and shape != [0]] == places, types
+        (y,) = inference.predict(predictor, x)
+        np.testing.assert_allclose(y, expected, rtol=0, atol=ROUNDINGS * spacing / 2 * np.abs(expected).max())
+
+
 def main(folder):
     load_stand_in(folder)
     from tests.frameworks.paddle.inference import predictors
 
     paddle.set_device("cpu")
     paddle.seed(0)
-    for check in (check_convolutions, check_that_paddles_fusions_stay):
+    for check in (check_convolutions, check_that_paddles_fusions_stay, check_exported_ops):
         check(predictors, folder)
 
 
