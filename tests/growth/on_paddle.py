@@ -200,6 +200,44 @@ def test_a_predictor_keeps_its_cache(optimise):
         assert predict(decoder, np.full([1, 1, 1], value, np.float32))[0].tolist() == reads
 
 
+class Delay(Decoder):
+    """Returns its last input, so no output depends on the write."""
+
+    def forward(self, x):
+        last = (self.cache * 3)[:, :1]
+        call("write_cache", self.cache, x)
+        return last
+
+
+def test_a_write_for_the_next_run_is_saved():
+    example = X[:1, :1, None]
+    loaded, served = reloaded(Delay("float32"), example), predictor("program")
+    for value, last in ((2, 1), (4, 2)):
+        x = np.full_like(example, value)
+        assert loaded(paddle.to_tensor(x)).item() == predict(served, x)[0].item() == 3 * last
+
+
+def test_a_loop_writes_to_its_own_variable():
+    def count(cache, steps):
+        def body(step, cache):
+            call("write_cache", cache, cache[:, :1] + 1)
+            return step + 1, cache
+
+        return paddle.static.nn.while_loop(lambda step, cache: step < steps, body, [steps * 0, cache * 1])[1]
+
+    assert to_static(count)(paddle.zeros([1, 2, 1]), paddle.to_tensor(3)).flatten().tolist() == [3, 0]
+
+
+def test_a_branch_cannot_write_to_what_is_outside_it():
+    def sometimes(cache, rows):
+        if rows.sum() > 0:
+            call("write_cache", cache, rows)
+        return cache * 2
+
+    with pytest.raises(ValueError, match="inside a program's branch or loop it must be made there"):
+        to_static(sometimes)(paddle.zeros([1, 2, 1]), paddle.ones([1, 1, 1]))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "complex128", "float8_e5m2"])
 def test_a_view_is_written_where_it_lies(dtype):
     cache, rows = (

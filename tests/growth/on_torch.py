@@ -86,14 +86,17 @@ def test_new_arguments(mode):
     torch.testing.assert_close(with_gradients(y, inputs), with_gradients(expected_shifted(*inputs), inputs))
 
 
-def test_new_arguments_on_a_shard():
+@pytest.mark.parametrize("mode", [eagerly, compiled])
+def test_new_arguments_on_a_shard(mode):
     from torch.distributed.tensor import DTensor, Shard, init_device_mesh
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=1, world_size=2)
     try:
         mesh, (x, *others) = init_device_mesh("cpu", (2,)), operands()
-        y = shifted(DTensor.from_local(x, mesh, [Shard(0)]), *(DTensor.from_local(t.detach(), mesh) for t in others))
+        y = mode(shifted)(
+            DTensor.from_local(x, mesh, [Shard(0)]), *(DTensor.from_local(t.detach(), mesh) for t in others)
+        )
         assert y.placements == (Shard(0),)
         torch.testing.assert_close(with_gradients(y.to_local(), x), with_gradients(expected_shifted(x, *others), x))
     finally:

@@ -1,8 +1,6 @@
 """Calls an op on Paddle's tensors, in dygraph and in static programs."""
 
 import ctypes
-import operator
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
@@ -13,10 +11,11 @@ from lightop._builder.adapter import AdapterBuild
 from lightop._core import declaration
 from lightop._core.abi import TensorType, dtype_name, output_dtypes
 from lightop._core.arguments import check_argument_types
-from lightop._core.declaration import DTYPES, FOR_BACKWARD, Op
+from lightop._core.declaration import Op
 from lightop._ops import OPS
 
-from . import writes
+from . import forms, writes
+from .forms import dtype_code, in_earliest_form
 
 Tensor = Any  # a paddle.Tensor, or in a static program a paddle.pir.Value
 Dtype = Any
@@ -34,15 +33,12 @@ ADAPTER.lightop_paddle_note_registered_names()
 
 VALUE_TYPES = (paddle.Tensor, paddle.pir.Value)
 _DTYPE_TYPES = (core.DataType, core.VarDesc.VarType, str)
-_DTYPE_CODES = {dtype: code for code, name in enumerate(DTYPES) for dtype in (name, getattr(paddle, name, name))} | {
-    None: 0
-}
 # The flags of csrc/forms.h.
 _NEEDS_NO_GRADIENT, _IS_VIEW = 1 << 8, 1 << 9
 
 
 # Bytecode translation cannot follow a custom op, and fails on its declaration. So it leaves this and its helpers alone.
-core.eval_frame_skip_file_prefix((__file__, declaration.__file__))
+core.eval_frame_skip_file_prefix((__file__, forms.__file__, declaration.__file__))
 
 
 @paddle.jit.marker.force_dynamic
@@ -61,9 +57,9 @@ def _run_now(op: Op, tensors: list[Tensor | None], values: list[Any]) -> Any:
     notes, is_recorded = [], False
     for tensor in tensors:
         wanted = recording and tensor is not None and not tensor.stop_gradient
-        notes.append(0 if tensor is None else _dtype_code(tensor.dtype) + (0 if wanted else _NEEDS_NO_GRADIENT))
+        notes.append(0 if tensor is None else dtype_code(tensor.dtype) + (0 if wanted else _NEEDS_NO_GRADIENT))
         is_recorded |= wanted
-    name, count, attributes = _in_earliest_form(op, tensors, values, for_backward=is_recorded)
+    name, count, attributes = in_earliest_form(op, tensors, values, for_backward=is_recorded)
     del tensors[count:], notes[count:]
     if not op.updated:
         return paddle._C_ops._run_custom_op(name, *tensors, *attributes, notes, False)
@@ -90,49 +86,18 @@ def _add_to_program(op: Op, arguments: tuple[Any, ...]) -> Any:
     output_dtypes(op, types, {attr.name: value for attr, value in zip(op.attrs, values, strict=True)})
 
     # A program may be trained later, whatever is known while it is built.
-    name, count, attributes = _in_earliest_form(op, tensors, values, for_backward=True)
+    name, count, attributes = in_earliest_form(op, tensors, values, for_backward=True)
     present = {index: writes.latest(tensor) for index, tensor in enumerate(tensors) if tensor is not None}
     for index in op.updated:
         if index in present:
+            writes.require_own_block(op, index, present[index])
             present[index] = writes.kept_from_folding(present[index], present.values())
     inputs = [present[i] if i in present else paddle.empty([0], op.inputs[i].dtypes[0]) for i in range(count)]
-    notes = [_dtype_code(present[i].dtype) if i in present else 0 for i in range(count)]
+    notes = [dtype_code(present[i].dtype) if i in present else 0 for i in range(count)]
     results = paddle._C_ops._run_custom_op(name, *inputs, *attributes, notes, False)
     for index, updated in zip(op.updated, results[len(op.outputs) :], strict=False):
         writes.record(inputs[index], updated)
     return results[: len(op.outputs)]
-
-
-def _in_earliest_form(
-    op: Op, tensors: Sequence[Tensor | None], values: Sequence[Any], *, for_backward: bool
-) -> tuple[str, int, list[Any]]:
-    """The custom op that a call takes, how many inputs that has, and its declared attributes."""
-    attributes = [
-        for_backward if attr is FOR_BACKWARD else _CONVERTERS[attr.kind](value)
-        for attr, value in zip(op.attrs, values, strict=True)
-    ]
-    if len(op.forms) == 1:
-        return f"lightop_{op.name}", len(tensors), attributes
-    form = max(
-        *(spec.since for spec, tensor in zip(op.inputs, tensors, strict=True) if tensor is not None),
-        *(attr.since for attr, value in zip(op.attrs, attributes, strict=True) if value != (attr.default or 0)),
-        1,
-    )
-    inputs, attrs = (sum(each.since <= form for each in group) for group in (op.inputs, op.attrs))
-    return f"lightop_{op.name}" + f"_v{form}" * (form > 1), inputs, attributes[:attrs]
-
-
-def _dtype_code(dtype: Dtype) -> int:
-    code = _DTYPE_CODES.get(dtype)
-    return DTYPES.index(dtype_name(dtype)) if code is None else code
-
-
-_CONVERTERS: dict[str, Callable[[Any], Any]] = {
-    "bool": bool,
-    "int": operator.index,
-    "float": lambda value: float(+value),  # the sign refuses a string, which float() would parse
-    "dtype": _dtype_code,
-}
 
 
 def is_tensor(value: object) -> bool:

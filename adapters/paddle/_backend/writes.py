@@ -1,17 +1,54 @@
 """Writes in place in a static program, whose passes take a value to be the same wherever it is read."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
 import paddle
 from paddle.jit.dy2static.parameter_recorder import _global_inplace_map
 from paddle.pir import Value
+from paddle.static import pir_io
+
+from lightop._core.declaration import Op
+from lightop._ops import OPS
+
+from .forms import custom_op_name
+
+# Those that still write in a program for inference. Paddle marks an op that works in place with an underscore.
+_WRITERS = {
+    f"custom_op.{custom_op_name(op, form)}_"
+    for op in OPS.values()
+    if op.updated and not op.evaluation
+    for form in op.forms
+}
+_prune = pir_io.pir_prune_with_input
+
+
+@functools.wraps(_prune)
+def _prune_all_but_writes(program: Any, feed_vars: Any, target_vars: Any) -> None:
+    """Saving keeps only what the outputs depend on, and would drop a write that only the next run reads."""
+    written = [op.results()[-1] for op in program.global_block().ops if op.name() in _WRITERS]
+    _prune(program, feed_vars, [*target_vars, *written])
+
+
+pir_io.pir_prune_with_input = _prune_all_but_writes
+
+
+def require_own_block(op: Op, index: int, written: Any) -> None:
+    """Paddle would not order a later read after a branch or a loop that writes to a value from outside it."""
+    block = paddle.pir.get_current_insertion_point().block()
+    is_nested = block != paddle.static.default_main_program().global_block()
+    if is_nested and not op.evaluation and not (isinstance(written, Value) and written.block == block):
+        raise ValueError(
+            f"lightop.{op.name}: {op.inputs[index].name} is updated in place, so inside a program's branch or loop it "
+            "must be made there, or be one of the loop's variables"
+        )
 
 
 def record(old: Any, new: Value) -> None:
     """Makes later code read `new`, as `to_static` does after an assignment to a slice.
 
-    Otherwise Paddle would merge reads from either side of the write, and save a program without it.
+    Otherwise Paddle would merge reads from either side of the write.
     """
     new.stop_gradient = True
     _global_inplace_map.add(paddle.static.default_main_program(), old, new)
