@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from lightop._ops import FORMULAS, FUNCTIONS
-from lightop._ops.activation import ACTIVATIONS, PARAMETER_DEFAULTS
+from lightop._ops.activation import PARAMETER_DEFAULTS, Act
 from lightop._tools.bench.contests import eager, ours
 from lightop._tools.bench.host import make_host
 from lightop._tools.bench.trial import Trial, largest_error
@@ -170,7 +170,7 @@ OPTIONS = [
     ("bn_relu", fixed(running_mean=None, running_var=None)),
     ("bn_relu", fixed(weight=None, momentum=0.3)),
     ("bn_relu", fixed(training=False)),
-    *(("bn_act", activation(act)) for act in ACTIVATIONS),
+    *(("bn_act", activation(act)) for act in Act.__members__),
     ("attention", fixed(bias=None, causal=True, scale=0.3)),
     ("attention across", fixed(bias=None, causal=True)),
     ("attention across", lambda t: {"bias": None, "masked_out": mask(t, (2, 1, 72, 136), [5])}),
