@@ -12,7 +12,7 @@ from pathlib import Path
 from lightop import teller
 from lightop._core import abi
 from lightop._core.declaration import ANY_DTYPE, FLOATS, Op
-from lightop._ops import FORWARD_OPS, OPS
+from lightop._ops import FORWARD_OPS, OP_FORMULAS, OPS
 
 PAGE = Path(__file__).parents[1] / "docs" / "support.md"
 
@@ -28,7 +28,7 @@ Every op is in PyTorch, Paddle, OneFlow and the C ABI, with a CPU and a CUDA ker
 
 These are the [native ops](c.md#the-ops) that the [functions](reference.md) call. "Floats" are float32, float16 and
 bfloat16. `y` is the result and `seed` is 16 bytes. `stats` is 8 bytes for each row, group or channel;
-[Losses](losses.md#memory) sizes theirs.
+[Losses](losses.md#memory) sizes theirs. Double backward is [PyTorch's alone](torch.md#transforms).
 """
 VERDICTS = """\
 ## What the teller says
@@ -54,9 +54,10 @@ def declared(op: Op) -> tuple[str, ...]:
     dtypes = op.inputs[0].dtypes
     first = {FLOATS: "Floats", ANY_DTYPE: "[Any](operators.md#permute)"}.get(dtypes, ", ".join(dtypes))
     if op.backward is None:
-        return first, "None", ""
+        return first, "None", "", ""
     gradients = names(tensor.name for tensor in op.inputs if tensor.differentiable)
-    return first, gradients, names(tensor.name for tensor in op.backward.saves) or "Nothing"
+    kept = names(tensor.name for tensor in op.backward.saves) or "Nothing"
+    return first, gradients, kept, "Yes" if op.name in OP_FORMULAS and op.is_restorable else "No"
 
 
 def declarations() -> str:
@@ -64,7 +65,7 @@ def declarations() -> str:
     for op in FORWARD_OPS:
         alike.setdefault(declared(op), []).append(op.name)
     rows = [(names(ops), *cells) for cells, ops in alike.items()]
-    return table(("Ops", "First input", "Gradients", "Backward keeps"), rows)
+    return table(("Ops", "First input", "Gradients", "Backward keeps", "Double backward"), rows)
 
 
 def attention(head_size: int, *, dtype: str, device: str) -> teller.Verdict:

@@ -25,6 +25,7 @@ DRIVER_FIXTURES = {
     "framework": lambda key: key.framework != "c",
     "paddle_or_oneflow": lambda key: key.framework in ("paddle", "oneflow"),
     "eager_framework": lambda key: key.mode == "eager",
+    "eager_paddle_or_oneflow": lambda key: key.framework in ("paddle", "oneflow") and key.mode == "eager",
     "pytorch": lambda key: key.framework == "torch" and key.mode == "eager",
     "paddlepaddle": lambda key: key.framework == "paddle" and key.mode == "eager",
 }

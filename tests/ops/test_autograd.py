@@ -13,21 +13,22 @@ from tests.oracle.comparison import assert_matches
 
 @pytest.mark.parametrize("spec", [spec for spec in SPECS.values() if spec.case().wanted], ids=str)
 @pytest.mark.parametrize("with_optional", [True, False])
-def test_double_backward_raises(eager_framework, spec, with_optional):
-    case = spec.case(None, spec.dtypes_on(eager_framework.device)[0], without=() if with_optional else spec.optional)
+def test_double_backward_raises(eager_paddle_or_oneflow, spec, with_optional):
+    framework = eager_paddle_or_oneflow
+    case = spec.case(None, spec.dtypes_on(framework.device)[0], without=() if with_optional else spec.optional)
     op = OPS[spec.lower(case.declared)[0]]
-    tensors = {name: eager_framework.tensor(array, name == case.main) for name, array in case.tensors.items()}
+    tensors = {name: framework.tensor(array, name == case.main) for name, array in case.tensors.items()}
     x = tensors[case.main]
-    outputs = getattr(eager_framework.api, spec.name)(**tensors, **case.options)
+    outputs = getattr(framework.api, spec.name)(**tensors, **case.options)
     y = outputs[0] if isinstance(outputs, tuple) else outputs
 
     def gradient_penalty():
         # A linear op's gradient depends on x only if the incoming one does.
         is_linear = all(saved.name == "seed" for saved in op.backward.saves)
-        incoming = [y * 2 if is_linear else eager_framework.tensor(case.grads[0])]
-        (grad,) = eager_framework.grad([y], [x], incoming, create_graph=True)
+        incoming = [y * 2 if is_linear else framework.tensor(case.grads[0])]
+        (grad,) = framework.grad([y], [x], incoming, create_graph=True)
         # x has a path of its own to the loss, so a lost path through `grad` would go unnoticed.
-        eager_framework.grad([(grad * grad).sum() + (x * x).sum()], [x], None)
+        framework.grad([(grad * grad).sum() + (x * x).sum()], [x], None)
 
     with pytest.raises(
         RuntimeError, match=rf"lightop\.{op.name}_backward has no gradient: double backward is not supported"

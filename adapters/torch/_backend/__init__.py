@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from . import einsum_steps, layer_bases, tensors, tracing
+from . import einsum_steps, formulas, layer_bases, tensors, tracing
 from .calls import (
     FLOAT32,
     FLOATS,
@@ -39,3 +39,5 @@ __all__ = [
 ]
 
 CLASSES: dict[str, Any] = {}
+
+formulas.register()

@@ -8,7 +8,10 @@ from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
+from lightop._ops import OPS
+
 from .native import OP_INDICES, dispatch, try_call, try_draw_seed
+from .tracing import is_exporting
 
 Dtype = torch.dtype
 VALUE_TYPES = (Tensor, torch.fx.Proxy)
@@ -38,6 +41,12 @@ def call(op: str, *arguments: object) -> Any:
         from . import dtensor
 
         return dtensor.call(op, arguments)
+    # Autograd's kernel sends a call to its formula for ONNX, but inference mode skips that kernel.
+    if not is_dynamo_compiling() and torch.is_inference_mode_enabled() and is_exporting():
+        from . import formulas
+
+        if formulas.replaces_kernel(op, has_tangent=False, on_shard=False):
+            return formulas.outputs(op, *OPS[op].split(arguments))
     return dispatch(op, arguments)
 
 

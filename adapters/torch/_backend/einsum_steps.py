@@ -27,6 +27,8 @@ def evaluate(equation: str, operands: Sequence[Tensor]) -> Tensor:
         from . import dtensor
 
         return dtensor.einsum(equation, operands, evaluate)
+    if torch.jit.is_tracing():  # a plan holds for one shape, and a trace for all
+        return torch.einsum(equation, *operands)
     result: Tensor = _traced(equation, list(operands)) if is_dynamo_compiling() else _plan_and_run(equation, operands)
     return result
 
@@ -86,8 +88,8 @@ def guard_gradient(product: Tensor, batch_rank: int, row_rank: int) -> Tensor:
 
 
 def _readable_by_matmul(batch_rank: int, row_rank: int, gradient: Tensor | None) -> Any:
-    if gradient is None:
-        return None
+    if gradient is None or is_dynamo_compiling():  # compiled autograd chooses layouts itself
+        return gradient
     shape, strides = _examples(gradient.shape), _examples(gradient.stride())
     if None in shape + strides or is_matrix_batch(shape, strides, batch_rank, row_rank):
         return gradient

@@ -3,17 +3,26 @@
 import importlib
 import importlib.util
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active
 
 from lightop._core.stock import Stock, activations_of
 from lightop._ops.conv.options import OP, ConvAttributes
 
 from .calls import any_distributed, wants_gradient
+from .tracing import constant
+
+
+def dense(y: Tensor, channels_last: bool) -> Tensor:
+    """With a kernel's strides. Inside vmap, `contiguous` takes no other memory format than the usual one."""
+    if not channels_last:
+        return y.contiguous()
+    return y if y.stride(1) == 1 and y.movedim(1, -1).is_contiguous() else y.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 class TorchStock(Stock):
@@ -40,19 +49,30 @@ class TorchStock(Stock):
             whole: Tensor = dtensor.call(OP, (x, weight, bias, None, *attrs), on_parts)[0]
             return whole
         x = x if attrs.channel_axis == 1 else x.permute(0, 3, 1, 2)
-        top, bottom = attrs.pads(0, x.shape[2], weight.shape[2])
-        left, right = attrs.pads(1, x.shape[3], weight.shape[3])
+        top, bottom = attrs.pads(0, x.shape[2], constant(weight.shape[2]))
+        left, right = attrs.pads(1, x.shape[3], constant(weight.shape[3]))
         depends_on_size = attrs.same and attrs.strides != [1, 1]
-        if depends_on_size or top != bottom or left != right or x.shape[2] == 0 or x.shape[3] == 0:
+        has_no_pixels = not torch.jit.is_tracing() and (x.shape[2] == 0 or x.shape[3] == 0)
+        if depends_on_size or top != bottom or left != right or has_no_pixels:
             x, top, left = F.pad(x, (left, right, top, bottom)), 0, 0
         y = F.conv2d(x, weight, bias, attrs.strides, [top, left], attrs.dilations, attrs.groups)
         return y if attrs.channel_axis == 1 else y.permute(0, 2, 3, 1)
 
     def laid_out(self, y: Tensor, attrs: ConvAttributes) -> Tensor:
-        return y.contiguous(memory_format=torch.channels_last if attrs.channels_last else torch.contiguous_format)
+        return dense(y, attrs.channels_last)
 
     def may_need_gradient(self, tensors: Sequence[Tensor | None]) -> bool:
-        return any(wants_gradient(tensor) for tensor in tensors)
+        # Inside vmap, a tensor does not show that a transform round it wants its gradient.
+        return any(wants_gradient(tensor) for tensor in tensors) or _are_functorch_transforms_active()
+
+    def with_gradient(self, function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
+        if not _are_functorch_transforms_active():
+            return super().with_gradient(function, x)
+        y, pull_back = torch.func.vjp(function, x)[:2]
+        return y, pull_back(torch.ones_like(y))[0]
+
+    def group_norm(self, x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return torch.group_norm(x, groups, weight, bias, eps)  # F.group_norm refuses groups of one value
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, scale: float, bias: Any, hidden: Any, causal: bool, p: float

@@ -39,7 +39,8 @@ def to_numpy(tensor: Tensor) -> Array:
 
 def values_at_hand(tensor: Tensor) -> Array | None:
     """Those of an eager CPU tensor. Others would have to be waited for, or do not exist yet."""
-    return tensor.numpy(force=True) if tensor.is_cpu and not is_compiling() and type(tensor) is Tensor else None
+    is_eager = not (is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
+    return tensor.numpy(force=True) if is_eager and tensor.is_cpu and type(tensor) is Tensor else None
 
 
 def device_of(tensor: Tensor) -> Any:

@@ -1,9 +1,13 @@
-"""What can be known of a call, eagerly or while torch.compile traces it."""
+"""What can be known of a call, eagerly or while torch.compile or torch.jit traces it."""
 
+import operator
+import sys
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch._C import _is_tracing
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
@@ -14,9 +18,16 @@ def constant(number: Any) -> Any:
     """Pins a compiled graph to the value."""
     if not is_dynamo_compiling() and isinstance(number, (int, float)):
         return number
+    if isinstance(number, Tensor):  # an extent, under torch.jit.trace
+        return operator.index(number)
     from torch.fx.experimental.symbolic_shapes import guard_scalar
 
     return guard_scalar(number)
+
+
+def is_exporting() -> bool:
+    """Whether the call is being recorded for a runtime that has no lightop: TorchScript's or ONNX's."""
+    return _is_tracing() or ("torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export())
 
 
 def device(tensor: Tensor) -> Any:
@@ -31,6 +42,8 @@ def describe(tensors: Sequence[Tensor | None]) -> tuple[Any, ...]:
 def describe_convolution(tensors: Sequence[Tensor | None], attrs: tuple[Any, ...]) -> tuple[Any, ...]:
     """As `describe`, with the attributes too. The verdict needs the parameters' extents, so it pins those."""
     if not is_dynamo_compiling() and _PLAIN_TYPES.issuperset(map(type, tensors)):
+        if _is_tracing():
+            return describe(tensors), attrs
         return tuple([None if t is None else (t.shape, t.dtype, t.device) for t in tensors]), attrs
     from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
@@ -44,6 +57,8 @@ def describe_convolution(tensors: Sequence[Tensor | None], attrs: tuple[Any, ...
 def _if_constant(extent: int) -> int | None:
     if not is_dynamo_compiling() and isinstance(extent, int):
         return extent
+    if isinstance(extent, Tensor):
+        return None
     from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
     return int(guard_scalar(extent)) if has_static_value(extent) else None

@@ -39,6 +39,10 @@ struct Operator {
 
 inline bool is_given(const c10::IValue& value) { return value.isTensor() && value.toTensor().defined(); }
 
+inline at::Tensor tensor_or_undefined(const c10::IValue& value) {
+  return is_given(value) ? value.toTensor() : at::Tensor();
+}
+
 inline c10::IValue or_none(at::Tensor tensor) {
   return tensor.defined() ? c10::IValue(std::move(tensor)) : c10::IValue();
 }

@@ -70,7 +70,9 @@ c10::Device read_arguments(Operator target, const c10::IValue* arguments, Frame&
     const at::Tensor& tensor = inputs.aligned(value.toTensor(), op.inputs[i].is_mutable);
     if (!device) device = tensor.device();
     if (tensor.device() != device) throw wrong_device(op, i, device->str(), tensor.device().str());
-    if (op.inputs[i].is_mutable) tensor.unsafeGetTensorImpl()->bump_version();
+    // PyTorch's batch norm saves its running statistics, and so updates them without a new version. An op with a form
+    // for evaluation does the same, or that batch norm's pending backward would raise.
+    if (op.inputs[i].is_mutable && op.evaluation == kNone) tensor.unsafeGetTensorImpl()->bump_version();
     const void* data = op.inputs[i].is_mutable ? tensor.mutable_data_ptr() : tensor.const_data_ptr();
     frame.set_input(i, data, kTorchDtypes.to_core(tensor.scalar_type()), tensor.dim(), tensor.sizes().data(),
                     tensor.strides().data());

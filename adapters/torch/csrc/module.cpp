@@ -9,6 +9,7 @@
 #include <torch/csrc/utils/object_ptr.h>
 
 #include "adapter.h"
+#include "formulas.h"
 #include "splits.h"
 
 namespace lightop {
@@ -125,6 +126,7 @@ PyObject* describe_splits(PyObject*, PyObject* args) {
 PyMethodDef methods[] = {{"try_call", reinterpret_cast<PyCFunction>(try_call), METH_FASTCALL, nullptr},
                          {"try_draw_seed", try_draw_seed, METH_O, nullptr},
                          {"splits", describe_splits, METH_VARARGS, nullptr},
+                         {"set_formulas", set_formulas, METH_O, nullptr},
                          {}};
 PyModuleDef module = {PyModuleDef_HEAD_INIT, "lightop_torch", nullptr, -1, methods};
 

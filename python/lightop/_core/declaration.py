@@ -8,7 +8,7 @@ growing: it gains optional inputs, and attributes whose defaults change nothing,
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
@@ -68,6 +68,8 @@ class Attr(Expr):
     dtypes: tuple[str, ...] = FLOATS
     # The first form of the op that has it. A release that adds arguments gives them the next number.
     since: int = 1
+    # Where functions spell it differently: their arguments for it, from all the op's by name. Formulas need these.
+    spelling: Callable[[Known], Known] | None = None
 
     @property
     def required(self) -> bool:
@@ -160,6 +162,9 @@ class Backward:
     # An input that is just added to the op's one differentiable output. Its gradient is the incoming one,
     # which an adapter may hand on without a copy.
     addend: Input | None = None
+    # A second derivative runs the op's formula on the saved inputs, with zeros for the other differentiable ones. Where
+    # that would change the gradient, this gives arguments that do not, from the saved tensors by name.
+    restores: Callable[[Known], Known] | None = None
 
 
 @dataclass(frozen=True)
@@ -295,6 +300,16 @@ class Op:
         )
         names = {item.name for group in (gradient.inputs, gradient.attrs, gradient.axes) for item in group}
         return replace(gradient, checks=tuple(check for check in self.checks if check.condition.names() <= names))
+
+    @cached_property
+    def is_restorable(self) -> bool:
+        """Whether what backward saves gives a call that has the same derivatives."""
+        if self.backward is None or self.backward.restores:
+            return self.backward is not None
+        saves = self.backward.saves
+        lost = [tensor for tensor in self.inputs if tensor not in saves and not (tensor.mutable and tensor.optional)]
+        reads_a_result = any(output.differentiable and output in saves for output in self.outputs)
+        return all(tensor.differentiable and not reads_a_result for tensor in lost)
 
     @cached_property
     def axes(self) -> tuple[Axes, ...]:

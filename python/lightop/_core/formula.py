@@ -140,6 +140,10 @@ class Formula:
         rounded = [y if dtype is None else stock.cast(y, dtype) for y, dtype in zip(outputs, dtypes, strict=False)]
         return tuple(rounded) if isinstance(result, tuple) else rounded[0]
 
+    def of_op(self, stock: Stock, /, **arguments: Any) -> Any:
+        """The body on the arguments of a declared op, less those that the function lacks."""
+        return self.bound_body(stock, {name: value for name, value in arguments.items() if self.takes(name)})()
+
     def bound_body(self, stock: Stock, arguments: Arguments) -> Callable[[], Any]:
         """The body alone on an example's arguments, so that a peer is not timed with lightop's handling of dtypes."""
         complete = self._defaults | arguments

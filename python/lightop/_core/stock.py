@@ -10,7 +10,8 @@ from .backend import Dtype
 
 # Operators that are one call in some frameworks. Where `offers` denies one, the formula writes it out.
 FUSED = frozenset(
-    {"layer_norm", "rms_norm", "group_norm", "batch_norm", "attention", "windows", "logcumsumexp", "rnnt_loss"}
+    {"layer_norm", "rms_norm", "group_norm", "batch_norm", "dropout"}
+    | {"attention", "windows", "logcumsumexp", "rnnt_loss"}
 )
 
 
@@ -108,7 +109,7 @@ class Stock:
     # Products and gradients
 
     def matmul(self, a: Any, b: Any, transpose_b: bool = False) -> Any:
-        return self.library.matmul(a, b.mT if transpose_b else b)
+        return self.library.matmul(a, b.transpose(-1, -2) if transpose_b else b)
 
     def can_merge_axes(self, tensors: Sequence[Any]) -> bool:
         """Whether they can be reshaped for a product without gathering a split tensor."""
@@ -127,6 +128,11 @@ class Stock:
 
     def gradients(self, outputs: Sequence[Any], inputs: Sequence[Any], incoming: Sequence[Any]) -> Sequence[Any]:
         return self.library.autograd.grad(outputs, inputs, incoming)  # type: ignore[no-any-return]
+
+    def with_gradient(self, function: Callable[[Any], Any], x: Any) -> tuple[Any, Any]:
+        """`function(x)`, and the gradient of its sum."""
+        y = function(copy := x * 1)
+        return y, self.gradients([y], [copy], [self.library.ones_like(y)])[0]
 
     def ctc_loss(self, logits: Any, targets: Any, lengths: tuple[Any, Any], blank: int, zero_infinity: bool) -> Any:
         """Each sample's, from raw time-major logits, padded targets, and the lengths of the two."""

@@ -1,12 +1,13 @@
 """The ops, a package for each family. This module finds them, so a new one needs no entry in any list.
 
 Any file of a family may have `OPS`, its declarations, `__all__`, its public functions and layers, and `FORMULAS`, those
-of its functions. The build imports each of those files, so they import only the standard library and lightop at their
-top.
+of its functions. An op that has no function's name and arguments gets its formula from `OP_FORMULAS`. The build imports
+each of those files, so they import only the standard library and lightop at their top.
 """
 
 import importlib
 import pkgutil
+from collections.abc import Callable
 from enum import Enum
 from pathlib import Path
 from types import ModuleType
@@ -47,6 +48,11 @@ LAYERS = {
 }
 FUNCTIONS = {name: value for name, value in _PUBLIC.items() if name not in LAYERS}
 FORMULAS: dict[str, Formula] = {each.name: each for module in MODULES for each in getattr(module, "FORMULAS", ())}
+
+# Each takes a `Stock` and the op's arguments by name, with their `spelling`, and gives the outputs that functions use.
+OP_FORMULAS: dict[str, Callable[..., Any]] = {name: each.of_op for name, each in FORMULAS.items() if name in OPS} | {
+    name: each for module in MODULES for name, each in getattr(module, "OP_FORMULAS", {}).items()
+}
 
 
 def exports(public: dict[str, Any], backend: Backend, module: str) -> dict[str, Any]:

@@ -34,7 +34,7 @@ PARAMETER_DEFAULTS: dict[str, float | None] = {
     "hardsigmoid": 1 / 6,
 }
 
-ACT = Attr("act", "int", choices=Act)
+ACT = Attr("act", "int", choices=Act, spelling=lambda op: _named(Act(op["act"]).name, op["act_param"]))
 ACT_PARAM = Attr("act_param", "float")
 ACT_CHECKS = (
     Check(ACT_PARAM.is_finite(), "act_param", "be finite", ACT_PARAM),
@@ -48,6 +48,10 @@ ACT_CHECKS = (
 
 
 _ACTIVATION_CODES = {act.name: act.value for act in Act}
+
+
+def _named(act: str, act_param: float) -> dict[str, object]:
+    return {"act": act, "act_param": act_param if act in PARAMETER_DEFAULTS else None}
 
 
 def activation_arguments(op: str, act: str, act_param: float | None) -> tuple[int, float]:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+import struct
 from numbers import Integral, Real
 from typing import Any
 
 from lightop._core.arguments import type_error
-from lightop._core.backend import Array, Tensor, backend_of
+from lightop._core.backend import Tensor, backend_of
 from lightop._core.declaration import Attr, Check, Input
 from lightop._core.stock import Stock
 
@@ -18,7 +19,13 @@ P_IS_A_PROBABILITY = Check((P >= 0) & (P <= 1), "p", "be between 0 and 1", P)
 # behave as they do for the framework's own dropout.
 SEED = Input("seed", (2,), ("int64",), optional=True)
 # Used when there is no seed tensor. An attribute needs no copy to the device.
-FIXED_SEED = Attr("fixed_seed", "int", 0, varies=True)
+FIXED_SEED = Attr(
+    "fixed_seed",
+    "int",
+    0,
+    varies=True,
+    spelling=lambda op: {"seed": op["fixed_seed"] if op["seed"] is None else op["seed"]},
+)
 SCALE_BY_KEEP = Attr("scale_by_keep", "bool", True)
 
 
@@ -52,14 +59,13 @@ def probability(layer: object, name: str, value: float) -> float:
     return value
 
 
-def dropped(stock: Stock, x: Any, p: float, training: bool, seed: int | None) -> Any:
-    """Dropout's formula."""
+def dropped(stock: Stock, x: Any, p: float, training: bool, seed: Any) -> Any:
+    """Dropout's formula. `seed` is a function's, or the tensor that was drawn for an op."""
     if not training or p == 0:
         return x
-    if seed is None:
+    if seed is None or (not isinstance(seed, Integral) and stock.offers("dropout", x)):
         return stock.functional.dropout(x, p)
-    kept = backend_of(x).tensors.from_numpy(_kept(math.prod(x.shape), p, seed).reshape(x.shape), x)
-    return x * stock.cast(kept, x.dtype) * (1 / (1 - p) if p < 1 else 0.0)
+    return x * stock.cast(_kept(stock, x, p, seed), x.dtype) * (1 / (1 - p) if p < 1 else 0.0)
 
 
 def dropped_samples(stock: Stock, x: Any, p: float, training: bool, seed: int | None, scale_by_keep: bool) -> Any:
@@ -70,18 +76,30 @@ def dropped_samples(stock: Stock, x: Any, p: float, training: bool, seed: int | 
     return x * (scales if scale_by_keep else stock.cast(scales > 0, x.dtype))
 
 
-def _kept(count: int, p: float, seed: int) -> Array:
-    """The mask that an integer seed stands for: Philox4x32-7 with key 0, on the counter (index // 8, seed)."""
-    import numpy as np
+def _kept(stock: Stock, x: Any, p: float, seed: Any) -> Any:
+    """The kernels' mask for x. That of a seed tensor is made on its device, so nothing waits for its value."""
+    backend, threshold = backend_of(x), math.floor(struct.unpack("f", struct.pack("f", p))[0] * 65536 + 0.5)
+    if isinstance(seed, Integral):
+        import numpy as np
 
-    def halves(words: Array) -> tuple[Array, Array]:
-        return words & 0xFFFFFFFF, words >> 32
+        shape = [backend.tracing.constant(extent) for extent in x.shape]
+        count = math.prod(shape)
+        fields = np.stack(_philox_fields(np.arange(-(-count // 8)), *_halves(int(seed))), 1)
+        return backend.tensors.from_numpy(fields.flatten()[:count].reshape(shape) >= threshold, x)
+    count = math.prod(x.shape)
+    fields = _philox_fields(stock.arange((count + 7) // 8, x), *(_halves(word)[0] for word in seed.unbind()))
+    return stock.library.stack([field >= threshold for field in fields], 1).flatten()[:count].reshape(x.shape)
 
-    blocks = np.arange(-(-count // 8), dtype=np.uint64)
-    (c0, c1), (c2, c3) = halves(blocks), halves(np.full_like(blocks, seed % (1 << 64)))
+
+def _halves(words: Any) -> tuple[Any, Any]:
+    return words & 0xFFFFFFFF, (words >> 32) & 0xFFFFFFFF
+
+
+def _philox_fields(blocks: Any, low_seed: Any, high_seed: Any) -> Any:
+    """The eight 16-bit fields of Philox4x32-7 with key 0, on the counter (block, seed), in int64 of any library."""
+    (c0, c1), c2, c3 = _halves(blocks), blocks * 0 + low_seed, high_seed
     for step in range(7):
-        (low0, high0), (low1, high1) = halves(c0 * 0xD2511F53), halves(c2 * 0xCD9E8D57)
+        (low0, high0), (low1, high1) = _halves(c0 * 0xD2511F53), _halves(c2 * 0xCD9E8D57)
         key0, key1 = step * 0x9E3779B9 % (1 << 32), step * 0xBB67AE85 % (1 << 32)
         c0, c1, c2, c3 = high1 ^ c1 ^ key0, low1, high0 ^ c3 ^ key1, low0
-    fields = np.stack([c0, c1, c2, c3], 1).astype("<u4").view("<u2").flatten()
-    return fields[:count].astype(np.int32) >= math.floor(np.float32(p) * 65536 + 0.5)
+    return [field for word in (c0, c1, c2, c3) for field in (word & 0xFFFF, word >> 16)]

@@ -1,4 +1,4 @@
-"""The formulas under autocast, torch.compile and the transforms that lightop's kernels do not support."""
+"""The formulas themselves, under autocast, torch.compile and PyTorch's transforms."""
 
 import functools
 

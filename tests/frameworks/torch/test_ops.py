@@ -124,24 +124,10 @@ def test_changing_a_saved_tensor_is_noticed(device):
         y.sum().backward()
 
 
-def test_updating_running_statistics_is_noticed(device):
-    mean, scale = torch.zeros(3, device=device), torch.ones(3, device=device, requires_grad=True)
-    loss = (mean * scale).sum()
-    ops.bn_relu(torch.randn(4, 3, device=device), mean, None, training=True)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
-
-
 def test_the_result_may_be_changed_in_place(device):
     x = torch.randn(3, 8, device=device, requires_grad=True)
     got, want = (torch.autograd.grad(y.relu_().sum(), x) for y in (ops.layernorm(x), torch.layer_norm(x, [8])))
     torch.testing.assert_close(got, want)
-
-
-def test_forward_mode_is_refused(device):
-    x = torch.ones(2, 4, device=device)
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        ops.rmsnorm(torch.autograd.forward_ad.make_dual(x, x))
 
 
 def test_meta_tensors():

@@ -14,6 +14,7 @@ from lightop._core.arguments import choose, positive_integer, type_error
 from lightop._core.backend import Tensor, backend_of, constant_in_graphs
 from lightop._core.declaration import FOR_BACKWARD, Attr, Axes, Backward, Check, Input, Op, Output, Shape
 from lightop._core.formula import ON_TENSOR_CORES, Arguments, Example, Extents, Formula, Maker
+from lightop._core.stock import Stock
 from lightop._ops.autocast import as_matmul_operands
 from lightop._ops.dropout import FIXED_SEED, P_IS_A_PROBABILITY, SEED, P, mask_arguments
 from lightop._ops.softmax.ops import CAUSAL, SCALE_IS_FINITE, without_row_guard
@@ -27,7 +28,8 @@ LAYOUTS = ("BSHD", "SBHD", "BHSD")
 PACKED_LAYOUTS = ("BSHD", "SBHD")
 
 # Without `has_scale` the scale is 1 / sqrt(depth), which a graph may not know yet.
-SCALE, HAS_SCALE = Attr("scale", "float", 1.0), Attr("has_scale", "bool", False)
+SCALE = Attr("scale", "float", 1.0)
+HAS_SCALE = Attr("has_scale", "bool", False, spelling=lambda op: {"scale": op["scale"] if op["has_scale"] else None})
 BATCH, HEADS, QUERIES, KEYS = map(Axes, ("batch", "heads", "queries", "keys"))
 KV_HEADS = Axes("kv_heads", groups=HEADS)
 
@@ -146,7 +148,8 @@ def fused_self_attention(
     extras, options = _arguments(name, qkv, masked_out, bias, relative_bias, p, training, seed, scale, causal)
     if len(qkv.shape) != 3:
         raise ValueError(f"lightop.{name}: qkv must have 3 axes, got {len(qkv.shape)}")
-    if qkv.shape[2] >= 0 and qkv.shape[2] % (3 * heads) != 0:
+    # An extent is -1 where Paddle does not know it, and a tensor under torch.jit.trace.
+    if not backend.is_tensor(qkv.shape[2]) and qkv.shape[2] >= 0 and qkv.shape[2] % (3 * heads) != 0:
         raise ValueError(
             f"lightop.{name}: the last axis of qkv must be a multiple of 3 * num_heads, {3 * heads}, got {qkv.shape[2]}"
         )
@@ -251,3 +254,14 @@ FORMULAS = (
     ),
     Formula(fused_self_attention, attend_packed, _example(_packed_arguments, _CHECKED, _TIMED), results=("qkv",)),
 )
+
+
+def _packed_op_formula(stock: Stock, qkv: Any, **others: Any) -> Any:
+    return FORMULAS[0].of_op(stock, **dict(zip("qkv", qkv.chunk(3, 3), strict=True)), **others)
+
+
+OP_FORMULAS = {
+    op: functools.partial(formula, layout=layout)
+    for ops, formula in ((_SEPARATE_OPS, FORMULAS[0].of_op), (_PACKED_OPS, _packed_op_formula))
+    for layout, op in ops.items()
+}

@@ -10,6 +10,7 @@ from typing import Any
 
 from lightop._core.backend import Dtype, Tensor, backend_of
 from lightop._core.declaration import Attr, Backward, Check, Input, Op, Output
+from lightop._core.expr import Known
 from lightop._core.formula import Arguments, Extents, Formula, Maker
 from lightop._core.stock import Stock
 from lightop._ops.activation import ACT, ACT_CHECKS, ACT_PARAM, Act, activation_arguments
@@ -53,6 +54,12 @@ TRAINING_CHECKS = (
 )
 
 
+def _running_statistics(saved: Known) -> Known:
+    """Those that evaluation used, which training may have changed since."""
+    mean, inverse_deviation = saved["stats"].unbind(1)
+    return {"running_mean": mean, "running_var": inverse_deviation**-2, "eps": 0.0}
+
+
 def _batch_norm(name: str, *, training: bool, act: str | None) -> Op:
     attrs = (*(() if act else (ACT, ACT_PARAM)), *LAYOUT)
     running = [replace(tensor, optional=training, mutable=training) for tensor in (RUNNING_MEAN, RUNNING_VAR)]
@@ -64,7 +71,11 @@ def _batch_norm(name: str, *, training: bool, act: str | None) -> Op:
         attrs=(*attrs, EPS, OUT_DTYPE, *((MOMENTUM, UNBIASED) if training else ())),
         checks=(*COMMON_CHECKS, *(() if act else ACT_CHECKS), *(TRAINING_CHECKS if training else ())),
         switches={"across_batch": True, "frozen": not training} | ({"act": Act[act]} if act else {}),
-        backward=Backward(saves=(X, BATCH_STATS, WEIGHT, BIAS, RESIDUAL), attrs=attrs),
+        backward=Backward(
+            saves=(X, BATCH_STATS, WEIGHT, BIAS, RESIDUAL),
+            attrs=attrs,
+            restores=None if training else _running_statistics,
+        ),
     )
 
 
@@ -147,7 +158,7 @@ def _call_batch_norm(
     )
 
 
-def _batch_norm_formula(
+def batch_norm_formula(
     stock: Stock,
     x: Any,
     vectors: Sequence[Any],
@@ -158,9 +169,9 @@ def _batch_norm_formula(
 ) -> Any:
     running_mean, running_var, weight, bias = vectors
     count = math.prod([x.shape[0], *x.shape[2:]])
-    correction = count / (count - 1) if count > 1 else 1.0
+    correction = count / (count - 1) if training and count > 1 else 1.0
     is_usual = all(vector is not None and vector.dtype == weight.dtype for vector in (weight, *vectors))
-    if is_usual and count > 1 and stock.offers("batch_norm", x):
+    if is_usual and (not training or count > 1) and stock.offers("batch_norm", x):
         if not training or unbiased_running_var == stock.has_unbiased_running_var:
             return stock.batch_norm(x, vectors, training, momentum, eps)
         # Scaling the old variance down, and the new one up, scales only the batch's share of it.
@@ -188,7 +199,7 @@ def _bn_act_formula(
     stock: Stock, x: Any, residual: Any, data_format: str, act: str = "relu", act_param: Any = None, **others: Any
 ) -> Any:
     vectors = [others.pop(name) for name in ("running_mean", "running_var", "weight", "bias")]
-    y = with_channels_first(stock, lambda x: _batch_norm_formula(stock, x, vectors, **others), x, data_format)
+    y = with_channels_first(stock, lambda x: batch_norm_formula(stock, x, vectors, **others), x, data_format)
     _, parameter = activation_arguments("bn_act", act, act_param)
     return stock.activations[act](y if residual is None else y + residual, parameter)
 
@@ -205,3 +216,8 @@ FORMULAS = (
     _bn_formula(bn_act, _bn_act_formula, example(functools.partial(_batch, act="silu"), timed=(4, 10, 128, 128))),
     _bn_formula(bn_relu, _bn_act_formula, example(_batch, timed=(4, 10, 128, 128))),
 )
+OP_FORMULAS = {
+    each.name + suffix: functools.partial(each.of_op, training=training)
+    for each in FORMULAS
+    for suffix, training in (("", True), ("_eval", False))
+}

@@ -13,7 +13,9 @@ from lightop._core.formula import Example
 from lightop._core.stock import Stock
 from lightop._ops.common import EPS_IS_USABLE, OUT_DTYPE, channel_axis
 
-CHANNEL_AXIS = Attr("channel_axis", "int", 1)
+CHANNEL_AXIS = Attr(
+    "channel_axis", "int", 1, spelling=lambda op: {"data_format": "NCHW" if op["channel_axis"] == 1 else "NHWC"}
+)
 CHANNELS_LAST = Attr("channels_last", "bool", False)
 
 SAMPLES = Axes("samples")

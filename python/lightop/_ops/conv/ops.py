@@ -12,6 +12,7 @@ from lightop._core.arguments import type_error
 from lightop._core.backend import Dtype, Tensor, backend_of, constant_in_graphs
 from lightop._core.formula import ON_TENSOR_CORES, Arguments, Example, Extents, Formula, Maker
 from lightop._core.stock import Stock
+from lightop._ops.activation import Act
 
 from .declarations import ON_PLAIN_WEIGHTS
 from .options import OP, ConvAttributes, conv_attributes
@@ -164,3 +165,12 @@ _DENSE = replace(
     needs_tensor_cores=True,
 )
 FORMULAS = (Formula(conv2d_bias_act, _formula, _DENSE, _DEPTHWISE, results=()),)
+
+
+def _op_formula(stock: Stock, x: Any, weight: Any, bias: Any, residual: Any, act: str, **others: Any) -> Any:
+    others |= {"act": Act[act], "act_param": others["act_param"] or 0.0}
+    attrs = ConvAttributes(*(others[name] for name in ConvAttributes._fields))
+    return _finished(stock, _stock_convolution(stock, x, weight, bias, attrs), residual, act, attrs, x.dtype)
+
+
+OP_FORMULAS = {OP: _op_formula}

@@ -17,7 +17,9 @@ __all__ = ["bias_gelu", "bias_swiglu", "geglu", "swiglu"]
 
 
 HALF = Axes("half", derived=WIDTH.extent // 2)
-APPROXIMATE = Attr("approximate", "bool", False)  # GELU by tanh
+APPROXIMATE = Attr(
+    "approximate", "bool", False, spelling=lambda op: {"approximate": "tanh" if op["approximate"] else "none"}
+)
 
 
 def _activation(name: str, inputs: tuple[Input, ...], *, gelu: bool, packed: bool = False) -> Op:

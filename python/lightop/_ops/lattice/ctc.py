@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -106,14 +107,31 @@ def _ctc_formula(
 ) -> Any:
     targets, logit_lengths, target_lengths = beside_logits("loss_ctc", logits, **integers)
     if targets.ndim == 1:
-        counts = stock.cast(target_lengths, stock.library.int64)
-        places = (counts.cumsum(0) - counts).unsqueeze(1) + stock.arange(int(counts.max()), logits)
-        targets = targets[places.clip(0, targets.shape[0] - 1)]
+        targets = _padded(stock, targets, target_lengths, int(target_lengths.max()))
     logits = stock.widened(logits if time_major else stock.permuted(stock.viewable(logits), [1, 0, 2]))
     losses = stock.ctc_loss(logits, targets, (logit_lengths, target_lengths), blank % logits.shape[2], zero_infinity)
-    return reduced(
-        losses / stock.cast(target_lengths, losses.dtype).clip(1) if reduction == "mean" else losses, reduction
-    )
+    return _reduced_by_length(stock, losses, target_lengths, reduction)
+
+
+def _padded(stock: Stock, concatenated: Any, lengths: Any, width: int) -> Any:
+    counts = stock.cast(lengths, stock.library.int64)
+    places = (counts.cumsum(0) - counts).unsqueeze(1) + stock.arange(width, concatenated)
+    return concatenated[places.clip(0, concatenated.shape[0] - 1)]
+
+
+def _reduced_by_length(stock: Stock, losses: Any, lengths: Any, reduction: str) -> Any:
+    return reduced(losses / stock.cast(lengths, losses.dtype).clip(1) if reduction == "mean" else losses, reduction)
+
+
+def _op_formula(stock: Stock, logits: Any, targets: Any, mean: bool, **others: Any) -> Any:
+    if targets.ndim == 1:  # to a width that no trace or transform needs the lengths' values for
+        targets = _padded(stock, targets, others["target_lengths"], targets.shape[0])
+    # Padding may hold NaN, and labels that are no class.
+    is_late = stock.arange(logits.shape[0 if others["time_major"] else 1], logits)[:, None] >= others["logit_lengths"]
+    logits = logits.masked_fill((is_late if others["time_major"] else is_late.T)[..., None], 0.0)
+    targets = targets.clip(0, logits.shape[2] - 1)
+    losses = FORMULAS[0].of_op(stock, logits=logits, targets=targets, reduction="none", **others)
+    return losses, _reduced_by_length(stock, losses, others["target_lengths"], "mean" if mean else "sum")
 
 
 def _ctc_arguments(make: Maker, shape: Extents) -> Arguments:
@@ -123,3 +141,4 @@ def _ctc_arguments(make: Maker, shape: Extents) -> Arguments:
 
 
 FORMULAS = (Formula(loss_ctc, _ctc_formula, example(_ctc_arguments, (24, 3, 29), (120, 60, 240), (2, 3)), results=()),)
+OP_FORMULAS = {op.name: functools.partial(_op_formula, time_major=op.switches["time_major"]) for op in OPS}

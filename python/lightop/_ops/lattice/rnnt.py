@@ -97,11 +97,19 @@ def _rnnt_formula(
     if clamp <= 0 or not stock.may_need_gradient([logits]):
         return reduced(_losses(stock, logits, targets, lengths, blank, fastemit_lambda), reduction)
     # The gradient is taken now and limited, and a term that is zero hands it on.
-    copy = logits * 1
-    losses = _losses(stock, copy, targets, lengths, blank, fastemit_lambda)
-    (gradient,) = stock.gradients([losses], [copy], [stock.library.ones_like(losses)])
+    losses, gradient = stock.with_gradient(
+        lambda x: _losses(stock, x, targets, lengths, blank, fastemit_lambda), logits
+    )
     carrier = (logits - logits.detach()) * gradient.detach().clip(-clamp, clamp)
     return reduced(losses.detach() + carrier.sum([1, 2, 3]), reduction)
+
+
+def _op_formula(stock: Stock, logits: Any, mean: bool, **others: Any) -> Any:
+    is_late = stock.arange(logits.shape[1], logits) >= others["logit_lengths"][:, None]
+    is_past = stock.arange(logits.shape[2], logits) > others["target_lengths"][:, None]
+    logits = logits.masked_fill(is_late[:, :, None, None] | is_past[:, None, :, None], 0.0)  # padding may hold NaN
+    losses = FORMULAS[0].of_op(stock, logits=logits, reduction="none", **others)
+    return losses, reduced(losses, "mean" if mean else "sum")
 
 
 def _losses(stock: Stock, logits: Any, targets: Any, lengths: list[Any], blank: int, fastemit: float) -> Any:
@@ -151,3 +159,4 @@ def _rnnt_arguments(make: Maker, shape: Extents) -> Arguments:
 FORMULAS = (
     Formula(loss_rnnt, _rnnt_formula, example(_rnnt_arguments, (3, 9, 5, 29), (10, 30, 21, 4000), (2, 4)), results=()),
 )
+OP_FORMULAS = {"loss_rnnt": _op_formula}

@@ -24,3 +24,7 @@ def packed_order(dims: Sequence[int], rank: int) -> int:
     for axis in reversed(axes):
         order = order << 4 | axis
     return order - (order >> 63 << 64)  # attributes are signed
+
+
+def unpacked_order(order: int, rank: int) -> list[int]:
+    return [order >> 4 * place & 15 for place in range(rank)]

@@ -12,13 +12,13 @@ from lightop._core.formula import Arguments, Example, Extents, Formula, Maker, m
 from lightop._core.stock import Stock
 from lightop._ops.common import ALL
 
-from .axis_order import packed_order
+from .axis_order import packed_order, unpacked_order
 
 __all__ = ["permute"]
 
 
 PERMUTED = Axes("permuted", variadic=True)
-ORDER = Attr("order", "int")
+ORDER = Attr("order", "int", spelling=lambda op: {"dims": unpacked_order(op["order"], op["x"].ndim)})
 X = Input("x", (ALL,), ANY_DTYPE, differentiable=True)
 Y = Output("y", (PERMUTED,), (X,), differentiable=True)
 

@@ -152,3 +152,4 @@ FORMULAS = (
     Formula(quantize_per_token, quantised, _ROWS, results=()),
     Formula(gemm_w8a8, _gemm_formula, _GEMM, results=()),
 )
+OP_FORMULAS = {"linear_w8a8": lambda stock, b, **others: FORMULAS[1].of_op(stock, b=b.T, **others)}

@@ -49,7 +49,11 @@ def declared(
         switches={"centered": centered, "droppath": droppath},
         shardable=(ROWS,),
         # One activation is kept: the sum, or else x, from which backward makes dropout(x) again.
-        backward=Backward(saves=(SUM if adds else X, STATS, WEIGHT, *seed), attrs=mask_attrs),
+        backward=Backward(
+            saves=(SUM if adds else X, STATS, WEIGHT, *seed),
+            attrs=mask_attrs,
+            restores=(lambda saved: {"residual": saved["sum"]}) if adds else None,
+        ),
     )
 
 

@@ -47,7 +47,9 @@ def _plain(name: str, *, logarithm: bool) -> Op:
         switches={"logarithm": logarithm},
         shardable=(ALL,),
         whole_axis=DIM,
-        backward=Backward(saves=(y,), attrs=(DIM,)),
+        backward=Backward(
+            saves=(y,), attrs=(DIM,), restores=lambda saved: {"x": saved["y"] if logarithm else saved["y"].log()}
+        ),
     )
 
 
@@ -65,7 +67,7 @@ def _attention(name: str, *, dropout: bool) -> Op:
         shardable=(ROWS,),
         backward=Backward(saves=(SCORES, STATS, MASKED_OUT, BIAS, SEED), attrs=(*mask_attrs, SCALE, CAUSAL))
         if dropout
-        else Backward(saves=(PROBABILITIES, BIAS), attrs=(SCALE,)),
+        else Backward(saves=(PROBABILITIES, BIAS), attrs=(SCALE,), restores=lambda saved: {"bias": saved["y"].log()}),
     )
 
 
@@ -178,3 +180,4 @@ FORMULAS = (
         Example(_scores, _CHECKED, timed=(2, 16, 128, 128), for_peers=without_row_guard),
     ),
 )
+OP_FORMULAS = {"scale_mask_softmax_dropout_eval": FORMULAS[-1].of_op}
