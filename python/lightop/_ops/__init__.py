@@ -1,8 +1,8 @@
 """The ops, a package for each family. This module finds them, so a new one needs no entry in any list.
 
 Any file of a family may have `OPS`, its declarations, `__all__`, its public functions and layers, and `FORMULAS`, those
-of its functions. An op that has no function's name and arguments gets its formula from `OP_FORMULAS`. The build imports
-each of those files, so they import only the standard library and lightop at their top.
+of its functions. An op that has no function's name and arguments gets its formula, or None, from `OP_FORMULAS`.
+The build imports each of those files, so they import only the standard library and lightop at their top.
 """
 
 import importlib
@@ -50,8 +50,11 @@ FUNCTIONS = {name: value for name, value in _PUBLIC.items() if name not in LAYER
 FORMULAS: dict[str, Formula] = {each.name: each for module in MODULES for each in getattr(module, "FORMULAS", ())}
 
 # Each takes a `Stock` and the op's arguments by name, with their `spelling`, and gives the outputs that functions use.
-OP_FORMULAS: dict[str, Callable[..., Any]] = {name: each.of_op for name, each in FORMULAS.items() if name in OPS} | {
-    name: each for module in MODULES for name, each in getattr(module, "OP_FORMULAS", {}).items()
+_OWN_OP_FORMULAS = {name: each for module in MODULES for name, each in getattr(module, "OP_FORMULAS", {}).items()}
+OP_FORMULAS: dict[str, Callable[..., Any]] = {
+    name: each
+    for name, each in ({name: each.of_op for name, each in FORMULAS.items() if name in OPS} | _OWN_OP_FORMULAS).items()
+    if each is not None
 }
 
 

@@ -85,7 +85,7 @@ def _kept(stock: Stock, x: Any, p: float, seed: Any) -> Any:
         shape = [backend.tracing.constant(extent) for extent in x.shape]
         count = math.prod(shape)
         fields = np.stack(_philox_fields(np.arange(-(-count // 8)), *_halves(int(seed))), 1)
-        return backend.tensors.from_numpy(fields.flatten()[:count].reshape(shape) >= threshold, x)
+        return backend.tensors.from_numpy((fields.flatten()[:count] >= threshold).reshape(shape), x)
     count = math.prod(x.shape)
     fields = _philox_fields(stock.arange((count + 7) // 8, x), *(_halves(word)[0] for word in seed.unbind()))
     return stock.library.stack([field >= threshold for field in fields], 1).flatten()[:count].reshape(x.shape)

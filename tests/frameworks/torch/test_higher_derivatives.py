@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 import lightop.torch as ops
 from lightop._ops import FORWARD_OPS, OP_FORMULAS
 from tests.frameworks.torch.transformed import (
+    EMPTY,
     FORMS,
     FUNCTIONS,
     LOSSES,
@@ -67,6 +68,12 @@ def test_a_differentiable_backward_has_the_kernels_mask_and_dtypes(device, make,
     assert [grad.dtype for grad in recorded] == [dtype] * len(inputs)
     by_kernel = torch.autograd.grad(outputs, inputs, noise_like(outputs))
     assert_near(recorded, by_kernel, 2e-5 if dtype == torch.float32 else 2**-6)
+
+
+@pytest.mark.parametrize("make", EMPTY)
+def test_a_differentiable_backward_of_an_empty_call_is_the_kernels(device, make):
+    call = make(device)
+    torch.testing.assert_close(derivatives(call, call.inputs)[: len(call.inputs)], derivatives(call, call.inputs, 1))
 
 
 @pytest.mark.parametrize("wrap", [lambda f, *xs: f(*xs), lambda f, *xs: checkpoint(f, *xs, use_reentrant=False)])

@@ -93,6 +93,15 @@ def test_layers_keep_their_batch_and_size_free(device, way, tmp_path):
     assert_near(run_onnx(path, [other]), [model(other)])
 
 
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_an_int8_layer_exports(device, dynamo, tmp_path):
+    torch.manual_seed(0)
+    layer, path = ops.nn.W8A8Linear.from_float(torch.nn.Linear(32, 16)).to(device).eval(), tmp_path / "layer.onnx"
+    x = torch.randn(2, 3, 32, device=device)
+    torch.onnx.export(layer, (x,), path, dynamo=dynamo, optimize=False, verbose=False)
+    assert_near(run_onnx(path, [x]), [layer(x)])
+
+
 def test_a_trace_in_training_draws_new_masks(device):
     x = torch.ones(256, device=device)
     traced = torch.jit.trace(lambda x: ops.add_dropout(x, x, p=0.5), x, check_trace=False)

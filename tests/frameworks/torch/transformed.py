@@ -96,6 +96,7 @@ VARIANTS = [
     ),
     *(_spec_call(s, "bare", without=s.optional) for s in _DIFFERENTIABLE if s.optional),
 ]
+EMPTY = [_spec_call(s, i, shape=shape) for s in _DIFFERENTIABLE for i, shape in enumerate(s.empty_shapes)]
 # Their padding holds NaN, which only the ops and their own formulas pass over.
 RAGGED_LOSSES = [
     _spec_call(SPECS[name], i, **options)

@@ -256,12 +256,20 @@ FORMULAS = (
 )
 
 
+def _op_formula(stock: Stock, q: Any, k: Any, v: Any, **others: Any) -> Any:
+    if all(0 not in shape for shape, _, _ in backend_of(q).tracing.describe((q, k))):
+        return FORMULAS[0].of_op(stock, q=q, k=k, v=v, **others)
+    # Sums of nothing give each input its gradient of zeros.
+    inputs = [each for each in (q, k, v, others["bias"], others["relative_bias"]) if each is not None]
+    return stock.library.zeros_like(q) + sum(each.flatten()[:0].sum() for each in inputs)
+
+
 def _packed_op_formula(stock: Stock, qkv: Any, **others: Any) -> Any:
-    return FORMULAS[0].of_op(stock, **dict(zip("qkv", qkv.chunk(3, 3), strict=True)), **others)
+    return _op_formula(stock, **dict(zip("qkv", qkv.chunk(3, 3), strict=True)), **others)
 
 
 OP_FORMULAS = {
     op: functools.partial(formula, layout=layout)
-    for ops, formula in ((_SEPARATE_OPS, FORMULAS[0].of_op), (_PACKED_OPS, _packed_op_formula))
+    for ops, formula in ((_SEPARATE_OPS, _op_formula), (_PACKED_OPS, _packed_op_formula))
     for layout, op in ops.items()
 }

@@ -200,3 +200,5 @@ FORMULAS = (
     Formula(moe_gemm_w4a16, routed.float_product, routed.product_example(4, 16), results=()),
     Formula(fused_experts, routed.expert_block, routed.block_example(), results=()),
 )
+# Those formulas read the weights and the routing on the host, so none can stand in for an op in a graph.
+OP_FORMULAS = dict.fromkeys(op.name for op in OPS)
