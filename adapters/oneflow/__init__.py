@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 from lightop._core.backend import LOADED
 
 from . import _amp, _backend, functional, nn
-from ._fuse import optimize
+from ._fuse import explain, optimize, restore
 from ._transposes import cancel_transposes
 from .functional import *  # noqa: F403
 
 if not TYPE_CHECKING:  # a checker would take a computed list for an empty one
-    __all__ = [*functional.__all__, "cancel_transposes", "nn", "optimize"]
+    __all__ = [*functional.__all__, "cancel_transposes", "explain", "nn", "optimize", "restore"]
 
 LOADED.append(_backend)
 _amp.install()

@@ -9,12 +9,12 @@ import lightop
 from lightop._core.backend import LOADED
 
 from . import _backend, functional, nn
-from ._fuse import optimize
+from ._fuse import explain, optimize, restore
 from ._inference import PASSES, enable
 from .functional import *  # noqa: F403
 
 if not TYPE_CHECKING:  # a checker would take a computed list for an empty one
-    __all__ = [*functional.__all__, "PASSES", "enable", "nn", "optimize"]
+    __all__ = [*functional.__all__, "PASSES", "enable", "explain", "nn", "optimize", "restore"]
 
 LOADED.append(_backend)
 

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 from lightop._core.backend import LOADED
 
 from . import _backend, functional, nn
-from ._fuse import optimize
+from ._fuse import explain, optimize, restore
 from .functional import *  # noqa: F403
 
 if not TYPE_CHECKING:  # a checker would take a computed list for an empty one
-    __all__ = [*functional.__all__, "nn", "optimize"]
+    __all__ = [*functional.__all__, "explain", "nn", "optimize", "restore"]
 
 LOADED.append(_backend)

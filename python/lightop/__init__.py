@@ -8,6 +8,7 @@ import importlib
 import sys
 from typing import Any
 
+from ._fuse.pickling import awaiting_state
 from ._migrations import OldModules
 from ._version import __version__
 
@@ -18,8 +19,6 @@ sys.meta_path.append(OldModules())
 
 def rebuild_layer(stock_class: type, form: str = "") -> Any:
     """What a pickle of an optimised layer calls. The layer becomes `stock_class`, and is optimised, with its state."""
-    from ._fuse.pickling import awaiting_state
-
     return object.__new__(awaiting_state(stock_class, form))
 
 

@@ -9,6 +9,8 @@ from typing import Any
 
 import lightop
 
+from ._fuse.pickling import awaiting_state, set_state
+
 _HF, _DIFFUSERS = "transformers.models.{0}.modeling_{0}", "diffusers.models."
 # Each fused class had the name of its stock class, which is in one of these modules.
 _STOCK_MODULES = {
@@ -30,21 +32,18 @@ _STOCK_MODULES = {
     **{f"torch._models.torch_{name}": ["torch.nn"] for name in ("batch_norms", "norms", "sequences", "transformer")},
 }
 _FORMS = {"FirstConv2d": "channels_last_result", "LastConv2d": "contiguous_result"}
-_MOVED = {
-    "oneflow._optimize:_lacks_kernels": "lightop.oneflow._fuse:_lacks_kernels",
-    "paddle._models.norms:_does_not_pay": "lightop.paddle._rules.norms:_does_not_pay",
-    "torch._models.torch_norms:_lacks_kernels": "lightop.torch._rules.torch_norms:_lacks_kernels",
-}
+# A stock norm became lightop's public layer, with one of these in an attribute.
+_STAND_IN_TESTS = ("_does_not_pay", "_lacks_kernels")
 _OLD_MODULE = re.compile(r"lightop\.(_blocks\b.*|oneflow\._optimize|\w+\._models\b.*|\w+\.functional\._\w+)")
 
 
 def _successor(module: str, name: str) -> Any:
-    from ._fuse.pickling import awaiting_state
-
     if ".functional." in module:
         return getattr(importlib.import_module(f"lightop.{module.rpartition('.')[0]}"), name)
-    if moved := _MOVED.get(f"{module}:{name}"):
-        return pkgutil.resolve_name(moved)
+    if name in _STAND_IN_TESTS:
+        layers = importlib.import_module(f"lightop.{module.partition('.')[0]}.nn")
+        layers.LayerNorm.__setstate__ = layers.RMSNorm.__setstate__ = _set_state_of_a_norm
+        return name
     if name in _FORMS:
         return awaiting_state(pkgutil.resolve_name("torch.nn:Conv2d"), _FORMS[name])
     if name == "_new_layer":
@@ -55,6 +54,15 @@ def _successor(module: str, name: str) -> Any:
         if hasattr(stock_module, name):
             return awaiting_state(getattr(stock_module, name))
     raise AttributeError(f"module 'lightop.{module}' has no attribute {name!r}")
+
+
+def _set_state_of_a_norm(layer: Any, state: dict[str, Any]) -> None:
+    stock: Any = next(base for base in type(layer).__mro__ if not base.__module__.startswith("lightop."))
+    if state.pop("_runs_stock_if", None) is None:
+        set_state(stock, layer, state)
+    else:
+        object.__setattr__(layer, "__class__", awaiting_state(stock))
+        layer.__setstate__(state)
 
 
 class OldModules:

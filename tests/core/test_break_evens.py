@@ -3,7 +3,7 @@
 import pytest
 
 from lightop._core.break_evens import ALWAYS, NEVER, break_even, break_evens
-from lightop._fuse.blocks.steps import FUSIONS
+from lightop._fuse.kit import BREAK_EVENS
 
 EVERYWHERE = ((ALWAYS, ALWAYS), (ALWAYS, ALWAYS))
 
@@ -29,7 +29,7 @@ def test_a_paddle_program_keeps_the_batch_norm_that_the_predictor_folds():
 
 
 def test_on_oneflow_only_a_small_batch_norm_on_the_cpu_does_not_pay():
-    limited = {name: sizes for name in FUSIONS if (sizes := break_evens(name, "oneflow")) != EVERYWHERE}
+    limited = {name: sizes for name in BREAK_EVENS if (sizes := break_evens(name, "oneflow")) != EVERYWHERE}
     assert limited == {"batch_norm": ((2**17, ALWAYS), (2**17, ALWAYS))}
 
 

@@ -33,7 +33,7 @@ def user_models(library):
         def forward(self, x):
             out = self.relu(self.bn1(self.conv1(x)))
             out = self.bn2(self.conv2(out))
-            out += self.shortcut(x)
+            out += x if self.shortcut is None else self.shortcut(x)
             return self.relu(out)
 
     class Encoder(nn.Module):
@@ -46,8 +46,10 @@ def user_models(library):
             return self.down(self.gelu(self.up(x)))
 
     def residual():
-        convolutions = {name: nn.Conv2d(4, 4, 3, padding=1) for name in ("conv1", "conv2", "shortcut")}
-        return block(Residual, **convolutions, bn1=nn.BatchNorm2d(4), bn2=nn.BatchNorm2d(4), relu=nn.ReLU())
+        convolutions = {name: nn.Conv2d(4, 4, 3, padding=1) for name in ("conv1", "conv2")}
+        return block(
+            Residual, **convolutions, shortcut=None, bn1=nn.BatchNorm2d(4), bn2=nn.BatchNorm2d(4), relu=nn.ReLU()
+        )
 
     def encoder(p=0.0):
         linears = {"mix": nn.Linear(8, 8), "up": nn.Linear(8, 16), "down": nn.Linear(16, 8)}
@@ -62,8 +64,8 @@ def user_models(library):
         )
 
     return {
-        "residual": (residual, (4, 4, 6, 6), {"bn_relu": 2}),
-        "encoder": (encoder, (4, 6, 8), {"ln_add_dropout": 2, "bias_gelu": 1}),
+        "residual": (residual, (4, 4, 6, 6), {"bn_act": 2}),
+        "encoder": (encoder, (4, 6, 8), {"ln_add_dropout_bias": 2, "bias_gelu": 1}),
         "sequence": (sequence, (4, 4, 6, 6), {"bn_act": 2, "gn_silu": 1, "celu_gn": 1, "groupnorm": 1, "bias_gelu": 1}),
     }
 
@@ -99,7 +101,7 @@ def fuse_at_any_size(api, patch):
         for name in ("_EAGER", "_RECORDED"):  # 16-bit tensors pay at any size
             patch.setattr(payoff, name, {op: dict.fromkeys(by, by[2]) for op, by in getattr(payoff, name).items()})
     else:
-        patch.setattr(api._rules.parts, "_SMALLEST", {})
+        patch.setattr(api._kit, "_SMALLEST", {})
 
 
 @contextlib.contextmanager

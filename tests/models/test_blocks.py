@@ -1,6 +1,7 @@
 """On Paddle and OneFlow, optimize fuses the runs that a Sequential or a block's own code proves."""
 
 import copy
+import warnings
 
 import numpy as np
 import pytest
@@ -46,8 +47,7 @@ def test_parameters_stay_and_copies_and_second_calls_change_nothing(host, name, 
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
 
     fused_class = type(model)
-    assert type(host.api.optimize(model, verbose=True)) is fused_class
-    assert all(row.endswith("already lightop's") for row in capsys.readouterr().out.splitlines()[1:])
+    assert type(host.api.optimize(model)) is fused_class
     if name != "encoder" or host.framework == "paddle":  # OneFlow cannot copy its own Dropout's generator
         with counted_ops(host.api) as counts:
             assert_close(copy.deepcopy(model)(x), want)
@@ -73,7 +73,7 @@ def test_dropout_is_drawn_anew_at_its_rate(host):
     assert (model(x).numpy() == 2).all()
 
 
-def test_hooks_and_subclasses_are_reported_and_take_effect_later_too(host, capsys):
+def test_hooks_and_subclasses_are_reported_and_take_effect_later_too(host):
     nn, make = blocks.layers_of(host.library), blocks.user_models(host.library)["residual"][0]
 
     class Halved(nn.ReLU):
@@ -87,12 +87,17 @@ def test_hooks_and_subclasses_are_reported_and_take_effect_later_too(host, capsy
     def subclass(model):
         model.relu = Halved()
 
-    for change, reason in ((hook, "its bn2 has a hook"), (subclass, "its relu is a Halved")):
+    warnings.filterwarnings("ignore", "lightop.optimize found nothing")
+    for change, reason in (
+        (hook, "it has a hook or another forward, so the layer round it must call it"),
+        (subclass, "no pattern matches it together with what is next to it"),
+    ):
         left = make()
+        left.eval()
         change(left)
-        stock_class = type(left)
-        assert type(host.api.optimize(left, verbose=True)) is stock_class
-        assert f"left: {reason}" in capsys.readouterr().out
+        assert [
+            (entry.fused, entry.detail) for entry in host.api.explain(host.api.optimize(left)) if entry.name == "bn2"
+        ] == [(False, reason)]
 
         stock, model, x = pair_and_input(host, "residual")
         change(stock), change(model)
@@ -109,4 +114,4 @@ def test_sums_that_broadcast_and_float64_run_the_stock_layers(host):
         for each in (stock, model):
             each.to(dtype=host.library.float64)
         assert_close(model(x.to(host.library.float64)), stock(x.to(host.library.float64)))
-    assert counts == {"bn_relu": 1}
+    assert counts == {"bn_act": 1}

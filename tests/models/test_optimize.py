@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 
-from lightop._fuse import swap
+from lightop._fuse import models
 from tests.oracle.arrays import random_array
 
 
@@ -27,8 +27,7 @@ def test_results_parameters_and_keys_stay(framework, capsys):
     model = copy.deepcopy(stock)
     parameters = list(model.parameters())
     assert framework.api.optimize(model, verbose=True) is model
-    assert capsys.readouterr().out.splitlines()[1].split() == ["LayerNorm", "3", "1", "fused"]
-    assert all(type(model[i]) is framework.api.nn.LayerNorm for i in (1, 2, 3))
+    assert capsys.readouterr().out.splitlines()[1].split() == ["LayerNorm", "3", "1", "fused:", "norm"]
     assert isinstance(model[1], framework.library.nn.LayerNorm)
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
     assert list(model.state_dict()) == list(stock.state_dict())
@@ -56,26 +55,55 @@ def test_training_follows_the_stock_model(eager_framework):
     np.testing.assert_allclose(losses(eager_framework.api.optimize(stock_model(eager_framework))), want, rtol=1e-5)
 
 
-def test_what_is_not_known_is_left_and_reported(eager_framework, capsys):
-    nn = eager_framework.library.nn
+def test_what_cannot_run_fused_is_left_and_reported(eager_framework):
+    nn, api = eager_framework.library.nn, eager_framework.api
 
-    class ChannelsFirst(nn.LayerNorm):
+    class Subclass(nn.LayerNorm):
         pass
 
     wrapped, wide = nn.LayerNorm(8), nn.LayerNorm(8)
     wrapped.forward = lambda x: x
     wide.to(dtype=eager_framework.library.float64)
-    model = eager_framework.api.optimize(nn.Sequential(ChannelsFirst(8), wrapped, wide), verbose=True)
-    assert [type(layer) for layer in model] == [ChannelsFirst, nn.LayerNorm, nn.LayerNorm]
-    report = capsys.readouterr().out
-    assert all(reason in report for reason in ("a subclass", "forward has been replaced", "got float64"))
+    subclass, wrapped, wide = api.explain(api.optimize(nn.Sequential(Subclass(8), wrapped, wide)))
+    assert (subclass.name, subclass.kind, subclass.fused) == ("0", "Subclass", True)
+    assert (wrapped.fused, wrapped.detail) == (False, "its forward has been replaced")
+    assert not wide.fused
+    assert "got float64" in wide.detail
 
 
 def test_the_model_may_be_a_norm_and_a_second_call_changes_nothing(eager_framework, capsys):
-    layer = eager_framework.api.optimize(eager_framework.library.nn.LayerNorm(8))
+    api, norm = eager_framework.api, eager_framework.library.nn.LayerNorm
+    assert "`optimize` has not been called" in str(api.explain(norm(8)))
+    layer = api.optimize(norm(8))
     assert capsys.readouterr().out == ""
-    assert type(eager_framework.api.optimize(layer, verbose=True)) is eager_framework.api.nn.LayerNorm
-    assert "already lightop's" in capsys.readouterr().out
+    fused_class = type(layer)
+    assert type(api.optimize(layer)) is fused_class is not norm
+    assert type(api.restore(layer)) is norm
+
+
+@pytest.mark.parametrize("exclude", ["2", ["[2]"], ("3", "2")])
+def test_excluded_layers_stay_stock(eager_framework, exclude):
+    api, model = eager_framework.api, stock_model(eager_framework)
+    api.optimize(api.optimize(model), exclude=exclude)
+    assert type(model[2]) is eager_framework.library.nn.LayerNorm is not type(model[1])
+    assert {entry.detail for entry in api.explain(model) if entry.name == "2"} == {"it is excluded"}
+    assert all(entry.fused for entry in api.explain(api.optimize(model)))
+
+
+def test_an_excluded_part_is_called_by_the_layer_round_it(eager_framework):
+    nn, api = eager_framework.library.nn, eager_framework.api
+    with pytest.warns(UserWarning, match="found nothing to fuse"):
+        model = api.optimize(nn.Sequential(nn.Linear(8, 8), nn.GELU()), exclude=[nn.GELU])
+    assert type(model) is nn.Sequential
+
+
+def test_a_mistaken_exclusion_is_refused_and_changes_nothing(eager_framework):
+    api, model = eager_framework.api, stock_model(eager_framework)
+    with pytest.raises(ValueError, match=r"exclude has 'vision\.\*', which names no layer"):
+        api.optimize(model, exclude=["1", "vision.*"])
+    with pytest.raises(TypeError, match="exclude must hold names, patterns or classes, got LayerNorm"):
+        api.optimize(model, exclude=[model[1]])
+    assert not any(entry.fused for entry in api.explain(model))
 
 
 def test_something_else_is_refused(eager_framework):
@@ -94,10 +122,10 @@ def test_a_swapped_norm_that_is_cast_to_float64_runs_the_stock_code(eager_framew
 
 
 def test_a_model_on_a_gpu_warns_if_the_build_has_no_kernels_for_it(eager_framework, monkeypatch, recwarn):
-    monkeypatch.setattr(swap, "device_kind", lambda device: "cuda")
+    monkeypatch.setattr(models, "device_kind", lambda device: "cuda")
     eager_framework.api.optimize(stock_model(eager_framework))
     ours = [warning for warning in recwarn if "lightop.optimize" in str(warning.message)]
-    assert len(ours) == (not swap.HAS_CUDA_KERNELS)
+    assert len(ours) == (not models.HAS_CUDA_KERNELS)
     for warning in ours:
         assert "LIGHTOP_CUDA_ARCHS=90 pip install" in str(warning.message)
         assert warning.filename == __file__

@@ -42,21 +42,15 @@ def assert_gives(model, inputs, want):
     np.testing.assert_allclose(got, want, rtol=0, atol=1e-4 * np.abs(want).max())
 
 
-def classes_of(model):
-    layers = model.sublayers(include_self=True) if hasattr(model, "sublayers") else model.modules()
-    return [type(layer) for layer in layers]
-
-
 def test_pickles_give_their_results_and_are_stored_again_by_public_names(eager_framework, release):
+    api = eager_framework.api
     for name, (model, inputs, want) in pickles(eager_framework, release)["cases"].items():
         assert_gives(model, inputs, want)
         if name == "function":
             continue
-        classes = classes_of(model)
-        assert any(cls.__module__.startswith("lightop.") for cls in classes), name
-        assert classes_of(eager_framework.api.optimize(model)) == classes, f"{name} was not wholly fused"
+        assert any(entry.fused for entry in api.explain(model)), name
         for twin in (through_pickle(model), copy.deepcopy(model)):
-            assert classes_of(twin) == classes
+            assert api.explain(twin) == api.explain(model)
             assert_gives(twin, inputs, want)
 
 

@@ -1,5 +1,1 @@
-"""The Paddle classes that `optimize` knows by name."""
-
-from . import norms, transformer
-
-SWAPS = norms.SWAPS | transformer.SWAPS
+"""The one layer that `optimize` restructures on Paddle, and the sizes from which its fusions pay."""

@@ -8,11 +8,10 @@ from typing import Any
 import paddle
 
 from lightop._core.break_evens import break_evens
-from lightop._fuse.blocks.steps import FUSIONS
-from lightop._fuse.swap import HAS_CUDA_KERNELS
+from lightop._fuse.kit import BREAK_EVENS, HAS_CUDA_KERNELS
 from lightop.paddle._backend.calls import FLOAT32, FLOATS, Tensor, is_tensor
 
-_OPS = (*FUSIONS, "attention")
+_OPS = (*BREAK_EVENS, "attention")
 # Eagerly, the size of an element stands for its dtype.
 _DTYPES = {1: "other", 2: "float16", 4: "float32", 8: "other", 16: "other"}
 _EAGER = {op: {size: break_evens(op, "paddle", dtype=dtype) for size, dtype in _DTYPES.items()} for op in _OPS}

@@ -3,13 +3,12 @@
 import importlib
 import sys
 
-from lightop._fuse.swap import Swap
+from lightop._fuse.rules import Swap
 
 from .common.rule import SWAPS
 
 # By the module that defines the stock classes.
 _FAMILIES = {
-    "diffusers.models.activations": "diffusers_transformer",
     "diffusers.models.attention": "diffusers_transformer",
     "diffusers.models.attention_processor": "diffusers_attention",
     "diffusers.models.autoencoders.autoencoder_kl_temporal_decoder": "diffusers_layout",
@@ -21,26 +20,13 @@ _FAMILIES = {
     "diffusers.models.unets.unet_2d_condition": "diffusers_layout",
     "diffusers.models.unets.unet_spatio_temporal_condition": "diffusers_layout",
     "diffusers.models.upsampling": "diffusers_resnet",
-    "timm.layers.drop": "timm_layers",
-    "timm.layers.mlp": "timm_layers",
-    "timm.models.resnet": "timm_resnet",
     "timm.models.swin_transformer": "timm_swin",
-    "torch.nn.modules.batchnorm": "torch_batch_norms",
-    "torch.nn.modules.container": "torch_sequences",
-    "torch.nn.modules.normalization": "torch_norms",
-    "torch.nn.modules.transformer": "torch_transformer",
-    "torchvision.models.resnet": "torchvision_resnet",
     "transformers.models.bert.modeling_bert": "bert",
-    "transformers.models.gpt2.modeling_gpt2": "gpt2",
-    "transformers.models.llama.modeling_llama": "llama",
-    "transformers.models.mistral.modeling_mistral": "llama",
     "transformers.models.mt5.modeling_mt5": "t5",
-    "transformers.models.qwen2.modeling_qwen2": "llama",
-    "transformers.models.qwen3.modeling_qwen3": "llama",
     "transformers.models.t5.modeling_t5": "t5",
 }
 # Within a major version, each rule checks the stock code that it stands in for.
-_MAJOR_VERSIONS = {"torch": "2", "transformers": "5", "timm": "1", "diffusers": "0", "torchvision": "0"}
+_MAJOR_VERSIONS = {"transformers": "5", "timm": "1", "diffusers": "0"}
 
 
 def find_swap(stock_class: str) -> Swap | str | None:

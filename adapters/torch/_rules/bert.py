@@ -7,11 +7,9 @@ from torch import Tensor
 from transformers.models.bert import modeling_bert as stock
 
 from lightop._core.break_evens import ALWAYS, NEVER, break_evens
-from lightop.torch import functional
 
-from .common.parts import DROPOUT, LAYER_NORM, add_and_normalise, drop_rate, has_kernels, objection_to, split_bias
-from .common.rule import apply_rule, rule
-from .common.transformers_parts import GELU, approximation_of
+from .common.parts import objection_to
+from .common.rule import rule
 
 _LINEAR = (torch.nn.Linear,)
 _JOINS_IN_EVALUATION, _JOINS_IN_TRAINING = break_evens("joined_projections", "torch")
@@ -47,30 +45,3 @@ class BertSelfAttention(stock.BertSelfAttention):
         p = self.dropout.p if self.training else 0.0
         y, weights = attend(self, q, k, v, attention_mask, dropout=p, scaling=self.scaling, **options)
         return y.flatten(-2), weights
-
-
-@rule("bias + GELU", digests="e72a6565")
-class BertIntermediate(stock.BertIntermediate):
-    def objection(self) -> str | None:
-        return objection_to(self, intermediate_act_fn=GELU)
-
-    def forward(self, hidden_states: Tensor) -> Any:
-        if self.objection() or not has_kernels(hidden_states):
-            return super().forward(hidden_states)
-        approximate = approximation_of(self.intermediate_act_fn)
-        return functional.bias_gelu(*split_bias(self.dense, hidden_states), approximate=approximate)
-
-
-class _Output:
-    def objection(self: Any) -> str | None:
-        return objection_to(self, dropout=DROPOUT, LayerNorm=LAYER_NORM)
-
-    def forward(self: Any, hidden_states: Tensor, input_tensor: Tensor) -> Any:
-        if self.objection() or not has_kernels(hidden_states):
-            return super().forward(hidden_states, input_tensor)  # type: ignore[misc]
-        x, bias = split_bias(self.dense, hidden_states)
-        return add_and_normalise(self.LayerNorm, x, bias, input_tensor, drop_rate(self.dropout))
-
-
-_output_rule = rule("bias + dropout + residual + norm", digests="6c83cf8c")
-apply_rule(_output_rule, _Output, stock.BertSelfOutput, stock.BertOutput)

@@ -16,7 +16,7 @@ from torch.nn import Module
 
 from lightop._core.abi import device_kind
 from lightop._core.break_evens import break_even
-from lightop._fuse.swap import Swap, become, qualified_name
+from lightop._fuse.rules import Swap, become, qualified_name
 
 from .common.channels_last import FirstConv2d, LastConv2d, store_weights_channels_last
 from .common.rule import SWAPS, objection_to_code
@@ -75,4 +75,9 @@ for _stock, _digests in (
     (Decoder, "f94aee7e"),
     (TemporalDecoder, "43e64b15"),
 ):
-    SWAPS[qualified_name(_stock)] = Swap(_run_channels_last, "channels_last", functools.partial(_objection, _digests))
+    SWAPS[qualified_name(_stock)] = Swap(
+        _run_channels_last,
+        "channels_last",
+        functools.partial(_objection, _digests),
+        is_applied=lambda model: type(model.conv_in) is FirstConv2d,
+    )

@@ -3,11 +3,9 @@
 from typing import Any
 
 import torch
-from diffusers.models import activations, attention
+from diffusers.models import attention
 from diffusers.models.transformers import transformer_2d, transformer_temporal
 from torch import Tensor
-
-from lightop.torch import functional
 
 from .common.images import has_rows, project_rows
 from .common.parts import LAYER_NORM, add_and_normalise, has_kernels, is_plain, objection_to
@@ -27,15 +25,6 @@ def _objection_to_norms(block: Any) -> str | None:
     return objection_to(block, norm3=LAYER_NORM) or (
         None if block.attn2 is None else objection_to(block, norm2=LAYER_NORM)
     )
-
-
-@rule("GELU + gate", digests="8dff2130", methods="forward gelu")
-class GEGLU(activations.GEGLU):
-    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if args or kwargs or not has_kernels(hidden_states):
-            return super().forward(hidden_states, *args, **kwargs)
-        up, gate = self.proj(hidden_states).chunk(2, dim=-1)
-        return functional.geglu(gate, up)
 
 
 @rule("residual + layer norm", digests="64378aa9")

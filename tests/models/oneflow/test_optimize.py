@@ -36,7 +36,7 @@ def test_norms_that_are_cast_to_float64_run_the_stock_code(make):
             return self.model(x)
 
     stock, model = (each.double() for each in twins(ops, flow, lambda: nn.Sequential(make(), nn.SiLU())))
-    assert type(model[0]).__module__ == "lightop.oneflow.nn"
+    assert type(model[0]) is not type(stock[0])
     x = random_tensor(flow, (2, 4, 3, 4)).double()
     for form in (model, through_pickle(model), Graph(model)):
         assert flow.allclose(form(x), stock(x), rtol=0, atol=1e-12)
@@ -46,8 +46,13 @@ def test_norms_that_are_cast_to_float64_run_the_stock_code(make):
 @pytest.mark.parametrize(
     ("make", "shape", "result", "wanted"),
     [
-        (residual_blocks, (4, 4, 6, 6), (4, 8, 6, 6), {"bn_relu": 5}),
-        (lambda: Block(16, 2), (3, 5, 16), (3, 5, 16), {"layernorm": 2, "bias_gelu": 1}),
+        (residual_blocks, (4, 4, 6, 6), (4, 8, 6, 6), {"bn_act": 4}),
+        (
+            lambda: Block(16, 2),
+            (3, 5, 16),
+            (3, 5, 16),
+            {"layernorm": 1, "ln_add_dropout_bias": 1, "bias_gelu": 1, "bias_dropout_add": 1},
+        ),
     ],
     ids=["resnet", "vit"],
 )
@@ -66,7 +71,7 @@ def test_a_whole_resnet_and_its_pickle():
     x = random_tensor(flow, (1, 3, 32, 32))
     with counted_ops(ops) as counts:
         assert_close(through_pickle(model)(x), stock(x))
-    assert counts == {"bn_relu": 17}
+    assert counts == {"bn_act": 17}
 
 
 def test_a_part_with_graph_settings_is_still_called():

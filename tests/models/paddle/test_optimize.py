@@ -58,7 +58,10 @@ def test_transformers_train_as_the_stock_ones(traced, pre_norm, activation, mask
     source, target = random_tensor(paddle, SOURCE), random_tensor(paddle, TARGET)
     with counted_ops(ops) as counts:
         model(source, target)
-    assert (counts["attention_bshd"], counts["ln_add_dropout"]) == (3, 3 if pre_norm else 5)
+    assert (counts["attention_bshd"], counts["ln_add_dropout"] + counts["ln_add_dropout_bias"]) == (
+        3,
+        3 if pre_norm else 5,
+    )
     assert counts["bias_gelu"] == (2 if activation == "gelu" else 0)
     blocks.assert_trains_alike(paddle, stock, model, traced, target * 0.5, source, target, *masks(mask))
 
@@ -107,7 +110,7 @@ def test_a_program_that_does_not_know_the_batch_broadcasts_it(kind):
     program = paddle.jit.to_static(copy.deepcopy(model), specs, full_graph=True)
     names = [op.name() for op in program.forward.concrete_program.main_program.global_block().ops]
     assert "custom_op.lightop_attention_bshd" in names
-    assert ("custom_op.lightop_ln_add_dropout" in names) == (kind == "decoder layer")
+    assert ("custom_op.lightop_layernorm" in names) == (kind == "decoder layer")
     for batches in [(1, 3, 1), (3, 1, 3), (1, 1, 3), (3, 3, 3)]:
         shapes = [(batch, *rest) for batch, rest in zip(batches, [(5, 16), (7, 16), (1, 1, 7)], strict=True)]
         results = []
@@ -141,7 +144,7 @@ def test_residual_blocks_train_as_the_stock_ones(traced):
     target, x = random_tensor(paddle, (4, 8, 6, 6), 2), random_tensor(paddle, (4, 4, 6, 6))
     with counted_ops(ops) as counts:
         blocks.assert_trains_alike(paddle, stock, model, traced, target, x)
-    assert counts == {"bn_relu": 5 if traced else 250}
+    assert counts == {"bn_act": 4 if traced else 200}
 
 
 @pytest.mark.usefixtures("any_size")
@@ -151,9 +154,9 @@ def test_a_whole_resnet_and_its_pickle():
     x = random_tensor(paddle, (1, 3, 32, 32))
     with counted_ops(ops) as counts:
         assert_close(model(x), stock(x))
-    assert counts == {"bn_relu": 17}
+    assert counts == {"bn_act": 17}
     copied = through_pickle(model)
-    assert [type(layer) for layer in copied.sublayers(True)] == [type(layer) for layer in model.sublayers(True)]
+    assert ops.explain(copied) == ops.explain(model)
     assert_close(copied(x), stock(x))
 
 
@@ -213,7 +216,10 @@ def test_a_layer_that_is_saved_by_itself_takes_any_batch_and_length(tmp_path):
 
 def test_only_large_tensors_are_fused_on_the_cpu():
     layer = ops.optimize(nn.TransformerEncoderLayer(64, 4, 64))
-    for shape, wanted in [((2, 5, 64), set()), ((8, 128, 64), {"attention_bshd", "ln_add_dropout"})]:
+    for shape, wanted in [
+        ((2, 5, 64), set()),
+        ((8, 128, 64), {"attention_bshd", "ln_add_dropout", "ln_add_dropout_bias"}),
+    ]:
         with counted_ops(ops) as counts:
             layer(random_tensor(paddle, shape))
         assert set(counts) == wanted
@@ -263,11 +269,14 @@ def test_a_hook_on_a_dropout_runs_in_evaluation():
     assert_close(*(layer(random_tensor(paddle, SOURCE)) for layer in (model, stock)))
 
 
+@pytest.mark.usefixtures("any_size")
+@pytest.mark.filterwarnings("ignore:lightop.optimize found nothing")
 def test_unknown_code_and_other_dropouts_are_left(monkeypatch, capsys):
     layer = nn.TransformerEncoderLayer(16, 2, 32)
     layer.dropout1 = nn.Dropout(0.1, mode="downscale_in_infer")
-    assert type(ops.optimize(layer, verbose=True)) is nn.TransformerEncoderLayer
-    assert "left: its dropout1 is a Dropout" in capsys.readouterr().out
+    fused, x = ops.optimize(copy.deepcopy(layer)), random_tensor(paddle, SOURCE)
+    fused.eval(), layer.eval()
+    assert_close(fused(x), layer(x))
     monkeypatch.setattr(source_digest, "source_digest", lambda *functions: "another")
     assert type(ops.optimize(nn.MultiHeadAttention(16, 2), verbose=True)) is nn.MultiHeadAttention
     assert "does not know this version" in capsys.readouterr().out

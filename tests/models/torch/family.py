@@ -76,8 +76,8 @@ class FamilyChecks:
             yield
 
     def test_it_is_fused(self, family, device):
-        stock, fused = family.pair(device)
-        assert "left" not in report_of(stock)
+        _, fused = family.pair(device)
+        assert not [entry for entry in ops.explain(fused) if not entry.fused and "no pattern" not in entry.detail]
         fused.to(torch.bfloat16 if device == "cuda" else torch.float32)  # there attention is fused only in 16 bits
         assert family.ops <= called_ops(lambda: family.loss(fused, device))
 
@@ -109,9 +109,15 @@ class FamilyChecks:
         assert list(fused.state_dict()) == list(stock.state_dict())
         want = family.results(stock, device)
         for model in (copy.deepcopy(fused), through_pickle(fused)):
-            assert "fused" not in report_of(model)
-            assert [type(layer) for layer in model.modules()] == [type(layer) for layer in fused.modules()]
+            assert ops.explain(model) == ops.explain(fused) == ops.explain(ops.optimize(model))
             assert_same_results(family.results(model, device), want)
+
+    def test_restore_gives_the_stock_model_back(self, family, device):
+        stock, fused = family.pair(device)
+        assert ops.restore(fused) is fused
+        assert [type(layer) for layer in fused.modules()] == [type(layer) for layer in stock.modules()]
+        assert [set(vars(layer)) for layer in fused.modules()] == [set(vars(layer)) for layer in stock.modules()]
+        assert not called_ops(lambda: family.loss(fused, device))
 
     @pytest.mark.parametrize("autocast", [True, False], ids=["autocast", "cast"])
     def test_bfloat16_is_as_accurate_as_the_stock_models(self, family, device, autocast):

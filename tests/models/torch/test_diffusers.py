@@ -337,11 +337,9 @@ def test_unknown_options_are_left_and_reported(family, reason, device):
     ],
     ids=["query norm", "adaptive norm", "widening", "wide"],
 )
-def test_layers_that_are_left_keep_their_class_and_layout(make, reason):
+def test_layers_that_are_left_keep_their_layout(make, reason):
     layer = make()
-    stock_class = type(layer)
     assert f"left: {reason}" in report_of(layer)
-    assert type(layer) is stock_class
     assert all(weight.is_contiguous() for weight in layer.parameters())
 
 

@@ -45,7 +45,7 @@ def transformer(dropout=0.0, **options):
 def translate(model, device):
     source, target = (noise(model, device, length, 3, 16) for length in (7, 5))
     if model.batch_first:
-        source, target = source.transpose(0, 1), target.transpose(0, 1)
+        source, target = source.transpose(0, 1).contiguous(), target.transpose(0, 1).contiguous()
 
     def padding(length):
         return torch.arange(length, device=device) >= torch.tensor([[7], [4], [3]], device=device)
@@ -68,7 +68,7 @@ DENSE = Family(
     "dense",
     dense,
     lambda model, device: model(noise(model, device, 4, 5, 16)),
-    frozenset({"bias_gelu", "ln_dropout", "rn_dropout"}),
+    frozenset({"bias_gelu", "layernorm", "rmsnorm"}),
 )
 POST_NORM = Family("post-norm", transformer, translate, frozenset({"ln_add_dropout", "ln_add_dropout_bias"}))
 PRE_NORM = Family(
@@ -156,10 +156,8 @@ def test_dropout_before_a_norm_follows_its_own_mode(norm, device):
     [
         (nn.Linear(8, 8), nn.ReLU()),
         (nn.CELU(inplace=True), nn.GroupNorm(2, 8)),
-        (nn.Dropout(), nn.LayerNorm([2, 8])),
-        (nn.SyncBatchNorm(8), nn.ReLU()),
     ],
-    ids=["no-op-for-it", "in-place", "two-axes", "synchronised"],
+    ids=["no-op-for-it", "in-place"],
 )
 def test_a_sequence_with_nothing_to_fuse_is_left_silently(layers):
     model = nn.Sequential(*layers)
@@ -167,12 +165,14 @@ def test_a_sequence_with_nothing_to_fuse_is_left_silently(layers):
     assert type(model) is nn.Sequential
 
 
-def test_a_subclass_of_a_sequence_is_left_and_reported():
+def test_a_subclass_of_a_sequence_keeps_what_it_adds(device):
     class Residual(nn.Sequential):
         def forward(self, x):
             return x + super().forward(x)
 
-    assert "left: a subclass" in report_of(Residual(nn.Linear(8, 8), nn.GELU()))
+    stock, x = Residual(nn.Linear(8, 8), nn.GELU()).to(device), torch.randn(3, 8, device=device)
+    fused = ops.optimize(copy.deepcopy(stock))
+    assert called_ops(lambda: torch.testing.assert_close(fused(x), stock(x))) == {"bias_gelu"}
 
 
 @pytest.mark.parametrize("norm_first", [False, True])

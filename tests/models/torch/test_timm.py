@@ -211,20 +211,13 @@ def test_drop_path_zeroes_whole_samples(scale_by_keep, device):
     assert layer.eval()(x) is x
 
 
-def test_what_is_not_known_is_left_and_reported():
-    class Block(BasicBlock):
-        pass
-
-    synchronised = torch.nn.SyncBatchNorm.convert_sync_batchnorm(BasicBlock(8, 8))
+def test_a_swin_block_with_a_hook_or_a_patch_is_left_and_reported():
     hooked, patched = swin().layers[0].blocks
     hooked.attn.qkv.register_forward_hook(lambda *_: None)
     patched._attn = lambda x: x
-    blocks = [Block(8, 8), synchronised, BasicBlock(8, 8, act_layer=torch.nn.Mish), hooked, patched]
-    classes = [type(block) for block in blocks]
-    report = report_of(torch.nn.ModuleList(blocks))
-    assert [type(block) for block in blocks] == classes
-    reasons = "a subclass", "bn1 is a SyncBatchNorm", "act1 is a Mish", "qkv has a hook", "_attn has been replaced"
-    assert [reason for reason in reasons if reason not in report] == []
+    report = report_of(torch.nn.ModuleList([hooked, patched]))
+    assert "left: its qkv has a hook" in report
+    assert "left: its _attn has been replaced" in report
 
 
 @pytest.mark.parametrize("family", FAMILIES[:3], ids=str)

@@ -31,7 +31,7 @@ class LastConv2d(torch.nn.Conv2d):
 # By the name that pickles know each by.
 CONV_FORMS = {"channels_last_result": FirstConv2d, "contiguous_result": LastConv2d}
 for _form, _fused in CONV_FORMS.items():
-    pickle_as_stock(_fused, _form)
+    pickle_as_stock(_fused, torch.nn.Conv2d, _form)
 
 
 def store_weights_channels_last(model: Module) -> None:

@@ -10,28 +10,27 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from lightop._fuse.kit import EXCLUDED, STOCK_CLASS
 from lightop.torch import functional, nn
-from lightop.torch._rules import torch_norms
 
 from .support import has_kernels as has_kernels
 
 DROPOUT = (torch.nn.Dropout,)
 LAYER_NORM = (torch.nn.LayerNorm, nn.LayerNorm)
-RMS_NORM = (torch.nn.RMSNorm, nn.RMSNorm)
-GROUP_NORM = (torch.nn.GroupNorm, nn.GroupNorm, torch_norms.GroupNorm)
+GROUP_NORM = (torch.nn.GroupNorm, nn.GroupNorm)
 
 
 def is_plain(layer: Module) -> bool:
     """Whether calling it would run its class's forward and nothing else."""
     hooks = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks
-    return not hooks and "forward" not in layer.__dict__
+    return not hooks and "forward" not in layer.__dict__ and EXCLUDED not in layer.__dict__
 
 
 def objection_to(block: Module, **kinds: tuple[type, ...]) -> str | None:
     """Why the block's parts of these names are not plain layers of exactly these classes."""
     for name, classes in kinds.items():
         part = block._modules.get(name)
-        if part is None or type(part) not in classes:
+        if part is None or getattr(type(part), STOCK_CLASS, type(part)) not in classes:
             return f"its {name} is a {type(part).__name__}"
         if not is_plain(part):
             return f"its {name} has a hook or another forward"
@@ -40,21 +39,6 @@ def objection_to(block: Module, **kinds: tuple[type, ...]) -> str | None:
 
 def drop_rate(dropout: Any) -> float:
     return float(dropout.p) if dropout.training else 0.0
-
-
-def split_bias(linear: Any, x: Tensor) -> tuple[Tensor, Tensor | None]:
-    """The layer's result as a product and a bias that is still to be added, whose gradient a fused op makes for free.
-
-    Any layer but a plain `Linear` is just called. Without gradients the bias costs nothing inside the product.
-    """
-    if type(linear) is not torch.nn.Linear or not torch.is_grad_enabled() or not is_plain(linear):
-        return linear(x), None
-    y, bias = torch.nn.functional.linear(x, linear.weight), linear.bias
-    return y, bias if bias is None or bias.dtype == y.dtype else bias.to(y.dtype)
-
-
-def linear_and_gelu(linear: Any, gelu: Any, x: Tensor) -> Tensor:
-    return functional.bias_gelu(*split_bias(linear, x), approximate=gelu.approximate)
 
 
 def add_and_normalise(norm: Any, x: Tensor, bias: Tensor | None, residual: Tensor, p: float, **options: Any) -> Any:

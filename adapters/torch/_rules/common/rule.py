@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from lightop._fuse.rules import Swap, become, qualified_name
 from lightop._fuse.source_digest import objection_to_code
-from lightop._fuse.swap import Swap, become, qualified_name
 
 Fused = TypeVar("Fused", bound=type)
 
@@ -22,12 +22,6 @@ def _register(fused: Any, swap: Swap) -> None:
 
     fused.__prepare_scriptable__ = stock_twin
     SWAPS[qualified_name(stock)] = swap
-
-
-def replaces(fused: Fused) -> Fused:
-    """Makes a class the fused form of its last base, a layer whose formula is part of its library's API."""
-    _register(fused, Swap(become(fused)))
-    return fused
 
 
 def rule(fusion: str, *, digests: str, methods: str = "forward", reads: Sequence[Any] = ()) -> Callable[[Fused], Fused]:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from lightop._fuse.swap import HAS_CUDA_KERNELS
+from lightop._fuse.kit import HAS_CUDA_KERNELS
 from lightop._ops.attention.ops import fusing_pays
 from lightop.torch._backend.calls import FLOATS, autocast_operand_dtype
 

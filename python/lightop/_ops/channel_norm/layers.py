@@ -45,12 +45,8 @@ class _GroupNorm(GroupNormBase):
 class GroupNorm(_GroupNorm):
     """The framework's group norm, on lightop's kernels."""
 
-    _runs_stock_if: Any = None  # see `stand_in` in _fuse/swap.py
-
     def forward(self, x: Any = None, *, input: Any = None) -> Any:
         x = input if x is None else x
-        if self._runs_stock_if is not None and self._runs_stock_if(self, x):
-            return self._backend.layer_bases.GroupNormBase.forward(self, x)
         return group_norm.groupnorm(x, weight=self.weight, bias=self.bias, **self.norm_arguments())
 
 

@@ -89,16 +89,12 @@ def _options(layer: Any, x: Tensor) -> dict[str, Any]:
 class LayerNorm(LayerNormBase):
     """The framework's layer norm, on lightop's kernels."""
 
-    _runs_stock_if: Any = None  # see `stand_in` in _fuse/swap.py
-
     def __init__(self, *arguments: Any, **options: Any) -> None:
         refuse_device_as_flag(self, arguments, 2, "elementwise_affine")
         super().__init__(*arguments, **options)
 
     def forward(self, x: Any = None, *, input: Any = None) -> Any:
         x = input if x is None else x
-        if self._runs_stock_if is not None and self._runs_stock_if(self, x):
-            return self._backend.layer_bases.LayerNormBase.forward(self, x)  # in a OneFlow graph `self` has no super()
         return _normalise(self, layer_norm.layernorm, (x,), self.weight, self.bias, eps=self.eps_for(x))
 
 
@@ -177,15 +173,11 @@ class LnDropPath(LayerNormBase):
 class RMSNorm(RMSNormBase):
     """The framework's RMS norm, on lightop's kernels."""
 
-    _runs_stock_if: Any = None
-
     def __init__(self, *arguments: Any, **options: Any) -> None:
         refuse_device_as_flag(self, arguments, 2, "elementwise_affine")
         super().__init__(*arguments, **options)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self._runs_stock_if is not None and self._runs_stock_if(self, x):
-            return self._backend.layer_bases.RMSNormBase.forward(self, x)
         return _normalise(self, rms_norm.rmsnorm, (x,), self.weight, eps=self.eps_for(x))
 
 

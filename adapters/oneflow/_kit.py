@@ -1,0 +1,117 @@
+"""What the recogniser knows of OneFlow. In nn.Graph a layer is a proxy, and its guards run on the layer behind it."""
+
+import itertools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import oneflow as flow
+import oneflow.nn.functional as F
+from oneflow import nn
+from oneflow.nn.graph import GraphModule
+from oneflow.nn.graph.proxy import ProxyModule
+
+from lightop._core.break_evens import ALWAYS, break_evens
+from lightop._core.patterns import Node, op
+from lightop._fuse import vocabulary as means
+from lightop._fuse.kit import BREAK_EVENS, HAS_CUDA_KERNELS, Kit
+
+from . import _backend
+from ._backend.views import viewable, with_viewable_gradient
+
+Read = Callable[[str], Any]
+# Only of the fusions that do not pay everywhere, so that the others cost a layer nothing.
+_SMALLEST = {name: sizes for name in BREAK_EVENS if max(map(max, sizes := break_evens(name, "oneflow"))) != ALWAYS}
+
+
+def _dropout(
+    x: Node, p: Any = 0.5, training: Any = True, inplace: Any = False, generator: Any = None, addend: Any = None
+) -> Node:
+    means.require(means.is_none(addend))
+    return means.dropout(x, p, training, inplace)
+
+
+def _group_norm(read: Read, x: Node) -> Node:
+    return means.group_norm(x, read("num_groups"), read("weight"), read("bias"), read("eps"))
+
+
+def _batch_norm(read: Read, x: Node) -> Node:
+    return means.stateful(op("batch_norm_layer", x, read("self")), read("training"))
+
+
+def _rms_layer_norm(x: Node, weight: Any, epsilon: Any) -> Node:
+    return op("affine", op("rms_norm", x, None, epsilon), weight, None)
+
+
+_ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.SiLU, nn.GELU, nn.CELU, nn.Hardswish)
+
+
+class OneFlowKit(Kit):
+    Layer, LAYER_NAME = nn.Module, "oneflow.nn.Module"
+    SEQUENCES, CHILDREN = (nn.Sequential, nn.ModuleList), "_modules"
+    KEPT_CLASSES = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.Linear, nn.Dropout, *_ACTIVATIONS)
+
+    def __init__(self) -> None:
+        super().__init__(flow, _backend)
+        self.define({getattr(F, name): means.activation(name) for name in ("relu", "relu6", "silu", "hardswish")})
+        self.define(
+            {
+                flow._C.gelu: means.gelu,
+                flow._C.gelu_with_approximate: means.gelu,
+                flow._C.hardtanh: means.hardtanh,
+                flow._C.leaky_relu: lambda x, alpha=0.01, inplace=False: means.in_place(
+                    op("leaky_relu", x, alpha), x, inplace
+                ),
+                flow._C.celu: lambda x, alpha=1.0, inplace=False: means.in_place(op("celu", x, alpha), x, inplace),
+                flow._C.dropout: _dropout,
+                flow._C.rms_norm: lambda x, weight, normalized_shape, eps: means.rms_norm(
+                    x, normalized_shape, weight, eps
+                ),
+                flow._C.rms_layer_norm: _rms_layer_norm,
+                flow._C.matmul: lambda x, other, transpose_a=False, transpose_b=False: op("matmul", x, other),
+                F.layer_norm: means.layer_norm,
+                nn.modules.normalization.layer_norm: means.layer_norm,
+                nn.GroupNorm.forward: _group_norm,
+                nn.BatchNorm2d.forward: _batch_norm,
+            }
+        )
+
+    def dtype_and_device(self, layer: Any, model: Any) -> tuple[object, object]:
+        parameter = next(itertools.chain(layer.parameters(), model.parameters()), flow.empty(0))
+        return parameter.dtype, (parameter.placement if parameter.is_global else parameter.device).type
+
+    def has_hooks(self, layer: Any) -> bool:
+        return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks)
+
+    def outside_graphs(self) -> AbstractContextManager[Any]:
+        guard: AbstractContextManager[Any] = flow._oneflow_internal.lazy_mode.guard(False)
+        return guard
+
+    def origin(self, layer: Any) -> Any:
+        """None if a part has graph settings of its own that only its call would apply."""
+        if not isinstance(layer, ProxyModule):
+            return layer
+        own, *parts = (part.to(GraphModule) for part in layer.modules())
+        is_apart = any(part.activation_checkpointing or part.stage_id not in (None, own.stage_id) for part in parts)
+        return None if is_apart else layer.to(nn.Module)
+
+    def takes(self, *tensors: Any) -> bool:
+        return all(
+            _backend.is_tensor(x) and x.dtype in _backend.FLOATS and (HAS_CUDA_KERNELS or not x.is_cuda)
+            for x in tensors
+        )
+
+    def pays(self, fusion: str, layer: Any, x: Any) -> bool:
+        if fusion == "lone_batch_norm" or (fusion == "batch_norm" and x.is_global and x.placement.ranks.size > 1):
+            return False  # the stock layer leaves the batch split, and lightop's would gather it
+        return fusion not in _SMALLEST or bool(x.numel() >= _SMALLEST[fusion][layer.training][x.is_cuda])
+
+    def apart(self, tensor: Any, callee: Any, *arguments: Any) -> Any:
+        """OneFlow cannot say whether two tensors share memory, but its linear layer writes to neither."""
+        return tensor if self.is_plain(self.origin(callee), nn.Linear) else super().apart(tensor, callee, *arguments)
+
+    def permuted(self, x: Any, order: list[int]) -> Any:
+        return with_viewable_gradient(viewable(x).permute(order))
+
+
+KIT = OneFlowKit()

@@ -1,0 +1,170 @@
+"""What the recogniser knows of Paddle."""
+
+import math
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import paddle
+import paddle.nn.functional as F
+from paddle import nn
+from paddle.base.dygraph.base import in_to_static_mode, to_static_mode_guard
+from paddle.jit.dy2static.parameter_recorder import _global_parameter_recorder
+
+from lightop._core.patterns import Node, op
+from lightop._fuse import vocabulary as means
+from lightop._fuse.kit import Kit
+from lightop._fuse.rules import Swap
+
+from . import _backend
+from ._rules import payoff
+from ._rules.transformer import SWAPS
+
+
+def _product(x: Any, weight: Any, bias: Any) -> tuple[Any, Any]:
+    """A linear layer's result, and a bias that is still to be added."""
+    y = paddle.matmul(x, weight)
+    return y, bias if bias.dtype == y.dtype else bias.astype(y.dtype)
+
+
+def _add_bias(y: Any, bias: Any) -> Any:
+    return y + bias
+
+
+def _linear(x: Any, weight: Any, bias: Any = None, name: Any = None) -> Any:
+    if bias is None:
+        return F.linear(x, weight)
+    y, late_bias = _product(x, weight, bias)
+    return _add_bias(y, late_bias)
+
+
+def _dropout(
+    x: Node,
+    p: Any = 0.5,
+    axis: Any = None,
+    training: Any = True,
+    inplace: Any = False,
+    mode: Any = "upscale_in_train",
+    name: Any = None,
+) -> Node:
+    means.require(means.known(axis) is None and means.known(mode) == "upscale_in_train")
+    return means.dropout(x, p, training, inplace)
+
+
+def _layer_norm(
+    x: Node, normalized_shape: Any, weight: Any = None, bias: Any = None, epsilon: Any = 1e-5, name: Any = None
+) -> Node:
+    return means.layer_norm(x, normalized_shape, weight, bias, epsilon)
+
+
+def _group_norm(
+    x: Node,
+    num_groups: Any,
+    epsilon: Any = 1e-5,
+    weight: Any = None,
+    bias: Any = None,
+    data_format: Any = "NCHW",
+    name: Any = None,
+) -> Node:
+    means.require(means.known(data_format) in ("NCHW", "NHWC"))
+    return means.group_norm(x, num_groups, weight, bias, epsilon, data_format)
+
+
+def _batch_norm(read: Callable[[str], Any], x: Node) -> Node:
+    updates = means.known(read("training")) or means.known(read("_use_global_stats")) is False
+    return means.stateful(op("batch_norm_layer", x, read("self")), updates)
+
+
+def _plain(name: str) -> means.Meaning:
+    return lambda x, name_=None: op(name, x)
+
+
+_ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.Silu, nn.Swish, nn.GELU, nn.CELU, nn.Hardswish)
+
+
+class PaddleKit(Kit):
+    Layer, LAYER_NAME = nn.Layer, "paddle.nn.Layer"
+    SEQUENCES, CHILDREN = (nn.Sequential, nn.LayerList), "_sub_layers"
+    UNIQUE_ATTRIBUTES = ("_full_name",)
+    KEPT_CLASSES = (nn.BatchNorm1D, nn.BatchNorm2D, nn.BatchNorm3D, nn.Linear, nn.Dropout, *_ACTIVATIONS)
+
+    def __init__(self) -> None:
+        super().__init__(paddle, _backend)
+        self.expand(F.linear, _linear)
+        self.define({getattr(F, name): _plain(name) for name in ("relu", "relu6", "hardswish", "sigmoid", "tanh")})
+        self.define(
+            {
+                _add_bias: lambda y, bias: op("add_bias", y, bias),
+                F.silu: means.activation("silu"),
+                F.swish: _plain("silu"),
+                F.gelu: means.gelu,
+                F.leaky_relu: lambda x, negative_slope=0.01, name=None: op("leaky_relu", x, negative_slope),
+                F.celu: lambda x, alpha=1.0, name=None: op("celu", x, alpha),
+                F.dropout: _dropout,
+                F.layer_norm: _layer_norm,
+                F.group_norm: _group_norm,
+                nn.BatchNorm2D.forward: _batch_norm,
+            }
+        )
+
+    def as_one_operator(self, site: Callable[..., Any]) -> Any:
+        """For to_static's bytecode translator, which would else cut the program at each of the step's checks."""
+
+        def operator(*arguments: Any) -> Any:
+            if paddle.in_dynamic_mode() or in_to_static_mode():
+                return site(*arguments)
+            # The translator is inferring shapes, in a scratch program that does not know the parts' parameters.
+            with to_static_mode_guard(True):
+                result = site(*arguments)
+            _global_parameter_recorder.pop(paddle.static.default_main_program())
+            return result
+
+        return paddle.jit.marker.unified(operator)
+
+    def named_layers(self, model: Any) -> Iterable[tuple[str, Any]]:
+        layers: Iterable[tuple[str, Any]] = model.named_sublayers(include_self=True)
+        return layers
+
+    def dtype_and_device(self, layer: Any, model: Any) -> tuple[object, object]:
+        parameter = next(iter(layer.parameters() or model.parameters()), None)
+        if parameter is None:
+            return paddle.get_default_dtype(), paddle.get_device()
+        return parameter.dtype, parameter.place
+
+    def find_rule(self, stock_class: str) -> Swap | None:
+        return SWAPS.get(stock_class)
+
+    def has_hooks(self, layer: Any) -> bool:
+        return bool(layer._forward_pre_hooks or layer._forward_post_hooks)
+
+    def outside_graphs(self) -> AbstractContextManager[Any]:
+        guard: AbstractContextManager[Any] = paddle.base.dygraph.guard()
+        return guard
+
+    def traceable(self, function: Callable[..., Any]) -> Any:
+        """to_static converts the control flow of what a forward calls, but does not look for it in lightop's code."""
+        is_converting = not paddle.in_dynamic_mode() and in_to_static_mode()
+        return paddle.jit.dy2static.Call(function) if is_converting else function
+
+    def takes(self, *tensors: Any) -> bool:
+        return all([payoff.has_kernels(tensor) for tensor in tensors])
+
+    def pays(self, fusion: str, layer: Any, x: Any) -> bool:
+        return fusion != "lone_batch_norm" and payoff.pays(fusion, layer, x)
+
+    def may_overlap(self, tensor: Any, other: Any) -> bool:
+        is_eager = isinstance(tensor, paddle.Tensor) and isinstance(other, paddle.Tensor)
+        return bool(tensor._is_shared_buffer_with(other)) if is_eager else tensor is other
+
+    def have_one_shape(self, x: Any, other: Any) -> bool:
+        """Either of two extents that a program does not know may turn out to be 1, and broadcast."""
+        return list(x.shape) == list(other.shape) and -1 not in x.shape
+
+    def spans(self, parameter: Any, shape: list[int]) -> bool:
+        return list(parameter.shape) in (shape, [math.prod(shape)])
+
+    def permuted(self, x: Any, order: list[int]) -> Any:
+        return x.transpose(order)
+
+
+KIT = PaddleKit()

@@ -1,0 +1,200 @@
+"""What the recogniser knows of PyTorch. torch.compile traces all that a fused layer calls."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
+from torch.nn.modules import module as _module
+
+from lightop._core.patterns import Node, op
+from lightop._fuse import vocabulary as means
+from lightop._fuse.kit import Kit
+from lightop._fuse.rules import Swap, become
+
+from . import _backend
+from ._rules import find_swap
+from ._rules.common.support import has_kernels
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor | None]:
+    """A linear layer's result, and a bias that is still to be added, whose gradient a fused op makes for free.
+
+    Without gradients the bias costs nothing inside the product.
+    """
+    if not torch.is_grad_enabled() or type(weight) not in _PLAIN or type(x) not in _PLAIN:
+        return F.linear(x, weight, bias), None
+    y = F.linear(x, weight)
+    return y, bias if bias.dtype == y.dtype else bias.to(y.dtype)
+
+
+def _matrix_product(bias: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+    if not torch.is_grad_enabled() or type(weight) not in _PLAIN or type(x) not in _PLAIN or bias.dim() != 1:
+        return torch.addmm(bias, x, weight), None
+    y = x @ weight
+    return y, bias if bias.dtype == y.dtype else bias.to(y.dtype)
+
+
+def _add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
+    return y if bias is None else y + bias
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if bias is None:
+        return F.linear(input, weight)
+    y, late_bias = _product(input, weight, bias)
+    return _add_bias(y, late_bias)
+
+
+def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor) -> Tensor:
+    y, late_bias = _matrix_product(input, mat1, mat2)
+    return _add_bias(y, late_bias)
+
+
+def _rms_norm(x: Node, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Node:
+    # PyTorch reads None as the epsilon of the type that it computes in.
+    return means.rms_norm(x, normalized_shape, weight, torch.finfo(torch.float32).eps if means.is_none(eps) else eps)
+
+
+def _batch_norm(
+    x: Node,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: Any = False,
+    momentum: Any = 0.1,
+    eps: Any = 1e-5,
+) -> Node:
+    return means.stateful(
+        op("batch_norm", x, running_mean, running_var, weight, bias, training, momentum, eps), training
+    )
+
+
+def _drawn(name: str) -> means.Meaning:
+    return lambda size, dtype=None, device=None: op(name, size)
+
+
+_PLAIN = (Tensor, nn.Parameter)
+_ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.SiLU, nn.GELU, nn.CELU, nn.Hardswish, nn.Hardsigmoid)
+
+
+class TorchKit(Kit):
+    Layer, LAYER_NAME = nn.Module, "torch.nn.Module"
+    SEQUENCES, CHILDREN = (nn.Sequential, nn.ModuleList), "_modules"
+    KEPT_CLASSES = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.Linear, nn.Dropout, *_ACTIVATIONS)
+    CONSTANT_FUNCTIONS = (torch.jit.is_scripting,)
+    SHOWS_STOCK_SOURCE = True
+
+    def __init__(self) -> None:
+        super().__init__(torch, _backend)
+        self.expand(F.linear, _linear)
+        self.expand(torch.addmm, _addmm)
+        self.define({getattr(F, name): means.activation(name) for name in ("relu", "relu6", "silu", "hardswish")})
+        self.define(
+            {
+                _add_bias: lambda y, bias: op("add_bias", y, bias),
+                F.sigmoid: means.OPERATORS["sigmoid"],
+                F.tanh: means.OPERATORS["tanh"],
+                F.gelu: means.gelu,
+                F.hardtanh: means.hardtanh,
+                F.hardsigmoid: lambda x, inplace=False: means.in_place(op("hardsigmoid", x, 1 / 6), x, inplace),
+                F.leaky_relu: lambda x, negative_slope=0.01, inplace=False: means.in_place(
+                    op("leaky_relu", x, negative_slope), x, inplace
+                ),
+                F.celu: lambda x, alpha=1.0, inplace=False: means.in_place(op("celu", x, alpha), x, inplace),
+                F.dropout: means.dropout,
+                F.layer_norm: means.layer_norm,
+                F.rms_norm: _rms_norm,
+                torch.rms_norm: _rms_norm,
+                F.group_norm: means.group_norm,
+                F.batch_norm: _batch_norm,
+                torch.rand: _drawn("rand"),
+                torch.empty: _drawn("empty"),
+            }
+        )
+
+    def keeps_class(self, cls: type) -> bool:
+        # Hugging Face's registries look a whole model up by its class too.
+        return super().keeps_class(cls) or hasattr(cls, "save_pretrained")
+
+    def dtype_and_device(self, layer: Any, model: Any) -> tuple[object, object]:
+        floats = (p for p in itertools.chain(layer.parameters(), model.parameters()) if p.is_floating_point())
+        parameter = next(floats, torch.empty(0))
+        # A model on the meta device has yet to choose one.
+        return parameter.dtype, "cpu" if parameter.is_meta else parameter.device
+
+    def find_rule(self, stock_class: str) -> Swap | str | None:
+        return find_swap(stock_class)
+
+    @contextlib.contextmanager
+    def unwrapped(self, model: Any) -> Iterator[None]:
+        """`fully_shard` gives a module a class made of a mixin and the module's own. Fused classes go beneath it."""
+        sharded = [
+            (layer, type(layer))
+            for layer in model.modules()
+            if len(type(layer).__bases__) == 2 and type(layer).__bases__[0].__name__ == "FSDPModule"
+        ]
+        for layer, wrapper in sharded:
+            become(wrapper.__bases__[1])(layer)
+        try:
+            yield
+        finally:
+            for layer, wrapper in sharded:
+                mixin, before = wrapper.__bases__
+                now = type(layer)
+                members = {name: value for name, value in vars(wrapper).items() if name != "forward"}
+                become(wrapper if now is before else type(wrapper.__name__, (mixin, now), members))(layer)
+
+    def has_hooks(self, layer: Any) -> bool:
+        return bool(
+            layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks
+        )
+
+    def is_watched(self) -> bool:
+        if _module._global_forward_hooks or _module._global_forward_pre_hooks:
+            return True
+        if _module._global_backward_hooks or _module._global_backward_pre_hooks:
+            return True
+        if torch._C._are_functorch_transforms_active() or torch.onnx.is_in_onnx_export():
+            return True
+        return not is_dynamo_compiling() and (torch._C._is_tracing() or is_fx_symbolic_tracing())
+
+    def can_read_again(self) -> bool:
+        return not torch.compiler.is_compiling()
+
+    def takes(self, *tensors: Any) -> bool:
+        for tensor in tensors:  # noqa: SIM110  # a generator would double the cost
+            if not has_kernels(tensor):
+                return False
+        return True
+
+    def pays(self, fusion: str, layer: Any, x: Tensor) -> bool:
+        # With nothing to fuse, the gain is in the batch's statistics, and on the CPU only in those of planes.
+        return fusion != "lone_batch_norm" or x.is_cuda or (x.dim() > 2 and x.is_contiguous())
+
+    def may_overlap(self, tensor: Any, other: Any) -> bool:
+        if is_dynamo_compiling() or not isinstance(tensor, Tensor):
+            return tensor is other
+        return bool(torch._C._is_alias_of(tensor, other))  # type: ignore[attr-defined]
+
+    def is_permuted(self, x: Tensor) -> bool:
+        if x.is_contiguous():
+            return False
+        strides = [stride for stride, extent in zip(x.stride(), x.shape, strict=True) if extent > 1 and stride > 0]
+        return any([inner > outer for outer, inner in itertools.pairwise(strides)])
+
+    def memory_order(self, x: Tensor) -> list[int]:
+        """Its axes, from the outermost."""
+        order: list[int] = []
+        for axis in range(x.dim()):  # Dynamo cannot sort symbolic strides
+            order.insert(sum([1 if x.stride(other) >= x.stride(axis) else 0 for other in order]), axis)
+        return order
+
+
+KIT = TorchKit()

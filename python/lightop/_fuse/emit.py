@@ -1,0 +1,158 @@
+"""Writes a program as Python again, with each site's step before the stock code that it may decline to."""
+
+import ast
+import hashlib
+import linecache
+import re
+from collections.abc import Sequence
+from types import FunctionType
+from typing import Any
+
+from lightop._core.abi import dtype_name
+from lightop._core.patterns import Fusion, Node
+
+from .kit import Kit
+from .program import Instruction, Program, Value
+from .sites import Site, choose_sites
+from .source import names_in
+
+_TEMPORARY = re.compile(r"\b_t\d+\b")
+_PROMOTING = ("add", "sub", "mul")
+_DRAWN = ("rand", "empty")  # made in the dtype of the tensor that they are for
+
+
+class Writer:
+    def __init__(self, kit: Kit, program: Program) -> None:
+        self.kit, self.program, self.guards = kit, program, list(program.guards)
+        self.sites: list[Site] = []  # those that run if no step declines
+
+    def block(
+        self, block: Sequence[Instruction], fusions: Sequence[Fusion], kept: frozenset[str] = frozenset()
+    ) -> list[str]:
+        """`kept` are the temporaries that outlive it. It has some only if it is a site's stock code."""
+        sites = {site.absorbed[-1]: site for site in choose_sites(self.kit, block, fusions)}
+        self.sites += [] if kept else sites.values()
+        absorbed = {instruction for site in sites.values() for instruction in site.absorbed}
+        delayed = dict.fromkeys(pair for site in sites.values() for pair in site.delayed)
+        # The stock code frees a tensor as soon as nothing names it.
+        freed = {
+            value.code for each in block if each not in absorbed for value in each.results if not value.is_constant
+        }
+        freed |= {value.code for site in sites.values() for value in (site.result, *site.outputs.values())}
+        chunks: list[list[str]] = []
+        needed = set(kept)
+        for instruction in reversed(block):
+            if instruction in sites:
+                lines = self._site(sites[instruction], fusions)
+                if not kept and self.kit.as_one_operator:
+                    lines = [self._as_call(sites[instruction], lines)]
+            elif instruction in absorbed or (
+                instruction.effect == "removable" and instruction.results[0].code not in needed
+            ):
+                continue
+            else:
+                lines = [_apart(value, instruction) for value, crossed in delayed if crossed is instruction]
+                for line in instruction.lines:
+                    lines += [line] if isinstance(line, str) else _indented(self.block(line, fusions))
+            mentioned = set(_TEMPORARY.findall("\n".join(lines)))
+            dead = (mentioned - needed) & freed
+            if dead and not lines[-1].startswith("return "):
+                lines.append(" = ".join([*sorted(dead), "None"]))
+            needed |= mentioned
+            chunks.append(lines)
+        return [line for lines in reversed(chunks) for line in lines] or ["pass"]
+
+    def _site(self, site: Site, fusions: Sequence[Fusion]) -> list[str]:
+        program, found, result = self.program, site.found, site.result.code
+        self.guards += [guard for instruction in site.absorbed for guard in instruction.guards]
+        self.guards += [
+            guard for node in found.constants if isinstance(node, Value) for guard in program.guard_on(node)
+        ]
+        arguments = [f"{name}={program.name_for(option)}" for name, option in dict(found.options).items()]
+        tensors: dict[Node, str] = {}
+        checks = []
+        for wildcard, node in sorted(found.bound, key=lambda pair: pair[0].op != "tensor"):
+            if wildcard.args:
+                continue
+            code = node.code if isinstance(node, Value) else program.name_for(node.value)
+            arguments.append(f"{wildcard.value}={code}")
+            if wildcard.op in ("tensor", "vector"):
+                tensors[node] = code
+            elif wildcard.op == "optional" and code != "None":
+                checks.append(f"({code} is None or _kit.takes({code}))")
+            elif wildcard.op == "number" and isinstance(node, Value) and node.path:
+                checks.append(f"type({code}) in (int, float)")
+        for name, node in ((part.value, node) for part, node in found.bound if part.op == "output"):
+            arguments += [f"{name}_dtype={self._dtype(node, tensors)}", f"wants_{name}={name in site.outputs}"]
+        step = f"{program.name_for(site.fusion.step)}(_kit, _layer, {self._dtype(site.result, tensors)}"
+        condition = " and ".join([f"_kit.takes({', '.join(tensors.values())})", *checks])
+        results = [result, *(value.code for value in site.outputs.values())]
+        stock = self.block(site.absorbed, [each for each in fusions if each is not site.fusion], frozenset(results))
+        return [
+            f"{result} = {step}, {', '.join(arguments)}) if {condition} else None",
+            f"if {result} is None:",
+            *_indented(stock),
+            *(["else:", f"    {', '.join(results)} = {result}"] if site.outputs else []),
+        ]
+
+    def _as_call(self, site: Site, lines: list[str]) -> str:
+        """For a tracer that must see a site as one operator."""
+        results = ", ".join(value.code for value in (site.result, *site.outputs.values()))
+        tree = ast.parse("\n".join(lines))
+        given = (
+            names_in(tree)
+            - names_in(tree, context=ast.Store)
+            - {*self.program.namespace, "_kit", "type", "int", "float"}
+        )
+        arguments = f"({', '.join(sorted(given))})"
+        function = compiled(self.kit, self.program, "site", arguments, [*lines, f"return {results}"], site.fusion.name)
+        return f"{results} = {self.program.name_for(self.kit.as_one_operator(function))}{arguments}"
+
+    def _dtype(self, node: Node, tensors: dict[Node, str]) -> str:
+        """An expression for the dtype that the stock code gives a node."""
+        operators: set[str] = set()
+        paths = {path: code for tensor, code in tensors.items() if (path := getattr(tensor, "path", ""))}
+
+        def terms(node: Node) -> set[str]:
+            if code := tensors.get(node) or paths.get(getattr(node, "path", "")):
+                return {f"{code}.dtype"}
+            if node.op == "constant" or node.op in _DRAWN:
+                return set()
+            if overwritten := getattr(getattr(node, "instruction", None), "overwrites", None):
+                return terms(overwritten)
+            if node.op == "cast":
+                dtype = node.args[1]
+                if dtype.op == "dtype":
+                    return terms(dtype.args[0])
+                if isinstance(dtype, Value):
+                    self.guards += self.program.guard_on(dtype)
+                return {self.program.name_for(getattr(self.kit.library, dtype_name(dtype.value)))}
+            if node.value is not None:
+                operators.add(node.value)
+            return set().union(*map(terms, node.args if node.op in _PROMOTING else node.args[:1]))
+
+        dtypes, wide = sorted(terms(node)), self.program.name_for(self.kit.FLOAT32)
+        if wide in dtypes or (len(dtypes) == 1 and not operators):
+            return wide if wide in dtypes else dtypes[0]
+        return f"_kit.promoted({next(iter(tensors.values()))}, {tuple(sorted(operators))!r}, {', '.join(dtypes)})"
+
+
+def _apart(value: Value, call: Instruction) -> str:
+    callee = next((each.code for each in reversed(call.reads) if each.is_constant and callable(each.value)), "None")
+    arguments = [each.code for each in call.reads if not each.is_constant and each.instruction is not None]
+    return f"{value.code} = _kit.apart({', '.join([value.code, callee, *arguments])})"
+
+
+def _indented(lines: Sequence[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+def compiled(kit: Kit, program: Program, name: str, parameters: str, body: Sequence[str], label: str) -> FunctionType:
+    text = "\n".join([f"def {name}{parameters}:", *_indented(body), ""])
+    # Tracebacks and Paddle's to_static read the source.
+    file = f"<lightop's {label} {hashlib.sha256(text.encode()).hexdigest()[:8]}>"
+    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
+    namespace: dict[str, Any] = {**program.namespace, "_kit": kit}
+    exec(compile(text, file, "exec", dont_inherit=True), namespace)
+    function: FunctionType = namespace[name]
+    return function

@@ -1,0 +1,296 @@
+"""Lifts expressions: one instruction for each operator and call, in Python's order of evaluation."""
+
+import ast
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from types import ModuleType
+from typing import Any
+
+from lightop._core.patterns import Node, op
+
+from . import vocabulary
+from .constants import MISSING, PURE_FUNCTIONS, attribute_of, is_changing, is_data, steady_global
+from .kit import Kit
+from .program import Effect, Instruction, Program, Unknown, Value
+from .scope import Scope
+from .source import names_in
+
+_MEANINGS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow"}
+_FIRST, _SECOND = ast.Name("{0}"), ast.Name("{1}")  # the holes of a template
+_OF_EXTENTS = frozenset({"shape", "ndim", "tuple", "concatenate"})
+
+
+class ExpressionLifter:
+    scope: Scope
+
+    def __init__(self, kit: Kit, training: bool | None) -> None:
+        """With `training`, the code is read as it would run in that mode."""
+        self.kit, self.training, self.program = kit, training, Program()
+        self.block = self.program.body
+        self.stored_attributes: set[str] = set()
+
+    def inline(
+        self, site: ast.Call, callee: Value, owner: Value | None, arguments: list[Value], options: dict[str, Value]
+    ) -> Value | None:
+        raise NotImplementedError
+
+    # Instructions
+
+    def emit(self, lines: Sequence[Any], effect: Effect, reads: Iterable[Value] = ()) -> Instruction:
+        instruction = Instruction(list(lines), effect, list(reads), self.scope.calls)
+        for value in instruction.reads:
+            value.uses.append(instruction)
+        self.block.append(instruction)
+        return instruction
+
+    def compute(self, text: str, effect: Effect, reads: Iterable[Value] = (), meaning: Node | None = None) -> Value:
+        value = Value("unknown", code=self.program.temporary())
+        value.instruction = instruction = self.emit([f"{value.code} = {text}"], effect, reads)
+        instruction.results.append(value)
+        if meaning is not None and meaning.op == "in_place":
+            meaning, target = meaning.args
+            instruction.overwrites = target if isinstance(target, Value) else None
+        if meaning is not None and meaning.op == "stateful":
+            meaning, instruction.effect = meaning.args[0], "stateful"
+        if meaning is not None:
+            value.op, value.args, value.value = meaning.op, meaning.args, meaning.value
+        return value
+
+    def described(
+        self, text: str, reads: Sequence[Value], meaning: Callable[[], Node] | None, otherwise: Effect
+    ) -> Value:
+        assumed: list[Value] = []
+        vocabulary.assumptions.set(assumed)
+        try:
+            node = meaning() if meaning else None
+        except (Unknown, TypeError):
+            node = None
+        if node is None:
+            return self.compute(text, otherwise, reads)
+        is_of_extents = node.op in _OF_EXTENTS or (node.args and all(map(_is_of_extents, node.args)))
+        value = self.compute(text, "removable" if is_of_extents else "pure", reads, node)
+        assert value.instruction is not None
+        value.instruction.guards += [guard for constant in assumed for guard in self.program.guard_on(constant)]
+        return value
+
+    def literal(self, thing: Any) -> Value:
+        return Value("constant", value=thing, code=self.program.name_for(thing))
+
+    def constant(self, template: str, operands: Sequence[Value], thing: Any) -> Value:
+        """It is read where the stock code reads it, since a later call may change it."""
+        if not any(operand.path for operand in operands) and is_data(self.kit, thing) and not callable(thing):
+            return self.literal(thing)
+        code, path = (
+            template.format(*names) for names in ([o.code for o in operands], [o.path or o.code for o in operands])
+        )
+        if (callable(thing) and not isinstance(thing, self.kit.Layer)) or isinstance(thing, ModuleType):
+            return Value("constant", value=thing, code=code, path=path)
+        value = self.compute(code, "removable", operands)
+        value.op, value.value, value.path = "constant", thing, path
+        return value
+
+    def folded(self, template: str, operands: Sequence[Value]) -> Value | None:
+        if not all(operand.is_constant for operand in operands):
+            return None
+        names = {f"_{index}": operand.value for index, operand in enumerate(operands)}
+        try:
+            thing = eval(template.format(*names), {}, names)
+        except Exception:  # it is raised again when the code runs
+            return None
+        return self.constant(template, operands, thing) if is_data(self.kit, thing) else None
+
+    def decided(self, condition: Value) -> bool | None:
+        """Its truth, which a guard then holds it to. None if only the call can tell."""
+        if not condition.is_constant or not is_data(self.kit, condition.value):
+            return None
+        if condition.path:
+            self.program.guards.append(condition.path if condition.value else f"not {condition.path}")
+        return bool(condition.value)
+
+    def store(self, names: Iterable[str]) -> None:
+        """Sets these variables, for code that stays as it is."""
+        for name in sorted(self.scope.pending.intersection(names)):
+            value = self.scope.values[name]
+            self.emit([f"{self.scope.variable(name)} = {value.code}"], "pure", [value])
+            self.scope.pending.remove(name)
+            self.scope.held.add(name)
+
+    def opaque(self, node: ast.AST) -> str:
+        self.store(names_in(node))
+        self.scope.forget(names_in(node, context=ast.Store))
+        return self.scope.text(node)
+
+    # Expressions
+
+    def lift(self, node: ast.expr) -> Value:
+        method = getattr(self, f"_{type(node).__name__}", None)
+        value: Value | None = method(node) if method else None
+        return value or self.compute(self.opaque(node), "opaque")
+
+    def _Constant(self, node: ast.Constant) -> Value:
+        return self.literal(node.value)
+
+    def _Name(self, node: ast.Name) -> Value:
+        scope = self.scope
+        if node.id in scope.locals:
+            if node.id not in scope.values:
+                scope.values[node.id] = self.compute(scope.variable(node.id), "pure")
+            return scope.values[node.id]
+        code, thing = scope.outer(node.id)
+        if steady_global(thing) is MISSING:
+            return self.compute(code, "pure")
+        return Value("constant", value=thing, code=code, path="" if code.isidentifier() else code)
+
+    def _Attribute(self, node: ast.Attribute) -> Value:
+        return self.attribute(self.lift(node.value), node.attr)
+
+    def attribute(self, owner: Value, name: str) -> Value:
+        is_readable = owner.is_constant and name not in self.stored_attributes
+        thing = attribute_of(self.kit, owner.value, name) if is_readable else MISSING
+        if name == "training" and isinstance(thing, bool) and self.training is not None:
+            thing = self.training
+        if thing is not MISSING:
+            # A class's or a module's attribute may be patched, so it has a path even if its owner has none.
+            anchored = owner if owner.path else Value("constant", value=owner.value, code=owner.code, path=owner.code)
+            return self.constant(f"{{0}}.{name}", [anchored], thing)
+        if name in vocabulary.ATTRIBUTES:
+            return self.compute(f"{owner.code}.{name}", "removable", [owner], op(name, owner))
+        is_of_a_layer = owner.is_constant and isinstance(owner.value, self.kit.Layer)
+        return self.compute(f"{owner.code}.{name}", "pure", [owner], op("attribute") if is_of_a_layer else None)
+
+    def _operation(self, template: str, operands: Sequence[Value], meaning: Callable[[], Node] | None = None) -> Value:
+        is_foldable = all(is_data(self.kit, operand.value) for operand in operands)
+        text = template.format(*(operand.code for operand in operands))
+        return (is_foldable and self.folded(template, operands)) or self.described(text, operands, meaning, "pure")
+
+    def _BinOp(self, node: ast.BinOp) -> Value:
+        left, right = self.lift(node.left), self.lift(node.right)
+        meaning = self.meaning_of(node.op)
+        template = f"({ast.unparse(ast.BinOp(_FIRST, node.op, _SECOND))})"
+        return self._operation(template, [left, right], meaning and (lambda: meaning(left, right)))
+
+    def meaning_of(self, operator: ast.operator) -> vocabulary.Meaning | None:
+        return vocabulary.OPERATORS.get(_MEANINGS.get(type(operator), ""))
+
+    def _UnaryOp(self, node: ast.UnaryOp) -> Value:
+        return self._operation(f"({ast.unparse(ast.UnaryOp(node.op, _FIRST))})", [self.lift(node.operand)])
+
+    def _Compare(self, node: ast.Compare) -> Value | None:
+        if len(node.ops) > 1:
+            return None
+        (operator,), (other,) = node.ops, node.comparators
+        if isinstance(other, ast.List | ast.Set) and isinstance(operator, ast.In | ast.NotIn):
+            other = ast.Tuple(other.elts, ast.Load())
+        operands = [self.lift(node.left), self.lift(other)]
+        template = f"({ast.unparse(ast.Compare(_FIRST, [operator], [_SECOND]))})"
+        is_identity = isinstance(operator, ast.Is | ast.IsNot)  # which is safe to ask of anything
+        return (is_identity and self.folded(template, operands)) or self._operation(template, operands)
+
+    def _Tuple(self, node: ast.Tuple | ast.List) -> Value | None:
+        if any(isinstance(item, ast.Starred) for item in node.elts):
+            return None
+        items = [self.lift(item) for item in node.elts]
+        holes = "".join(f"{{{index}}}, " for index in range(len(items)))
+        if isinstance(node, ast.List):
+            return self.compute(f"[{holes}]".format(*(i.code for i in items)), "removable", items, op("tuple", *items))
+        return self._operation(f"({holes})", items, lambda: op("tuple", *items))
+
+    _List = _Tuple
+
+    def _Slice(self, node: ast.Slice) -> Value:
+        parts = [
+            self.literal(None) if part is None else self.lift(part) for part in (node.lower, node.upper, node.step)
+        ]
+        return self._operation("{0}({1}, {2}, {3})", [self.literal(slice), *parts])
+
+    def _Subscript(self, node: ast.Subscript) -> Value:
+        owner, index = self.lift(node.value), self.lift(node.slice)
+        if isinstance(owner.value, self.kit.Layer) and not (
+            isinstance(owner.value, self.kit.SEQUENCES) and type(index.value) is int
+        ):
+            return self.compute(f"{owner.code}[{index.code}]", "pure", [owner, index])
+        return self._operation("{0}[{1}]", [owner, index], lambda: op("item", owner, index))
+
+    def _BoolOp(self, node: ast.BoolOp) -> Value:
+        first, *others = node.values
+        value, rest = self.lift(first), others[0] if len(others) == 1 else ast.BoolOp(node.op, others)
+        truth, is_or = self.decided(value), isinstance(node.op, ast.Or)
+        if truth is None:
+            return self.compute(f"{value.code} {'or' if is_or else 'and'} ({self.opaque(rest)})", "opaque", [value])
+        return value if truth == is_or else self.lift(rest)
+
+    def _IfExp(self, node: ast.IfExp) -> Value:
+        condition = self.lift(node.test)
+        if (truth := self.decided(condition)) is not None:
+            return self.lift(node.body if truth else node.orelse)
+        text = f"({self.opaque(node.body)}) if {condition.code} else ({self.opaque(node.orelse)})"
+        return self.compute(text, "opaque", [condition])
+
+    def _Call(self, node: ast.Call) -> Value:
+        owner = self.lift(node.func.value) if isinstance(node.func, ast.Attribute) else None
+        name = getattr(node.func, "attr", "")
+        is_method = owner is not None and (not owner.is_constant or self.kit.backend.is_tensor(owner.value))
+        if owner is not None and (is_method or isinstance(owner.value, super)):
+            callee = Value("unknown", code=f"{owner.code}.{name}", value=name)
+        else:
+            callee = self.lift(node.func) if owner is None else self.attribute(owner, name)
+        operands = [self.lift(arg.value if isinstance(arg, ast.Starred) else arg) for arg in node.args]
+        named = [self.lift(keyword.value) for keyword in node.keywords]
+        prefixes = ["*" * isinstance(arg, ast.Starred) for arg in node.args]
+        prefixes += [f"{keyword.arg}=" if keyword.arg else "**" for keyword in node.keywords]
+        text = f"{callee.code}({', '.join(p + v.code for p, v in zip(prefixes, operands + named, strict=True))})"
+        reads = [*([owner] if owner else []), callee, *operands, *named]
+        if any(prefix.startswith("*") for prefix in prefixes):
+            return self.compute(text, "opaque", reads)
+        options = {str(keyword.arg): value for keyword, value in zip(node.keywords, named, strict=True)}
+
+        if is_method:
+            method = vocabulary.METHODS.get(name)
+            return self.described(text, reads, method and (lambda: method(owner, *operands, **options)), "opaque")
+        if callee.is_constant and not options and (value := self._builtin(callee, operands, text)):
+            return value
+        if inlined := self.inline(node, callee, owner, operands, options):
+            return inlined
+        function = callee.value
+        if type(function) is functools.partial and not function.args:
+            options = {name: self.literal(value) for name, value in function.keywords.items()} | options
+            function = function.func
+        return self.call(text, reads, callee, self.kit.meanings.get(id(function)), operands, options)
+
+    def call(
+        self,
+        text: str,
+        reads: Sequence[Value],
+        callee: Value,
+        meaning: Any,
+        arguments: list[Value],
+        options: dict[str, Value],
+    ) -> Value:
+        value = self.described(text, reads, meaning and (lambda: meaning(*arguments, **options)), "call")
+        assert value.instruction is not None
+        value.instruction.guards += self.program.guard_on(callee) if meaning else []
+        return value
+
+    def _builtin(self, callee: Value, arguments: list[Value], text: str) -> Value | None:
+        function = callee.value
+        if not all(argument.is_constant for argument in arguments):
+            return None
+        if function is super and len(arguments) == 2:
+            return Value("constant", tuple(arguments), super(*(each.value for each in arguments)), code=text)
+        if function in (getattr, hasattr) and len(arguments) >= 2:
+            owner, name = arguments[0].value, arguments[1].value
+            if name in self.stored_attributes or is_changing(self.kit, type(owner), name):
+                return None
+            if hasattr(owner, name) and attribute_of(self.kit, owner, name) is MISSING:
+                return None
+        elif not any(function is pure for pure in (*PURE_FUNCTIONS, *self.kit.CONSTANT_FUNCTIONS)):
+            return None
+        holes = ", ".join(f"{{{index + 1}}}" for index in range(len(arguments)))
+        is_safe = function in (isinstance, type, getattr, hasattr) or all(is_data(self.kit, a.value) for a in arguments)
+        return self.folded(f"{{0}}({holes})", [callee, *arguments]) if is_safe else None
+
+
+def _is_of_extents(node: Node) -> bool:
+    if node.op == "constant":
+        return isinstance(node.value, int | tuple | slice)
+    return node.op in _OF_EXTENTS or (node.op in ("add", "sub", "mul", "item") and all(map(_is_of_extents, node.args)))

@@ -1,0 +1,160 @@
+"""What the recogniser and its steps need from a framework. Each adapter has a subclass, and one instance of it."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import Any
+
+from lightop import teller
+from lightop._core.backend import Backend
+
+from .rules import Swap
+from .vocabulary import OPERATORS, Meaning
+
+# An attribute of a fused class, and one of a layer that `optimize` was told to leave.
+STOCK_CLASS, EXCLUDED = "_lightop_stock", "_lightop_excluded"
+HAS_CUDA_KERNELS = teller.layernorm([None], dtype="float32", device="cuda").supported
+# Those of the teller's that steps ask `Kit.pays` about.
+BREAK_EVENS = ("dropout", "gelu", "row_norm", "group_norm", "batch_norm")
+
+
+def stock_class(cls: type) -> type:
+    """The class that a recognised one stands in for. Any other is its own."""
+    stock: type = vars(cls).get(STOCK_CLASS, cls)
+    return stock
+
+
+class Kit:
+    Layer: type
+    LAYER_NAME: str
+    UNIQUE_ATTRIBUTES: tuple[str, ...] = ()  # those that differ between layers that are alike
+    SEQUENCES: tuple[type, ...]  # the containers whose loops are unrolled
+    CHILDREN: str  # the attribute that holds a layer's children
+    # Tools look these layers up by their exact class, so only the layers round them are changed.
+    KEPT_CLASSES: tuple[type, ...] = ()
+    CONSTANT_FUNCTIONS: tuple[Any, ...] = ()  # those whose results hold for every call
+    SHOWS_STOCK_SOURCE = False
+    # Wraps a function of a step and its stock code, for a tracer that could not follow their checks.
+    as_one_operator: Any = None
+
+    def __init__(self, library: ModuleType, backend: Backend) -> None:
+        self.library, self.backend, self.FLOAT32, self.cast = library, backend, backend.FLOAT32, backend.cast
+        # By the function's id. A layer's forward gets the layer first.
+        self.meanings: dict[int, Meaning] = {}
+        self.expansions: dict[int, FunctionType] = {}
+        self.define({getattr(library, name): meaning for name, meaning in OPERATORS.items() if hasattr(library, name)})
+
+    def define(self, meanings: Mapping[Any, Meaning]) -> None:
+        self.meanings |= {id(function): meaning for function, meaning in meanings.items() if self.is_own(function)}
+
+    def expand(self, function: Any, equivalent: Any) -> None:
+        """Has calls of a function read as calls of another, whose parts patterns can reach."""
+        if self.is_own(function):
+            self.expansions[id(function)] = equivalent
+
+    def is_own(self, function: Any) -> bool:
+        """Whether it is the framework's or lightop's, and no patch that took its place."""
+        roots = Path(str(self.library.__file__)).parent, Path(__file__).parents[1]
+        code = getattr(function, "__code__", None)
+        return code is None or any(Path(code.co_filename).is_relative_to(root) for root in roots)
+
+    def children(self, layer: Any) -> Iterable[Any]:
+        return [child for child in getattr(layer, self.CHILDREN).values() if child is not None]
+
+    def keeps_class(self, cls: type) -> bool:
+        return cls in self.KEPT_CLASSES
+
+    def named_layers(self, model: Any) -> Iterable[tuple[str, Any]]:
+        layers: Iterable[tuple[str, Any]] = model.named_modules()
+        return layers
+
+    def parameter_names(self, layer: Any) -> list[str]:
+        return [name for name, parameter in layer._parameters.items() if parameter is not None]
+
+    def dtype_and_device(self, layer: Any, model: Any) -> tuple[object, object]:
+        raise NotImplementedError
+
+    def find_rule(self, stock_class: str) -> Swap | str | None:
+        """By the class's qualified name, so that its library need not be imported. Text says why it is left."""
+        return None
+
+    def unwrapped(self, model: Any) -> AbstractContextManager[Any]:
+        """While it lasts, the layers are without the classes that the framework has put on top of theirs."""
+        return nullcontext()
+
+    def has_hooks(self, layer: Any) -> bool:
+        raise NotImplementedError
+
+    # What follows runs on each call of a fused layer.
+
+    def is_plain(self, layer: Any, stock: type) -> bool:
+        """Whether calling the layer would run that class's forward and nothing else."""
+        cls = type(layer)
+        if cls is not stock and (cls.__bases__[-1] is not stock or not hasattr(cls, STOCK_CLASS)):
+            return False
+        own = layer.__dict__
+        return "forward" not in own and EXCLUDED not in own and not self.has_hooks(layer)
+
+    def is_watched(self) -> bool:
+        """Whether something must see the stock code, such as a tracer or a hook on every layer."""
+        return False
+
+    def can_read_again(self) -> bool:
+        return True
+
+    def outside_graphs(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def origin(self, layer: Any) -> Any:
+        """The layer, where a graph has put a proxy in its place. None if only the stock code will do."""
+        return layer
+
+    def traceable(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return function
+
+    def takes(self, *tensors: Any) -> bool:
+        """Whether there are kernels for each. A model may have been cast or moved since it was fused."""
+        raise NotImplementedError
+
+    def pays(self, fusion: str, layer: Any, x: Any) -> bool:
+        """Whether a step beats the stock code on `x`, by the teller's break-even of that name."""
+        raise NotImplementedError
+
+    def promoted(self, x: Any, operators: Sequence[str], first: Any, *dtypes: Any) -> Any:
+        """The dtype of arithmetic on floats of these dtypes, with these operators of autocast's on the way."""
+        for dtype in dtypes:
+            if dtype != first:
+                return self.FLOAT32
+        for operator in operators:
+            if self.backend.autocast_dtype(operator, x) == self.FLOAT32:
+                return self.FLOAT32
+        return first
+
+    def apart(self, tensor: Any, callee: Any, *arguments: Any) -> Any:
+        """The tensor, or a copy if that call could change it by writing to an argument."""
+        for other in arguments:
+            if not self.backend.is_tensor(other) or self.may_overlap(tensor, other):
+                return tensor.clone() if self.backend.is_tensor(tensor) else tensor
+        return tensor
+
+    def may_overlap(self, tensor: Any, other: Any) -> bool:
+        return True
+
+    def is_permuted(self, x: Any) -> bool:
+        """Whether elementwise code would give a result that is not contiguous, which its readers may count on."""
+        return False
+
+    def have_one_shape(self, x: Any, other: Any) -> bool:
+        return list(x.shape) == list(other.shape)
+
+    def line_up(self, x: Any, other: Any) -> bool:
+        """Whether neither broadcasts, and they do not both have a layout that their sum would keep."""
+        return self.have_one_shape(x, other) and not (self.is_permuted(x) and self.is_permuted(other))
+
+    def spans(self, parameter: Any, shape: list[int]) -> bool:
+        """Whether it has an element for each that a norm is over."""
+        return list(parameter.shape) == shape
+
+    def permuted(self, x: Any, order: list[int]) -> Any:
+        return x.permute(order)

@@ -1,0 +1,386 @@
+"""Lifts a layer's forward to a program, with the bodies of its helpers and of its small parts in place of their calls.
+
+Branches on the layer's own settings are taken now, under a guard. All else that is not understood stays as it is.
+"""
+
+import ast
+import sys
+from collections.abc import Callable, Sequence
+from types import FunctionType, MethodType
+from typing import Any
+
+from lightop._core.patterns import op
+
+from . import source, vocabulary
+from .constants import descendants
+from .expressions import ExpressionLifter
+from .kit import Kit, stock_class
+from .program import Call, Program, Value
+from .scope import Scope
+from .source import RESULT, names_in
+
+# A part with more layers than this is fused by itself, so that one hook undoes little.
+_LARGEST_PART = 12
+_DEEPEST_CALL = 8
+Statements = Sequence[ast.stmt]
+
+
+def lift(
+    kit: Kit, layer: Any, stock: type, training: bool | None, inlines: Callable[[Any], bool], absent: Sequence[str] = ()
+) -> Program:
+    """`inlines` says, by its key, whether a call may give way to its body. Raises `source.Unreadable`.
+
+    Calls in which the `absent` arguments are None get code of their own, without the branches for those.
+    """
+    return _Lifter(kit, training, inlines, absent).forward(layer, stock)
+
+
+def optional_branches(stock: Any) -> list[str]:
+    """The forward's arguments that are None by default, and that one of its own statements branches on."""
+    function = source.decorators_of(stock.forward)[-1]
+    tests = [statement.test for statement in source.tree_of(function).body if isinstance(statement, ast.If)]
+    parameters = source.signature_of(function).parameters
+    return [name for name in sorted(names_in(*tests)) if name in parameters and parameters[name].default is None]
+
+
+class _Lifter(ExpressionLifter):
+    def __init__(self, kit: Kit, training: bool | None, inlines: Callable[[Any], bool], absent: Sequence[str]) -> None:
+        super().__init__(kit, training)
+        self.inlines, self.absent, self.scopes = inlines, absent, 0
+
+    def forward(self, layer: Any, stock: Any) -> Program:
+        if not isinstance(stock.forward, FunctionType):
+            raise source.Unreadable("is no Python function")
+        function = source.decorators_of(stock.forward)[-1]
+        tree = source.tree_of(function)
+        if not (positional := tree.args.posonlyargs + tree.args.args):
+            raise source.Unreadable("does not name its layer")
+        self.program.parameters = _parameters(function, self.program)
+        self.scope = scope = Scope(self.program, function, tree, (), "")
+        self.stored_attributes |= source.stored_attributes(function.__code__)
+        own, *others = source.signature_of(function).parameters
+        scope.held.update(others)
+        scope.values[own] = itself = Value("constant", value=layer, code=own, path="self")
+        self.emit([f"_layer = {positional[0].arg}"], "pure")
+        if meaning := self.kit.meanings.get(id(function)):
+            callee, x = self.literal(function), self.lift(ast.Name(others[0]))
+            text = f"{callee.code}({', '.join([own, x.code, *others[1:]])})"
+            result = self.layer_call(text, itself, meaning, [x, *(self.lift(ast.Name(name)) for name in others[1:])])
+            self.emit([f"return {result.code}"], "opaque", [result])
+        elif self.absent:
+            self._with_and_without(tree.body)
+        else:
+            self.statements(tree.body, ())
+        return self.program
+
+    def _with_and_without(self, body: Statements) -> None:
+        """The body twice: for calls that leave the `absent` arguments out, and for the others."""
+        scope, lines = self.scope, list[Any]()
+        values, held = scope.values, scope.held
+        condition = " and ".join(f"{name} is None" for name in self.absent)
+        for opening, absent in ((f"if {condition}:", self.absent), ("else:", ())):
+            self.block, scope.pending, scope.held = [], set(), set(held)
+            scope.values = values | {name: self.literal(None) for name in absent}
+            self.statements(body, ())
+            lines += [opening, self.block]
+        self.block = self.program.body
+        self.emit(lines, "opaque")
+
+    # Statements
+
+    def statements(self, body: Statements, later: Statements) -> None:
+        """`later` is whatever may run afterwards in this function."""
+        for index, node in enumerate(body):
+            method = getattr(self, f"_{type(node).__name__}", None)
+            if method is None or method(node, (*body[index + 1 :], *later)) is NotImplemented:
+                if any(isinstance(each, ast.Break | ast.Continue) for each in ast.walk(node)):
+                    self.store(self.scope.locals)
+                self.emit(self.opaque(node).splitlines(), "opaque")
+                self.scope.forget(_bound_by(node))
+
+    def assign(self, name: str, value: Value) -> None:
+        scope = self.scope
+        if name in scope.held and name not in scope.captured:  # as the stock code frees its old value here
+            self.emit([f"{scope.variable(name)} = None"], "pure")
+            scope.held.remove(name)
+        scope.values[name] = value
+        scope.pending.add(name)
+        self.store(scope.captured & {name})
+
+    def _Pass(self, node: ast.Pass, later: Statements) -> None:
+        pass
+
+    def _Expr(self, node: ast.Expr, later: Statements) -> None:
+        value = self.lift(node.value)
+        receiver = getattr(getattr(node.value, "func", None), "value", None)
+        overwritten = value.instruction and value.instruction.overwrites
+        if isinstance(receiver, ast.Name) and overwritten and self.scope.values.get(receiver.id) is overwritten:
+            self.assign(receiver.id, value)  # such a method returns its tensor
+
+    def _Assign(self, node: ast.Assign | ast.AnnAssign, later: Statements) -> Any:
+        targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+        if node.value is None:
+            return None
+        if not all(map(_is_of_names, targets)):
+            return NotImplemented
+        value = self.lift(node.value)
+        for target in targets:
+            self._bind(target, value)
+        return None
+
+    _AnnAssign = _Assign
+
+    def _bind(self, target: Any, value: Value) -> None:
+        if isinstance(target, ast.Name):
+            self.assign(target.id, value)
+            return
+        items: Any = value.args
+        is_fresh = value.op == "tuple" and value.instruction is not None and not value.uses
+        if not is_fresh or len(items) != len(target.elts):
+            items = [Value("piece", (value,), code=self.program.temporary()) for _ in target.elts]
+            unpacking = self.emit([f"[{', '.join(item.code for item in items)}] = {value.code}"], "pure", [value])
+            unpacking.results += items
+            for item in items:
+                item.instruction = unpacking
+        for name, item in zip(target.elts, items, strict=True):
+            self._bind(name, item)
+
+    def _AugAssign(self, node: ast.AugAssign, later: Statements) -> Any:
+        if not isinstance(node.target, ast.Name):
+            return NotImplemented
+        left, right, meaning = self.lift(ast.Name(node.target.id)), self.lift(node.value), self.meaning_of(node.op)
+        in_place = meaning and (lambda: vocabulary.in_place(meaning(left, right), left))
+        value = self.described(left.code, [left, right], in_place, "opaque")
+        assert value.instruction is not None
+        value.instruction.lines.append(ast.unparse(ast.AugAssign(ast.Name(value.code), node.op, ast.Name(right.code))))
+        self.assign(node.target.id, value)
+        return None
+
+    def _Return(self, node: ast.Return, later: Statements) -> None:
+        value = self.lift(node.value or ast.Constant(None))
+        self.emit([f"return {value.code}"], "opaque", [value])
+
+    def _If(self, node: ast.If, later: Statements) -> None:
+        condition = self.lift(node.test)
+        if (truth := self.decided(condition)) is not None:
+            self.statements(node.body if truth else node.orelse, later)
+        elif not node.orelse and len(node.body) == 1 and isinstance(node.body[0], ast.Raise):
+            self._check(f"if {condition.code}:", condition, node.body[0])
+        else:
+            self._compound(node, f"if {condition.code}:", [condition], later)
+
+    def _Assert(self, node: ast.Assert, later: Statements) -> None:
+        condition = self.lift(node.test)
+        self._check(f"if not {condition.code}:", condition, ast.Assert(ast.Constant(False), node.msg))
+
+    def _check(self, header: str, condition: Value, failure: ast.stmt) -> None:
+        """The variables of its message are set only if it fails."""
+        scope = self.scope
+        values = {name: scope.values[name] for name in sorted(scope.pending & names_in(failure))}
+        lines = [*(f"{scope.variable(name)} = {value.code}" for name, value in values.items()), scope.text(failure)]
+        self.emit([header, *(f"    {line}" for line in lines)], "check", [condition, *values.values()])
+
+    def _While(self, node: ast.While, later: Statements) -> None:
+        self._compound(node, f"while {self.scope.text(node.test)}:", [], (node, *later))
+
+    def _For(self, node: ast.For, later: Statements) -> None:
+        over: Any = node.iter
+        over_children = ast.unparse(over).endswith(f".{self.kit.CHILDREN}.values()")
+        items = self.lift(over.func.value.value if over_children else over)
+        leaves_early = any(isinstance(each, ast.Break | ast.Continue) for each in ast.walk(node))
+        if not leaves_early and isinstance(node.target, ast.Name) and self._is_unrolled(items.value, over_children):
+            children = getattr(items.value, self.kit.CHILDREN)
+            self.program.guards.append(f"tuple({items.path}.{self.kit.CHILDREN}) == {tuple(children)!r}")
+            for name, child in children.items():
+                place = f"{{0}}.{self.kit.CHILDREN}[{name!r}]"
+                self.assign(node.target.id, self.constant(place, [items], child))
+                self.statements(node.body, (node, *later))
+            self.statements(node.orelse, later)
+            return
+        code = f"{items.code}.{self.kit.CHILDREN}.values()" if over_children else items.code
+        self._compound(node, f"for {self.scope.text(node.target)} in {code}:", [items], (node, *later))
+
+    def _is_unrolled(self, items: Any, over_children: bool) -> bool:
+        kit = self.kit
+        if not isinstance(items, kit.SEQUENCES):
+            return False
+        is_in_order = over_children or any(type(items).__iter__ is cls.__iter__ for cls in kit.SEQUENCES)  # type: ignore[attr-defined]
+        names = getattr(items, kit.CHILDREN)
+        has_small_part = any(descendants(kit, child, _LARGEST_PART) <= _LARGEST_PART for child in kit.children(items))
+        return is_in_order and has_small_part and not any("{" in name or "}" in name for name in names)
+
+    def _compound(self, node: Any, header: str, reads: list[Value], later: Statements) -> None:
+        """A statement whose blocks only the call chooses between. Each is lifted by itself."""
+        scope, outer = self.scope, self.block
+        leaves_early = any(isinstance(each, ast.Break | ast.Continue) for each in ast.walk(node))
+        self.store(scope.locals if leaves_early else names_in(node))
+        changed, (values, pending, held) = _bound_by(node), (scope.values, scope.pending, scope.held)
+        lines: list[Any] = []
+        for opening, body in ((header, node.body), ("else:", node.orelse)):
+            if body or opening == header:
+                self.block, scope.pending, scope.held = [], set(), held | changed
+                scope.values = {
+                    name: Value("constant", value=value.value, code=scope.variable(name), path=value.path)
+                    for name, value in values.items()
+                    if value.is_constant and name not in changed and name not in pending
+                }
+                self.statements(body, later)
+                if not body or not isinstance(body[-1], ast.Return | ast.Raise):
+                    self.store([name for name in scope.pending if _is_read(name, later)])
+                lines += [opening, self.block]
+        self.block, scope.values, scope.pending, scope.held = outer, values, pending, held
+        self.emit(lines, "opaque", reads)
+        scope.forget(changed)
+
+    # Calls
+
+    def inline(
+        self, site: ast.Call, callee: Value, owner: Value | None, arguments: list[Value], options: dict[str, Value]
+    ) -> Value | None:
+        key = self.scope.key_for(site)
+        if len(key) > _DEEPEST_CALL or not self.inlines(key) or not (found := self._resolve(callee, owner)):
+            return None
+        function, receiver, guards = found
+        call = Call(key, callee.value if isinstance(callee.value, self.kit.Layer) else None, callee.path)
+        if call.layer is not None and (meaning := self.kit.meanings.get(id(function))) and not options:
+            self.program.guards += guards
+            self.scope.calls += (call,)
+            text = f"{callee.code}({', '.join(argument.code for argument in arguments)})"
+            result = self.layer_call(text, callee, meaning, arguments)
+            self.scope.calls = self.scope.calls[:-1]
+            return result
+        body = source.inlined_body(function)
+        bound = self._bound(function, [*receiver, *arguments], options) if body is not None else None
+        if body is None or bound is None:
+            return None
+        self.program.guards += guards
+        self.stored_attributes |= source.stored_attributes(function.__code__)
+        self.scopes += 1
+        outer = self.scope
+        self.scope = scope = Scope(
+            self.program, function, source.tree_of(function), (*outer.calls, call), str(self.scopes)
+        )
+        for name, value in {**bound, RESULT: self.literal(None)}.items():
+            self.assign(name, value)
+        self.statements(body, [ast.Return(ast.Name(RESULT, ast.Load()))])
+        result = self.lift(ast.Name(RESULT))
+        if not result.is_constant and (result.instruction is None or call not in result.instruction.calls):
+            result = self.compute(result.code, "pure", [result], op("same", result))  # so that a match passes through
+        if scope.held:
+            self.emit([" = ".join([*map(scope.variable, sorted(scope.held)), "None"])], "pure")
+        self.scope = outer
+        return result
+
+    def layer_call(self, text: str, layer: Value, meaning: Any, arguments: list[Value]) -> Value:
+        """For a layer that the kit describes as a whole. Its meaning gets a function that reads an attribute."""
+        reads = [layer, *arguments]
+
+        def read(name: str) -> Value:
+            reads.append(layer if name == "self" else self.attribute(layer, name))
+            return reads[-1]
+
+        return self.described(text, reads, lambda: meaning(read, *arguments), "call")
+
+    def _resolve(self, callee: Value, owner: Value | None) -> tuple[FunctionType, list[Value], list[str]] | None:
+        """The Python function that a call runs, its receiver if it has one, and the guards that keep it so."""
+        kit, name_for, target = self.kit, self.program.name_for, callee.value
+        function: Any = None
+        if owner is not None and isinstance(owner.value, super):
+            cls, receiver = owner.args
+            assert isinstance(receiver, Value)
+            order = type(receiver.value).__mro__
+            base = next((each for each in order[order.index(cls.value) + 1 :] if target in vars(each)), object)
+            function = vars(base).get(target)
+            found = [receiver], [f"{name_for(base)}.{target} is {name_for(function)}"]
+        elif not callee.is_constant:
+            return None
+        elif isinstance(target, kit.Layer):
+            stock: Any = stock_class(type(target))
+            is_small = descendants(kit, target, _LARGEST_PART) <= _LARGEST_PART
+            if not is_small or stock.__call__ is not kit.Layer.__call__ or not kit.is_plain(target, stock):
+                return None
+            function, path = stock.forward, callee.path or callee.code
+            plain = f"_kit.is_plain({path}, {name_for(stock)})"
+            found = [callee], [plain, f"{name_for(stock)}.forward is {name_for(function)}"]
+        elif isinstance(target, MethodType):
+            name = target.__name__
+            if owner is None or target.__self__ is not owner.value or not isinstance(owner.value, kit.Layer):
+                return None
+            function, member = target.__func__, callee.code.rpartition(".")[2]
+            if hasattr(kit.Layer, name):
+                return None
+            if member in vars(owner.value):
+                same = f"{callee.path}.__func__ is {name_for(function)}", f"{callee.path}.__self__ is {owner.path}"
+            else:
+                same = (
+                    f"{member!r} not in {owner.path}.__dict__",
+                    f"type({owner.path}).{member} is {name_for(function)}",
+                )
+            found = [owner], list(same)
+        elif id(target) in kit.expansions and not self._is_in_expansion():
+            return kit.expansions[id(target)], [], self.program.guard_on(callee)
+        elif isinstance(target, FunctionType) and not kit.is_own(target):
+            function, found = target, ([], self.program.guard_on(callee))
+        if not isinstance(function, FunctionType):
+            return None
+        library = function.__globals__.get("__name__", "").partition(".")[0]
+        return None if library == "lightop" or library in sys.stdlib_module_names else (function, *found)
+
+    def _is_in_expansion(self) -> bool:
+        return self.scope.function in self.kit.expansions.values()
+
+    def _bound(
+        self, function: FunctionType, arguments: list[Value], options: dict[str, Value]
+    ) -> dict[str, Value] | None:
+        signature = source.signature_of(function)
+        try:
+            bound = dict(signature.bind(*arguments, **options).arguments)
+        except TypeError:
+            return None
+        if not all(isinstance(value, Value) for value in bound.values()):
+            return None
+        for name, parameter in signature.parameters.items():
+            if name in bound:
+                continue
+            if parameter.kind is parameter.VAR_KEYWORD or isinstance(parameter.default, list | dict | set):
+                text = "{}" if parameter.kind is parameter.VAR_KEYWORD else self.program.name_for(parameter.default)
+                bound[name] = self.compute(text, "removable")
+            else:
+                bound[name] = self.literal(() if parameter.kind is parameter.VAR_POSITIONAL else parameter.default)
+        return bound
+
+
+def _parameters(function: FunctionType, program: Program) -> str:
+    signature = source.signature_of(function)
+    return str(
+        signature.replace(
+            parameters=[
+                each if each.default is each.empty else each.replace(default=_Code(program.name_for(each.default)))
+                for each in signature.parameters.values()
+            ]
+        )
+    )
+
+
+class _Code(str):
+    __repr__ = str.__str__
+
+
+def _is_of_names(target: ast.expr) -> bool:
+    is_sequence = isinstance(target, ast.Tuple | ast.List)
+    return all(map(_is_of_names, target.elts)) if is_sequence else isinstance(target, ast.Name)  # type: ignore[attr-defined]
+
+
+def _bound_by(node: ast.AST) -> set[str]:
+    definitions = {name for each in ast.walk(node) if isinstance(name := getattr(each, "name", None), str)}
+    return names_in(node, context=ast.Store | ast.Del) | definitions
+
+
+def _is_read(name: str, later: Statements) -> bool:
+    for statement in later:
+        is_assignment = isinstance(statement, ast.Assign)
+        if name in (names_in(statement, context=ast.Load) if is_assignment else names_in(statement)):
+            return True
+        if is_assignment and any(getattr(target, "id", None) == name for target in statement.targets):  # type: ignore[attr-defined]
+            return False
+    return False

@@ -1,0 +1,180 @@
+"""Finds where a pattern's nodes are in a program, by the algebra alone."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lightop._core.abi import dtype_name
+from lightop._core.declaration import FLOATS
+from lightop._core.patterns import Node
+
+from .kit import Kit
+from .program import Value
+
+_COMMUTATIVE = ("add", "mul")
+_WILDCARDS = ("tensor", "optional", "vector", "number", "anything")
+# Models spell constants such as sqrt(2 / pi) to six digits or more.
+_CONSTANTS_AGREE = 1e-5
+
+
+@dataclass(frozen=True)
+class Found:
+    bound: tuple[tuple[Node, Node], ...] = ()  # each wildcard or shared part, with its node
+    options: tuple[tuple[str, Any], ...] = ()
+    covered: tuple[Node, ...] = ()
+    constants: tuple[Node, ...] = ()  # those whose values had to be what they are
+
+    def covering(self, node: Node) -> "Found":
+        return replace(self, covered=(*self.covered, node))
+
+
+class Matcher:
+    def __init__(self, kit: Kit) -> None:
+        self.is_tensor = kit.backend.is_tensor
+
+    def match(self, pattern: Node, node: Node, found: Found) -> Iterator[Found]:
+        kind = pattern.op
+        if kind == "either":
+            for alternative in pattern.args:
+                yield from self.match(alternative, node, found)
+        elif kind == "tagged":
+            for each in self.match(pattern.args[0], node, found):
+                yield replace(each, options=(*each.options, *pattern.value.items()))
+        elif kind == "constant":
+            constant, value = _constant_in(node)
+            if constant is not None and not self.is_tensor(value) and _agree(pattern.value, value):
+                yield replace(found, constants=(*found.constants, constant))
+        elif kind in (*_WILDCARDS, "shared", "output"):
+            yield from self._bind(pattern, node, found)
+        elif is_transparent(node):
+            yield from self.match(pattern, node.args[0], found.covering(node))
+        elif kind == node.op and kind in _COMMUTATIVE:
+            for parts, options in _terms(kind, pattern.args):
+                tagged = replace(found, options=(*found.options, *options))
+                for terms, inner in _splits(node, len(parts)):
+                    yield from self._in_any_order(parts, terms, replace(tagged, covered=(*tagged.covered, *inner)))
+        elif kind == node.op and len(pattern.args) == len(node.args):
+            yield from self._in_order(pattern.args, node.args, found.covering(node))
+
+    def _in_order(self, patterns: Sequence[Node], nodes: Sequence[Node], found: Found) -> Iterator[Found]:
+        if not patterns:
+            yield found
+            return
+        for each in self.match(patterns[0], nodes[0], found):
+            yield from self._in_order(patterns[1:], nodes[1:], each)
+
+    def _in_any_order(self, patterns: Sequence[Node], nodes: Sequence[Node], found: Found) -> Iterator[Found]:
+        if not patterns:
+            yield found
+            return
+        for index, node in enumerate(nodes):
+            for each in self.match(patterns[0], node, found):
+                yield from self._in_any_order(patterns[1:], [*nodes[:index], *nodes[index + 1 :]], each)
+
+    def _bind(self, pattern: Node, node: Node, found: Found) -> Iterator[Found]:
+        earlier = next((bound for wildcard, bound in found.bound if wildcard.value == pattern.value), None)
+        if earlier is not None:
+            if earlier is node or (isinstance(node, Value) and node.path and node.path == getattr(earlier, "path", "")):
+                yield found
+        elif pattern.args:
+            if not is_transparent(node):
+                for each in self.match(pattern.args[0], node, found):
+                    yield replace(each, bound=(*each.bound, (pattern, node)))
+        elif self._suits(pattern.op, node):
+            yield replace(found, bound=(*found.bound, (pattern, node)))
+        # A narrowing cast of an input would be lost, so a wildcard sees only through those that widen.
+        widens = node.op == "same" or (node.op == "cast" and dtype_name(node.args[1].value) == "float32")
+        if is_transparent(node) and (widens or pattern.args):
+            yield from self._bind(pattern, node.args[0], found.covering(node))
+
+    def _suits(self, kind: str, node: Node) -> bool:
+        if node.op != "constant":
+            has_a_variable = isinstance(node, Value)
+            return has_a_variable and kind != "number" and (kind != "vector" or self._is_vector(node))
+        if kind == "number":
+            return type(node.value) in (int, float)
+        if kind == "vector":
+            return self._is_vector(node)
+        if kind == "tensor":
+            return self.is_tensor(node.value) and not self._is_vector(node)
+        return kind == "anything" or node.value is None or self.is_tensor(node.value)
+
+    def _is_vector(self, node: Node) -> bool:
+        if node.op == "constant":
+            return self.is_tensor(node.value) and len(node.value.shape) == 1
+        operands = (
+            node.args[:1] if is_transparent(node) else [a for a in node.args if type(a.value) not in (int, float)]
+        )
+        is_arithmetic = node.op in _COMMUTATIVE or is_transparent(node)
+        return node.op == "attribute" or (is_arithmetic and bool(operands) and all(map(self._is_vector, operands)))
+
+
+def is_transparent(node: Node) -> bool:
+    """Whether it changes at most the rounding."""
+    if node.op != "cast":
+        return node.op == "same"
+    dtype = node.args[1]
+    return dtype.op == "dtype" or dtype_name(dtype.value) in FLOATS
+
+
+def _constant_in(node: Node) -> tuple[Node | None, Any]:
+    """The constant that a node is or is the reciprocal of, and the node's value."""
+    if node.op == "pow" and not isinstance(node, Value) and node.args[1].value == -1:
+        divisor = node.args[0]
+        if divisor.op == "constant" and type(divisor.value) in (int, float) and divisor.value:
+            return divisor, 1 / divisor.value
+    return node if node.op == "constant" else None, node.value
+
+
+def _agree(wanted: Any, value: Any) -> bool:
+    if type(wanted) in (int, float) and type(value) in (int, float):
+        is_exact = float(wanted * 2).is_integer()
+        return bool(wanted == value) if is_exact else math.isclose(wanted, value, rel_tol=_CONSTANTS_AGREE)
+    return type(wanted) is type(value) and bool(wanted == value)
+
+
+Terms = tuple[tuple[Node, ...], tuple[tuple[str, Any], ...]]
+
+
+def _terms(kind: str, patterns: Sequence[Node]) -> Iterator[Terms]:
+    """Each flat list of terms that a pattern's sum or product can be, with the options that go with it."""
+    if not patterns:
+        yield (), ()
+        return
+    for first, options in _terms_of(kind, patterns[0]):
+        for rest, more in _terms(kind, patterns[1:]):
+            yield (*first, *rest), (*options, *more)
+
+
+def _terms_of(kind: str, pattern: Node) -> Iterator[Terms]:
+    if pattern.op == kind:
+        yield from _terms(kind, pattern.args)
+    elif pattern.op == "either" and _has_terms(kind, pattern):
+        for alternative in pattern.args:
+            yield from _terms_of(kind, alternative)
+    elif pattern.op == "tagged" and _has_terms(kind, pattern):
+        for terms, options in _terms_of(kind, pattern.args[0]):
+            yield terms, (*options, *pattern.value.items())
+    else:
+        yield (pattern,), ()
+
+
+def _has_terms(kind: str, pattern: Node) -> bool:
+    return pattern.op == kind or (pattern.op in ("either", "tagged") and any(_has_terms(kind, a) for a in pattern.args))
+
+
+def _splits(node: Node, count: int, kind: str = "") -> Iterator[tuple[tuple[Node, ...], tuple[Node, ...]]]:
+    """Each way to read a sum or a product as that many terms, with the nodes that join them."""
+    kind = kind or node.op
+    if count == 1:
+        yield (node,), ()
+    elif is_transparent(node):
+        for terms, inner in _splits(node.args[0], count, kind):
+            yield terms, (node, *inner)
+    elif node.op == kind:
+        left, right = node.args
+        for taken in range(1, count):
+            for first, first_inner in _splits(left, taken, kind):
+                for rest, rest_inner in _splits(right, count - taken, kind):
+                    yield (*first, *rest), (node, *first_inner, *rest_inner)

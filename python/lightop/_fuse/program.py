@@ -1,0 +1,84 @@
+"""A forward as a list of instructions, each of which makes one value. It can be written as Python again."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from lightop._core.patterns import Node
+
+# What else may depend on when an instruction runs. One that is `removable` has no effect, and goes if it is unused.
+# A `check` may raise.
+Effect = Literal["removable", "check", "pure", "stateful", "call", "opaque"]
+
+
+class Unknown(Exception):
+    """A value is not known before the call."""
+
+
+@dataclass(eq=False)
+class Value(Node):
+    """Its node says what it is, if the vocabulary knows. A constant is known before the call, as `value`."""
+
+    code: str = ""  # a variable or an expression for it
+    path: str = ""  # a constant's expression from `self`, for the guards. A literal has none
+    instruction: Instruction | None = None
+    uses: list[Instruction] = field(default_factory=list)
+
+    @property
+    def is_constant(self) -> bool:
+        return self.op == "constant"
+
+    def users(self) -> list[Instruction]:
+        return [use for use in self.uses if use.effect != "removable" or any(r.users() for r in use.results)]
+
+
+@dataclass(eq=False)
+class Call:
+    """A call whose body stands in its caller's."""
+
+    key: tuple[Any, ...]  # the same in each reading of the caller
+    layer: Any  # None for a function or a method
+    path: str
+
+
+@dataclass(eq=False)
+class Instruction:
+    lines: list[str | list[Instruction]]  # a list is an indented block
+    effect: Effect
+    reads: list[Value]
+    calls: tuple[Call, ...]  # those that it is inside, outermost first
+    results: list[Value] = field(default_factory=list)
+    overwrites: Value | None = None
+    # What its meaning depends on. That matters only if it is fused.
+    guards: list[str] = field(default_factory=list)
+
+
+class Program:
+    def __init__(self) -> None:
+        self.parameters = ""
+        self.body: list[Instruction] = []
+        self.guards: list[str] = []  # the code is the stock code's equal while all of these hold
+        self.namespace: dict[str, Any] = {}
+        self._names: dict[int, str] = {}
+        self._numbers = itertools.count()
+
+    def temporary(self) -> str:
+        return f"_t{next(self._numbers)}"
+
+    def name_for(self, thing: Any) -> str:
+        """An expression for an object, in the guards and in the body."""
+        if thing is None or type(thing) in (bool, int, str) or (type(thing) is float and math.isfinite(thing)):
+            return f"({thing!r})" if type(thing) in (int, float) else repr(thing)
+        if id(thing) not in self._names:
+            label = "".join(filter(str.isalnum, str(getattr(thing, "__name__", "")).rpartition(".")[2]))
+            self._names[id(thing)] = f"_k{len(self._names)}_{label}"
+            self.namespace[self._names[id(thing)]] = thing
+        return self._names[id(thing)]
+
+    def guard_on(self, constant: Value) -> list[str]:
+        """That it keeps its value."""
+        same = "is" if constant.value is None or callable(constant.value) else "=="
+        return [f"{constant.path} {same} {self.name_for(constant.value)}"] if constant.path else []

@@ -1,0 +1,72 @@
+"""The variables of one function while it is lifted."""
+
+import ast
+import builtins
+import sys
+from collections import Counter
+from collections.abc import Iterable
+from types import FunctionType
+from typing import Any
+
+from .program import Call, Program, Value
+from .source import RESULT, bound_names, names_in
+
+
+class Scope:
+    """An assignment only notes its value. The variable itself is set when code that stays as it is may read it."""
+
+    def __init__(
+        self, program: Program, function: FunctionType, tree: ast.FunctionDef, calls: tuple[Call, ...], suffix: str
+    ) -> None:
+        self.program, self.function, self.calls, self._suffix = program, function, calls, suffix
+        self.locals = bound_names(tree) | {RESULT}
+        self.values: dict[str, Value] = {}
+        self.pending: set[str] = set()  # those whose variable does not hold their value yet
+        self.held: set[str] = set()  # those whose variable may keep a tensor alive
+        # A closure reads these whenever it is called.
+        lazy = (ast.Lambda, ast.FunctionDef, ast.GeneratorExp, ast.ClassDef)
+        closures = [node for part in tree.body for node in ast.walk(part) if isinstance(node, lazy)]
+        self.captured = set(function.__code__.co_cellvars) & names_in(*closures)
+        self._visits: Counter[tuple[int, int]] = Counter()
+
+    def variable(self, name: str) -> str:
+        return f"_v{self._suffix}_{name}" if self._suffix else name
+
+    def key_for(self, site: ast.expr) -> tuple[Any, ...]:
+        """Names a call. An unrolled loop meets a site several times."""
+        place = site.end_lineno or 0, site.end_col_offset or 0
+        self._visits[place] += 1
+        return *(self.calls[-1].key if self.calls else ()), (*place, self._visits[place])
+
+    def outer(self, name: str) -> tuple[str, Any]:
+        """An expression for a name that is not local, and its value now. That is `Ellipsis` if it has none."""
+        function, name_for = self.function, self.program.name_for
+        if name in function.__code__.co_freevars:
+            cell = (function.__closure__ or ())[function.__code__.co_freevars.index(name)]
+            value = ... if cell == type(cell)() else cell.cell_contents
+            is_definition = callable(value) or isinstance(value, type(sys))
+            return name_for(value) if is_definition else f"{name_for(cell)}.cell_contents", value
+        names = function.__globals__
+        if name not in names and hasattr(builtins, name):
+            return name_for(getattr(builtins, name)), getattr(builtins, name)
+        module = sys.modules.get(names.get("__name__", ""))
+        is_module = getattr(module, "__dict__", None) is names
+        return f"{name_for(module)}.{name}" if is_module else f"{name_for(names)}[{name!r}]", names.get(name, ...)
+
+    def text(self, node: ast.AST) -> str:
+        """Its source, as it reads inside the program."""
+        names = [(each, each.id) for each in ast.walk(node) if isinstance(each, ast.Name)]
+        try:
+            for each, name in names:
+                each.id = self.variable(name) if name in self.locals else self.outer(name)[0]
+            return ast.unparse(ast.fix_missing_locations(node))
+        finally:
+            for each, name in names:
+                each.id = name
+
+    def forget(self, names: Iterable[str]) -> None:
+        """After code that may have set them."""
+        for name in names:
+            self.values.pop(name, None)
+            self.pending.discard(name)
+            self.held.add(name)

@@ -1,0 +1,155 @@
+"""Chooses where in a block a fusion can run: nothing else may see the values that it skips, or when it reads."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightop._core.patterns import Fusion, Node
+
+from .kit import Kit
+from .match import Found, Matcher
+from .program import Instruction, Value
+
+# These may return their input itself, so writing to their result may change what others read.
+_MAY_ALIAS = frozenset({"cast", "same", "dropout", "reshape", "item"})
+_UNKNOWN_MEMORY = frozenset({"unknown", "constant", "piece", "attribute", "tuple"})
+_MOST_MATCHES = 256  # of one pattern at one place
+
+
+@dataclass
+class Site:
+    fusion: Fusion
+    found: Found
+    result: Value
+    absorbed: list[Instruction]  # in order; the step runs in place of the last
+    outputs: dict[str, Value]  # those that later code reads too
+    # Inputs that the step reads later than the stock code did, with each call that comes between.
+    delayed: list[tuple[Value, Instruction]] = field(default_factory=list)
+
+
+def choose_sites(
+    kit: Kit, block: Sequence[Instruction], fusions: Iterable[Fusion], minds_order: bool = True
+) -> list[Site]:
+    """From the last instruction to the first, the fusion that absorbs the most."""
+    matcher, sites = Matcher(kit), []
+    positions = {instruction: position for position, instruction in enumerate(block)}
+    free = set(block)
+    for root in reversed(block):
+        if root not in free or len(root.results) != 1 or root.results[0].op in ("unknown", "constant"):
+            continue
+        candidates = [
+            site
+            for fusion in fusions
+            for found in itertools.islice(matcher.match(fusion.pattern, root.results[0], Found()), _MOST_MATCHES)
+            if (site := _site(fusion, found, root.results[0], positions, free))
+            and (not minds_order or _can_wait(site, block, positions))
+        ]
+        if candidates:
+            sites.append(max(candidates, key=lambda site: len(site.absorbed)))
+            # What is read later must come from a step that runs, so an output's site is not absorbed in turn.
+            free -= set(sites[-1].absorbed)
+    return sites
+
+
+def _site(
+    fusion: Fusion, found: Found, result: Value, positions: dict[Instruction, int], free: set[Instruction]
+) -> Site | None:
+    covered = [node for node in found.covered if isinstance(node, Value)]
+    absorbed = {value.instruction for value in covered if value.instruction is not None}
+    root = result.instruction
+    if root not in absorbed or not absorbed <= free:
+        return None
+    shared = {node: pattern.value for pattern, node in found.bound if pattern.op == "output"}
+    outputs: dict[str, Value] = {}
+    for value in covered:
+        if value is result:
+            continue
+        others = [user for user in value.users() if user not in absorbed]
+        helpers = [_only_serves(user, absorbed) for user in others]
+        absorbed.update(instruction for chain in helpers if chain for instruction in chain)
+        if readers := [user for user, chain in zip(others, helpers, strict=True) if not chain]:
+            if value not in shared or any(positions.get(user, len(positions)) < positions[root] for user in readers):
+                return None
+            outputs[shared[value]] = value
+    inputs = [node for pattern, node in found.bound if not pattern.args]
+    if not absorbed <= free or any(getattr(node, "instruction", None) in absorbed for node in inputs):
+        return None
+    for target in filter(None, (instruction.overwrites for instruction in absorbed)):
+        if not _is_private_memory(target, absorbed):
+            return None
+    if not all(_has_float_dtype(node.args[1], covered, inputs) for node in found.covered if node.op == "cast"):
+        return None
+    facts: dict[str, Any] = {pattern.value: node for pattern, node in found.bound} | dict(found.options)
+    facts["operators"] = sum(value.op not in ("same", "cast", "reshape") for value in covered)
+    facts["is_stateful"] = any(instruction.effect == "stateful" for instruction in absorbed)
+    if not fusion.where(facts):
+        return None
+    return Site(fusion, found, result, sorted(absorbed, key=positions.__getitem__), outputs)
+
+
+def _is_private_memory(value: Any, absorbed: set[Instruction]) -> bool:
+    """Whether writing to it can change nothing outside the match."""
+    if value.op in _UNKNOWN_MEMORY or not all(user in absorbed or user.effect == "removable" for user in value.users()):
+        return False
+    source = value.instruction.overwrites or (value.args[0] if value.op in _MAY_ALIAS else None)
+    return source is None or _is_private_memory(source, absorbed)
+
+
+def _only_serves(instruction: Instruction, absorbed: set[Instruction]) -> list[Instruction] | None:
+    """For a read of a shape or a dtype that only absorbed code needs: it, and the instructions that pass it on."""
+    if instruction.effect != "removable":
+        return None
+    chain = [instruction]
+    for user in (user for result in instruction.results for user in result.users() if user not in absorbed):
+        if (rest := _only_serves(user, absorbed)) is None:
+            return None
+        chain += rest
+    return chain
+
+
+def _has_float_dtype(dtype: Node, covered: list[Value], inputs: list[Node]) -> bool:
+    """A cast to another tensor's dtype is only rounding if that is one of the floats in the match."""
+    if dtype.op != "dtype":
+        return True
+    tensor = dtype.args[0]
+    path = getattr(tensor, "path", "")
+    return any(tensor is node or (path and path == getattr(node, "path", "")) for node in (*covered, *inputs))
+
+
+def _can_wait(site: Site, block: Sequence[Instruction], positions: dict[Instruction, int]) -> bool:
+    """Whether all that is absorbed can run in the last one's place, past whatever lies between."""
+    for instruction in site.absorbed:
+        for crossed in block[positions[instruction] + 1 : positions[site.absorbed[-1]]]:
+            if crossed in site.absorbed or (
+                crossed.effect in ("removable", "check", "pure") and not crossed.overwrites
+            ):
+                continue
+            if instruction.effect == "stateful" or crossed.effect != "call":
+                return False
+            for value in _tensors_read(instruction, site):
+                # A call's result that nothing else has seen may still be one of that call's arguments.
+                is_private = all(
+                    user in site.absorbed or user.effect in ("removable", "check") for user in value.users()
+                )
+                if not is_private or not _is_returned(value):
+                    return False
+                site.delayed.append((value, crossed))
+    return True
+
+
+def _tensors_read(instruction: Instruction, site: Site) -> Iterator[Value]:
+    for value in instruction.reads:
+        is_own = value.instruction in site.absorbed or value.instruction is None
+        if not is_own and not value.is_constant and value.op not in ("attribute", "dtype", "shape"):
+            yield value
+
+
+def _is_returned(value: Any) -> bool:
+    if value.op == "piece":
+        return len(value.args[0].users()) == 1 and _is_returned(value.args[0])
+    return value.instruction.effect == "call" or (
+        value.instruction.effect == "pure"
+        and value.op not in _MAY_ALIAS | _UNKNOWN_MEMORY
+        and not value.instruction.overwrites
+    )

@@ -1,0 +1,215 @@
+"""From a function to its syntax tree, and what can be known of a function or a class without running it."""
+
+import ast
+import copy
+import dis
+import functools
+import inspect
+import linecache
+from collections.abc import Iterator
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+RESULT = "_result"
+# Reading a larger file would take longer than all the rest of `optimize`.
+MOST_SOURCE_BYTES = 4 << 20
+_READS_ITS_FRAME = frozenset({"locals", "vars", "globals", "eval", "exec", "dir", "breakpoint"})
+_NEVER = (ast.Global, ast.Nonlocal, ast.Yield, ast.YieldFrom, ast.Await, ast.Import, ast.ImportFrom)
+# These bind names in ways that renaming would miss.
+_NOT_INLINED = (ast.Lambda, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Try, ast.Match)
+
+
+class Unreadable(Exception):
+    """Says why, to complete "its forward ..."."""
+
+
+def tree_of(function: FunctionType) -> ast.FunctionDef:
+    found = _tree_or_reason(function.__code__, _text_of(function))
+    if isinstance(found, str):
+        raise Unreadable(found)
+    return found
+
+
+def inlined_body(function: FunctionType) -> list[ast.stmt] | None:
+    """With each `return` as an assignment to RESULT that nothing follows. None if there is no such form."""
+    return _inlined_body(function.__code__, _text_of(function))
+
+
+@functools.lru_cache(maxsize=4096)
+def signature_of(function: FunctionType) -> inspect.Signature:
+    """That of its code, whatever a decorator has made it claim."""
+    bare = FunctionType(function.__code__, {}, None, function.__defaults__, function.__closure__)
+    bare.__kwdefaults__ = function.__kwdefaults__
+    return inspect.signature(bare)
+
+
+def _text_of(function: FunctionType) -> str:
+    return "".join(linecache.getlines(function.__code__.co_filename, function.__globals__))
+
+
+@functools.lru_cache(maxsize=4096)
+def _tree_or_reason(code: CodeType, text: str) -> ast.FunctionDef | str:
+    if len(text) > MOST_SOURCE_BYTES:
+        return f"is in a file of more than {MOST_SOURCE_BYTES >> 20} MB"
+    tree = _functions_in(text).get(code.co_firstlineno)
+    if tree is None:
+        return "has no source"
+    if not any(
+        _behaviour(code) in map(_behaviour, _compiled(text, apart, code.co_firstlineno)) for apart in (False, True)
+    ):
+        return "differs from its source file"
+    tree = copy.deepcopy(tree)
+    own = {*code.co_varnames, *code.co_cellvars}
+    for node in (node for statement in tree.body for node in ast.walk(statement)):
+        name = getattr(node, "attr", getattr(node, "id", ""))
+        if isinstance(node, _NEVER):
+            return f"has a statement that is not followed: {ast.unparse(node)[:40]}"
+        if (name.startswith("__") and not name.endswith("__")) or (
+            isinstance(node, ast.Name) and name in _READS_ITS_FRAME
+        ):
+            return f"uses {name}"
+        if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "super" and not node.args:
+            node.args = [ast.Name("__class__", ast.Load()), ast.Name(code.co_varnames[0], ast.Load())]
+    outer = {
+        each.argval
+        for inner in (code, *_inner_code(code))
+        for each in dis.get_instructions(inner)
+        if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")
+    }
+    if hidden := (bound_names(tree) - own) & (outer | set(code.co_freevars)):
+        return f"gives {min(hidden)} two meanings"
+    return tree
+
+
+def _behaviour(code: CodeType) -> tuple[Any, ...]:
+    constants = [_behaviour(each) if isinstance(each, CodeType) else each for each in code.co_consts]
+    return code.co_code, code.co_names, code.co_varnames, constants
+
+
+@functools.lru_cache(maxsize=64)
+def _parsed(text: str) -> ast.Module:
+    try:
+        return ast.parse(text)
+    except SyntaxError:
+        return ast.Module([], [])
+
+
+@functools.lru_cache(maxsize=64)
+def _functions_in(text: str) -> dict[int, ast.FunctionDef]:
+    """By their first line."""
+    return {
+        min([tree.lineno, *(each.lineno for each in tree.decorator_list)]): tree for tree in _functions(_parsed(text))
+    }
+
+
+def _compiled(text: str, apart: bool, line: int) -> list[CodeType]:
+    return [code for code in _all_code(text, apart) if code.co_firstlineno == line]
+
+
+@functools.lru_cache(maxsize=64)
+def _all_code(text: str, apart: bool) -> list[CodeType]:
+    """A notebook compiles each statement apart, which gives other bytecode."""
+    modules = [ast.Module([statement], []) for statement in _parsed(text).body] if apart else [_parsed(text)]
+    flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    return [code for module in modules for code in _inner_code(compile(module, "", "exec", flags, dont_inherit=True))]
+
+
+def _functions(node: ast.AST) -> Iterator[ast.FunctionDef]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.FunctionDef):
+            yield child
+        if not isinstance(child, ast.expr):
+            yield from _functions(child)
+
+
+def _inner_code(code: CodeType) -> Iterator[CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield constant
+            yield from _inner_code(constant)
+
+
+@functools.lru_cache(maxsize=4096)
+def bound_names(tree: ast.FunctionDef) -> frozenset[str]:
+    """Its variables, and those of the scopes inside it."""
+    nodes = [node for part in (tree.args, *tree.body) for node in ast.walk(part)]
+    names = {node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
+    names |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+    return frozenset(names | {name for node in nodes if isinstance(name := getattr(node, "name", None), str)})
+
+
+def names_in(*nodes: ast.AST, context: Any = ast.expr_context) -> set[str]:
+    return {n.id for node in nodes for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, context)}
+
+
+@functools.lru_cache(maxsize=4096)
+def _inlined_body(code: CodeType, text: str) -> list[ast.stmt] | None:
+    tree = _tree_or_reason(code, text)
+    if isinstance(tree, str) or any(isinstance(node, _NOT_INLINED) for part in tree.body for node in ast.walk(part)):
+        return None
+    returns = sum(isinstance(node, ast.Return) for node in ast.walk(tree))
+    try:
+        return _with_one_exit(tree.body) if returns <= 8 else None  # each may double what follows it
+    except Unreadable:
+        return None
+
+
+def _with_one_exit(body: list[ast.stmt]) -> list[ast.stmt]:
+    for index, statement in enumerate(body):
+        if not any(isinstance(node, ast.Return) for node in ast.walk(statement)):
+            continue
+        if isinstance(statement, ast.Return):
+            last: ast.stmt = ast.Assign([ast.Name(RESULT, ast.Store())], statement.value or ast.Constant(None))
+        elif isinstance(statement, ast.If):
+            rest = body[index + 1 :]
+            last = ast.If(
+                statement.test, _with_one_exit(statement.body + rest), _with_one_exit(statement.orelse + rest)
+            )
+        else:
+            raise Unreadable
+        return [*body[:index], ast.copy_location(last, statement)]
+    return body
+
+
+@functools.lru_cache(maxsize=8192)
+def stored_attributes(code: CodeType) -> frozenset[str]:
+    """The names of the attributes that the code may set, of any object."""
+    codes = (code, *_inner_code(code))
+    names = {
+        i.argval for each in codes for i in dis.get_instructions(each) if i.opname in ("STORE_ATTR", "DELETE_ATTR")
+    }
+    if any(name.startswith(("register_", "add_", "setattr", "__setattr__")) for name in code.co_names):
+        names |= {constant for constant in code.co_consts if isinstance(constant, str)}
+    return frozenset(names)
+
+
+@functools.lru_cache(maxsize=4096)
+def changing_attributes(cls: type) -> frozenset[str]:
+    """Those that one of the class's own methods sets after construction, perhaps in the middle of a call."""
+    methods = [
+        member for name, member in vars(cls).items() if name not in ("__init__", "__setstate__", "__post_init__")
+    ]
+    codes = [decorators_of(method)[-1].__code__ for method in methods if isinstance(method, FunctionType)]
+    return frozenset().union(*map(stored_attributes, codes))
+
+
+def decorators_of(function: FunctionType) -> list[FunctionType]:
+    """The function, and then each that the one before wraps and holds in its closure."""
+    inner = getattr(function, "__wrapped__", None)
+    is_held = isinstance(inner, FunctionType) and any(_contents(cell) is inner for cell in function.__closure__ or ())
+    return [function, *decorators_of(inner)] if is_held else [function]  # type: ignore[arg-type]
+
+
+def decorated_like(function: FunctionType, core: FunctionType) -> FunctionType:
+    """Copies of the function's decorators, round another core."""
+    wrappers = decorators_of(function)
+    for wrapper, inner in zip(wrappers[-2::-1], wrappers[:0:-1], strict=True):
+        cells = tuple(CellType(core) if _contents(cell) is inner else cell for cell in wrapper.__closure__ or ())
+        core = FunctionType(wrapper.__code__, wrapper.__globals__, wrapper.__name__, wrapper.__defaults__, cells)
+        core.__kwdefaults__ = wrapper.__kwdefaults__
+        functools.update_wrapper(core, wrapper)
+    return core
+
+
+def _contents(cell: CellType) -> Any:
+    return None if cell == CellType() else cell.cell_contents

@@ -1,0 +1,166 @@
+"""What the operators that all three frameworks share compute, as nodes. A kit adds its framework's own.
+
+A meaning takes a call's arguments, as values of the program or as its own defaults. It raises `Unknown` or
+`TypeError` for a call that it does not describe, which then stays opaque.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from lightop._core.patterns import Node, op
+
+from .program import Unknown, Value
+
+Meaning = Callable[..., Node]
+# The constants whose values the meaning at work has taken for granted.
+assumptions: ContextVar[list[Value]] = ContextVar("assumptions")
+
+
+def known(argument: Any) -> Any:
+    if not isinstance(argument, Value):
+        return argument
+    if argument.op == "tuple":
+        return tuple(map(known, argument.args))
+    require(argument.is_constant)
+    assumptions.get().append(argument)
+    return argument.value
+
+
+def is_none(argument: Any) -> bool:
+    """False too if that is not known."""
+    if not isinstance(argument, Value):
+        return argument is None
+    if argument.is_constant and argument.value is None:
+        assumptions.get().append(argument)
+    return argument.is_constant and argument.value is None
+
+
+def require(condition: bool) -> None:
+    if not condition:
+        raise Unknown
+
+
+def in_place(result: Node, target: Any, condition: Any = True) -> Node:
+    return op("in_place", result, target) if known(condition) else result
+
+
+def stateful(result: Node, condition: Any) -> Node:
+    """For an operator that may update a layer's buffers."""
+    return op("stateful", result) if known(condition) else result
+
+
+def autocast_as(operator: str, result: Node) -> Node:
+    """For an operator that autocast may run in float32."""
+    return Node(result.op, result.args, operator)
+
+
+def power(x: Node, exponent: Any) -> Node:
+    return autocast_as("power", x**exponent)
+
+
+def _axis(dim: Any, axis: Any, keepdim: Any) -> int:
+    axes = known(axis if dim is None else dim)
+    axes = axes[0] if isinstance(axes, tuple) and len(axes) == 1 else axes
+    require(type(axes) is int and known(keepdim) is True)
+    return int(axes)
+
+
+def _mean(x: Node, dim: Any = None, keepdim: Any = False, *, axis: Any = None) -> Node:
+    return autocast_as("mean", op("mean", x, _axis(dim, axis, keepdim)))
+
+
+def _variance(
+    x: Node, dim: Any = None, unbiased: Any = True, keepdim: Any = False, *, axis: Any = None, correction: Any = None
+) -> Node:
+    require(known(unbiased) is False if correction is None else known(correction) == 0)
+    return op("variance", x, _axis(dim, axis, keepdim))
+
+
+def _cast(x: Node, dtype: Any) -> Node:
+    require(dtype.op == "dtype" or dtype.is_constant)  # matching makes sure of a float's
+    return op("cast", x, dtype)
+
+
+def _reshape(x: Node, *shape: Any) -> Node:
+    return op("reshape", x, shape[0] if len(shape) == 1 else tuple(map(known, shape)))
+
+
+def activation(name: str) -> Meaning:
+    return lambda x, inplace=False, name_=None: in_place(op(name, x), x, inplace)
+
+
+def gelu(x: Node, approximate: Any = "none", name: Any = None) -> Node:
+    require(known(approximate) in ("none", "tanh", False, True))
+    return op("gelu_tanh" if known(approximate) in ("tanh", True) else "gelu", x)
+
+
+def hardtanh(x: Node, min_val: Any = -1.0, max_val: Any = 1.0, inplace: Any = False) -> Node:
+    require((known(min_val), known(max_val)) == (0, 6))
+    return in_place(op("relu6", x), x, inplace)
+
+
+def dropout(x: Node, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Node:
+    return in_place(op("dropout", x, p, training), x, inplace)
+
+
+def layer_norm(x: Node, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5) -> Node:
+    normalised = autocast_as("layer_norm", op("layer_norm", x, normalized_shape, eps))
+    return normalised if is_none(weight) and is_none(bias) else op("affine", normalised, weight, bias)
+
+
+def rms_norm(x: Node, normalized_shape: Any, weight: Any, eps: Any) -> Node:
+    normalised = autocast_as("rms_norm", op("rms_norm", x, normalized_shape, eps))
+    return normalised if is_none(weight) else op("affine", normalised, weight, None)
+
+
+def group_norm(
+    x: Node, num_groups: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5, data_format: Any = "NCHW"
+) -> Node:
+    return autocast_as("group_norm", op("group_norm", x, num_groups, weight, bias, eps, data_format))
+
+
+def _add(x: Node, other: Any) -> Node:
+    return op("concatenate", x, other) if x.op == "tuple" else x + other
+
+
+def _unary(name: str) -> Meaning:
+    return lambda x: op(name, x)
+
+
+# Each is a tensor's method and a function of the framework, where those exist.
+OPERATORS: dict[str, Meaning] = {
+    "add": _add,
+    **dict.fromkeys(("sub", "subtract"), lambda x, other: x - other),
+    **dict.fromkeys(("mul", "multiply"), lambda x, other: x * other),
+    **dict.fromkeys(("div", "divide", "true_divide"), lambda x, other: x / other),
+    "pow": power,
+    "square": lambda x: power(x, 2),
+    "rsqrt": lambda x: power(x, -0.5),
+    "sqrt": lambda x: x**0.5,
+    "reciprocal": lambda x: power(x, -1),
+    "mean": _mean,
+    "var": _variance,
+    "reshape": _reshape,
+    **dict.fromkeys(("cast", "astype"), _cast),
+    **{name: _unary(name) for name in ("relu", "sigmoid", "tanh", "erf", "floor")},
+}
+
+
+def _overwriting(meaning: Meaning) -> Meaning:
+    return lambda x, *arguments, **options: in_place(meaning(x, *arguments, **options), x)
+
+
+METHODS: dict[str, Meaning] = {
+    **OPERATORS,
+    **{f"{name}_": _overwriting(OPERATORS[name]) for name in ("add", "mul", "div", "relu", "floor", "rsqrt", "pow")},
+    **dict.fromkeys(("to", "type"), _cast),
+    "type_as": lambda x, other: op("cast", x, op("dtype", other)),
+    "float": lambda x: op("cast", x, "float32"),
+    "view": _reshape,
+    "dim": _unary("ndim"),
+    "size": lambda x, dim=None: op("shape", x) if dim is None else op("item", op("shape", x), dim),
+    "new_empty": lambda x, shape: op("empty", shape),
+    "bernoulli_": lambda x, p: in_place(op("bernoulli", x, p), x),
+}
+ATTRIBUTES = frozenset({"dtype", "shape", "ndim", "device"})

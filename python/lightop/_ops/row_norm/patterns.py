@@ -1,0 +1,173 @@
+"""Where `optimize` uses the row norms: a framework's own or a handwritten one, with what comes before it."""
+
+from typing import Any
+
+from lightop._core.patterns import Node, anything, either, fusion, number, op, optional, output, shared, tagged, vector
+from lightop._ops.spellings import RESIDUAL, X, biased, dropout, dropped, reciprocal_root, square, with_view
+
+from .layer_norm import layernorm, ln_add_dropout, ln_add_dropout_bias, ln_dropout
+from .rms_norm import rmsnorm, rn_add_dropout, rn_add_dropout_bias, rn_dropout
+
+EPS, WEIGHT, BIAS = number("eps"), vector("weight"), vector("bias")
+
+
+def _handwritten(x: Node, axis: int, weight: Node, bias: Node) -> Node:
+    centred = x - op("mean", x, axis)
+    variance = either(op("mean", square(centred), axis), op("variance", x, axis))
+    layer = centred * reciprocal_root(variance + EPS)
+    rms = x * reciprocal_root(op("mean", square(x), axis) + EPS)
+    return either(
+        tagged(either(layer * weight + bias, layer * weight, layer), centered=True),
+        tagged(either(rms * weight, rms), centered=False),
+    )
+
+
+def _norm(x: Node) -> Node:
+    layer, rms = (op(name, x, anything("shape"), anything("eps")) for name in ("layer_norm", "rms_norm"))
+    weight, bias = optional("weight"), optional("bias")
+    return either(
+        tagged(either(op("affine", layer, weight, bias), layer * WEIGHT + BIAS, layer * WEIGHT, layer), centered=True),
+        tagged(either(op("affine", rms, weight, None), rms * WEIGHT, rms), centered=False),
+        _handwritten(x, -1, WEIGHT, BIAS),
+    )
+
+
+def _fits(x: Any, shape: Any, weight: Any, bias: Any) -> bool:
+    """Whether the norm is over the last axis alone, and neither parameter broadcasts."""
+    if len(x.shape) == 0 or (shape is not None and _extents(shape) != [x.shape[-1]]):
+        return False
+    width = [x.shape[-1]]
+    return (weight is None or list(weight.shape) == width) and (bias is None or list(bias.shape) == width)
+
+
+def _extents(shape: Any) -> list[int]:
+    return [shape] if isinstance(shape, int) else list(shape)
+
+
+def _normalise(x: Any, centered: bool, weight: Any, bias: Any, eps: float, dtype: Any) -> Any:
+    if centered:
+        return layernorm(x, weight, bias, eps=eps, out_dtype=dtype)
+    return rmsnorm(x, weight, eps=eps, out_dtype=dtype)
+
+
+@fusion("norm", _norm(X))
+def _plain(
+    kit: Any,
+    layer: Any,
+    dtype: Any,
+    x: Any,
+    centered: bool,
+    eps: float,
+    shape: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+) -> Any:
+    if not kit.pays("row_norm", layer, x):
+        return None
+    if not _fits(x, shape, weight, bias):
+        return _over_several_axes(kit, x, centered, _extents(shape or ()), weight, bias, eps, dtype)
+    if (shape is not None and centered) or not kit.is_permuted(x):
+        return _normalise(x, centered, weight, bias, eps, dtype)
+    # Elementwise code keeps the order of its input's axes in memory, and a later view may count on that.
+    order = kit.memory_order(x)
+    if order[-1] != len(order) - 1:
+        return None
+    y = _normalise(x.permute(order), centered, weight, bias, eps, dtype)
+    return y.permute([order.index(axis) for axis in range(len(order))])
+
+
+def _over_several_axes(
+    kit: Any, x: Any, centered: bool, shape: list[int], weight: Any, bias: Any, eps: float, dtype: Any
+) -> Any:
+    parameters = [each for each in (weight, bias) if each is not None]
+    if len(shape) < 2 or list(x.shape)[-len(shape) :] != shape or kit.is_permuted(x):
+        return None
+    if not all(kit.spans(each, shape) for each in parameters):
+        return None
+    bases = kit.backend.layer_bases
+    x, weight, bias = (None if t is None else bases.merge_last_axes(t, len(shape)) for t in (x, weight, bias))
+    return bases.split_last_axis(_normalise(x, centered, weight, bias, eps, dtype), shape)
+
+
+def _by_channel(parameter: Node) -> Node:
+    return either(
+        op("item", parameter, (slice(None), None, None)),
+        op("item", parameter, (None, slice(None), None, None)),
+        op("reshape", parameter, either((-1, 1, 1), (1, -1, 1, 1))),
+    )
+
+
+@fusion("norm over channels", _handwritten(X, 1, _by_channel(WEIGHT), _by_channel(BIAS)))
+def _over_channels(
+    kit: Any, layer: Any, dtype: Any, x: Any, centered: bool, eps: float, weight: Any = None, bias: Any = None
+) -> Any:
+    if len(x.shape) != 4 or not kit.pays("row_norm", layer, x):
+        return None
+    pixels, keeps_channels_last = kit.permuted(x, [0, 2, 3, 1]), kit.backend.is_channels_last(x)
+    if not _fits(pixels, None, weight, bias) or (kit.is_permuted(x) and not keeps_channels_last):
+        return None
+    y = kit.permuted(_normalise(pixels, centered, weight, bias, eps, dtype), [0, 3, 1, 2])
+    return y if keeps_channels_last else y.contiguous()
+
+
+@fusion("dropout + norm", _norm(shared("kept", dropout(X))))
+def _after_dropout(
+    kit: Any,
+    layer: Any,
+    dtype: Any,
+    x: Any,
+    centered: bool,
+    eps: float,
+    p: float,
+    training: bool,
+    shape: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+) -> Any:
+    if not (training and p) or not _fits(x, shape, weight, bias) or kit.is_permuted(x):
+        return None
+    if not kit.pays("dropout", layer, x):
+        return None
+    if centered:
+        return ln_dropout(x, weight, bias, p=p, eps=eps, out_dtype=dtype)
+    return rn_dropout(x, weight, p=p, eps=eps, out_dtype=dtype)
+
+
+@fusion("residual + norm", _norm(output("total", dropped(biased(X)) + RESIDUAL)))
+def _after_residual(
+    kit: Any,
+    layer: Any,
+    dtype: Any,
+    x: Any,
+    residual: Any,
+    centered: bool,
+    eps: float,
+    total_dtype: Any,
+    wants_total: bool,
+    shape: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    input_bias: Any = None,
+    view: Any = None,
+    p: float = 0.0,
+    training: bool = False,
+) -> Any:
+    x, p = with_view(x, input_bias, view), p if training else 0.0
+    if x is None or not _fits(x, shape, weight, bias):
+        return None
+    is_contiguous_anyway = centered and shape is not None and not wants_total
+    if not (kit.have_one_shape if is_contiguous_anyway else kit.line_up)(x, residual):
+        return None
+    if not kit.pays("dropout" if p else "row_norm", layer, x):
+        return None
+    if residual.dtype != total_dtype and not p and input_bias is None:
+        x, residual = residual, x  # the sum has the residual's dtype, so this spares a cast
+    residual = kit.cast(residual, total_dtype)
+    options: dict[str, Any] = {"p": p, "eps": eps, "return_sum": wants_total, "out_dtype": dtype}
+    if input_bias is None and centered:
+        return ln_add_dropout(x, residual, weight, bias, **options)
+    if input_bias is None:
+        return rn_add_dropout(x, residual, weight, **options)
+    if centered:
+        return ln_add_dropout_bias(x, residual, input_bias, weight, bias, **options)
+    return rn_add_dropout_bias(x, residual, input_bias, weight, **options)

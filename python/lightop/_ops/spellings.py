@@ -1,0 +1,52 @@
+"""The parts of patterns that several families share, each in the ways that models spell it."""
+
+import math
+from typing import Any
+
+from lightop._core.patterns import Node, anything, either, op, optional, tagged, tensor, vector
+
+X, RESIDUAL = tensor("x"), tensor("residual")
+
+
+def square(x: Node) -> Node:
+    return either(x**2, x * x)
+
+
+def reciprocal_root(x: Node) -> Node:
+    return either(x**-0.5, (x**0.5) ** -1)
+
+
+def silu(x: Node) -> Node:
+    return either(op("silu", x), x * op("sigmoid", x))
+
+
+def gelu(x: Node) -> Node:
+    """Gives the step `approximate`."""
+    slope, cubic = math.sqrt(2 / math.pi), 0.044715
+    inner = either(slope * (x + cubic * either(x**3, x * x * x)), slope * x * (1 + cubic * square(x)))
+    return either(
+        tagged(either(op("gelu", x), x * 0.5 * (1 + op("erf", x * math.sqrt(0.5)))), approximate="none"),
+        tagged(either(op("gelu_tanh", x), x * 0.5 * (1 + op("tanh", inner))), approximate="tanh"),
+    )
+
+
+def biased(x: Node) -> Node:
+    """Perhaps with `input_bias`, and then perhaps a `view`. `with_view` undoes the latter."""
+    total = either(op("add_bias", x, optional("input_bias")), x + vector("input_bias"))
+    return either(op("reshape", total, anything("view")), total, x)
+
+
+def dropout(x: Node) -> Node:
+    return op("dropout", x, anything("p"), anything("training"))
+
+
+def dropped(x: Node) -> Node:
+    return either(dropout(x), x)
+
+
+def with_view(x: Any, input_bias: Any, view: Any) -> Any:
+    """`x` in its view, if the bias then lies along its last axis. Else None."""
+    if input_bias is not None and (len(x.shape) == 0 or list(input_bias.shape) != [x.shape[-1]]):
+        return None
+    viewed = x if view is None else x.reshape(view)
+    return viewed if input_bias is None or (len(viewed.shape) > 0 and viewed.shape[-1] == x.shape[-1]) else None
