@@ -66,8 +66,13 @@ def test_two_identical_calls_draw_different_masks(framework, spec):
     framework.seed(5)
     tensors, read_mask = spec.mask_probe()
     op = functools.partial(getattr(framework.api, spec.name), **spec.options | {"p": 0.5, "seed": None})
-    first, second = framework.prepare(lambda **t: (op(**t), op(**t)), tensors)().outputs
-    assert_rate(read_mask([first]) == read_mask([second]), 0.5)
+
+    def twice(**tensors):
+        first, second = op(**tensors), op(**tensors)
+        return first + second if isinstance(first, tuple) else (first, second)
+
+    outputs = framework.prepare(twice, tensors)().outputs
+    assert_rate(read_mask(outputs) == read_mask(outputs[len(outputs) // 2 :]), 0.5)
 
 
 def test_nothing_is_drawn_when_nothing_is_dropped(eager_framework):

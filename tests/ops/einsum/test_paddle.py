@@ -81,7 +81,8 @@ def test_the_bytecode_translator():
     for batch in (2, 3, 4):
         check(program, with_extents("bikc,bjkc->bijc", b=batch, i=3, j=4))
     check(program, Problem("bikc,bjkc->bijc", [[1, 3, 2, 2], [4, 4, 2, 2]]))
-    with pytest.raises(InnerError, match="the result's 'k' is in no operand"):
+    # Whether the translator wraps the error depends on what the process has translated before.
+    with pytest.raises((InnerError, ValueError), match="the result's 'k' is in no operand"):
         traced("ij,ij->k", full_graph=False)(paddle.ones([2, 2]), paddle.ones([2, 2]))
 
 
