@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
@@ -15,6 +16,7 @@ from setuptools.command.build_ext import build_ext
 ROOT = Path(__file__).resolve().parent
 OLDEST_CUDA_ARCH = 80
 OLDEST_CUDA = 12
+CUTLASS = (ROOT / "requirements/cutlass.txt").read_text().split()
 
 
 def find_nvcc() -> str | None:
@@ -104,17 +106,25 @@ class BuildKernels(build_ext):
     def get_ext_filename(self, fullname: str) -> str:
         return fullname.replace(".", os.sep) + ".so"
 
+    def run(self) -> None:
+        # `build_ext --inplace` is run again and again with the same tools, so it builds only what has changed.
+        self.is_incremental = self.inplace and not self.editable_mode
+        # Several environments can share a checkout, and with it the library that `make kernels` built there.
+        if not (self.editable_mode and os.environ.get("LIGHTOP_SKIP_KERNELS")):
+            super().run()
+
     def build_extension(self, extension: Extension) -> None:
         require_compiler()
         archs = ",".join(map(str, cuda_archs()))
         print(f"lightop: building the CPU kernels, and CUDA kernels for {archs or 'no GPU'}")
         folder = Path(self.build_temp).resolve()
+        configure = ["cmake", "-S", str(ROOT / "common_kernels"), "-B", str(folder), "-G", "Ninja"]
         # The tools of an isolated build move each time, so the last build's cache cannot be trusted.
-        configure = ["cmake", "--fresh", "-S", str(ROOT / "common_kernels"), "-B", str(folder), "-G", "Ninja"]
+        configure += [] if self.is_incremental else ["--fresh"]
         configure += [f"-DPython_EXECUTABLE={sys.executable}", f"-DLIGHTOP_CUDA_ARCHS={archs}"]
+        configure.append(f"-DLIGHTOP_HIP_ARCHS={hip_archs()}")
         if hip_archs():
             print(f"lightop: building HIP kernels for {hip_archs()}")
-            configure.append(f"-DLIGHTOP_HIP_ARCHS={hip_archs()}")
         if archs:
             configure.append(f"-DCMAKE_CUDA_COMPILER={find_nvcc()}")
         subprocess.run(configure, check=True)
@@ -141,7 +151,7 @@ setup(
     package_dir={"": "python"},
     package_data={"": ["py.typed", "*.pyi", "*.h", "csrc/*.h", "csrc/*.cpp"]},
     include_package_data=False,
-    setup_requires=(ROOT / "requirements/cutlass.txt").read_text().split() if cuda_archs() else [],
+    setup_requires=CUTLASS if cuda_archs() and not find_spec("cutlass_library") else [],
     ext_modules=[Extension("lightop.lib.liblightop", sources=[])],
     cmdclass={"build_ext": BuildKernels, "bdist_wheel": WheelForAnyPython},
 )

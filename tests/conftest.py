@@ -121,7 +121,9 @@ def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
     items[:] = [item for item in items if item in chosen]
     for item in items:
-        if framework_of(item.path) or getattr(sampling.driver_of(item), "framework", None) in drivers.ADAPTERS:
+        if driver := sampling.driver_of(item):
+            item.add_marker("driver")
+        if framework_of(item.path) or (driver and driver.framework in drivers.ADAPTERS):
             item.add_marker("adapter")
 
 
@@ -136,6 +138,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "emulated_cuda: applies to the emulator's CUDA cards alone")
     config.addinivalue_line("markers", "hip: applies to a HIP build's GPU alone")
     config.addinivalue_line("markers", "quantised_gemms: applies to all but that GPU, which refuses them")
-    config.addinivalue_line("markers", "adapter: needs a framework. It is set from the test's driver or its path")
+    config.addinivalue_line("markers", "driver: set on each test that takes one")
+    config.addinivalue_line("markers", "adapter: set on each test whose driver or path names a framework")
     for marker in sampling.MARKERS:
         config.addinivalue_line("markers", marker)

@@ -1,12 +1,13 @@
 """Chooses the tests that run without --full.
 
-The C ABI takes every case. The adapters are driven by tables and have no code for one op, so each takes a share.
+The C ABI takes every case, on the CPU and on a GPU. The adapters are driven by tables and have no code for one op, so
+each takes a share. So does each emulated card of the generic checks, since a family's ops have the same kernels.
 Every test function runs on each of its drivers, and each driver takes another share, the same in every run.
 """
 
+import hashlib
 import math
-import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from tests.drivers import Driver
 
@@ -15,13 +16,15 @@ MARKERS = (
     "sampled(n): runs for one in n of its parameters, without --full",
     "full: runs only with --full",
 )
-# Of a test that the C ABI takes too, and of any in a graph, where tracing is most of the time.
-ONE_IN_EAGER, ONE_IN_GRAPH = 3, 5
+ONE_IN_EAGER, ONE_IN_GRAPH, ONE_IN_EMULATED = 3, 5, 3
+
+
+def _parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
 
 
 def driver_of(item):
-    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
-    return next((value for value in parameters if isinstance(value, Driver)), None)
+    return next((value for value in _parameters(item).values() if isinstance(value, Driver)), None)
 
 
 def _one_in(item):
@@ -30,11 +33,24 @@ def _one_in(item):
         return 1
     if marker := item.get_closest_marker("sampled"):
         return marker.args[0]
-    if driver is None or driver.framework == "c":
+    if driver is None:
         return 1
+    if driver.framework == "c":
+        return ONE_IN_EMULATED if driver.device == "emulated" and "spec" in _parameters(item) else 1
     if driver.traced:
         return ONE_IN_GRAPH
-    return ONE_IN_EAGER if {"driver", "eager"} & set(item.fixturenames) else 1
+    runs_on_the_c_abi_too = {"driver", "eager"} & _parameters(item).keys()
+    return ONE_IN_EAGER if runs_on_the_c_abi_too else 1
+
+
+def _shuffled(items):
+    """No op comes a second time before each has come once."""
+    counts, turns = Counter(), {}
+    for item in sorted(items, key=lambda item: hashlib.sha256(item.nodeid.encode()).digest()):
+        spec = str(_parameters(item).get("spec"))
+        turns[item] = counts[spec]
+        counts[spec] += 1
+    return sorted(turns, key=turns.get)
 
 
 def sample(items):
@@ -43,5 +59,4 @@ def sample(items):
         if not item.get_closest_marker("full"):
             by_function[item.parent, item.originalname, driver_of(item)].append(item)
     for group in by_function.values():
-        shuffled = sorted(group, key=lambda item: zlib.crc32(item.nodeid.encode()))
-        yield from shuffled[: math.ceil(len(group) / _one_in(group[0]))]
+        yield from _shuffled(group)[: math.ceil(len(group) / _one_in(group[0]))]

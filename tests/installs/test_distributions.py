@@ -6,13 +6,12 @@ import platform
 import subprocess
 import tarfile
 import zipfile
-from pathlib import Path
 
 import pytest
 
 import lightop
+from tests import ROOT
 
-ROOT = Path(__file__).parents[2]
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
 
@@ -39,7 +38,18 @@ def test_the_wheel_names_no_python_and_no_framework(wheel):
     assert [each for each in required if each.startswith(("torch", "paddle", "oneflow"))] == []
 
 
-@pytest.mark.parametrize("version", ["3.10", "3.11", "3.12", "3.13"])
+def test_the_wheel_has_the_whole_package(wheel):
+    """The other tests run on the checkout, where each adapter is a link."""
+    tracked = subprocess.check_output(["git", "ls-files", "python", "adapters"], cwd=ROOT, text=True).splitlines()
+    in_checkout = {(ROOT / name).read_bytes(): name for name in tracked if (ROOT / name).is_file()}
+    with zipfile.ZipFile(wheel) as archive:
+        held = set(map(archive.read, archive.namelist()))
+    assert [name for contents, name in in_checkout.items() if contents not in held] == []
+
+
+@pytest.mark.parametrize(
+    "version", ["3.10", *(pytest.param(v, marks=pytest.mark.full) for v in ("3.11", "3.12", "3.13"))]
+)
 def test_the_wheel_serves(version, wheel, tmp_path):
     def run(*command):
         environment = ENVIRONMENT | {"LIGHTOP_CACHE_DIR": str(tmp_path / "cache")}

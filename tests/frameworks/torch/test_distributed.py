@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import lightop.torch  # noqa: F401  # compiles the adapter before the ranks' clocks start
 
 
@@ -29,6 +31,7 @@ def test_two_ranks(tmp_path):
     run_on_ranks(2, tmp_path)
 
 
+@pytest.mark.full
 def test_two_by_two_ranks(tmp_path):
     run_on_ranks(4, tmp_path)
 

@@ -23,6 +23,7 @@ def tensors_for(case, device):
 
 @pytest.mark.parametrize("op", [op for op in FORWARD_OPS if spec_of(op).generic], ids=lambda op: op.name)
 @pytest.mark.parametrize("with_optional", [True, False])
+@pytest.mark.sampled(2)
 def test_opcheck(device, op, with_optional):
     case = spec_of(op).declared_cases[op.name]
     known = tensors_for(case, device) | {"seed": torch.tensor([1, 2], device=device)}

@@ -89,6 +89,7 @@ class FamilyChecks:
         with torch.no_grad():
             torch.testing.assert_close(family.run(fused, device), family.run(stock, device), rtol=1e-4, atol=1e-4)
 
+    @pytest.mark.sampled(3)
     def test_an_earlier_optimiser_follows_the_stock_loss_curve(self, family, device):
         def curve(change):
             model = family.pair(device)[0]
@@ -146,6 +147,7 @@ class FamilyChecks:
         assert fused_calls == stock_calls
         assert_same_results(got, want)
 
+    @pytest.mark.sampled(2)
     def test_it_compiles_whole(self, family, device):
         stock, fused = family.pair(device)
         torch.compiler.reset()

@@ -22,6 +22,7 @@ def leaves(device, dtype, *shapes):
 
 @pytest.mark.parametrize("composed", [False, True])
 @pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.sampled(2)
 def test_one_compiled_graph_serves_every_length(monkeypatch, device, packed, composed):
     def attend(x, memory, relative_bias):
         options = {"layout": "BSHD", "relative_bias": relative_bias, "causal": True, "p": 0.1, "seed": 3}

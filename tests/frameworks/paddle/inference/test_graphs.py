@@ -8,5 +8,6 @@ pytestmark = pytest.mark.usefixtures("seeded_paddle_on_cpu")
 
 
 @pytest.mark.parametrize("seed", range(180))
+@pytest.mark.sampled(2)
 def test_a_random_graph(tmp_path, seed):
     assert random_graphs.check(seed, tmp_path) == "dygraph"
