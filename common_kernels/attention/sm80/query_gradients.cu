@@ -60,6 +60,13 @@ class DiagonalSums {
   float carried_[kOverhang] = {};
 };
 
+// Past the last key, a query that is NaN has NaN too, which would reach relative positions that it does not have.
+LIGHTOP_DEVICE void clear_padding(Patch& grads, const Corner& corner, const AttentionPlan& plan) {
+  const int keys = plan.keys;
+  if (corner.key + kPatch <= keys) return;
+  grads.for_each([&](int, int column, float& grad) { grad = corner.lane_key() + column < keys ? grad : 0; });
+}
+
 template <Dtype kDtype, int kDepth>
 __global__ void __launch_bounds__(kPatchThreads, query_gradient_blocks_per_multiprocessor(kDepth))
     sweep_for_queries(const __grid_constant__ AttentionBackwardPlan plan, const Stream stream) {
@@ -87,7 +94,10 @@ __global__ void __launch_bounds__(kPatchThreads, query_gradient_blocks_per_multi
       Sums<kDepth> grad_q;
       tile.sweep_keys<Bands>(stream, shared, plan, [&](uint32_t k, uint32_t v) {
         Patch grads = RecalledPatch<kDtype, kDepth>(corner, q, k, seed, plan).grad_logits(grad_y, v, plan);
-        if (plan.relative_partials) diagonals.add(grads, corner.first_diagonal(plan));
+        if (plan.relative_partials) {
+          clear_padding(grads, corner, plan);
+          diagonals.add(grads, corner.first_diagonal(plan));
+        }
         Bands::add_weighted_rows(grad_q, PackedPatch::of(kDtype, grads), k);
       });
 
