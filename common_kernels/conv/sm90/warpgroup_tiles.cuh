@@ -154,7 +154,7 @@ __global__ void __launch_bounds__((WarpgroupTile<kDtype, kRows, kColumns>::Roles
   using T = WarpgroupTile<kDtype, kRows, kColumns>;
   char* const ring = sm90::aligned_shared_memory();
   auto& shared = *reinterpret_cast<typename T::Shared*>(ring + stages * T::kStageBytes);
-  shared.ring.init();
+  if (threadIdx.x == 0) shared.ring.init();
   if (threadIdx.x < T::Roles::kConsumerWarps) shared.warps[threadIdx.x].first_filter = -1;
   if (T::Roles::is_first_producer_thread()) sm90::prefetch_maps(maps.image, maps.filter);
   sm90::publish_barriers();

@@ -34,7 +34,6 @@ LIGHTOP_DEVICE char* aligned_shared_memory() {
 
 // The whole block calls it, once its barriers are initialised. TMA and the rest of the cluster may then use them.
 LIGHTOP_DEVICE void publish_barriers() {
-  cutlass::arch::fence_view_async_shared();
   cutlass::arch::fence_barrier_init();
   __syncthreads();
 }
@@ -82,15 +81,15 @@ template <int kMostStages, int kConsumerWarps>
 class Pipeline {
   static constexpr int kFewestStages = 2;  // a consumer may wait for one while it still holds another
   static_assert(kMostStages >= kFewestStages);
-  static_assert(kMostStages <= kWarpSize, "the first warp initialises the barriers, a stage to a lane");
   static_assert(kConsumerWarps > 0 && kConsumerWarps % kWarpgroupWarps == 0, "wgmma takes whole warpgroups");
 
  public:
   // In shared memory.
   struct Barriers {
-    // The whole block calls it, and then publish_barriers.
+    // By one thread, before publish_barriers. A lane to a barrier would be no faster, and misleads racecheck.
     LIGHTOP_DEVICE void init() {
-      if (threadIdx.x < kMostStages) full[threadIdx.x].init(1), empty[threadIdx.x].init(kConsumerWarps);
+#pragma unroll
+      for (int i = 0; i < kMostStages; ++i) full[i].init(1), empty[i].init(kConsumerWarps);
     }
 
     Barrier full[kMostStages], empty[kMostStages];

@@ -122,8 +122,10 @@ __global__ void __launch_bounds__((WarpgroupTile<kForm, kRows>::Roles::kThreads)
   char* const ring = sm90::aligned_shared_memory();
   const int stage_bytes = T::S::bytes(p);
   auto& shared = *reinterpret_cast<typename T::Shared*>(ring + stages * stage_bytes);
-  shared.ring.init();
-  if (threadIdx.x < kTileSlabs) shared.delivered[threadIdx.x].init(1);
+  if (threadIdx.x == 0) {
+    shared.ring.init();
+    unrolled<kTileSlabs>([&](int slab) { shared.delivered[slab].init(1); });
+  }
   if (T::Roles::is_first_producer_thread()) {
     sm90::prefetch_maps(maps.weights, maps.wide.map);
     if (kForm != Form::kW8A8) sm90::prefetch_maps(maps.records);
