@@ -67,7 +67,7 @@ def assert_refuses_bad_calls(driver):
         with pytest.raises(error, match=message):
             driver.run(replace(GOOD.with_tensors(**tensors), wanted=()))
     for options, message in BAD_NUMBERS:
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises(ValueError, match=f"attention[a-z_]*: {message}"):
             driver.run(GOOD.with_options(**options))
 
 

@@ -6,6 +6,7 @@ There is an op for each layout, and for each that a packed projection can have.
 from __future__ import annotations
 
 import functools
+import math
 from numbers import Real
 from typing import Any
 
@@ -197,10 +198,16 @@ def _attend(
     first, tensors = operands[0], (*operands, *extras)
     width = tracing.constant(first.shape[3]) if len(first.shape) == 4 else 0
     fuses = fusing_pays(op, width, first.dtype, tracing.device(first)) or not backend.stock.can_merge_axes(tensors)
-    if fuses or not _is_composable(op, tracing.describe(tensors)):
+    if fuses or _has_bad_number(options) or not _is_composable(op, tracing.describe(tensors)):
         y: Tensor = backend.call(op, *tensors, *options)[0]
         return y
     return unfused_attention(layout, operands, extras, options)
+
+
+def _has_bad_number(options: tuple[Any, ...]) -> bool:
+    """The op then refuses the call in its own name, and not in that of the softmax which stands in for it."""
+    p, _, scale, *_ = options
+    return not (0 <= p <= 1 and -math.inf < scale < math.inf)
 
 
 @constant_in_graphs
