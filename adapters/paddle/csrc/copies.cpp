@@ -51,17 +51,24 @@ void copy_what_loops_start_from(Editor& editor) {
   }
 }
 
-// Paddle merges equal ops, and two outputs that become one value keep one name. A rewrite can make ops equal.
-void copy_equal_outputs(Editor& editor) {
+// Paddle merges equal ops, and a rewrite can make ops equal. Two outputs that become one value keep one name. A loop
+// that is given an outer list in place of its own frees the list's tensors after the first turn.
+void copy_what_must_not_merge(Editor& editor) {
   ValueNumbers numbers;
   std::set<size_t> outputs;
+  std::map<size_t, const pir::Block*> first_with_list;
+  auto merges_wrongly = [&](Operation* op) {
+    if (kind(op) == "fetch") return !outputs.insert(numbers.of(op->operand_source(0))).second;
+    if (kind(op) != "builtin.combine") return false;
+    return first_with_list.try_emplace(numbers.of(op->result(0)), op->GetParent()).first->second != op->GetParent();
+  };
   for (Operation* op : editor.ops()) {
     numbers.add(op);
-    if (kind(op) != "fetch" || !is_tensor(op->operand_source(0))) continue;
-    editor.insert_before(op);
-    while (!outputs.insert(numbers.of(op->operand_source(0))).second) {
+    while (op->num_operands() > 0 && is_tensor(op->operand_source(0)) && merges_wrongly(op)) {
+      editor.insert_before(op);
       op->operand(0).set_source(copy_of(op->operand_source(0), editor));
       numbers.add(producer(op->operand_source(0)));
+      numbers.add(op);
     }
   }
 }

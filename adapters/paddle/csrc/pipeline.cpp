@@ -31,7 +31,7 @@ class ProgramPass : public pir::Pass {
     Editor editor(*this, module_);
     rewrite(editor);
     editor.erase_unused();
-    copy_equal_outputs(editor);
+    copy_what_must_not_merge(editor);
   }
 
   bool has_op(const std::string& prefix) const {

@@ -6,7 +6,7 @@
 namespace lightop::passes {
 
 void copy_what_loops_start_from(Editor& editor);
-void copy_equal_outputs(Editor& editor);
+void copy_what_must_not_merge(Editor& editor);
 void fuse_convolutions(Editor& editor);
 void swap_row_ops(Editor& editor);
 void choose_layouts(Editor& editor);

@@ -17,6 +17,7 @@ from tests.frameworks.paddle.inference.predictors import (
     predict,
     random,
 )
+from tests.frameworks.paddle.inference.random_graphs import repeat
 
 IMAGE = [2, 8, 7, 6]
 ANY_IMAGE = [None, 8, None, None]
@@ -98,6 +99,15 @@ def test_a_reader_does_not_overwrite_what_fans_out(tmp_path):
         return paddle.sin(y) * x, paddle.cos(z) * x, y + z
 
     check(Net(body, conv=conv(), slopes=random(8)), tmp_path, [IMAGE])
+
+
+def test_a_loop_that_repeats_an_outer_shuffle(tmp_path):
+    def body(net, x):
+        y = net.conv(x)
+        outer = net.conv(F.channel_shuffle(y, 2))
+        return repeat(lambda z: z + net.conv(F.channel_shuffle(y, 4)), outer, paddle.shape(x)[0])
+
+    assert check(Net(body, conv=conv()), tmp_path, [[None, 8, 7, 6]], [IMAGE])["nhwc_gather"] == 2
 
 
 def test_a_region_that_would_add_transposes_stays(tmp_path):
