@@ -84,7 +84,7 @@ def twins(api, library, make):
         if not name.endswith(("_mean", "_variance")):
             scale = 0.1 if parameter.ndim == 1 else 0.0
             values = tensor(
-                library, np.float32(parameter.numpy() + scale * rng.standard_normal(tuple(parameter.shape)))
+                library, np.float32(parameter.detach().numpy() + scale * rng.standard_normal(tuple(parameter.shape)))
             )
             parameter.set_value(values) if is_paddle(library) else parameter.data.copy_(values)
     model.load_state_dict(stock.state_dict())

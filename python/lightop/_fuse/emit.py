@@ -75,7 +75,7 @@ class Writer:
             if wildcard.args:
                 continue
             code = node.code if isinstance(node, Value) else program.name_for(node.value)
-            arguments.append(f"{wildcard.value}={code}")
+            arguments.append(f"{wildcard.value}={f'_kit.for_backward({code})' if node in site.overwritten else code}")
             if wildcard.op in ("tensor", "vector"):
                 tensors[node] = code
             elif wildcard.op == "optional" and code != "None":

@@ -138,6 +138,10 @@ class Kit:
                 return tensor.clone() if self.backend.is_tensor(tensor) else tensor
         return tensor
 
+    def for_backward(self, tensor: Any) -> Any:
+        """For an input that later code overwrites."""
+        return tensor.clone() if self.backend.wants_gradient(tensor) else tensor
+
     def may_overlap(self, tensor: Any, other: Any) -> bool:
         return True
 

@@ -96,12 +96,15 @@ def _blocks(block: list[Instruction]) -> Iterator[list[Instruction]]:
 
 
 def _calls_to_inline(kit: Kit, sites: list[Site]) -> set[Any] | None:
-    """A site inside one part is left to that part, unless the part is inlined for another site's sake."""
+    """A site inside one part is left to that part, unless the part is inlined for another site's sake.
+
+    Only the caller can see that it overwrites an input, so such a site is its own.
+    """
 
     def home(site: Site) -> Call | None:
         common = [call for call in site.absorbed[0].calls if all(call in each.calls for each in site.absorbed)]
         layers = [call for call in common if call.layer is not None and not kit.keeps_class(type(call.layer))]
-        return layers[-1] if layers else None
+        return layers[-1] if layers and not site.overwritten else None
 
     keys: set[Any] = set()
     waiting = [(home(site), site) for site in sites]

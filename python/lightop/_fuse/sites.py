@@ -24,6 +24,7 @@ class Site:
     result: Value
     absorbed: list[Instruction]  # in order; the step runs in place of the last
     outputs: dict[str, Value]  # those that later code reads too
+    overwritten: list[Value]  # inputs that later code writes to, and that a kernel may keep for backward
     # Inputs that the step reads later than the stock code did, with each call that comes between.
     delayed: list[tuple[Value, Instruction]] = field(default_factory=list)
 
@@ -36,7 +37,12 @@ def choose_sites(
     positions = {instruction: position for position, instruction in enumerate(block)}
     free = set(block)
     for root in reversed(block):
-        if root not in free or len(root.results) != 1 or root.results[0].op in ("unknown", "constant"):
+        if (
+            root not in free
+            or len(root.results) != 1
+            or root.results[0].op in ("unknown", "constant")
+            or not root.results[0].users()
+        ):
             continue
         candidates = [
             site
@@ -71,6 +77,8 @@ def _site(
         if readers := [user for user, chain in zip(others, helpers, strict=True) if not chain]:
             if value not in shared or any(positions.get(user, len(positions)) < positions[root] for user in readers):
                 return None
+            if any(user.overwrites is value for user in readers):
+                return None  # backward keeps it
             outputs[shared[value]] = value
     inputs = [node for pattern, node in found.bound if not pattern.args]
     if not absorbed <= free or any(getattr(node, "instruction", None) in absorbed for node in inputs):
@@ -83,9 +91,18 @@ def _site(
     facts: dict[str, Any] = {pattern.value: node for pattern, node in found.bound} | dict(found.options)
     facts["operators"] = sum(value.op not in ("same", "cast", "reshape") for value in covered)
     facts["is_stateful"] = any(instruction.effect == "stateful" for instruction in absorbed)
+    values = [node for node in inputs if isinstance(node, Value)]
+    facts["kept_anyway"] = [value for value in values if _is_kept(value, absorbed, positions)]
     if not fusion.where(facts):
         return None
-    return Site(fusion, found, result, sorted(absorbed, key=positions.__getitem__), outputs)
+    written = [value for value in values if any(u.overwrites is value and u not in absorbed for u in value.users())]
+    return Site(fusion, found, result, sorted(absorbed, key=positions.__getitem__), outputs, written)
+
+
+def _is_kept(value: Value, absorbed: set[Instruction], positions: dict[Instruction, int]) -> bool:
+    """A layer that took it before the match has most likely kept it for backward, so it stays alive and unchanged."""
+    first = min(map(positions.__getitem__, absorbed))
+    return any(user.effect == "call" and positions.get(user, first) < first for user in value.users())
 
 
 def _is_private_memory(value: Any, absorbed: set[Instruction]) -> bool:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 from torch.testing import assert_close
-from transformers.models.llama.modeling_llama import LlamaMLP
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 import lightop.torch as ops
 from tests.models.torch.family import called_ops
@@ -182,3 +182,19 @@ def test_a_registry_of_subclasses_is_not_told(device):
 
 def test_a_whole_model_keeps_its_class(device):
     assert type(FAMILIES["bert"].pair(device)[1]) is transformers.BertForMaskedLM
+
+
+def test_a_norms_input_may_be_overwritten_where_the_stock_code_kept_a_copy(device):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = LlamaRMSNorm(8)
+
+        def forward(self, x):
+            x = x * 2
+            x += self.norm(x)
+            return x
+
+    x = torch.randn(3, 8, dtype=torch.bfloat16, requires_grad=True)
+    gradients = [torch.autograd.grad(model.bfloat16()(x).square().sum(), x) for model in twins(Block())]
+    assert_close(*gradients, rtol=3e-2, atol=3e-2)

@@ -51,8 +51,10 @@ _ACTIVATED = either(
 
 
 def _keeps_no_more(found: Mapping[str, Any]) -> bool:
-    """Backward keeps the residual, which in training is worth it only if something else keeps it too."""
-    return "residual" not in found or not found["is_stateful"] or len(found["residual"].users()) > 1
+    """Backward keeps the residual. So something else must keep it too, or else nothing may be able to change it."""
+    if "residual" not in found or found["residual"] in found["kept_anyway"]:
+        return True
+    return not found["is_stateful"] and len(found["residual"].users()) == 1
 
 
 @fusion("batch norm + activation", _ACTIVATED, _keeps_no_more)
