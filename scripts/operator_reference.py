@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lightop._core.declaration import Axes, Input, Shape
-from lightop._ops import FUNCTIONS, OPS
+from lightop._ops import FUNCTIONS, HOME_OF, OPS
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "reference.md"
@@ -31,7 +31,7 @@ def public_functions() -> dict[str, list[ast.FunctionDef]]:
     for function in filter(inspect.isfunction, FUNCTIONS.values()):
         (definition,) = ast.parse(inspect.getsource(function)).body
         assert isinstance(definition, ast.FunctionDef)
-        functions.setdefault(function.__module__.split(".")[-2], []).append(definition)
+        functions.setdefault(HOME_OF[function.__name__].split(".")[-2], []).append(definition)
     return functions
 
 

@@ -1,6 +1,7 @@
 """No random module is fused wrongly: results, writes to inputs, buffers and gradients are the stock ones."""
 
 import importlib.util
+import re
 import warnings
 
 import numpy as np
@@ -51,7 +52,10 @@ def check(driver, seed, folder):
     """Returns whether anything beyond a lone norm was fused."""
     make, api = module_class(driver, seed, folder), driver.api
     is_fused = False
-    for training, with_gradients in ((False, False), (True, False), (True, True)):
+    # OneFlow does not notice a write to a tensor that backward needs, and its own gradients are then wrong.
+    may_write = re.search(r"[*+]= |scribbler", module_source(seed, driver.framework).partition("kept = []")[2])
+    modes = [(False, False), (True, False), *[(True, True)] * (driver.framework != "oneflow" or not may_write)]
+    for training, with_gradients in modes:
         stock, model = blocks.twins(api, driver.library, make)
         for each in (stock, model):
             each.train() if training else each.eval()

@@ -47,6 +47,7 @@ def test_pickles_give_their_results_and_are_stored_again_by_public_names(eager_f
     for name, (model, inputs, want) in pickles(eager_framework, release)["cases"].items():
         assert_gives(model, inputs, want)
         if name == "function":
+            assert through_pickle(model) is model
             continue
         assert any(entry.fused for entry in api.explain(model)), name
         for twin in (through_pickle(model), copy.deepcopy(model)):

@@ -1,6 +1,7 @@
 """What an op's Python needs from a framework. Each adapter's `_backend` package is a `Backend`."""
 
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
+import importlib
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar, cast
 
 if TYPE_CHECKING:
     from .stock import Stock
@@ -65,6 +66,7 @@ class Backend(Protocol):
     def einsum_steps(self) -> Any: ...
 
 
+FRAMEWORKS = ("torch", "paddle", "oneflow")
 # Each adapter adds its own on import. PyTorch and Paddle can share a process.
 LOADED: list[Backend] = []
 
@@ -74,6 +76,12 @@ def backend_of(value: object) -> Backend:
     for backend in LOADED:
         if isinstance(value, backend.VALUE_TYPES):
             return backend
+    if hasattr(value, "shape"):  # a function that was unpickled may meet a framework whose adapter is not imported
+        roots = {base.__module__.partition(".")[0] for base in type(value).__mro__}
+        for framework in roots.intersection(FRAMEWORKS):
+            return cast(Backend, importlib.import_module(f"lightop.{framework}")._backend)
+    if not LOADED:
+        raise TypeError(f"lightop: a tensor was expected, got {type(value).__name__}")
     return LOADED[0]
 
 

@@ -9,10 +9,9 @@ import importlib
 from typing import Any
 
 import lightop
+from lightop._core.backend import FRAMEWORKS
 
 from .rules import become, quiet_subclass
-
-_FRAMEWORKS = ("torch", "paddle", "oneflow")
 
 
 def pickle_as_stock(fused: type, stock: type, form: str = "") -> None:
@@ -23,7 +22,7 @@ def pickle_as_stock(fused: type, stock: type, form: str = "") -> None:
 @functools.cache
 def awaiting_state(stock: Any, form: str = "") -> type:
     """The class of a layer while it is unpickled. What it is fused to may depend on its parts, which come later."""
-    framework = next(name for base in stock.__mro__ if (name := base.__module__.partition(".")[0]) in _FRAMEWORKS)
+    framework = next(name for base in stock.__mro__ if (name := base.__module__.partition(".")[0]) in FRAMEWORKS)
 
     def restore(layer: Any, state: dict[str, Any]) -> None:
         become(stock)(layer)

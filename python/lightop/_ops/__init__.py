@@ -6,6 +6,7 @@ The build imports each of those files, so they import only the standard library 
 """
 
 import importlib
+import inspect
 import pkgutil
 from collections.abc import Callable
 from enum import Enum
@@ -47,6 +48,9 @@ LAYERS = {
     if value.__module__.endswith(".layers") or (isinstance(value, type) and issubclass(value, Layer | Enum))
 }
 FUNCTIONS = {name: value for name, value in _PUBLIC.items() if name not in LAYERS}
+HOME_OF = {name: str(value.__module__) for name, value in _PUBLIC.items()}
+for _function in filter(inspect.isfunction, FUNCTIONS.values()):
+    _function.__module__ = "lightop.functional"  # a pickle must not name the file that it happens to be in
 FORMULAS: dict[str, Formula] = {each.name: each for module in MODULES for each in getattr(module, "FORMULAS", ())}
 
 # Each takes a `Stock` and the op's arguments by name, with their `spelling`, and gives the outputs that functions use.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from lightop._core import abi
 from lightop._core.formula import Example, Formula
 from lightop._core.table import aligned
-from lightop._ops import FORMULAS
+from lightop._ops import FORMULAS, HOME_OF
 from lightop._version import __version__
 
 from .bench.contests import ours
@@ -35,7 +35,7 @@ def report(host: Host, dtype: str | None = None) -> int:
 
     started, lines, failures, checks = time.monotonic(), [["family", "op", *dtypes, "verdict"]], [], 0
     for formula, example in [(each, example) for each in FORMULAS.values() for example in each.examples]:
-        family, name = formula.function.__module__.split(".")[-2], f"{formula.name} {example.variant}".strip()
+        family, name = HOME_OF[formula.name].split(".")[-2], f"{formula.name} {example.variant}".strip()
         outcomes = {each: _run(host, formula, example, each) for each in _dtypes_of(example, host, dtypes)}
         own = [f"{name} in {each}: {outcome.failure}" for each, outcome in outcomes.items() if outcome.failure]
         cells = [outcomes[each].cell if each in outcomes else "-" for each in dtypes]
