@@ -24,6 +24,8 @@ _MAY_AUTOCAST_TO_FLOAT32 = {
     **{name: f"aten::{name}.int" for name in ("softmax", "log_softmax")},
     "softrelu": "aten::softplus",
     "power": "aten::pow.Tensor_Scalar",
+    "sum": "aten::sum.dim_IntList",
+    "norm": "aten::linalg_vector_norm",
 }
 # Which of them do differs by device and by release, so ask the dispatcher.
 _AUTOCAST_TO_FLOAT32 = frozenset(

@@ -1,12 +1,15 @@
 """The subclass that a recognised layer gets. On each call it picks a variant whose guard holds, or the stock code."""
 
+import contextlib
 import functools
 import inspect
+import re
+from collections.abc import Callable, Iterator
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import source
-from .kit import EXCLUDED, STOCK_CLASS, Kit, stock_class
+from .kit import EXCLUDED, METHODS, STOCK_CLASS, Kit, stock_class
 from .pickling import pickle_as_stock
 from .recognise import Variant, recognise
 from .rules import quiet_subclass
@@ -15,6 +18,16 @@ from .rules import quiet_subclass
 _MOST_VARIANTS = 6
 _OUTLINE_DEPTH = 3
 _classes: dict[Any, list[Any]] = {}
+# A method that names none of these, and none of its layer's parts, is not worth reading.
+_TELLTALE = re.compile(r"sqrt|sigmoid|tanh|erf|lu$|_norm$")
+
+
+class Method(NamedTuple):
+    """One that a fused class overrides."""
+
+    stand_in: Callable[..., Any]
+    variants: list[Variant]
+    variant_for: Callable[[Any], Variant | None]
 
 
 def fused_class(kit: Kit, layer: Any, stock: Any, have_nothing: set[Any]) -> type | None:
@@ -28,23 +41,50 @@ def fused_class(kit: Kit, layer: Any, stock: Any, have_nothing: set[Any]) -> typ
     if outline in have_nothing:
         return None
     for cls in _classes.get(outline, ()):
-        if cls._lightop_variants[0].holds(layer):
+        if all(method.variants[0].holds(layer) for method in getattr(cls, METHODS).values()):
             return cls  # type: ignore[no-any-return]
-    variants = [recognise(kit, layer, stock)]
-    if variants[0].depends_on_mode:  # torch.compile cannot read a layer again, so the other mode is made ready too
-        variants.append(recognise(kit, layer, stock, not layer.training))
-    if not any(variant.fusions for variant in variants):
+    methods = {"forward": _variants(kit, layer, stock, "forward")}
+    for name in _other_entries(kit, layer, stock):
+        with contextlib.suppress(source.Unreadable):
+            variants = _variants(kit, layer, stock, name)
+            if any(variant.fusions for variant in variants):
+                methods[name] = variants
+    if not any(variant.fusions for variants in methods.values() for variant in variants):
         have_nothing.add(outline)
         return None
-    _classes.setdefault(outline, []).append(cls := _subclass(kit, stock, variants))
+    _classes.setdefault(outline, []).append(cls := _subclass(kit, stock, methods))
     return cls
 
 
-def variant_in_force(layer: Any) -> Variant | None:
-    """None if the stock class's forward has been replaced."""
-    cls = type(layer)
-    variant: Variant | None = cls._lightop_variant_for(layer)
-    return variant
+def variants_in_force(layer: Any) -> dict[str, Variant]:
+    """By the method's name, but for those that have been replaced in the stock class."""
+    found = {name: method.variant_for(layer) for name, method in getattr(type(layer), METHODS).items()}
+    return {name: variant for name, variant in found.items() if variant is not None}
+
+
+def _variants(kit: Kit, layer: Any, stock: type, name: str) -> list[Variant]:
+    variants = [recognise(kit, layer, stock, name)]
+    if variants[0].depends_on_mode:  # torch.compile cannot read a layer again, so the other mode is made ready too
+        variants.append(recognise(kit, layer, stock, name, not layer.training))
+    return variants
+
+
+def _other_entries(kit: Kit, layer: Any, stock: Any) -> Iterator[str]:
+    """The methods that may compute something outside forward's reach: a callback, or one that other code calls."""
+    own = [cls for cls in reversed(stock.__mro__) if cls not in kit.Layer.__mro__]
+    members = {name: each for cls in own for name, each in vars(cls).items()}
+    methods = {name: each for name, each in members.items() if isinstance(each, FunctionType)}
+    # A decorator may run something else in forward's place.
+    is_decorated = len(source.decorators_of(stock.forward)) > 1
+    followed = frozenset() if is_decorated else source.methods_called_by(stock.forward)
+    parts = {*getattr(layer, kit.CHILDREN), *(name for name, value in vars(layer).items() if callable(value))}
+    for name, method in methods.items():
+        if name in followed or name.startswith("__") or hasattr(kit.Layer, name) or hasattr(method, "__wrapped__"):
+            continue
+        code = method.__code__
+        is_in_lightop = method.__globals__.get("__name__", "").startswith("lightop.")
+        if code.co_argcount > 1 and not is_in_lightop and any(n in parts or _TELLTALE.search(n) for n in code.co_names):
+            yield name
 
 
 def _outline(kit: Kit, layer: Any, depth: int) -> tuple[Any, ...]:
@@ -60,8 +100,18 @@ def _outline(kit: Kit, layer: Any, depth: int) -> tuple[Any, ...]:
     return cls, cls.forward, own, tuple(settings), tuple(children)
 
 
-def _subclass(kit: Kit, stock: Any, variants: list[Variant]) -> type:
-    replaced = stock.forward
+def _subclass(kit: Kit, stock: Any, variants: dict[str, list[Variant]]) -> type:
+    methods = {name: _method(kit, stock, name, variants[name]) for name in variants}
+    # Libraries look a layer up by its class's names, so it keeps them.
+    members = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members |= {name: method.stand_in for name, method in methods.items()} | {STOCK_CLASS: stock, METHODS: methods}
+    fused = quiet_subclass(stock, members)
+    pickle_as_stock(fused, stock)
+    return fused
+
+
+def _method(kit: Kit, stock: Any, name: str, variants: list[Variant]) -> Method:
+    replaced = getattr(stock, name)
     original = source.decorators_of(replaced)[-1]
     unfused = Variant(lambda layer: True, original)
 
@@ -69,11 +119,11 @@ def _subclass(kit: Kit, stock: Any, variants: list[Variant]) -> type:
         if len(variants) >= _MOST_VARIANTS or not kit.can_read_again():
             return unfused
         with kit.outside_graphs():
-            variants.append(recognise(kit, layer, stock))
+            variants.append(recognise(kit, layer, stock, name))
         return variants[-1]
 
     def variant_for(layer: Any) -> Variant | None:
-        if stock.forward is not replaced:
+        if getattr(stock, name) is not replaced:
             return None
         return next((variant for variant in variants if variant.holds(layer)), None) or read_again(layer)
 
@@ -90,15 +140,11 @@ def _subclass(kit: Kit, stock: Any, variants: list[Variant]) -> type:
     decorated = source.decorated_like(replaced, choose)  # type: ignore[arg-type]
 
     def forward(self: Any, *arguments: Any, **options: Any) -> Any:
-        return (decorated if stock.forward is replaced else stock.forward)(self, *arguments, **options)
+        current = getattr(stock, name)
+        return (decorated if current is replaced else current)(self, *arguments, **options)
 
-    # Libraries look a layer up by its class's names, so it keeps them.
-    members = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members |= {"forward": _in_the_likeness(kit, forward, replaced), STOCK_CLASS: stock}
-    members |= {"_lightop_variants": variants, "_lightop_variant_for": staticmethod(variant_for)}
-    fused = quiet_subclass(stock, members)
-    pickle_as_stock(fused, stock)
-    return fused
+    forward.__name__ = name  # a bound method is pickled by it
+    return Method(_in_the_likeness(kit, forward, replaced), variants, variant_for)
 
 
 def _in_the_likeness(kit: Kit, forward: Any, replaced: Any) -> Any:

@@ -12,8 +12,8 @@ from lightop._core.backend import Backend
 from .rules import Swap
 from .vocabulary import OPERATORS, Meaning
 
-# An attribute of a fused class, and one of a layer that `optimize` was told to leave.
-STOCK_CLASS, EXCLUDED = "_lightop_stock", "_lightop_excluded"
+# Two attributes of a fused class, and one of a layer that `optimize` was told to leave.
+STOCK_CLASS, METHODS, EXCLUDED = "_lightop_stock", "_lightop_methods", "_lightop_excluded"
 HAS_CUDA_KERNELS = teller.layernorm([None], dtype="float32", device="cuda").supported
 # Those of the teller's that steps ask `Kit.pays` about.
 BREAK_EVENS = ("dropout", "gelu", "row_norm", "group_norm", "batch_norm")

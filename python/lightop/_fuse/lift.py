@@ -4,6 +4,7 @@ Branches on the layer's own settings are taken now, under a guard. All else that
 """
 
 import ast
+import inspect
 import sys
 from collections.abc import Callable, Sequence
 from types import FunctionType, MethodType
@@ -14,7 +15,7 @@ from lightop._core.patterns import op
 from . import source, vocabulary
 from .constants import descendants
 from .expressions import ExpressionLifter
-from .kit import Kit, stock_class
+from .kit import METHODS, STOCK_CLASS, Kit, stock_class
 from .program import Call, Program, Value
 from .scope import Scope
 from .source import RESULT, names_in
@@ -26,18 +27,18 @@ Statements = Sequence[ast.stmt]
 
 
 def lift(
-    kit: Kit, layer: Any, stock: type, training: bool | None, inlines: Callable[[Any], bool], absent: Sequence[str] = ()
+    kit: Kit, layer: Any, method: Any, training: bool | None, inlines: Callable[[Any], bool], absent: Sequence[str] = ()
 ) -> Program:
     """`inlines` says, by its key, whether a call may give way to its body. Raises `source.Unreadable`.
 
     Calls in which the `absent` arguments are None get code of their own, without the branches for those.
     """
-    return _Lifter(kit, training, inlines, absent).forward(layer, stock)
+    return _Lifter(kit, training, inlines, absent).forward(layer, method)
 
 
-def optional_branches(stock: Any) -> list[str]:
+def optional_branches(method: Any) -> list[str]:
     """The forward's arguments that are None by default, and that one of its own statements branches on."""
-    function = source.decorators_of(stock.forward)[-1]
+    function = source.decorators_of(method)[-1]
     tests = [statement.test for statement in source.tree_of(function).body if isinstance(statement, ast.If)]
     parameters = source.signature_of(function).parameters
     return [name for name in sorted(names_in(*tests)) if name in parameters and parameters[name].default is None]
@@ -48,10 +49,10 @@ class _Lifter(ExpressionLifter):
         super().__init__(kit, training)
         self.inlines, self.absent, self.scopes = inlines, absent, 0
 
-    def forward(self, layer: Any, stock: Any) -> Program:
-        if not isinstance(stock.forward, FunctionType):
+    def forward(self, layer: Any, method: Any) -> Program:
+        if not isinstance(method, FunctionType):
             raise source.Unreadable("is no Python function")
-        function = source.decorators_of(stock.forward)[-1]
+        function = source.decorators_of(method)[-1]
         tree = source.tree_of(function)
         if not (positional := tree.args.posonlyargs + tree.args.args):
             raise source.Unreadable("does not name its layer")
@@ -312,10 +313,13 @@ class _Lifter(ExpressionLifter):
             if member in vars(owner.value):
                 same = f"{callee.path}.__func__ is {name_for(function)}", f"{callee.path}.__self__ is {owner.path}"
             else:
-                same = (
-                    f"{member!r} not in {owner.path}.__dict__",
-                    f"type({owner.path}).{member} is {name_for(function)}",
-                )
+                # The layer's fused class may have a stand-in for the method, now or later.
+                cls, stand_ins = f"type({owner.path})", getattr(type(owner.value), METHODS, {})
+                if member in stand_ins and function is stand_ins[member].stand_in:
+                    function = inspect.getattr_static(stock_class(type(owner.value)), member, None)
+                is_it = f"{member} is {name_for(function)}"
+                stands_in = f"{cls}.{member} is {cls}.{METHODS}[{member!r}].stand_in and {cls}.{STOCK_CLASS}.{is_it}"
+                same = f"{member!r} not in {owner.path}.__dict__", f"({cls}.{is_it} or ({stands_in}))"
             found = [owner], list(same)
         elif id(target) in kit.expansions and not self._is_in_expansion():
             return kit.expansions[id(target)], [], self.program.guard_on(callee)
@@ -372,8 +376,7 @@ def _is_of_names(target: ast.expr) -> bool:
 
 
 def _bound_by(node: ast.AST) -> set[str]:
-    definitions = {name for each in ast.walk(node) if isinstance(name := getattr(each, "name", None), str)}
-    return names_in(node, context=ast.Store | ast.Del) | definitions
+    return names_in(node, context=ast.Store | ast.Del) | source.defined_names(ast.walk(node))
 
 
 def _is_read(name: str, later: Statements) -> bool:

@@ -75,7 +75,7 @@ class Matcher:
     def _bind(self, pattern: Node, node: Node, found: Found) -> Iterator[Found]:
         earlier = next((bound for wildcard, bound in found.bound if wildcard.value == pattern.value), None)
         if earlier is not None:
-            if earlier is node or (isinstance(node, Value) and node.path and node.path == getattr(earlier, "path", "")):
+            if earlier is node or _is_same_constant(earlier, node):
                 yield found
         elif pattern.args:
             if not is_transparent(node):
@@ -116,6 +116,14 @@ def is_transparent(node: Node) -> bool:
         return node.op == "same"
     dtype = node.args[1]
     return dtype.op == "dtype" or dtype_name(dtype.value) in FLOATS
+
+
+def _is_same_constant(one: Node, other: Node) -> bool:
+    """Two reads of one attribute, or two equal arguments that the vocabulary has worked out."""
+    if isinstance(one, Value) and isinstance(other, Value):
+        return bool(one.path) and one.path == other.path
+    are_worked_out = not isinstance(one, Value) and not isinstance(other, Value) and one.op == other.op == "constant"
+    return are_worked_out and type(one.value) is type(other.value) and bool(one.value == other.value)
 
 
 def _constant_in(node: Node) -> tuple[Node | None, Any]:

@@ -26,27 +26,28 @@ class Variant:
     depends_on_mode: bool = False
 
 
-def recognise(kit: Kit, layer: Any, stock: Any, training: bool | None = None) -> Variant:
-    """With `training`, for the layer as it would be in that mode. Raises `source.Unreadable`.
+def recognise(kit: Kit, layer: Any, stock: Any, name: str, training: bool | None = None) -> Variant:
+    """For the method of that name. With `training`, as the layer would be in that mode. Raises `source.Unreadable`.
 
     The forward is read twice: with every small part inlined, to see which of them a pattern reaches into, and then with
     those alone. If nothing is found beyond what the parts fuse themselves, the variant is the stock code.
     """
-    survey, sites = _survey(kit, layer, stock, training)
+    method = getattr(stock, name)
+    survey, sites = _survey(kit, layer, method, training)
     # A branch ends a run of instructions, so one on an optional argument is taken at the start if that joins two runs.
     absent = [
-        name for name in optional_branches(stock) if sites and _joins_runs(kit, layer, stock, training, name, sites)
+        each for each in optional_branches(method) if sites and _joins_runs(kit, layer, method, training, each, sites)
     ]
     if absent:
-        survey, sites = _survey(kit, layer, stock, training, absent)
-    original = source.decorators_of(stock.forward)[-1]
+        survey, sites = _survey(kit, layer, method, training, absent)
+    original = source.decorators_of(method)[-1]
     if (inlined := _calls_to_inline(kit, sites)) is not None:
         inlined |= _checking_helpers(survey, inlined)
-        program = lift(kit, layer, stock, training, inlined.__contains__, absent)
+        program = lift(kit, layer, method, training, inlined.__contains__, absent)
         writer = Writer(kit, program)
         body = writer.block(program.body, FUSIONS)
         if writer.sites:
-            forward = compiled(kit, program, "forward", program.parameters, body, f"{stock.__name__}.forward")
+            forward = compiled(kit, program, "forward", program.parameters, body, f"{stock.__name__}.{name}")
             names = tuple(dict.fromkeys(site.fusion.name for site in reversed(writer.sites)))
             calls = (call for site in writer.sites for each in site.absorbed for call in each.calls)
             paths = sorted({call.path for call in calls if call.layer is not None})
@@ -61,9 +62,9 @@ def recognise(kit: Kit, layer: Any, stock: Any, training: bool | None = None) ->
 
 
 def _survey(
-    kit: Kit, layer: Any, stock: type, training: bool | None, absent: Sequence[str] = ()
+    kit: Kit, layer: Any, method: Any, training: bool | None, absent: Sequence[str] = ()
 ) -> tuple[Program, list[Site]]:
-    program = lift(kit, layer, stock, training, lambda key: True, absent)
+    program = lift(kit, layer, method, training, lambda key: True, absent)
     return program, _sites(kit, program.body)
 
 
@@ -71,9 +72,9 @@ def _sites(kit: Kit, body: list[Instruction]) -> list[Site]:
     return [site for block in _blocks(body) for site in choose_sites(kit, block, FUSIONS, minds_order=False)]
 
 
-def _joins_runs(kit: Kit, layer: Any, stock: type, training: bool | None, name: str, sites: list[Site]) -> bool:
+def _joins_runs(kit: Kit, layer: Any, method: Any, training: bool | None, name: str, sites: list[Site]) -> bool:
     """Whether the code for calls without the argument has a longer site than the code for all calls."""
-    without: Any = lift(kit, layer, stock, training, lambda key: True, [name]).body[-1].lines[1]
+    without: Any = lift(kit, layer, method, training, lambda key: True, [name]).body[-1].lines[1]
     lengths = {len(site.absorbed) for site in sites}
     return any(len(site.absorbed) not in lengths for site in _sites(kit, without))
 

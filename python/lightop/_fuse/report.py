@@ -10,7 +10,7 @@ from typing import Any
 from lightop import teller
 from lightop._core.table import aligned
 
-from .classes import fused_class, variant_in_force
+from .classes import fused_class, variants_in_force
 from .kit import EXCLUDED, STOCK_CLASS, Kit, stock_class
 from .layers import is_changed, layers_of, original_class, rule_for
 from .rules import Swap
@@ -83,8 +83,7 @@ def _absorbed_parts(kit: Kit, layer: Any) -> Iterable[Any]:
     if not is_changed(layer) or not _runs_own_forward(layer):
         return ()
     if STOCK_CLASS in vars(type(layer)):
-        variant = variant_in_force(layer)
-        return [part(layer) for part in (variant.parts if variant else ())]
+        return [part(layer) for variant in variants_in_force(layer).values() for part in variant.parts]
     rule = rule_for(kit, layer)
     return rule.parts(layer) if isinstance(rule, Swap) and rule.objection_to(layer) is None else ()
 
@@ -131,11 +130,16 @@ def _by_rule(kit: Kit, layer: Any) -> Iterator[Outcome]:
 def _by_recognition(kit: Kit, layer: Any, is_notable: bool, have_nothing: set[Any]) -> Iterator[Outcome]:
     stock = stock_class(type(layer))
     if stock is not type(layer):
-        variant = variant_in_force(layer)
-        if variant is None:
+        variants = variants_in_force(layer)
+        fusions = [
+            fusion if name == "forward" else f"{fusion} in {name}"
+            for name, variant in variants.items()
+            for fusion in variant.fusions
+        ]
+        if "forward" not in variants:
             yield False, "its class's forward has been replaced"
-        elif variant.fusions or is_notable:
-            yield bool(variant.fusions), "; ".join(variant.fusions) or "no pattern matches its code in this mode"
+        elif fusions or is_notable:
+            yield bool(fusions), "; ".join(fusions) or "no pattern matches its code in this mode"
     elif kit.keeps_class(stock) or is_changed(layer):
         if is_notable and not kit.is_plain(layer, stock):
             yield False, "it has a hook or another forward, so the layer round it must call it"

@@ -56,11 +56,16 @@ class Scope:
     def text(self, node: ast.AST) -> str:
         """Its source, as it reads inside the program."""
         names = [(each, each.id) for each in ast.walk(node) if isinstance(each, ast.Name)]
+        imports = [(each, each.asname) for each in ast.walk(node) if isinstance(each, ast.alias)]
         try:
+            for alias, bound in imports:
+                alias.asname = self.variable(bound or alias.name)
             for each, name in names:
                 each.id = self.variable(name) if name in self.locals else self.outer(name)[0]
             return ast.unparse(ast.fix_missing_locations(node))
         finally:
+            for alias, bound in imports:
+                alias.asname = bound
             for each, name in names:
                 each.id = name
 

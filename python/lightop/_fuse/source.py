@@ -6,7 +6,8 @@ import dis
 import functools
 import inspect
 import linecache
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
@@ -14,7 +15,7 @@ RESULT = "_result"
 # Reading a larger file would take longer than all the rest of `optimize`.
 MOST_SOURCE_BYTES = 4 << 20
 _READS_ITS_FRAME = frozenset({"locals", "vars", "globals", "eval", "exec", "dir", "breakpoint"})
-_NEVER = (ast.Global, ast.Nonlocal, ast.Yield, ast.YieldFrom, ast.Await, ast.Import, ast.ImportFrom)
+_NEVER = (ast.Global, ast.Nonlocal, ast.Yield, ast.YieldFrom, ast.Await)
 # These bind names in ways that renaming would miss.
 _NOT_INLINED = (ast.Lambda, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Try, ast.Match)
 
@@ -51,7 +52,7 @@ def _text_of(function: FunctionType) -> str:
 def _tree_or_reason(code: CodeType, text: str) -> ast.FunctionDef | str:
     if len(text) > MOST_SOURCE_BYTES:
         return f"is in a file of more than {MOST_SOURCE_BYTES >> 20} MB"
-    tree = _functions_in(text).get(code.co_firstlineno)
+    tree = (_lambdas_in if code.co_name == "<lambda>" else _functions_in)(text).get(code.co_firstlineno)
     if tree is None:
         return "has no source"
     if not any(
@@ -62,7 +63,7 @@ def _tree_or_reason(code: CodeType, text: str) -> ast.FunctionDef | str:
     own = {*code.co_varnames, *code.co_cellvars}
     for node in (node for statement in tree.body for node in ast.walk(statement)):
         name = getattr(node, "attr", getattr(node, "id", ""))
-        if isinstance(node, _NEVER):
+        if isinstance(node, _NEVER) or (isinstance(node, ast.Import | ast.ImportFrom) and not _can_move(node, tree)):
             return f"has a statement that is not followed: {ast.unparse(node)[:40]}"
         if (name.startswith("__") and not name.endswith("__")) or (
             isinstance(node, ast.Name) and name in _READS_ITS_FRAME
@@ -79,6 +80,13 @@ def _tree_or_reason(code: CodeType, text: str) -> ast.FunctionDef | str:
     if hidden := (bound_names(tree) - own) & (outer | set(code.co_freevars)):
         return f"gives {min(hidden)} two meanings"
     return tree
+
+
+def _can_move(statement: ast.Import | ast.ImportFrom, tree: ast.FunctionDef) -> bool:
+    """Whether an import means the same in another module under another name, which nothing else sets."""
+    variables = names_in(tree, context=ast.Store | ast.Del) | {n.arg for n in ast.walk(tree) if isinstance(n, ast.arg)}
+    names = defined_names(statement.names)
+    return not getattr(statement, "level", 0) and all(map(str.isidentifier, names)) and not names & variables
 
 
 def _behaviour(code: CodeType) -> tuple[Any, ...]:
@@ -100,6 +108,18 @@ def _functions_in(text: str) -> dict[int, ast.FunctionDef]:
     return {
         min([tree.lineno, *(each.lineno for each in tree.decorator_list)]): tree for tree in _functions(_parsed(text))
     }
+
+
+@functools.lru_cache(maxsize=64)
+def _lambdas_in(text: str) -> dict[int, ast.FunctionDef]:
+    """Each that is the only one on its line, as a function."""
+    lambdas = [node for node in ast.walk(_parsed(text)) if isinstance(node, ast.Lambda)]
+    lines, functions = Counter(node.lineno for node in lambdas), {}
+    for node in (node for node in lambdas if lines[node.lineno] == 1):
+        function: Any = ast.parse("def function(): pass").body[0]
+        function.args, function.body = node.args, [ast.copy_location(ast.Return(node.body), node)]
+        functions[node.lineno] = function
+    return functions
 
 
 def _compiled(text: str, apart: bool, line: int) -> list[CodeType]:
@@ -135,7 +155,27 @@ def bound_names(tree: ast.FunctionDef) -> frozenset[str]:
     nodes = [node for part in (tree.args, *tree.body) for node in ast.walk(part)]
     names = {node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
     names |= {node.arg for node in nodes if isinstance(node, ast.arg)}
-    return frozenset(names | {name for node in nodes if isinstance(name := getattr(node, "name", None), str)})
+    return frozenset(names | defined_names(nodes))
+
+
+def defined_names(nodes: Iterable[ast.AST]) -> set[str]:
+    """Those that definitions, imports and handlers bind."""
+    names = (getattr(node, "asname", None) or getattr(node, "name", None) for node in nodes)
+    return {name for name in names if isinstance(name, str)}
+
+
+def methods_called_by(method: FunctionType) -> frozenset[str]:
+    """Those of its own object that it calls by name, with no arguments unpacked."""
+    own = method.__code__.co_varnames[0]
+    return frozenset(
+        call.func.attr
+        for call in ast.walk(tree_of(method))
+        if isinstance(call, ast.Call)
+        and isinstance(call.func, ast.Attribute)
+        and getattr(call.func.value, "id", None) == own
+        and not any(isinstance(argument, ast.Starred) for argument in call.args)
+        and all(keyword.arg for keyword in call.keywords)
+    )
 
 
 def names_in(*nodes: ast.AST, context: Any = ast.expr_context) -> set[str]:

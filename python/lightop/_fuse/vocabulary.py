@@ -59,15 +59,25 @@ def power(x: Node, exponent: Any) -> Node:
     return autocast_as("power", x**exponent)
 
 
-def _axis(dim: Any, axis: Any, keepdim: Any) -> int:
-    axes = known(axis if dim is None else dim)
-    axes = axes[0] if isinstance(axes, tuple) and len(axes) == 1 else axes
-    require(type(axes) is int and known(keepdim) is True)
-    return int(axes)
+def _axis(dim: Any, axis: Any, keepdim: Any) -> int | tuple[int, ...]:
+    given = known(axis if dim is None else dim)
+    axes: tuple[int, ...] = given if isinstance(given, tuple) else (given,)
+    require(len(axes) > 0 and all(type(each) is int for each in axes) and known(keepdim) is True)
+    return axes[0] if len(axes) == 1 else tuple(sorted(axes))
 
 
 def _mean(x: Node, dim: Any = None, keepdim: Any = False, *, axis: Any = None) -> Node:
     return autocast_as("mean", op("mean", x, _axis(dim, axis, keepdim)))
+
+
+def _sum(x: Node, dim: Any = None, *, keepdim: Any = False, axis: Any = None) -> Node:
+    return autocast_as("sum", op("sum", x, _axis(dim, axis, keepdim)))
+
+
+def _length(x: Node, p: Any = 2, dim: Any = None, keepdim: Any = False, *, axis: Any = None) -> Node:
+    along = _axis(dim, axis, keepdim)
+    require(known(p) == 2 and type(along) is int)  # over two axes it may be a matrix's norm
+    return autocast_as("norm", op("length", x, along))
 
 
 def _variance(
@@ -140,6 +150,9 @@ OPERATORS: dict[str, Meaning] = {
     "sqrt": lambda x: x**0.5,
     "reciprocal": lambda x: power(x, -1),
     "mean": _mean,
+    "sum": _sum,
+    "norm": _length,
+    "unsqueeze": lambda x, dim: op("unsqueeze", x, known(dim)),
     "var": _variance,
     "reshape": _reshape,
     **dict.fromkeys(("cast", "astype"), _cast),

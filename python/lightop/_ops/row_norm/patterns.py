@@ -11,7 +11,7 @@ from .rms_norm import rmsnorm, rn_add_dropout, rn_add_dropout_bias, rn_dropout
 EPS, WEIGHT, BIAS = number("eps"), vector("weight"), vector("bias")
 
 
-def _handwritten(x: Node, axis: int, weight: Node, bias: Node) -> Node:
+def _handwritten(x: Node, axis: int | Node, weight: Node, bias: Node) -> Node:
     centred = x - op("mean", x, axis)
     variance = either(op("mean", square(centred), axis), op("variance", x, axis))
     layer = centred * reciprocal_root(variance + EPS)
@@ -93,7 +93,9 @@ def _by_channel(parameter: Node) -> Node:
     return either(
         op("item", parameter, (slice(None), None, None)),
         op("item", parameter, (None, slice(None), None, None)),
+        op("item", parameter, (..., None, None)),
         op("reshape", parameter, either((-1, 1, 1), (1, -1, 1, 1))),
+        op("unsqueeze", op("unsqueeze", parameter, either(-1, 1)), either(-1, 1, 2)),
     )
 
 
@@ -108,6 +110,53 @@ def _over_channels(
         return None
     y = kit.permuted(_normalise(pixels, centered, weight, bias, eps, dtype), [0, 3, 1, 2])
     return y if keeps_channels_last else y.contiguous()
+
+
+@fusion(
+    "norm over the last axes", _handwritten(X, anything("axes"), WEIGHT, BIAS), lambda found: found["axes"].value != -1
+)
+def _over_last_axes(
+    kit: Any,
+    layer: Any,
+    dtype: Any,
+    x: Any,
+    centered: bool,
+    eps: float,
+    axes: int | tuple[int, ...],
+    weight: Any = None,
+    bias: Any = None,
+) -> Any:
+    """Axes that are counted from the front, or several, as in a handwritten group norm or instance norm."""
+    rank, named = len(x.shape), _extents(axes)
+    if sorted([axis if axis >= 0 else axis + rank for axis in named]) != list(range(rank))[-len(named) :]:
+        return None
+    shape = list(x.shape)[-len(named) :]
+    if kit.is_permuted(x) or min(shape) <= 0:  # an extent that a graph does not know is negative
+        return None
+    return _plain(kit, layer, dtype, x, centered, eps, shape, weight, bias)
+
+
+_SQUARES = op("sum", square(X), -1)
+_INVERSE_LENGTH = either(
+    reciprocal_root(either(_SQUARES / anything("count") + EPS, _SQUARES + EPS, _SQUARES)), op("length", X, -1) ** -1
+)
+
+
+@fusion("norm by a sum of squares", either(X * _INVERSE_LENGTH * WEIGHT, X * _INVERSE_LENGTH))
+def _by_sum(kit: Any, layer: Any, dtype: Any, x: Any, eps: float = 0.0, count: Any = 1, weight: Any = None) -> Any:
+    """An RMS norm but for a constant. With a count of one it makes unit vectors."""
+    if not _fits(x, None, weight, None) or kit.is_permuted(x) or not kit.pays("row_norm", layer, x):
+        return None
+    width = x.shape[-1]
+    if not isinstance(count, int | float) or not isinstance(width, int) or count <= 0 or width <= 0 or eps < 0:
+        return None
+    if count != width:
+        scale = (count / width) ** 0.5
+        if weight is None:
+            weight = kit.backend.stock.zeros([width], x) + scale
+        else:
+            weight = kit.cast(weight, kit.FLOAT32) * scale
+    return rmsnorm(x, weight, eps=eps * count / width, out_dtype=dtype)
 
 
 @fusion("dropout + norm", _norm(shared("kept", dropout(X))))
