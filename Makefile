@@ -48,7 +48,7 @@ $(FRAMEWORKS:%=test-%): test-%: kernels .envs/%/installed
 	$(call pytest,$*) $(SELECTION) $(PYTEST_ARGS)
 
 # The sdist, the wheel, and the CUDA library for C programs and with an old driver. Needs nvcc.
-test-install: kernels .envs/torch/installed build/wheel/built$(FULL:%=-in-full) cuda
+test-install: kernels .envs/torch/installed build/wheel/built cuda
 	$(WITH_TOOLS) $(call pytest,torch) --frameworks c tests/installs $(PYTEST_ARGS)
 
 release:
@@ -117,13 +117,12 @@ sanitize: kernels .envs/torch/installed
 clean:
 	rm -rf build .envs python/lightop/lib
 
-# By way of the sdist, so that a file which that lacks is missed. Only the full check needs its kernels optimised.
-build/wheel/built build/wheel/built-in-full: $(SOURCES) .envs/tools/installed
+# By way of the sdist, so that a file which that lacks is missed. A compiler cache has its objects from `kernels`.
+build/wheel/built: $(SOURCES) .envs/tools/installed
 	rm -rf build/wheel build/sdist
 	$(TOOLS)/python -m build -q --sdist --outdir build/sdist
 	tar -xf build/sdist/*.tar.gz -C build/sdist
-	CMAKE_BUILD_TYPE=$(if $(FULL),Release,Unoptimised) \
-		$(TOOLS)/python -m pip wheel -q --no-deps -w build/wheel build/sdist/lightop-*/
+	$(TOOLS)/python -m pip wheel -q --no-deps -w build/wheel build/sdist/lightop-*/
 	touch $@
 
 # The environments share the checkout, and so its one build of the kernels.

@@ -15,14 +15,19 @@ from tests import ROOT
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
 
+def lacking(held, *folders):
+    """Goes by contents, since a file that the checkout reaches through a link has another name in an archive."""
+    tracked = subprocess.check_output(["git", "ls-files", *folders], cwd=ROOT, text=True).splitlines()
+    assert tracked
+    return [name for name in tracked if (ROOT / name).is_file() and (ROOT / name).read_bytes() not in held]
+
+
 def test_the_sdist_has_every_source(sdist):
     """The wheel is built from it, but that reads no GPU source."""
-    folders = ["common_kernels", "adapters", "python", "requirements/cutlass.txt", "examples", "docs"]
-    tracked = subprocess.check_output(["git", "ls-files", *folders], cwd=ROOT, text=True).splitlines()
     with tarfile.open(sdist) as archive:
-        held = {name.partition("/")[2] for name in archive.getnames()}
-    assert "common_kernels/gpu/device.cu" in tracked
-    assert set(tracked) - held == set()
+        held = {file.name: archive.extractfile(file).read() for file in archive if file.isfile()}
+    folders = ["common_kernels", "adapters", "python", "requirements/cutlass.txt", "examples", "docs"]
+    assert lacking(set(held.values()), *folders) == []
     assert [name for name in held if name.endswith((".so", ".pyc"))] == []
 
 
@@ -39,12 +44,9 @@ def test_the_wheel_names_no_python_and_no_framework(wheel):
 
 
 def test_the_wheel_has_the_whole_package(wheel):
-    """The other tests run on the checkout, where each adapter is a link."""
-    tracked = subprocess.check_output(["git", "ls-files", "python", "adapters"], cwd=ROOT, text=True).splitlines()
-    in_checkout = {(ROOT / name).read_bytes(): name for name in tracked if (ROOT / name).is_file()}
+    """The other tests run on the checkout."""
     with zipfile.ZipFile(wheel) as archive:
-        held = set(map(archive.read, archive.namelist()))
-    assert [name for contents, name in in_checkout.items() if contents not in held] == []
+        assert lacking(set(map(archive.read, archive.namelist())), "python", "adapters") == []
 
 
 @pytest.mark.parametrize(
