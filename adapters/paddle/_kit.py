@@ -75,6 +75,13 @@ def _batch_norm(read: Callable[[str], Any], x: Node) -> Node:
     return means.stateful(op("batch_norm_layer", x, read("self")), updates)
 
 
+def _swiglu(x: Node, y: Any = None, name: Any = None) -> Node:
+    means.require(
+        not means.is_none(y)
+    )  # Paddle's kernel reads the halves of `x` in place, and lightop's would copy them
+    return op("silu", x) * y
+
+
 def _plain(name: str) -> means.Meaning:
     return lambda x, name_=None: op(name, x)
 
@@ -86,6 +93,7 @@ class PaddleKit(Kit):
     Layer, LAYER_NAME = nn.Layer, "paddle.nn.Layer"
     SEQUENCES, CHILDREN = (nn.Sequential, nn.LayerList), "_sub_layers"
     UNIQUE_ATTRIBUTES = ("_full_name",)
+    AUTOCASTS = (paddle.amp.auto_cast,)
     KEPT_CLASSES = (nn.BatchNorm1D, nn.BatchNorm2D, nn.BatchNorm3D, nn.Linear, nn.Dropout, *_ACTIVATIONS)
 
     def __init__(self) -> None:
@@ -100,6 +108,9 @@ class PaddleKit(Kit):
                 F.gelu: means.gelu,
                 F.leaky_relu: lambda x, negative_slope=0.01, name=None: op("leaky_relu", x, negative_slope),
                 F.celu: lambda x, alpha=1.0, name=None: op("celu", x, alpha),
+                F.swiglu: _swiglu,
+                paddle.incubate.nn.functional.swiglu: _swiglu,
+                paddle.in_dynamic_mode: lambda: op("is_eager"),
                 F.dropout: _dropout,
                 F.layer_norm: _layer_norm,
                 F.group_norm: _group_norm,

@@ -2,6 +2,7 @@
 
 import ast
 import hashlib
+import itertools
 import linecache
 import re
 from collections.abc import Sequence
@@ -39,7 +40,7 @@ class Writer:
             value.code for each in block if each not in absorbed for value in each.results if not value.is_constant
         }
         freed |= {value.code for site in sites.values() for value in (site.result, *site.outputs.values())}
-        chunks: list[list[str]] = []
+        chunks: list[tuple[tuple[str, ...], list[str]]] = []
         needed = set(kept)
         for instruction in reversed(block):
             if instruction in sites:
@@ -54,13 +55,18 @@ class Writer:
                 lines = [_apart(value, instruction) for value, crossed in delayed if crossed is instruction]
                 for line in instruction.lines:
                     lines += [line] if isinstance(line, str) else _indented(self.block(line, fusions))
-            mentioned = set(_TEMPORARY.findall("\n".join(lines)))
+            contexts = () if instruction in sites else instruction.contexts
+            mentioned = set(_TEMPORARY.findall("\n".join([*contexts, *lines])))
             dead = (mentioned - needed) & freed
             if dead and not lines[-1].startswith("return "):
                 lines.append(" = ".join([*sorted(dead), "None"]))
             needed |= mentioned
-            chunks.append(lines)
-        return [line for lines in reversed(chunks) for line in lines] or ["pass"]
+            chunks.append((contexts, lines))
+        written = []
+        for contexts, run in itertools.groupby(reversed(chunks), key=lambda chunk: chunk[0]):
+            lines = [line for _, chunk in run for line in chunk]
+            written += [f"with {', '.join(contexts)}:", *_indented(lines)] if contexts else lines
+        return written or ["pass"]
 
     def _site(self, site: Site, fusions: Sequence[Fusion]) -> list[str]:
         program, found, result = self.program, site.found, site.result.code
@@ -93,6 +99,7 @@ class Writer:
             f"if {result} is None:",
             *_indented(stock),
             *(["else:", f"    {', '.join(results)} = {result}"] if site.outputs else []),
+            *_indented([str(line) for check in site.checks for line in check.lines]),
         ]
 
     def _as_call(self, site: Site, lines: list[str]) -> str:

@@ -13,7 +13,7 @@ from .constants import MISSING, PURE_FUNCTIONS, attribute_of, is_changing, is_da
 from .kit import Kit
 from .program import Effect, Instruction, Program, Unknown, Value
 from .scope import Scope
-from .source import names_in
+from .source import Unreadable, names_in
 
 _MEANINGS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow"}
 _FIRST, _SECOND = ast.Name("{0}"), ast.Name("{1}")  # the holes of a template
@@ -116,6 +116,8 @@ class ExpressionLifter:
             self.scope.held.add(name)
 
     def opaque(self, node: ast.AST) -> str:
+        if self.scope.calls and any(isinstance(each, ast.Try) for each in ast.walk(node)):
+            raise Unreadable("has a `try`, so it stays a call")
         self.store(names_in(node))
         self.scope.forget(names_in(node, context=ast.Store))
         return self.scope.text(node)

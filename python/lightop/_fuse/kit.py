@@ -34,6 +34,7 @@ class Kit:
     # Tools look these layers up by their exact class, so only the layers round them are changed.
     KEPT_CLASSES: tuple[type, ...] = ()
     CONSTANT_FUNCTIONS: tuple[Any, ...] = ()  # those whose results hold for every call
+    AUTOCASTS: tuple[Any, ...] = ()  # the context managers that switch autocast off, given False
     SHOWS_STOCK_SOURCE = False
     # Wraps a function of a step and its stock code, for a tracer that could not follow their checks.
     as_one_operator: Any = None
@@ -77,6 +78,10 @@ class Kit:
 
     def find_rule(self, stock_class: str) -> Swap | str | None:
         """By the class's qualified name, so that its library need not be imported. Text says why it is left."""
+        return None
+
+    def rule_by_parts(self, layer: Any) -> Swap | None:
+        """For a layer that is known by what it holds, whatever its class."""
         return None
 
     def unwrapped(self, model: Any) -> AbstractContextManager[Any]:

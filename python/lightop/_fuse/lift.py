@@ -7,10 +7,12 @@ import ast
 import inspect
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from types import FunctionType, MethodType
 from typing import Any
 
-from lightop._core.patterns import op
+from lightop._core.abi import dtype_name
+from lightop._core.patterns import Node, op
 
 from . import source, vocabulary
 from .constants import descendants
@@ -23,6 +25,7 @@ from .source import RESULT, names_in
 # A part with more layers than this is fused by itself, so that one hook undoes little.
 _LARGEST_PART = 12
 _DEEPEST_CALL = 8
+_ARITHMETIC = frozenset({"add", "sub", "mul", "pow", "mean", "variance"})
 Statements = Sequence[ast.stmt]
 
 
@@ -31,17 +34,25 @@ def lift(
 ) -> Program:
     """`inlines` says, by its key, whether a call may give way to its body. Raises `source.Unreadable`.
 
-    Calls in which the `absent` arguments are None get code of their own, without the branches for those.
+    Calls that leave the `absent` arguments at their defaults get code of their own, without the branches for those.
     """
-    return _Lifter(kit, training, inlines, absent).forward(layer, method)
+    lifter = _Lifter(kit, training, inlines, absent)
+    try:
+        return lifter.forward(layer, method)
+    except source.Unreadable:
+        if not hasattr(lifter, "scope") or not lifter.scope.calls:
+            raise
+    unreadable = lifter.scope.calls[-1].key
+    return lift(kit, layer, method, training, lambda key: key != unreadable and inlines(key), absent)
 
 
 def optional_branches(method: Any) -> list[str]:
-    """The forward's arguments that are None by default, and that one of its own statements branches on."""
+    """The forward's arguments that are None or False by default, and that one of its own statements branches on."""
     function = source.decorators_of(method)[-1]
     tests = [statement.test for statement in source.tree_of(function).body if isinstance(statement, ast.If)]
     parameters = source.signature_of(function).parameters
-    return [name for name in sorted(names_in(*tests)) if name in parameters and parameters[name].default is None]
+    defaults = {name: parameters[name].default for name in sorted(names_in(*tests)) if name in parameters}
+    return [name for name, default in defaults.items() if default is None or default is False]
 
 
 class _Lifter(ExpressionLifter):
@@ -78,10 +89,11 @@ class _Lifter(ExpressionLifter):
         """The body twice: for calls that leave the `absent` arguments out, and for the others."""
         scope, lines = self.scope, list[Any]()
         values, held = scope.values, scope.held
-        condition = " and ".join(f"{name} is None" for name in self.absent)
+        parameters = source.signature_of(scope.function).parameters
+        condition = " and ".join(f"{name} is {parameters[name].default}" for name in self.absent)
         for opening, absent in ((f"if {condition}:", self.absent), ("else:", ())):
             self.block, scope.pending, scope.held = [], set(), set(held)
-            scope.values = values | {name: self.literal(None) for name in absent}
+            scope.values = values | {name: self.literal(parameters[name].default) for name in absent}
             self.statements(body, ())
             lines += [opening, self.block]
         self.block = self.program.body
@@ -167,8 +179,40 @@ class _Lifter(ExpressionLifter):
             self.statements(node.body if truth else node.orelse, later)
         elif not node.orelse and len(node.body) == 1 and isinstance(node.body[0], ast.Raise):
             self._check(f"if {condition.code}:", condition, node.body[0])
-        else:
+        elif not (condition.op == "is_eager" and _only_adds_a_context(node)) or (
+            self._With(node.body[0], later, condition) is NotImplemented
+        ):
             self._compound(node, f"if {condition.code}:", [condition], later)
+
+    def _With(self, node: Any, later: Statements, condition: Value | None = None) -> Any:
+        """Follows assignments that switch autocast off, or that do so under a condition."""
+        manager = node.items[0].context_expr
+        if len(node.items) > 1 or node.items[0].optional_vars or not isinstance(manager, ast.Call):
+            return NotImplemented
+        arguments = [*manager.args, *(keyword.value for keyword in manager.keywords)]
+        if [ast.unparse(each) for each in arguments] != ["False"] or any(k.arg != "enable" for k in manager.keywords):
+            return NotImplemented
+        is_dotted_name = all(isinstance(each, ast.Name | ast.Attribute | ast.Load) for each in ast.walk(manager.func))
+        if not is_dotted_name or not all(isinstance(statement, ast.Assign) for statement in node.body):
+            return NotImplemented
+        callee = self.lift(manager.func)
+        if not callee.is_constant or not any(callee.value is each for each in self.kit.AUTOCASTS):
+            return NotImplemented
+        self.program.guards += self.program.guard_on(callee)
+        context, start = f"{self.program.name_for(callee.value)}(False)", len(self.block)
+        if condition is not None:
+            context = f"({context} if {condition.code} else {self.program.name_for(nullcontext)}())"
+        self.statements(node.body, later)
+        for instruction in self.block[start:]:
+            only_names = instruction.effect == "pure" and not (instruction.reads and instruction.results)
+            if only_names or instruction.effect == "removable":
+                continue
+            instruction.contexts = (context, *instruction.contexts)
+            for value in instruction.results:
+                # Steps work out dtypes by the caller's autocast, which has no say in float32 arithmetic alone.
+                if not _is_float32(value):
+                    value.op = "unknown"
+        return None
 
     def _Assert(self, node: ast.Assert, later: Statements) -> None:
         condition = self.lift(node.test)
@@ -368,6 +412,21 @@ def _parameters(function: FunctionType, program: Program) -> str:
 
 class _Code(str):
     __repr__ = str.__str__
+
+
+def _only_adds_a_context(node: ast.If) -> bool:
+    """Whether its branches are the same statements, the first inside a `with`."""
+    first, *others = node.body
+    if others or not isinstance(first, ast.With):
+        return False
+    return list(map(ast.dump, first.body)) == list(map(ast.dump, node.orelse))
+
+
+def _is_float32(node: Node) -> bool:
+    if node.op == "cast":
+        return node.args[1].op == "constant" and dtype_name(node.args[1].value) == "float32"
+    tensors = [each for each in node.args if type(each.value) not in (int, float)]
+    return node.op in _ARITHMETIC and bool(tensors) and all(map(_is_float32, tensors))
 
 
 def _is_of_names(target: ast.expr) -> bool:

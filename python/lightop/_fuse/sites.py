@@ -25,6 +25,8 @@ class Site:
     absorbed: list[Instruction]  # in order; the step runs in place of the last
     outputs: dict[str, Value]  # those that later code reads too
     overwritten: list[Value]  # inputs that later code writes to, and that a kernel may keep for backward
+    # Those of the absorbed that check an output's shape, and so run after the step too.
+    checks: list[Instruction] = field(default_factory=list)
     # Inputs that the step reads later than the stock code did, with each call that comes between.
     delayed: list[tuple[Value, Instruction]] = field(default_factory=list)
 
@@ -68,6 +70,7 @@ def _site(
         return None
     shared = {node: pattern.value for pattern, node in found.bound if pattern.op == "output"}
     outputs: dict[str, Value] = {}
+    checks: set[Instruction] = set()
     for value in covered:
         if value is result:
             continue
@@ -75,11 +78,16 @@ def _site(
         helpers = [_only_serves(user, absorbed) for user in others]
         absorbed.update(instruction for chain in helpers if chain for instruction in chain)
         if readers := [user for user, chain in zip(others, helpers, strict=True) if not chain]:
-            if value not in shared or any(positions.get(user, len(positions)) < positions[root] for user in readers):
+            early = [_check_of_shape(user) for user in readers if positions.get(user, len(positions)) < positions[root]]
+            if value not in shared or not all(early):
                 return None
             if any(user.overwrites is value for user in readers):
                 return None  # backward keeps it
+            checks.update(*early)
             outputs[shared[value]] = value
+    if any(positions.get(check, len(positions)) > positions[root] for check in checks):
+        return None
+    absorbed |= checks
     inputs = [node for pattern, node in found.bound if not pattern.args]
     if not absorbed <= free or any(getattr(node, "instruction", None) in absorbed for node in inputs):
         return None
@@ -96,7 +104,8 @@ def _site(
     if not fusion.where(facts):
         return None
     written = [value for value in values if any(u.overwrites is value and u not in absorbed for u in value.users())]
-    return Site(fusion, found, result, sorted(absorbed, key=positions.__getitem__), outputs, written)
+    in_order = sorted(absorbed, key=positions.__getitem__)
+    return Site(fusion, found, result, in_order, outputs, written, [each for each in in_order if each in checks])
 
 
 def _is_kept(value: Value, absorbed: set[Instruction], positions: dict[Instruction, int]) -> bool:
@@ -122,6 +131,21 @@ def _only_serves(instruction: Instruction, absorbed: set[Instruction]) -> list[I
         if (rest := _only_serves(user, absorbed)) is None:
             return None
         chain += rest
+    return chain
+
+
+def _check_of_shape(instruction: Instruction) -> list[Instruction]:
+    """For a read of a shape that is only compared with constants, to raise: it, and all up to that check."""
+    chain = [instruction]
+    if [value.op for value in instruction.results] != ["shape"]:
+        return []
+    while chain[-1].effect != "check":
+        last = chain[-1]
+        if last.effect not in ("removable", "pure") or len(last.results) != 1 or len(last.results[0].uses) != 1:
+            return []
+        chain += last.results[0].uses
+        if not all(value.is_constant or value is last.results[0] for value in chain[-1].reads):
+            return []
     return chain
 
 

@@ -17,7 +17,7 @@ MOST_SOURCE_BYTES = 4 << 20
 _READS_ITS_FRAME = frozenset({"locals", "vars", "globals", "eval", "exec", "dir", "breakpoint"})
 _NEVER = (ast.Global, ast.Nonlocal, ast.Yield, ast.YieldFrom, ast.Await)
 # These bind names in ways that renaming would miss.
-_NOT_INLINED = (ast.Lambda, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Try, ast.Match)
+_NOT_INLINED = (ast.Lambda, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Match)
 
 
 class Unreadable(Exception):
@@ -205,6 +205,8 @@ def _with_one_exit(body: list[ast.stmt]) -> list[ast.stmt]:
             last = ast.If(
                 statement.test, _with_one_exit(statement.body + rest), _with_one_exit(statement.orelse + rest)
             )
+        elif isinstance(statement, ast.Try):
+            last = statement  # lifting gives up there, unless it is in a branch that is not taken
         else:
             raise Unreadable
         return [*body[:index], ast.copy_location(last, statement)]
