@@ -15,9 +15,11 @@ from lightop._core.break_evens import ALWAYS, break_evens
 from lightop._core.patterns import Node, op
 from lightop._fuse import vocabulary as means
 from lightop._fuse.kit import BREAK_EVENS, HAS_CUDA_KERNELS, Kit
+from lightop._fuse.rules import Swap
 
 from . import _backend
 from ._backend.views import viewable, with_viewable_gradient
+from ._rules import biased_attention
 
 Read = Callable[[str], Any]
 # Only of the fusions that do not pay everywhere, so that the others cost a layer nothing.
@@ -43,6 +45,34 @@ def _rms_layer_norm(x: Node, weight: Any, epsilon: Any) -> Node:
     return op("affine", op("rms_norm", x, None, epsilon), weight, None)
 
 
+def _require_last_axis(x: Node, *axes: Node) -> None:
+    """These operators count from the first axis, so models write `x.ndim - 1`."""
+    for axis in axes:
+        means.require(axis.op == "sub" and axis.args[0].op == "ndim" and axis.args[0].args[0] is x)
+        means.require(means.known(axis.args[1]) == 1)
+
+
+def _layer_norm(x: Node, begin_norm_axis: Node, begin_params_axis: Node, epsilon: Any) -> Node:
+    return _layer_norm_affine(x, None, None, begin_norm_axis, begin_params_axis, epsilon)
+
+
+def _layer_norm_affine(
+    x: Node, gamma: Any, beta: Any, begin_norm_axis: Node, begin_params_axis: Node, epsilon: Any
+) -> Node:
+    _require_last_axis(x, begin_norm_axis, begin_params_axis)
+    return means.layer_norm(x, None, gamma, beta, epsilon)
+
+
+def _add_bias(x: Node, bias: Node, axis: Node) -> Node:
+    _require_last_axis(x, axis)
+    return op("add_bias", x, bias)
+
+
+def _bias_dropout(a: Node, b: Node, *, p: Any = 0.5, axis: Node) -> Node:
+    """It drops in evaluation too."""
+    return means.dropout(_add_bias(a, b, axis), p, True)
+
+
 _ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.SiLU, nn.GELU, nn.CELU, nn.Hardswish)
 
 
@@ -58,6 +88,13 @@ class OneFlowKit(Kit):
             {
                 flow._C.gelu: means.gelu,
                 flow._C.gelu_with_approximate: means.gelu,
+                flow._C.fast_gelu: lambda x: op("gelu_tanh", x),
+                flow._C.fused_fast_gelu_mul: lambda x, multiplier: op("gelu_tanh", x) * multiplier,
+                flow._C.bias_add: _add_bias,
+                flow._C.fused_bias_add_gelu: lambda a, b, *, axis: op("gelu", _add_bias(a, b, axis)),
+                flow._C.fused_bias_add_dropout: _bias_dropout,
+                flow._C.layer_norm: _layer_norm,
+                flow._C.layer_norm_affine: _layer_norm_affine,
                 flow._C.hardtanh: means.hardtanh,
                 flow._C.leaky_relu: lambda x, alpha=0.01, inplace=False: means.in_place(
                     op("leaky_relu", x, alpha), x, inplace
@@ -79,6 +116,9 @@ class OneFlowKit(Kit):
     def dtype_and_device(self, layer: Any, model: Any) -> tuple[object, object]:
         parameter = next(itertools.chain(layer.parameters(), model.parameters()), flow.empty(0))
         return parameter.dtype, (parameter.placement if parameter.is_global else parameter.device).type
+
+    def rule_by_parts(self, layer: Any) -> Swap | None:
+        return biased_attention.rule_for(self, layer)
 
     def has_hooks(self, layer: Any) -> bool:
         return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks)

@@ -23,4 +23,4 @@ def is_changed(layer: Any) -> bool:
 
 
 def rule_for(kit: Kit, layer: Any) -> Swap | str | None:
-    return kit.find_rule(qualified_name(original_class(layer)))
+    return kit.find_rule(qualified_name(original_class(layer))) or kit.rule_by_parts(layer)
