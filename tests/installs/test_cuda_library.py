@@ -14,16 +14,16 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 EXAMPLE_OUTPUT = ["-1.2247", "0.0000", "1.2247"]
 CUDA_CALL = """
 import ctypes
-from lightop import _core
+from lightop._core import abi
 from lightop._ops import OPS
 
-x = _core.TensorType((2, 64), "float32").view()
+x = abi.TensorType((2, 64), "float32").view()
 x.strides[:2] = 64, 1
-outputs = _core.infer(OPS["layernorm"], [_core.TensorType((2, 64), "float32")], {})
+outputs = abi.infer(OPS["layernorm"], [abi.TensorType((2, 64), "float32")], {})
 memory = (ctypes.c_float * 128)()
 x.data = outputs[0].data = ctypes.addressof(memory)
-call = _core.make_call(OPS["layernorm"], [x], outputs, {})
-_core.check(_core.library().lightop_run(ctypes.byref(call), ctypes.byref(_core.CContext(device=1))))
+call = abi.make_call(OPS["layernorm"], [x], outputs, {})
+abi.check(abi.library().lightop_run(ctypes.byref(call), ctypes.byref(abi.CContext(device=1))))
 """
 
 

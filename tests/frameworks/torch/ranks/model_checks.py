@@ -19,6 +19,7 @@ from torch.distributed.tensor.parallel import (
 from torch.nn.parallel import DistributedDataParallel
 
 import lightop.torch as ops
+from lightop._fuse.kit import stock_class
 
 BATCH, LENGTH, WIDTH, VOCABULARY = 4, 6, 16, 20
 SIZES = {"vocab_size": VOCABULARY, "hidden_size": WIDTH, "intermediate_size": 24, "num_attention_heads": 4}
@@ -149,10 +150,13 @@ def train(model, data_mesh=None):
     return seen
 
 
+def is_fused(cls):
+    """A recognised class keeps the names of the stock one."""
+    return cls.__module__.startswith("lightop") or stock_class(cls) is not cls
+
+
 def uses_lightop(model):
-    return any(base.__module__.startswith("lightop") for base in type(model).__mro__) or any(
-        map(uses_lightop, model.children())
-    )
+    return any(map(is_fused, type(model).__mro__)) or any(map(uses_lightop, model.children()))
 
 
 def optimised_and_wrapped(stock, wrap):
@@ -216,7 +220,7 @@ def check_batch_norm_under_ddp(mesh):
 def check_sharded_blocks_are_fused(mesh):
     model = ops.optimize(sharded(llama()[0], mesh, None))
     assert type(model.layers[0]).__name__ == "FSDPLlamaDecoderLayer"
-    assert type(model.layers[0]).__bases__[1].__module__.startswith("lightop")
+    assert is_fused(type(model.layers[0]).__bases__[1])
 
 
 def check_a_sharded_unet(mesh):
