@@ -83,7 +83,9 @@ class OneFlowKit(Kit):
 
     def __init__(self) -> None:
         super().__init__(flow, _backend)
-        self.define({getattr(F, name): means.activation(name) for name in ("relu", "relu6", "silu", "hardswish")})
+        self.define(
+            {getattr(F, name): means.activation(name) for name in ("relu", "relu6", "silu", "hardswish", "mish")}
+        )
         self.define(
             {
                 flow._C.gelu: means.gelu,
@@ -106,6 +108,7 @@ class OneFlowKit(Kit):
                 ),
                 flow._C.rms_layer_norm: _rms_layer_norm,
                 flow._C.matmul: lambda x, other, transpose_a=False, transpose_b=False: op("matmul", x, other),
+                F.glu: means.glu,
                 F.layer_norm: means.layer_norm,
                 nn.modules.normalization.layer_norm: means.layer_norm,
                 nn.GroupNorm.forward: _group_norm,

@@ -99,13 +99,16 @@ class PaddleKit(Kit):
     def __init__(self) -> None:
         super().__init__(paddle, _backend)
         self.expand(F.linear, _linear)
-        self.define({getattr(F, name): _plain(name) for name in ("relu", "relu6", "hardswish", "sigmoid", "tanh")})
+        self.define(
+            {getattr(F, name): _plain(name) for name in ("relu", "relu6", "hardswish", "mish", "sigmoid", "tanh")}
+        )
         self.define(
             {
                 _add_bias: lambda y, bias: op("add_bias", y, bias),
                 F.silu: means.activation("silu"),
                 F.swish: _plain("silu"),
                 F.gelu: means.gelu,
+                F.glu: means.glu,
                 F.leaky_relu: lambda x, negative_slope=0.01, name=None: op("leaky_relu", x, negative_slope),
                 F.celu: lambda x, alpha=1.0, name=None: op("celu", x, alpha),
                 F.swiglu: _swiglu,

@@ -81,7 +81,7 @@ def _drawn(name: str) -> means.Meaning:
 
 
 _PLAIN = (Tensor, nn.Parameter)
-_ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.SiLU, nn.GELU, nn.CELU, nn.Hardswish, nn.Hardsigmoid)
+_ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.SiLU, nn.GELU, nn.CELU, nn.Hardswish, nn.Hardsigmoid, nn.Mish)
 
 
 class TorchKit(Kit):
@@ -95,7 +95,9 @@ class TorchKit(Kit):
         super().__init__(torch, _backend)
         self.expand(F.linear, _linear)
         self.expand(torch.addmm, _addmm)
-        self.define({getattr(F, name): means.activation(name) for name in ("relu", "relu6", "silu", "hardswish")})
+        self.define(
+            {getattr(F, name): means.activation(name) for name in ("relu", "relu6", "silu", "hardswish", "mish")}
+        )
         self.define(
             {
                 _add_bias: lambda y, bias: op("add_bias", y, bias),
@@ -109,6 +111,7 @@ class TorchKit(Kit):
                 ),
                 F.celu: lambda x, alpha=1.0, inplace=False: means.in_place(op("celu", x, alpha), x, inplace),
                 F.dropout: means.dropout,
+                F.glu: means.glu,
                 F.layer_norm: means.layer_norm,
                 F.rms_norm: _rms_norm,
                 torch.rms_norm: _rms_norm,

@@ -103,12 +103,15 @@ class ColumnSum {
 // A 1-D parameter as dense float32, converted once for all rows. An absent one holds `neutral`.
 class FloatParameter {
  public:
-  FloatParameter(const Tensor& parameter, int64_t width, float neutral, Launch& launch) {
+  FloatParameter(const Tensor& parameter, int64_t width, float neutral, Launch& launch, float offset = 0) {
     const StridedRows source(parameter);
-    float* copy = is_dense_float32(source) ? nullptr : launch.take<float>(width);
+    float* copy = is_dense_float32(source) && offset == 0 ? nullptr : launch.take<float>(width);
     if (launch.sizing()) return;
     if (!source) std::fill_n(copy, width, neutral);
     values_ = source ? read(source, Tile{0, 0, width}, copy) : copy;
+    if (!source || offset == 0) return;
+    std::transform(values_, values_ + width, copy, [=](float value) { return value + offset; });
+    values_ = copy;
   }
 
   const float* at(const Tile& tile) const { return values_ + tile.column; }

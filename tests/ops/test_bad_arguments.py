@@ -84,7 +84,7 @@ def test_shapes_that_do_not_broadcast(driver, spec):
 def test_a_scalar_is_refused(eager, spec):
     case = forward_only(spec)
     with refused(eager, ValueError, spec, rf"{case.main} must have (shape \[.*\], got \[\]|.* ax[ei]s.*, got 0)"):
-        eager.run(case.with_tensors(**{case.main: Array(np.array(1.0))}))
+        eager.run(case.with_tensors(**dict.fromkeys({case.main, "residual"} & set(case.tensors), Array(np.array(1.0)))))
 
 
 @each_op

@@ -8,6 +8,7 @@ import pytest
 
 from lightop._ops import FORMULAS, FUNCTIONS
 from lightop._ops.activation import PARAMETER_DEFAULTS, Act
+from lightop._ops.elementwise.activation import MlpAct
 from lightop._tools.bench.contests import eager, ours
 from lightop._tools.bench.host import make_host
 from lightop._tools.bench.trial import Trial, largest_error
@@ -159,6 +160,10 @@ OPTIONS = [
     ("droppath", fixed(scale_by_keep=False, p=0.5, seed=2**63 + 1)),
     ("bias_gelu", fixed(approximate="tanh")),
     ("geglu", fixed(approximate="tanh")),
+    *(("bias_act", activation(act)) for act in MlpAct.__members__),
+    ("bias_glu", fixed(act="silu", gate_last=False)),
+    ("scale_add", fixed(scale_by_keep=False, **DROPOUT)),
+    ("rn_add_dropout", fixed(weight_offset=1.0, p=0.0)),
     ("softmax", fixed(dim=1)),
     ("log_softmax", fixed(dim=0)),
     ("scale_mask_softmax_dropout", lambda t: {"masked_out": mask(t, (17, 136), [3]), "bias": t.normal((3, 1, 136))}),

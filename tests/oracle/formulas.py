@@ -47,6 +47,9 @@ _ACTIVATIONS = {
     "gelu": lambda x, a: x * ((x * 0.5**0.5).apply("erf") + 1) * 0.5,
     "gelu_tanh": lambda x, a: x * (((x + x**3 * 0.044715) * math.sqrt(2 / math.pi)).apply("tanh") + 1) * 0.5,
     "hardswish": lambda x, a: x * (x + 3).clip(0, 6) * (1 / 6),
+    "squared_relu": lambda x, a: _above_zero(x) * _above_zero(x),
+    "quick_gelu": lambda x, a: x * (x * 1.702).apply("sigmoid"),
+    "mish": lambda x, a: x * x.apply("softplus").apply("tanh"),
     "hardsigmoid": lambda x, a: (x * a + 0.5).clip(0, 1),
 }
 

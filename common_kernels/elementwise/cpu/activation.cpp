@@ -1,5 +1,6 @@
 // y = act(gate + gate_bias) * (up + up_bias) on the CPU, where all but `gate` may be absent. Backward works
 // the activation out again, and sums the biases' gradients while the operands' are still in cache.
+#include "elementwise/activations.h"
 #include "elementwise/cpu/spans.h"
 #include "elementwise/problem.h"
 #include "generated/activation_args.h"
@@ -32,17 +33,23 @@ class Operand {
   SpanBias bias_;
 };
 
-// Calls body(span, which, gate, up) for each span, with the activation as a constant.
-template <class Args, class Body>
-void for_each_span(const Args& args, const Spans& spans, Launch& launch, Body body) {
-  const Operands inputs(args.x, args.gate, args.up, args.packed), biases(args.bias, {}, {}, args.packed);
+// Calls body(span, gate, up) for each span.
+template <class Body>
+void for_each_span(const Operands& inputs, const Operands& biases, const Spans& spans, Launch& launch, Body body) {
   const Operand gates(inputs.first, biases.first, spans, launch), ups(inputs.second, biases.second, spans, launch);
   if (launch.sizing()) return;
-  with_constant<Act::kSilu, Act::kGelu, Act::kGeluTanh>(activation_of(args), [&](auto which) {
-    spans.run(launch, [&](const Span& span) {
-      ShortTileBuffer buffers[2];
-      body(span, which, gates.read(span, buffers[0]), ups.read(span, buffers[1]));
-    });
+  spans.run(launch, [&](const Span& span) {
+    ShortTileBuffer buffers[2];
+    body(span, gates.read(span, buffers[0]), ups.read(span, buffers[1]));
+  });
+}
+
+// Calls body(step, the activated gate). Only this loop is compiled for each activation.
+template <class Args, class Body>
+void for_each_activated(const Args& args, int64_t count, Biased gate, Body body) {
+  const float parameter = args.act_param;
+  with_constant(EveryMlpAct{}, activation_of(args), [=](auto which) {
+    for_each_step(count, [=](auto s) { body(s, mlp_activated<Math, which()>(gate.at(s), parameter)); });
   });
 }
 
@@ -50,39 +57,37 @@ void for_each_span(const Args& args, const Spans& spans, Launch& launch, Body bo
 
 void activation(const ActivationArgs& args, Launch& launch) {
   const SpanTensor ys(args.y);
-  for_each_span(args, Spans(args.y.rows(), args.y.width()), launch,
-                [&](const Span& span, auto which, Biased gate, Biased up) {
-                  ShortTileBuffer buffer;
-                  float* y = ys.destination(span, buffer);
-                  for_each_step(span.count, [=](auto s) {
-                    const Vec value = activated<which()>(gate.at(s)).value;
-                    s.store(y, up ? value * up.at(s) : value);
-                  });
-                  ys.write(span, y);
-                });
+  const Spans spans(args.y.rows(), args.y.width());
+  const Operands inputs(args, args.x, args.gate, args.up), biases(args, args.bias);
+  for_each_span(inputs, biases, spans, launch, [&](const Span& span, Biased gate, Biased up) {
+    ShortTileBuffer buffer;
+    float* y = ys.destination(span, buffer);
+    for_each_activated(args, span.count, gate,
+                       [=](auto s, Activated<Vec> act) { s.store(y, up ? act.value * up.at(s) : act.value); });
+    ys.write(span, y);
+  });
 }
 
 void activation_backward(const ActivationBackwardArgs& args, Launch& launch) {
   const Spans spans(args.grad_y.rows(), args.grad_y.width());
-  const Operands grads(args.grad_x, args.grad_gate, args.grad_up, args.packed),
-      sums(args.grad_bias, {}, {}, args.packed);
+  const Operands grads(args, args.grad_x, args.grad_gate, args.grad_up), sums(args, args.grad_bias);
   const SpanTensor grad_ys(args.grad_y), grad_gates(grads.first.tensor()), grad_ups(grads.second.tensor());
   const SpanSum gate_sum(sums.first.tensor(), spans, launch), up_sum(sums.second.tensor(), spans, launch);
   if (!launch.sizing()) gate_sum.clear(), up_sum.clear();
 
-  for_each_span(args, spans, launch, [&](const Span& span, auto which, Biased gate, Biased up) {
-    ShortTileBuffer buffers[2];
-    const float* grad_y = grad_ys.read(span, buffers[0]);
-    float *grad_gate = grad_gates.destination(span, buffers[0]), *grad_up = grad_ups.destination(span, buffers[1]);
-    for_each_step(span.count, [=](auto s) {
-      const auto [value, slope] = activated<which()>(gate.at(s));
-      const Vec grad = s.load(grad_y);
-      if (up) s.store(grad_up, grad * value);
-      s.store(grad_gate, up ? grad * up.at(s) * slope : grad * slope);
-    });
-    gate_sum.add(span, grad_gate), up_sum.add(span, grad_up);
-    grad_gates.write(span, grad_gate), grad_ups.write(span, grad_up);
-  });
+  for_each_span(
+      saved_operands(args), Operands(args, args.bias), spans, launch, [&](const Span& span, Biased gate, Biased up) {
+        ShortTileBuffer buffers[2];
+        const float* grad_y = grad_ys.read(span, buffers[0]);
+        float *grad_gate = grad_gates.destination(span, buffers[0]), *grad_up = grad_ups.destination(span, buffers[1]);
+        for_each_activated(args, span.count, gate, [=](auto s, Activated<Vec> act) {
+          const Vec grad = s.load(grad_y);
+          if (up) s.store(grad_up, grad * act.value);
+          s.store(grad_gate, up ? grad * up.at(s) * act.slope : grad * act.slope);
+        });
+        gate_sum.add(span, grad_gate), up_sum.add(span, grad_up);
+        grad_gates.write(span, grad_gate), grad_ups.write(span, grad_up);
+      });
   if (!launch.sizing()) gate_sum.finish(), up_sum.finish();
 }
 

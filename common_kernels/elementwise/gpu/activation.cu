@@ -3,6 +3,7 @@
 //
 // Every byte moves once, in 16-byte chunks that a queue fetches ahead (elementwise/gpu/pieces.cuh). Each activation and
 // its slope together cost one exponential and one reciprocal.
+#include "elementwise/activations.h"
 #include "elementwise/gpu/pieces.cuh"
 #include "elementwise/problem.h"
 #include "generated/activation_args.h"
@@ -12,11 +13,31 @@
 namespace lightop::elementwise::gpu {
 namespace {
 
-using Acts = Choices<Act::kSilu, Act::kGelu, Act::kGeluTanh>;
+// A kernel carries the code of one of these lists, so the long one costs the usual activations nothing.
+using UsualActs = Choices<MlpAct::kSilu, MlpAct::kGelu, MlpAct::kGeluTanh>;
+using OtherActs = Choices<MlpAct::kRelu, MlpAct::kQuickGelu, MlpAct::kSquaredRelu, MlpAct::kSigmoid, MlpAct::kLeakyRelu,
+                          MlpAct::kHardswish, MlpAct::kMish, MlpAct::kTanh, MlpAct::kRelu6, MlpAct::kIdentity>;
+static_assert(UsualActs::kCount + OtherActs::kCount == EveryMlpAct::kCount);
+
+template <MlpAct... kActs>
+bool is_among(Choices<kActs...>, MlpAct act) {
+  return ((act == kActs) || ...);
+}
+
+// The branch is uniform, and is taken once for a whole chunk.
+template <MlpAct kFirst, MlpAct... kOthers, int kSize>
+LIGHTOP_DEVICE Activated<Chunk<kSize>> activated(Choices<kFirst, kOthers...>, MlpAct act, const Chunk<kSize>& x,
+                                                 float parameter) {
+  if constexpr (sizeof...(kOthers) > 0) {
+    if (act != kFirst) return activated(Choices<kOthers...>{}, act, x, parameter);
+  }
+  return for_each_element(x, [&](float value) { return mlp_activated<Math, kFirst>(value, parameter); });
+}
 
 // Each array has the gate's, then that of `up`.
 struct Problem {
-  Act act;
+  MlpAct act;
+  float act_param;
   Matrix gate, up;
   Matrix y;  // in backward, its gradient
   Vector biases[2];
@@ -28,7 +49,7 @@ constexpr int kBlocks = 2;  // on a multiprocessor, at 128 registers
 
 LIGHTOP_HOST_DEVICE constexpr int steps_ahead(int inputs) { return 8 / inputs; }
 
-template <class Build, bool kGated, bool kIsBackward>
+template <class Build, class Acts, bool kGated, bool kIsBackward>
 __global__ void __launch_bounds__(kColumnThreads, kBlocks* crowding(Build::kSize))
     activate(const __grid_constant__ Problem p, const __grid_constant__ Piece piece,
              const __grid_constant__ ColumnPlan plan, const __grid_constant__ QueuePlan queue_plan) {
@@ -55,7 +76,7 @@ __global__ void __launch_bounds__(kColumnThreads, kBlocks* crowding(Build::kSize
 
     Values totals[kOperands] = {};
     queue.sweep([&](Spot<4> spot, const auto& loaded) {
-      Activated<Values> act = activated(Acts{}, p.act, operand(0, loaded));
+      Activated<Values> act = activated(Acts{}, p.act, operand(0, loaded), p.act_param);
       if constexpr (kIsBackward) {
         Values grad = Build::unpack(p.y, loaded[kOperands]);
         if constexpr (kGated) {
@@ -78,18 +99,15 @@ __global__ void __launch_bounds__(kColumnThreads, kBlocks* crowding(Build::kSize
 
 // `result` is y or its gradient.
 template <bool kIsBackward, class Args>
-void run(const Args& args, const Tensor& result, const Operands& grads, const Operands& sums, Launch& launch) {
-  const Operands inputs(args.x, args.gate, args.up, args.packed), biases(args.bias, {}, {}, args.packed);
+void run(const Args& args, const Operands& inputs, const Tensor& result, const Operands& grads, const Operands& sums,
+         Launch& launch) {
+  const Operands biases(args, args.bias);
   const AsMatrix gate(inputs.first.tensor(), launch), up(inputs.second.tensor(), launch), y(result, launch);
   // Halves of a dense output are evenly spaced, so these are never copies.
   const AsMatrix grad_gate(grads.first.tensor(), launch), grad_up(grads.second.tensor(), launch);
-  Problem whole{activation_of(args),
-                gate.matrix(),
-                up.matrix(),
-                y.matrix(),
-                {Vector(biases.first.tensor()), Vector(biases.second.tensor())},
-                grad_gate.matrix(),
-                grad_up.matrix()};
+  Problem whole{activation_of(args), args.act_param,  gate.matrix(),
+                up.matrix(),         y.matrix(),      {Vector(biases.first.tensor()), Vector(biases.second.tensor())},
+                grad_gate.matrix(),  grad_up.matrix()};
 
   const int64_t width = result.width();
   const bool dense = have_no_gaps({whole.gate, whole.up, whole.y, whole.grad_gate, whole.grad_up}, width);
@@ -110,16 +128,23 @@ void run(const Args& args, const Tensor& result, const Operands& grads, const Op
     const int tensors = (p.up ? 2 : 1) + kIsBackward;
     const QueuePlan queue(plan.chunk_size, kColumnThreads, tensors, plan.most_steps(), steps_ahead(tensors));
     const Grid grid = grid_for(plan, queue.bytes);
-    auto enqueue_build = [&](auto build, auto gated) {
-      enqueue<activate<decltype(build), decltype(gated)::value, kIsBackward>>(grid, launch, p, piece, plan, queue);
+    auto enqueue_build = [&](auto build, auto acts, auto gated) {
+      enqueue<activate<decltype(build), decltype(acts), decltype(gated)::value, kIsBackward>>(grid, launch, p, piece,
+                                                                                              plan, queue);
     };
-    if (plan.chunk_size == 1 && p.up) {
-      // Halves of an odd width move a whole tensor this way, so single elements are worth a build for each dtype.
-      with_uniform_dtype(matrices, [&](auto dtype) { enqueue_build(ChunkBuild<dtype(), 1>{}, std::true_type{}); });
-    } else {
+    auto enqueue_acts = [&](auto acts) {
       with_chunk_build(plan.chunk_size, p.gate.dtype, [&](auto build) {
-        p.up ? enqueue_build(build, std::true_type{}) : enqueue_build(build, std::false_type{});
+        p.up ? enqueue_build(build, acts, std::true_type{}) : enqueue_build(build, acts, std::false_type{});
       });
+    };
+    if (!is_among(UsualActs{}, p.act)) {
+      enqueue_acts(OtherActs{});
+    } else if (plan.chunk_size == 1 && p.up) {
+      // Halves of an odd width move a whole tensor this way, so single elements are worth a build for each dtype.
+      with_uniform_dtype(matrices,
+                         [&](auto dtype) { enqueue_build(ChunkBuild<dtype(), 1>{}, UsualActs{}, std::true_type{}); });
+    } else {
+      enqueue_acts(UsualActs{});
     }
     return plan;
   });
@@ -129,15 +154,14 @@ void run(const Args& args, const Tensor& result, const Operands& grads, const Op
 }  // namespace
 
 void activation(const ActivationArgs& args, Launch& launch) {
-  const Operands none({}, {}, {}, false);
-  if (args.y.elements() > 0) run<false>(args, args.y, none, none, launch);
+  const Operands inputs(args, args.x, args.gate, args.up), none(args, {});
+  if (args.y.elements() > 0) run<false>(args, inputs, args.y, none, none, launch);
 }
 
 void activation_backward(const ActivationBackwardArgs& args, Launch& launch) {
   if (args.grad_y.elements() == 0) return fill_zero(args.grad_bias, launch);
-  const Operands grads(args.grad_x, args.grad_gate, args.grad_up, args.packed),
-      sums(args.grad_bias, {}, {}, args.packed);
-  run<true>(args, args.grad_y, grads, sums, launch);
+  const Operands grads(args, args.grad_x, args.grad_gate, args.grad_up), sums(args, args.grad_bias);
+  run<true>(args, saved_operands(args), args.grad_y, grads, sums, launch);
 }
 
 }  // namespace lightop::elementwise::gpu

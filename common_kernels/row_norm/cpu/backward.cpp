@@ -27,7 +27,7 @@ class Backward {
         grad_sum_(args.grad_sum),
         grad_x_(args.grad_x),
         grad_residual_(args.grad_residual),
-        weight_(args.weight, width_, 1, launch),
+        weight_(args.weight, width_, 1, launch, args.weight_offset),
         grad_input_bias_(args.grad_input_bias, bands_, launch),
         grad_weight_(args.grad_weight, bands_, launch),
         grad_bias_(args.grad_bias, bands_, launch),

@@ -47,7 +47,7 @@ class Forward {
         y_(args.y),
         sum_(args.sum),
         input_bias_(args.input_bias, args.input_bias ? width_ : 0, 0, launch),
-        weight_(args.weight, width_, 1, launch),
+        weight_(args.weight, width_, 1, launch, args.weight_offset),
         bias_(args.bias, width_, 0, launch),
         masks_(args, args.x, launch.context(), /*whole_rows=*/true) {}
 

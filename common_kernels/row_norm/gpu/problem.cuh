@@ -13,6 +13,7 @@ struct RowNormForward {
   int64_t rows, width;
   float inverse_width, eps;
   bool centered;
+  float weight_offset;
   Matrix x, residual, y, sum;
   Vector input_bias, weight, bias;
   float* stats;
@@ -28,7 +29,15 @@ struct RowNormBackward {
   Vector weight;
   ColumnSum grad_input_bias, grad_weight, grad_bias;
   Masks masks;
+  float weight_offset;
 };
+
+// Only RMS norms have an offset.
+template <bool kIsCentered = false, class Problem, int kSize>
+LIGHTOP_DEVICE Chunk<kSize> offset_weight(const Problem& p, Chunk<kSize> weight) {
+  if (!kIsCentered) add(weight, filled<kSize>(p.weight_offset));
+  return weight;
+}
 
 // Resident kernels keep a row in registers, and so move every byte once.
 

@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(Config::kShare.max_threads, 1)
   unrolled<kChunks>([&](int c) { raw_weight[c] = group.load(p.weight, c); });
   ring.start(request);
   Chunk<kSize> weight[kChunks];
-  unrolled<kChunks>([&](int c) { weight[c] = p.weight.unpack_or(1, raw_weight[c]); });
+  unrolled<kChunks>([&](int c) { weight[c] = offset_weight<kCentered>(p, p.weight.unpack_or(1, raw_weight[c])); });
 
   Chunk<kSize> grad_input_bias[kChunks] = {}, grad_weight[kChunks] = {}, grad_bias[kChunks] = {};
   ring.drain(request, [&](int step) {

@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(Config::kShare.max_threads, 1)
   float warp_count = 0;
   unrolled<kChunks>([&](int c) {
     if (kAdds) input_bias[c] = p.input_bias.unpack_or(0, raw_input_bias[c]);
-    weight[c] = p.weight.unpack_or(1, raw_weight[c]);
+    weight[c] = offset_weight<kCentered>(p, p.weight.unpack_or(1, raw_weight[c]));
     if (kCentered) bias[c] = p.bias.unpack_or(0, raw_bias[c]);
     warp_count += __popc(group.owned(c));
   });

@@ -37,6 +37,7 @@ void row_norm(const RowNormArgs& args, Launch& launch) {
                                1.f / width,
                                args.eps,
                                args.centered,
+                               args.weight ? args.weight_offset : 0,
                                x.matrix(),
                                residual.matrix(),
                                dense_matrix(args.y),
@@ -84,7 +85,8 @@ void row_norm_backward(const RowNormBackwardArgs& args, Launch& launch) {
                           {},
                           {},
                           {},
-                          Masks(args, saved_tensor, launch.context(), /*whole_rows=*/true)};
+                          Masks(args, saved_tensor, launch.context(), /*whole_rows=*/true),
+                          args.weight ? args.weight_offset : 0};
   const Matrices activations = {problem.saved, problem.grad_y, problem.grad_sum, problem.grad_x, problem.grad_residual};
   const auto plan = best_plan(rows, width, uniform_dtype(activations), {args.grad_sum ? 3 : 2, true}, launch);
   const int bands = streaming_partial_rows(rows, width, device_of(launch));

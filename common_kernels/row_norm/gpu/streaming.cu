@@ -117,7 +117,7 @@ __global__ void __launch_bounds__(kThreads)
     for_each_strip(segments - 1 - task, scratch, p.width, [&](const RowChunk& chunk, bool) {
       const float2 stats = scratch.row_results[chunk.row];
       Values y = p.sum ? chunk.load(p.sum) : build_z(p, chunk);
-      const Values weight = chunk.load(p.weight, 1), bias = chunk.load(p.bias, 0);
+      const Values weight = offset_weight(p, chunk.load(p.weight, 1)), bias = chunk.load(p.bias, 0);
       unrolled<kSize>([&](int i) { y[i] = (y[i] - stats.x) * stats.y * weight[i] + bias[i]; });
       drop_path(p.masks, chunk, y);
       chunk.store(p.y, y);
@@ -146,7 +146,7 @@ __global__ void __launch_bounds__(kThreads)
     float sum_g = 0, sum_gn = 0;
     for_each_strip(segment, scratch, p.width, [&](const RowChunk& chunk, bool) {
       const Operands operands(p, chunk);
-      const Values weight = chunk.load(p.weight, 1);
+      const Values weight = offset_weight(p, chunk.load(p.weight, 1));
       unrolled<kSize>([&](int i) {
         const float g = operands.grad_y[i] * weight[i];
         sum_g += g, sum_gn += g * operands.n[i];
@@ -176,7 +176,7 @@ __global__ void __launch_bounds__(kThreads)
   for_each_warp_task(bands * strips, [&](int64_t task) {
     const int64_t band = task / strips;
     RowChunk chunk(p.rows - 1 - band, task % strips * kWarpSize + lane_id(), p.width);
-    const Values weight = chunk.load(p.weight, 1);
+    const Values weight = offset_weight(p, chunk.load(p.weight, 1));
     Values grad_input_bias{}, grad_weight{}, grad_bias{};
     for (; chunk.row >= 0; chunk.row -= bands) {
       const Operands operands(p, chunk);

@@ -33,6 +33,9 @@ def activations_of(library: Any) -> dict[str, Callable[[Any, float], Any]]:
         "gelu": lambda x, _: functional.gelu(x),
         "gelu_tanh": lambda x, _: functional.gelu(x, approximate="tanh"),
         "hardswish": lambda x, _: functional.hardswish(x),
+        "squared_relu": lambda x, _: functional.relu(x).square(),
+        "quick_gelu": lambda x, _: x * (1.702 * x).sigmoid(),
+        "mish": lambda x, _: functional.mish(x),
         "hardsigmoid": lambda x, slope: functional.hardtanh(
             (x if x.dtype == library.float64 else x.float()) * slope + 0.5, 0.0, 1.0
         ),

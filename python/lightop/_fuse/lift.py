@@ -150,7 +150,8 @@ class _Lifter(ExpressionLifter):
         items: Any = value.args
         is_fresh = value.op == "tuple" and value.instruction is not None and not value.uses
         if not is_fresh or len(items) != len(target.elts):
-            items = [Value("piece", (value,), code=self.program.temporary()) for _ in target.elts]
+            places = [Node("constant", value=index) for index in range(len(target.elts))]
+            items = [Value("piece", (value, place), code=self.program.temporary()) for place in places]
             unpacking = self.emit([f"[{', '.join(item.code for item in items)}] = {value.code}"], "pure", [value])
             unpacking.results += items
             for item in items:

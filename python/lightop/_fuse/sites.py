@@ -12,7 +12,7 @@ from .match import Found, Matcher
 from .program import Instruction, Value
 
 # These may return their input itself, so writing to their result may change what others read.
-_MAY_ALIAS = frozenset({"cast", "same", "dropout", "reshape", "item", "unsqueeze"})
+_MAY_ALIAS = frozenset({"cast", "same", "dropout", "reshape", "item", "chunk", "unsqueeze"})
 _UNKNOWN_MEMORY = frozenset({"unknown", "constant", "piece", "attribute", "tuple"})
 _MOST_MATCHES = 256  # of one pattern at one place
 

@@ -134,6 +134,14 @@ def _add(x: Node, other: Any) -> Node:
     return op("concatenate", x, other) if x.op == "tuple" else x + other
 
 
+def _chunk(x: Node, chunks: Any, dim: Any = 0, *, axis: Any = None) -> Node:
+    return op("chunk", x, chunks, dim if axis is None else axis)
+
+
+def glu(x: Node, dim: Any = -1, *, axis: Any = None) -> Node:
+    return op("glu", x, dim if axis is None else axis)
+
+
 def _unary(name: str) -> Meaning:
     return lambda x: op(name, x)
 
@@ -155,6 +163,7 @@ OPERATORS: dict[str, Meaning] = {
     "unsqueeze": lambda x, dim: op("unsqueeze", x, known(dim)),
     "var": _variance,
     "reshape": _reshape,
+    "chunk": _chunk,
     **dict.fromkeys(("cast", "astype"), _cast),
     **{name: _unary(name) for name in ("relu", "sigmoid", "tanh", "erf", "floor")},
 }

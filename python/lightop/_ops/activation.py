@@ -34,7 +34,7 @@ PARAMETER_DEFAULTS: dict[str, float | None] = {
     "hardsigmoid": 1 / 6,
 }
 
-ACT = Attr("act", "int", choices=Act, spelling=lambda op: _named(Act(op["act"]).name, op["act_param"]))
+ACT = Attr("act", "int", choices=Act, spelling=lambda op: named(Act(op["act"]).name, op["act_param"]))
 ACT_PARAM = Attr("act_param", "float")
 ACT_CHECKS = (
     Check(ACT_PARAM.is_finite(), "act_param", "be finite", ACT_PARAM),
@@ -50,12 +50,14 @@ ACT_CHECKS = (
 _ACTIVATION_CODES = {act.name: act.value for act in Act}
 
 
-def _named(act: str, act_param: float) -> dict[str, object]:
+def named(act: str, act_param: float) -> dict[str, object]:
     return {"act": act, "act_param": act_param if act in PARAMETER_DEFAULTS else None}
 
 
-def activation_arguments(op: str, act: str, act_param: float | None) -> tuple[int, float]:
-    code = choose(op, "act", act, _ACTIVATION_CODES)
+def activation_arguments(
+    op: str, act: str, act_param: float | None, codes: dict[str, int] = _ACTIVATION_CODES
+) -> tuple[int, float]:
+    code = choose(op, "act", act, codes)
     if act not in PARAMETER_DEFAULTS and act_param is not None:
         raise ValueError(f"lightop.{op}: act_param must be None for {act}, which has no parameter, got {act_param}")
     parameter = PARAMETER_DEFAULTS.get(act, 0.0) if act_param is None else act_param

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from lightop._core.patterns import Node, anything, either, op, optional, tagged, tensor, vector
+from lightop._core.patterns import Node, anything, either, number, op, optional, shared, tagged, tensor, vector
 
 X, RESIDUAL = tensor("x"), tensor("residual")
 
@@ -30,6 +30,19 @@ def gelu(x: Node) -> Node:
     )
 
 
+def activated(x: Node) -> Node:
+    """Any that `bias_act` has. Gives the step `act`, or `approximate` for a GELU, and perhaps `act_param`."""
+    plain = ("relu", "relu6", "sigmoid", "tanh", "hardswish", "mish")
+    return either(
+        gelu(x),
+        tagged(silu(x), act="silu"),
+        tagged(x * op("sigmoid", 1.702 * x), act="quick_gelu"),
+        tagged(square(shared("rectified", op("relu", x))), act="squared_relu"),
+        tagged(op("leaky_relu", x, number("act_param")), act="leaky_relu"),
+        *(tagged(op(act, x), act=act) for act in plain),
+    )
+
+
 def biased(x: Node) -> Node:
     """Perhaps with `input_bias`, and then perhaps a `view`. `with_view` undoes the latter."""
     total = either(op("add_bias", x, optional("input_bias")), x + vector("input_bias"))
@@ -44,9 +57,21 @@ def dropped(x: Node) -> Node:
     return either(dropout(x), x)
 
 
+def path_dropped(x: Node) -> Node:
+    """Drop path. Gives the step `keep` and `scale_by_keep`."""
+    keep, ones = number("keep"), either((1,), op("tuple", 1)) * (op("ndim", x) - 1)
+    by_sample = op("concatenate", op("tuple", op("item", op("shape", x), 0)), ones)
+    kept = either(op("bernoulli", op("empty", by_sample), keep), op("floor", keep + op("rand", by_sample)))
+    return either(tagged(x * kept / keep, scale_by_keep=True), tagged(x * kept, scale_by_keep=False))
+
+
 def with_view(x: Any, input_bias: Any, view: Any) -> Any:
     """`x` in its view, if the bias then lies along its last axis. Else None."""
     if input_bias is not None and (len(x.shape) == 0 or list(input_bias.shape) != [x.shape[-1]]):
         return None
     viewed = x if view is None else x.reshape(view)
     return viewed if input_bias is None or (len(viewed.shape) > 0 and viewed.shape[-1] == x.shape[-1]) else None
+
+
+def are_in_rows(kit: Any, x: Any, residual: Any) -> bool:
+    return bool(kit.have_one_shape(x, residual) and not kit.is_permuted(x) and not kit.is_permuted(residual))

@@ -100,7 +100,7 @@ def run_video_vae(model, device=None, batch=2, size=(3, 2), frames=3):
 
 
 CONVOLUTIONAL = frozenset({"gn_silu", "groupnorm", "bias_dropout_add"})
-TRANSFORMING = CONVOLUTIONAL | {"layernorm", "ln_add_dropout", "geglu"}
+TRANSFORMING = CONVOLUTIONAL | {"layernorm", "ln_add_dropout", "bias_glu"}
 UNET = Family("unet", make_unet, run_unet, TRANSFORMING)
 PLAIN_UNET = Family("plain_unet", make_plain_unet, run_plain_unet, CONVOLUTIONAL)
 VAE = Family("vae", make_vae, run_vae, CONVOLUTIONAL)

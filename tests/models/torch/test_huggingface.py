@@ -198,7 +198,7 @@ def test_t5_keeps_the_dense_bias_for_an_attention_that_it_does_not_know(device):
 
 
 def test_a_block_with_a_hook_or_an_unknown_activation_is_left_and_reported():
-    model = bert(hidden_act="quick_gelu")
+    model = bert(hidden_act="laplace")
     model.bert.encoder.layer[0].intermediate.intermediate_act_fn = hooked = torch.nn.GELU()
     hooked.register_forward_hook(lambda *_: None)
     left = {entry.name: entry.detail for entry in ops.explain(ops.optimize(model)) if not entry.fused}

@@ -127,9 +127,9 @@ class Caller(nn.Module):
 def test_a_method_that_forward_does_not_call_itself(make, monkeypatch):
     stock, x = make(), torch.randn(4, WIDTH)
     model = ops.optimize(copy.deepcopy(stock))
-    assert "SwiGLU in gated" in str(ops.explain(model))
+    assert "gated halves in gated" in str(ops.explain(model))
     for each in (model, pickle.loads(pickle.dumps(model)), ops.optimize(model)):
-        assert called_ops(functools.partial(each, x)) == {"swiglu"}
+        assert called_ops(functools.partial(each, x)) == {"bias_swiglu"}
         assert_alike(each, stock, x)
     assert_alike(torch.compile(model, backend="aot_eager", fullgraph=True), stock, x)
 

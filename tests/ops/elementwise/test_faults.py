@@ -68,3 +68,15 @@ def test_a_long_sum_for_the_bias_stays_accurate_in_16_bits(eager, op):
 @pytest.mark.parametrize("op", ["droppath", "bias_swiglu"])
 def test_over_65535_rows_and_samples(eager, op):
     check(eager, SPECS[op].case((70001, 2)))
+
+
+@pytest.mark.parametrize("act", ["quick_gelu", "mish", "squared_relu"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_feed_forward_activations_at_every_magnitude(eager, act, dtype):
+    magnitudes = np.concatenate([np.linspace(0, 30, 2000), np.geomspace(1e-15, 1e12, 2000)])
+    check(eager, SPECS["bias_act"].case_with({"x": Array.of([magnitudes, -magnitudes], dtype)}, act=act))
+
+
+def test_a_small_scale_survives_its_sum_with_one(eager):
+    tensors = {"x": Array.of([[[1]]], "bfloat16"), "scale": Array.of([[2**-10]], "bfloat16")}
+    assert eager.run(SPECS["modulate"].case_with(tensors, out_dtype="float32")).outputs[0].values == 1 + 2**-10

@@ -24,6 +24,7 @@ def reference(
     p=0.0,
     training=True,
     eps=1e-5,
+    weight_offset=0.0,
     scale_by_keep=True,
     return_sum=False,
     out_dtype=None,
@@ -35,7 +36,7 @@ def reference(
         z = z + residual
         z = z.with_data(Bounded(round_to(z.data.value, residual.dtype), z.data.size))
     y = formulas.normalised(z, (-1,), eps) if centered else z * ((z * z).mean(-1) + eps) ** -0.5
-    y = y if weight is None else y * weight
+    y = y if weight is None else y * (weight + weight_offset)
     y = y if bias is None else y + bias
     if droppath:
         y = formulas.droppath(y, mask, p, training, scale_by_keep)
@@ -86,6 +87,8 @@ def _spec(name, *layers, centered, dropout=False, droppath=False, adds=()):
     variants = [{"eps": 0.5}, {"out_dtype": "float16"}]
     if random:
         variants += DROPOUT_VARIANTS
+    if not centered:
+        variants.append({"weight_offset": 1.0})
     if droppath:
         variants.append({"scale_by_keep": False})
     if adds:
@@ -97,7 +100,9 @@ def _spec(name, *layers, centered, dropout=False, droppath=False, adds=()):
         optional=parameters,
         options=(DROPOUT_OPTIONS if random else {}) | ({"return_sum": True} if adds else {}),
         variants=tuple(variants),
-        bad_options={"eps": BAD_EPSILONS} | ({"p": BAD_SHARES} if random else {}),
+        bad_options={"eps": BAD_EPSILONS}
+        | ({"p": BAD_SHARES} if random else {})
+        | ({} if centered else {"weight_offset": (np.nan, np.inf)}),
         shapes=SHAPES if droppath else (*SHAPES, (19,)),
         large_shapes=LARGE_SHAPES,
         shape_strategy=row_shapes(2 if droppath else 1),

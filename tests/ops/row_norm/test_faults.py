@@ -66,3 +66,16 @@ def test_droppath_needs_an_axis_of_samples(eager):
     case = replace(SPECS["ln_droppath"].case(without=("weight", "bias")), wanted=(), grads=())
     with pytest.raises(ValueError, match=r"lightop\.ln_droppath: x must have at least 2 axes.*got 1"):
         eager.run(case.with_tensors(x=Array(np.ones(5))))
+
+
+def test_a_small_weight_survives_its_offset(eager):
+    tensors = {"x": Array.of(np.ones((2, 8)), "bfloat16"), "weight": Array.of(np.full(8, 2**-10), "bfloat16")}
+    case = SPECS["rmsnorm"].case_with(tensors, weight_offset=1.0, eps=0.0, out_dtype="float32")
+    np.testing.assert_allclose(eager.run(case).outputs[0].values, 1 + 2**-10, rtol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(9, 768), (5, 1023), (2, 70001)])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("without", [(), ("weight",)])
+def test_every_kernel_offsets_a_weight_and_only_a_weight(eager, shape, dtype, without):
+    check(eager, SPECS["rn_add_dropout"].case(shape, dtype, without=without, weight_offset=-2.5))

@@ -1,4 +1,4 @@
-"""Dropout with a bias and a residual, and droppath: three ops on one kernel."""
+"""Dropout with a bias and a residual, and droppath: four ops on one kernel."""
 
 from __future__ import annotations
 
@@ -20,23 +20,23 @@ from lightop._ops.dropout import (
     mask_arguments,
 )
 
-from .common import example, operand
+from .common import example, operand, promoted
 
-__all__ = ["add_dropout", "bias_dropout_add", "droppath"]
+__all__ = ["add_dropout", "add_droppath", "bias_dropout_add", "droppath"]
 
 
-def _droppath() -> Op:
+def _droppath(name: str, residual: Input | None = None) -> Op:
     x, attrs = operand("x", (ALL,)), (P, FIXED_SEED, SCALE_BY_KEEP)
     return Op(
-        name="droppath",
+        name=name,
         kernel="dropout_add",
-        inputs=(x, SEED),
-        outputs=(Output("y", x.shape, (x,), differentiable=True),),
+        inputs=(x, residual, SEED) if residual else (x, SEED),
+        outputs=(Output("y", x.shape, (residual or x,), differentiable=True),),
         attrs=attrs,
         checks=(P_IS_A_PROBABILITY, Check(ALL.count >= 1, "x", "have at least 1 axis, for samples", ALL.count)),
         switches={"droppath": True},
         shardable=(ALL,),
-        backward=Backward(saves=(SEED,), attrs=attrs),
+        backward=Backward(saves=(SEED,), attrs=attrs, addend=residual),
     )
 
 
@@ -55,7 +55,8 @@ def _dropout_add(name: str, shape: tuple[Axes, ...], bias: tuple[Input, ...] = (
 
 
 OPS = (
-    _droppath(),
+    _droppath("droppath"),
+    _droppath("add_droppath", operand("residual", (ALL,))),
     _dropout_add("add_dropout", (ALL,)),
     _dropout_add("bias_dropout_add", (ROWS, WIDTH), (operand("bias", (WIDTH,)),)),
 )
@@ -75,7 +76,7 @@ def droppath(
 def add_dropout(x: Tensor, residual: Tensor, *, p: float, training: bool = True, seed: int | None = None) -> Tensor:
     """`dropout(x) + residual`, in the residual's dtype. `seed` is as for `droppath`."""
     mask = mask_arguments("add_dropout", x, p, training, seed)
-    return backend_of(x).call("add_dropout", x, _promoted(residual, x), *mask)[0]
+    return backend_of(x).call("add_dropout", x, promoted(residual, x), *mask)[0]
 
 
 def bias_dropout_add(
@@ -83,13 +84,15 @@ def bias_dropout_add(
 ) -> Tensor:
     """`dropout(x + bias) + residual`, with a 1-D bias along the last axis. See `add_dropout`."""
     mask = mask_arguments("bias_dropout_add", x, p, training, seed)
-    return backend_of(x).call("bias_dropout_add", x, bias, _promoted(residual, x, bias), *mask)[0]
+    return backend_of(x).call("bias_dropout_add", x, bias, promoted(residual, x, bias), *mask)[0]
 
 
-def _promoted(residual: Tensor, *addends: Tensor) -> Tensor:
-    backend = backend_of(residual)
-    dtype = backend.autocast_dtype("add", residual, *addends)
-    return residual if dtype is None else backend.cast(residual, dtype)
+def add_droppath(
+    x: Tensor, residual: Tensor, *, p: float, training: bool = True, scale_by_keep: bool = True, seed: int | None = None
+) -> Tensor:
+    """`droppath(x) + residual`, in the residual's dtype."""
+    mask = mask_arguments("add_droppath", x, p, training, seed)
+    return backend_of(x).call("add_droppath", x, promoted(residual, x), *mask, scale_by_keep)[0]
 
 
 def _droppath_formula(stock: Stock, x: Any, **mask: Any) -> Any:
@@ -101,7 +104,17 @@ def _add_formula(stock: Stock, x: Any, residual: Any, bias: Any = None, **mask: 
     return dropped(stock, x if bias is None else x + bias, **mask) + residual
 
 
+def _add_droppath_formula(stock: Stock, x: Any, residual: Any, **mask: Any) -> Any:
+    return dropped_samples(stock, x, **mask) + residual
+
+
 FORMULAS = (
+    Formula(
+        add_droppath,
+        _add_droppath_formula,
+        example(normals("x residual"), timed=WINDOW_ROWS, floor=moves(5)),
+        results=("residual",),
+    ),
     Formula(droppath, _droppath_formula, example(normals("x"), timed=WINDOW_ROWS, floor=moves(4))),
     Formula(add_dropout, _add_formula, example(normals("x residual"), floor=moves(5)), results=("residual",)),
     Formula(

@@ -1,34 +1,110 @@
 """Where `optimize` uses the elementwise ops."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from lightop._core.patterns import either, fusion, number, op, shared, tagged, tensor
-from lightop._ops.spellings import RESIDUAL, X, biased, dropped, gelu, silu, with_view
+from lightop._core.patterns import Node, either, fusion, number, op, shared, tagged, tensor
+from lightop._ops.spellings import RESIDUAL, X, activated, are_in_rows, biased, dropped, path_dropped, with_view
 
-from .activation import bias_gelu, geglu, swiglu
-from .dropout_add import add_dropout, bias_dropout_add, droppath
+from .activation import bias_act, bias_gelu, bias_glu, bias_relu, bias_swiglu, geglu, glu, swiglu
+from .dropout_add import add_dropout, add_droppath, bias_dropout_add, droppath
 
-GATE, UP, KEEP = tensor("gate"), tensor("up"), number("keep")
+GATE, UP = tensor("gate"), tensor("up")
+_SUM = shared("sum", biased(X))
 
 
-# The framework's own GELU, with no bias to take in, is as fast.
-@fusion("bias + GELU", gelu(shared("sum", biased(X))), lambda found: "input_bias" in found or found["operators"] > 1)
-def _bias_gelu(
-    kit: Any, layer: Any, dtype: Any, x: Any, approximate: str, input_bias: Any = None, view: Any = None
+def _gains(found: Mapping[str, Any]) -> bool:
+    """The framework's own activation is as fast, and its sigmoid and tanh keep only what the next layer does."""
+    return found.get("act") not in ("sigmoid", "tanh") and ("input_bias" in found or found["operators"] > 1)
+
+
+@fusion("bias + GELU", activated(_SUM), lambda found: "approximate" in found and _gains(found))
+@fusion("bias + activation", activated(_SUM), lambda found: "act" in found and _gains(found))
+def _bias_act(
+    kit: Any,
+    layer: Any,
+    dtype: Any,
+    x: Any,
+    act: str = "gelu",
+    approximate: str = "none",
+    act_param: float | None = None,
+    input_bias: Any = None,
+    view: Any = None,
 ) -> Any:
+    if input_bias is None and act in ("relu", "relu6", "leaky_relu", "hardswish", "mish"):
+        return None  # the product has taken the bias in, which leaves one operator
     x = with_view(x, input_bias, view)
     if x is None or kit.is_permuted(x) or not kit.pays("gelu", layer, x):
         return None
-    return kit.cast(bias_gelu(x, input_bias, approximate=approximate), dtype)
+    if act == "gelu":
+        return kit.cast(bias_gelu(x, input_bias, approximate=approximate), dtype)
+    if act == "relu":
+        return kit.cast(bias_relu(x, input_bias), dtype)
+    return bias_act(x, input_bias, act=act, act_param=act_param, out_dtype=dtype)
 
 
-@fusion("SwiGLU", silu(GATE) * UP)
-@fusion("GeGLU", gelu(GATE) * UP)
-def _gated(kit: Any, layer: Any, dtype: Any, gate: Any, up: Any, approximate: str | None = None) -> Any:
+_GATED = activated(GATE) * UP
+
+
+@fusion("SwiGLU", _GATED, lambda found: found.get("act") == "silu")
+@fusion("GeGLU", _GATED, lambda found: "approximate" in found)
+@fusion(
+    "gated activation", _GATED, lambda found: found.get("act", "silu") != "silu" and found["gate"] is not found["up"]
+)
+def _gated(
+    kit: Any,
+    layer: Any,
+    dtype: Any,
+    gate: Any,
+    up: Any,
+    act: str = "gelu",
+    approximate: str = "none",
+    act_param: float | None = None,
+) -> Any:
     if not kit.line_up(gate, up) or not kit.pays("gelu", layer, gate):
         return None
+    if act not in ("gelu", "silu"):
+        return glu(gate, up, act=act, act_param=act_param, out_dtype=dtype)
     gate = kit.cast(gate, dtype) if dtype == kit.FLOAT32 else gate  # the result has the gate's dtype
-    return kit.cast(geglu(gate, up, approximate=approximate) if approximate else swiglu(gate, up), dtype)
+    return kit.cast(geglu(gate, up, approximate=approximate) if act == "gelu" else swiglu(gate, up), dtype)
+
+
+def _half(which: int) -> Node:
+    halves = shared("halves", op("chunk", _SUM, 2, number("axis")))
+    return shared(f"half {which}", either(op("piece", halves, which), op("item", halves, which)))
+
+
+_OF_HALVES = either(
+    tagged(activated(_half(0)) * _half(1), gate_last=False),
+    tagged(activated(_half(1)) * _half(0), gate_last=True),
+    tagged(op("glu", _SUM, number("axis")), act="sigmoid", gate_last=True),
+)
+
+
+# Backward writes both halves' gradients in place, where the stock code joins them by a copy.
+@fusion("gated halves", _OF_HALVES, lambda found: "input_bias" in found or found["operators"] > 1)
+def _gated_halves(
+    kit: Any,
+    layer: Any,
+    dtype: Any,
+    x: Any,
+    axis: int,
+    gate_last: bool,
+    act: str = "gelu",
+    approximate: str = "none",
+    act_param: float | None = None,
+    input_bias: Any = None,
+    view: Any = None,
+) -> Any:
+    x = with_view(x, input_bias, view)
+    if x is None or len(x.shape) == 0 or axis not in (-1, len(x.shape) - 1) or x.shape[-1] % 2:
+        return None
+    if kit.is_permuted(x) or not kit.pays("gelu", layer, x):
+        return None
+    if act == "silu" and not gate_last and dtype == x.dtype:
+        return kit.cast(bias_swiglu(x, input_bias), dtype)
+    act = "gelu_tanh" if approximate == "tanh" else act
+    return bias_glu(x, input_bias, act=act, act_param=act_param, gate_last=gate_last, out_dtype=dtype)
 
 
 @fusion("dropout + residual", dropped(biased(X)) + RESIDUAL, lambda found: "p" in found)
@@ -54,13 +130,13 @@ def _add_dropout(
     return kit.cast(bias_dropout_add(x, input_bias, residual, p=p), dtype)
 
 
-_ONES = either((1,), op("tuple", 1)) * (op("ndim", X) - 1)
-_BY_SAMPLE = op("concatenate", op("tuple", op("item", op("shape", X), 0)), _ONES)
-_KEPT = either(op("bernoulli", op("empty", _BY_SAMPLE), KEEP), op("floor", KEEP + op("rand", _BY_SAMPLE)))
-
-
-@fusion("drop path", either(tagged(X * _KEPT / KEEP, scale_by_keep=True), tagged(X * _KEPT, scale_by_keep=False)))
-def _droppath(kit: Any, layer: Any, dtype: Any, x: Any, keep: float, scale_by_keep: bool) -> Any:
-    if not 0 < keep <= 1 or kit.is_permuted(x) or not kit.pays("dropout", layer, x):
+@fusion("drop path", path_dropped(X))
+@fusion("drop path + residual", path_dropped(X) + RESIDUAL)
+def _droppath(kit: Any, layer: Any, dtype: Any, x: Any, keep: float, scale_by_keep: bool, residual: Any = None) -> Any:
+    if not 0 < keep <= 1 or not kit.pays("dropout", layer, x):
         return None
-    return kit.cast(droppath(x, p=1 - keep, scale_by_keep=scale_by_keep), dtype)
+    if residual is None:
+        return None if kit.is_permuted(x) else kit.cast(droppath(x, p=1 - keep, scale_by_keep=scale_by_keep), dtype)
+    if not are_in_rows(kit, x, residual):
+        return None
+    return kit.cast(add_droppath(x, kit.cast(residual, dtype), p=1 - keep, scale_by_keep=scale_by_keep), dtype)

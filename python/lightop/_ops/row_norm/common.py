@@ -20,6 +20,7 @@ WEIGHT = Input("weight", (WIDTH,), optional=True, differentiable=True)
 BIAS = Input("bias", (WIDTH,), optional=True, differentiable=True)
 
 RETURN_SUM = Attr("return_sum", "bool", False)
+WEIGHT_OFFSET = Attr("weight_offset", "float", 0.0, since=2)
 
 Y = Output("y", (ROWS, WIDTH), (OUT_DTYPE, X), differentiable=True)
 SUM = Output("sum", (ROWS, WIDTH), (RESIDUAL,), produced_if=RETURN_SUM | FOR_BACKWARD, differentiable=RETURN_SUM)
@@ -35,14 +36,16 @@ def declared(
     random = dropout or droppath
     seed = (SEED,) if random else ()
     mask_attrs = ((P, FIXED_SEED) if random else ()) + ((SCALE_BY_KEEP,) if droppath else ())
+    offset = () if centered else (WEIGHT_OFFSET,)
     return Op(
         name=name,
         kernel="row_norm",
         inputs=(X, *adds, WEIGHT, *((BIAS,) if centered else ()), *seed),
         outputs=(Y, SUM, STATS) if adds else (Y, STATS),
-        attrs=(*mask_attrs, EPS, OUT_DTYPE, *((RETURN_SUM,) if adds else ()), FOR_BACKWARD),
+        attrs=(*mask_attrs, EPS, OUT_DTYPE, *((RETURN_SUM,) if adds else ()), FOR_BACKWARD, *offset),
         checks=(
             EPS_IS_USABLE,
+            *(Check(each.is_finite(), each.name, "be finite", each) for each in offset),
             *((P_IS_A_PROBABILITY,) if random else ()),
             *((X_HAS_SAMPLES,) if droppath else ()),
         ),
@@ -51,7 +54,7 @@ def declared(
         # One activation is kept: the sum, or else x, from which backward makes dropout(x) again.
         backward=Backward(
             saves=(SUM if adds else X, STATS, WEIGHT, *seed),
-            attrs=mask_attrs,
+            attrs=(*mask_attrs, *offset),
             restores=(lambda saved: {"residual": saved["sum"]}) if adds else None,
         ),
     )
@@ -64,6 +67,7 @@ def add_and_normalise(
     other_arguments: tuple[object, ...],
     out_dtype: Dtype | None,
     return_sum: bool,
+    *later_arguments: object,
 ) -> Tensor | tuple[Tensor, Tensor]:
     backend = backend_of(addends[0])
     sum_dtype = backend.autocast_dtype("add", *addends)
@@ -71,7 +75,7 @@ def add_and_normalise(
         x, residual, *input_bias = addends
         addends = (x, backend.cast(residual, sum_dtype), *input_bias)
         out_dtype = backend.autocast_dtype(norm, addends[1]) if out_dtype is None else out_dtype
-    y, total, _ = backend.call(op, *addends, *other_arguments, out_dtype, return_sum)
+    y, total, _ = backend.call(op, *addends, *other_arguments, out_dtype, return_sum, *later_arguments)
     return (y, total) if return_sum else y
 
 

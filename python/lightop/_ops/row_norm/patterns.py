@@ -2,7 +2,29 @@
 
 from typing import Any
 
-from lightop._core.patterns import Node, anything, either, fusion, number, op, optional, output, shared, tagged, vector
+from lightop._core.patterns import (
+    Node,
+    anything,
+    either,
+    fusion,
+    number,
+    op,
+    optional,
+    output,
+    shared,
+    tagged,
+    tensor,
+    vector,
+)
+from lightop._ops.elementwise.scale_add import modulate
+from lightop._ops.elementwise.scale_patterns import (
+    GATE_SUM,
+    LAYER_SCALE_SUM,
+    by_sample,
+    is_gate,
+    is_layer_scale,
+    scaled_sum,
+)
 from lightop._ops.spellings import RESIDUAL, X, biased, dropout, dropped, reciprocal_root, square, with_view
 
 from .layer_norm import layernorm, ln_add_dropout, ln_add_dropout_bias, ln_dropout
@@ -11,14 +33,17 @@ from .rms_norm import rmsnorm, rn_add_dropout, rn_add_dropout_bias, rn_dropout
 EPS, WEIGHT, BIAS = number("eps"), vector("weight"), vector("bias")
 
 
-def _handwritten(x: Node, axis: int | Node, weight: Node, bias: Node) -> Node:
+_OFFSET_WEIGHT = number("weight_offset") + WEIGHT
+
+
+def _handwritten(x: Node, axis: int | Node, weight: Node, bias: Node, *rms_weights: Node) -> Node:
     centred = x - op("mean", x, axis)
     variance = either(op("mean", square(centred), axis), op("variance", x, axis))
     layer = centred * reciprocal_root(variance + EPS)
     rms = x * reciprocal_root(op("mean", square(x), axis) + EPS)
     return either(
         tagged(either(layer * weight + bias, layer * weight, layer), centered=True),
-        tagged(either(rms * weight, rms), centered=False),
+        tagged(either(rms * either(*rms_weights, weight), rms), centered=False),
     )
 
 
@@ -27,8 +52,11 @@ def _norm(x: Node) -> Node:
     weight, bias = optional("weight"), optional("bias")
     return either(
         tagged(either(op("affine", layer, weight, bias), layer * WEIGHT + BIAS, layer * WEIGHT, layer), centered=True),
-        tagged(either(op("affine", rms, weight, None), rms * WEIGHT, rms), centered=False),
-        _handwritten(x, -1, WEIGHT, BIAS),
+        tagged(
+            either(op("affine", rms, either(_OFFSET_WEIGHT, weight), None), rms * either(_OFFSET_WEIGHT, WEIGHT), rms),
+            centered=False,
+        ),
+        _handwritten(x, -1, WEIGHT, BIAS, _OFFSET_WEIGHT),
     )
 
 
@@ -44,10 +72,12 @@ def _extents(shape: Any) -> list[int]:
     return [shape] if isinstance(shape, int) else list(shape)
 
 
-def _normalise(x: Any, centered: bool, weight: Any, bias: Any, eps: float, dtype: Any) -> Any:
+def _normalise(
+    x: Any, centered: bool, weight: Any, bias: Any, eps: float, dtype: Any, weight_offset: float = 0.0
+) -> Any:
     if centered:
         return layernorm(x, weight, bias, eps=eps, out_dtype=dtype)
-    return rmsnorm(x, weight, eps=eps, out_dtype=dtype)
+    return rmsnorm(x, weight, eps=eps, weight_offset=weight_offset, out_dtype=dtype)
 
 
 @fusion("norm", _norm(X))
@@ -61,23 +91,32 @@ def _plain(
     shape: Any = None,
     weight: Any = None,
     bias: Any = None,
+    weight_offset: float = 0.0,
 ) -> Any:
     if not kit.pays("row_norm", layer, x):
         return None
     if not _fits(x, shape, weight, bias):
-        return _over_several_axes(kit, x, centered, _extents(shape or ()), weight, bias, eps, dtype)
+        return _over_several_axes(kit, x, centered, _extents(shape or ()), weight, bias, eps, dtype, weight_offset)
     if (shape is not None and centered) or not kit.is_permuted(x):
-        return _normalise(x, centered, weight, bias, eps, dtype)
+        return _normalise(x, centered, weight, bias, eps, dtype, weight_offset)
     # Elementwise code keeps the order of its input's axes in memory, and a later view may count on that.
     order = kit.memory_order(x)
     if order[-1] != len(order) - 1:
         return None
-    y = _normalise(x.permute(order), centered, weight, bias, eps, dtype)
+    y = _normalise(x.permute(order), centered, weight, bias, eps, dtype, weight_offset)
     return y.permute([order.index(axis) for axis in range(len(order))])
 
 
 def _over_several_axes(
-    kit: Any, x: Any, centered: bool, shape: list[int], weight: Any, bias: Any, eps: float, dtype: Any
+    kit: Any,
+    x: Any,
+    centered: bool,
+    shape: list[int],
+    weight: Any,
+    bias: Any,
+    eps: float,
+    dtype: Any,
+    weight_offset: float,
 ) -> Any:
     parameters = [each for each in (weight, bias) if each is not None]
     if len(shape) < 2 or list(x.shape)[-len(shape) :] != shape or kit.is_permuted(x):
@@ -86,7 +125,7 @@ def _over_several_axes(
         return None
     bases = kit.backend.layer_bases
     x, weight, bias = (None if t is None else bases.merge_last_axes(t, len(shape)) for t in (x, weight, bias))
-    return bases.split_last_axis(_normalise(x, centered, weight, bias, eps, dtype), shape)
+    return bases.split_last_axis(_normalise(x, centered, weight, bias, eps, dtype, weight_offset), shape)
 
 
 def _by_channel(parameter: Node) -> Node:
@@ -172,6 +211,7 @@ def _after_dropout(
     shape: Any = None,
     weight: Any = None,
     bias: Any = None,
+    weight_offset: float = 0.0,
 ) -> Any:
     if not (training and p) or not _fits(x, shape, weight, bias) or kit.is_permuted(x):
         return None
@@ -179,7 +219,7 @@ def _after_dropout(
         return None
     if centered:
         return ln_dropout(x, weight, bias, p=p, eps=eps, out_dtype=dtype)
-    return rn_dropout(x, weight, p=p, eps=eps, out_dtype=dtype)
+    return rn_dropout(x, weight, p=p, eps=eps, weight_offset=weight_offset, out_dtype=dtype)
 
 
 @fusion("residual + norm", _norm(output("total", dropped(biased(X)) + RESIDUAL)))
@@ -196,6 +236,7 @@ def _after_residual(
     shape: Any = None,
     weight: Any = None,
     bias: Any = None,
+    weight_offset: float = 0.0,
     input_bias: Any = None,
     view: Any = None,
     p: float = 0.0,
@@ -216,7 +257,61 @@ def _after_residual(
     if input_bias is None and centered:
         return ln_add_dropout(x, residual, weight, bias, **options)
     if input_bias is None:
-        return rn_add_dropout(x, residual, weight, **options)
+        return rn_add_dropout(x, residual, weight, weight_offset=weight_offset, **options)
     if centered:
         return ln_add_dropout_bias(x, residual, input_bias, weight, bias, **options)
-    return rn_add_dropout_bias(x, residual, input_bias, weight, **options)
+    return rn_add_dropout_bias(x, residual, input_bias, weight, weight_offset=weight_offset, **options)
+
+
+@fusion("layer scale + residual + norm", _norm(output("total", LAYER_SCALE_SUM)), is_layer_scale)
+@fusion("gate + residual + norm", _norm(output("total", GATE_SUM)), is_gate)
+def _after_scaled_sum(
+    kit: Any,
+    layer: Any,
+    dtype: Any,
+    x: Any,
+    centered: bool,
+    eps: float,
+    total_dtype: Any,
+    wants_total: bool,
+    shape: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    weight_offset: float = 0.0,
+    **summed: Any,
+) -> Any:
+    total = scaled_sum(kit, layer, total_dtype, x, **summed) if _fits(x, shape, weight, bias) else None
+    if total is None:
+        return None
+    y = _normalise(total, centered, weight, bias, eps, dtype, weight_offset)
+    return (y, total) if wants_total else y
+
+
+_SCALED_NORM = _norm(X) * (1 + tensor("scale"))
+
+
+@fusion("norm + modulation", either(_SCALED_NORM + tensor("shift"), _SCALED_NORM))
+def _modulated(
+    kit: Any,
+    layer: Any,
+    dtype: Any,
+    x: Any,
+    scale: Any,
+    centered: bool,
+    eps: float,
+    shift: Any = None,
+    shape: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    weight_offset: float = 0.0,
+) -> Any:
+    if not _fits(x, shape, weight, bias) or kit.is_permuted(x) or not kit.pays("row_norm", layer, x):
+        return None
+    if shift is not None and list(shift.shape) != list(scale.shape):
+        return None
+    scale, shift = by_sample(scale, x), None if shift is None else by_sample(shift, x)
+    if scale is None:
+        return None
+    if x.shape[0] == 1 and centered and weight is None and bias is None:  # they are then the norm's own parameters
+        return layernorm(x, 1 + scale.squeeze(0), None if shift is None else shift.squeeze(0), eps=eps, out_dtype=dtype)
+    return modulate(_normalise(x, centered, weight, bias, eps, dtype, weight_offset), scale, shift, out_dtype=dtype)

@@ -29,12 +29,16 @@ def rmsnorm(
     weight: Tensor | None = None,
     *,
     eps: float = 1e-5,
+    weight_offset: float = 0.0,
     out_dtype: Dtype | None = None,
 ) -> Tensor:
-    """`x / sqrt(mean(x ** 2) + eps) * weight`, over the last axis. Dtypes are as for `layernorm`."""
+    """`x / sqrt(mean(x ** 2) + eps) * (weight + weight_offset)`, over the last axis.
+
+    The offset is added in float32, and only if there is a weight. Gemma's is 1. Dtypes are as for `layernorm`.
+    """
     backend = backend_of(x)
     out_dtype = backend.autocast_dtype("rms_norm", x) if out_dtype is None else out_dtype
-    return backend.call("rmsnorm", x, weight, eps, out_dtype)[0]
+    return backend.call("rmsnorm", x, weight, eps, out_dtype, weight_offset)[0]
 
 
 def rn_dropout(
@@ -44,6 +48,7 @@ def rn_dropout(
     p: float,
     training: bool = True,
     eps: float = 1e-5,
+    weight_offset: float = 0.0,
     seed: int | None = None,
     out_dtype: Dtype | None = None,
 ) -> Tensor:
@@ -51,7 +56,7 @@ def rn_dropout(
     backend = backend_of(x)
     out_dtype = backend.autocast_dtype("rms_norm", x) if out_dtype is None else out_dtype
     mask = mask_arguments("rn_dropout", x, p, training, seed)
-    return backend.call("rn_dropout", x, weight, *mask, eps, out_dtype)[0]
+    return backend.call("rn_dropout", x, weight, *mask, eps, out_dtype, weight_offset)[0]
 
 
 def rn_add_dropout(
@@ -62,13 +67,16 @@ def rn_add_dropout(
     p: float,
     training: bool = True,
     eps: float = 1e-5,
+    weight_offset: float = 0.0,
     return_sum: bool = False,
     seed: int | None = None,
     out_dtype: Dtype | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`rmsnorm(dropout(x) + residual)`. See `ln_add_dropout`."""
     mask = mask_arguments("rn_add_dropout", x, p, training, seed)
-    return add_and_normalise("rn_add_dropout", "rms_norm", (x, residual), (weight, *mask, eps), out_dtype, return_sum)
+    return add_and_normalise(
+        "rn_add_dropout", "rms_norm", (x, residual), (weight, *mask, eps), out_dtype, return_sum, weight_offset
+    )
 
 
 def rn_add_dropout_bias(
@@ -80,6 +88,7 @@ def rn_add_dropout_bias(
     p: float,
     training: bool = True,
     eps: float = 1e-5,
+    weight_offset: float = 0.0,
     return_sum: bool = False,
     seed: int | None = None,
     out_dtype: Dtype | None = None,
@@ -87,11 +96,20 @@ def rn_add_dropout_bias(
     """`rmsnorm(dropout(x + input_bias) + residual)`. See `ln_add_dropout`."""
     mask = mask_arguments("rn_add_dropout_bias", x, p, training, seed)
     return add_and_normalise(
-        "rn_add_dropout_bias", "rms_norm", (x, residual, input_bias), (weight, *mask, eps), out_dtype, return_sum
+        "rn_add_dropout_bias",
+        "rms_norm",
+        (x, residual, input_bias),
+        (weight, *mask, eps),
+        out_dtype,
+        return_sum,
+        weight_offset,
     )
 
 
-def rms_norm_formula(stock: Stock, x: Any, weight: Any, eps: float) -> Any:
+def rms_norm_formula(stock: Stock, x: Any, weight: Any, eps: float, weight_offset: float = 0.0) -> Any:
+    if weight is not None and weight_offset != 0:  # 16 bits would round a small weight away
+        y = rms_norm_formula(stock, stock.widened(x), stock.widened(weight) + weight_offset, eps)
+        return stock.cast(y, x.dtype)
     if stock.offers("rms_norm", x):
         return stock.rms_norm(x, weight, eps)
     return scaled_and_shifted(x * ((x * x).mean(-1, keepdim=True) + eps).rsqrt(), weight, None)
