@@ -44,6 +44,16 @@ def test_empty_tensors(driver, spec):
             check(driver, spec.case(shape, **form))
 
 
+@pytest.mark.parametrize("spec", [spec for spec in SPECS.values() if () in spec.shapes or spec.broadcasting], ids=str)
+@pytest.mark.unsampled
+def test_scalars(driver, spec):
+    if () in spec.shapes:
+        check(driver, spec.case(()))
+    case = spec.case()
+    for name in set(spec.broadcasting) & set(case.wanted):
+        check(driver, case.with_tensors(**{name: Array(np.array(0.5), case.tensors[name].dtype)}))
+
+
 @each_op
 def test_mixed_dtypes(driver, spec):
     names = [name for name, array in spec.case().tensors.items() if array.dtype in FLOATS]

@@ -11,7 +11,7 @@ from lightop._builder.adapter import AdapterBuild
 from lightop._core import declaration
 from lightop._core.abi import TensorType, dtype_name, output_dtypes
 from lightop._core.arguments import check_argument_types
-from lightop._core.declaration import Op
+from lightop._core.declaration import Axes, Op, Shape
 from lightop._ops import OPS
 
 from . import forms, writes
@@ -92,12 +92,23 @@ def _add_to_program(op: Op, arguments: tuple[Any, ...]) -> Any:
         if index in present:
             writes.require_own_block(op, index, present[index])
             present[index] = writes.kept_from_folding(present[index], present.values())
+    # Paddle's autograd takes a scalar for an absent input, so one goes in as a vector.
+    scalars = [i for i, tensor in present.items() if not tensor.shape and _is_of_any_rank(op.inputs[i].shape)]
+    scalars *= any(op.inputs[i].differentiable for i in scalars)
+    present |= {i: present[i].reshape([1]) for i in scalars}
     inputs = [present[i] if i in present else paddle.empty([0], op.inputs[i].dtypes[0]) for i in range(count)]
     notes = [dtype_code(present[i].dtype) if i in present else 0 for i in range(count)]
     results = paddle._C_ops._run_custom_op(name, *inputs, *attributes, notes, False)
     for index, updated in zip(op.updated, results[len(op.outputs) :], strict=False):
         writes.record(inputs[index], updated)
-    return results[: len(op.outputs)]
+    return [
+        result.reshape([]) if 0 in scalars and _is_of_any_rank(output.shape) and result.shape == [1] else result
+        for output, result in zip(op.outputs, results, strict=False)
+    ]
+
+
+def _is_of_any_rank(shape: Shape) -> bool:
+    return bool(shape) and all(isinstance(axes, Axes) and axes.variadic for axes in shape)
 
 
 def is_tensor(value: object) -> bool:
