@@ -93,6 +93,7 @@ class PaddleKit(Kit):
     Layer, LAYER_NAME = nn.Layer, "paddle.nn.Layer"
     SEQUENCES, CHILDREN = (nn.Sequential, nn.LayerList), "_sub_layers"
     UNIQUE_ATTRIBUTES = ("_full_name",)
+    may_pay = staticmethod(payoff.any_may_pay)
     AUTOCASTS = (paddle.amp.auto_cast,)
     KEPT_CLASSES = (nn.BatchNorm1D, nn.BatchNorm2D, nn.BatchNorm3D, nn.Linear, nn.Dropout, *_ACTIVATIONS)
 

@@ -15,6 +15,10 @@ _OPS = (*BREAK_EVENS, "attention")
 # Eagerly, the size of an element stands for its dtype.
 _DTYPES = {1: "other", 2: "float16", 4: "float32", 8: "other", 16: "other"}
 _EAGER = {op: {size: break_evens(op, "paddle", dtype=dtype) for size, dtype in _DTYPES.items()} for op in _OPS}
+_EAGER["any"] = {
+    size: tuple(tuple(min(_EAGER[op][size][mode][on] for op in BREAK_EVENS) for on in (0, 1)) for mode in (0, 1))
+    for size in _DTYPES
+}
 _RECORDED = {
     op: {size: break_evens(op, "paddle", dtype=_DTYPES[size], recorded=True) for size in (2, 4)} for op in _OPS
 }
@@ -41,5 +45,15 @@ def pays(op: str, layer: Any, x: Tensor, shape: Sequence[int] | None = None) -> 
     return elements >= (on_gpu if _is_on_gpu(x) else on_cpu)
 
 
+def any_may_pay(layer: Any, x: Any) -> bool:
+    """A quick first test in dygraph, where the steps' own checks cost a small layer as much as its arithmetic."""
+    if not isinstance(x, paddle.Tensor):
+        return True
+    on_cpu, on_gpu = _EAGER["any"][x.element_size()][layer.training]
+    return bool(math.prod(x.shape) >= (on_gpu if _MAY_BE_ON_GPU and x.is_cuda else on_cpu))
+
+
 def _is_on_gpu(x: Tensor) -> bool:
+    if not _MAY_BE_ON_GPU:
+        return False
     return bool(x.is_cuda if paddle.in_dynamic_mode() else paddle.get_device().startswith("gpu"))

@@ -38,6 +38,8 @@ class Kit:
     SHOWS_STOCK_SOURCE = False
     # Wraps a function of a step and its stock code, for a tracer that could not follow their checks.
     as_one_operator: Any = None
+    # Of a layer and a step's first tensor. False spares the step's other checks, where no fusion pays at that size.
+    may_pay: Any = None
 
     def __init__(self, library: ModuleType, backend: Backend) -> None:
         self.library, self.backend, self.FLOAT32, self.cast = library, backend, backend.FLOAT32, backend.cast
