@@ -52,7 +52,8 @@ def rule_for(kit: Kit, layer: Any) -> Swap | None:
 
     def apply(layer: Any) -> None:
         _form_of(layer)
-        become(_fused_class(kit, type(layer)))(layer)
+        stock: Any = type(layer)
+        become(_fused_class(kit, stock))(layer)
 
     return Swap(apply, "attention, in calls with a boolean mask and no cache", objection)
 

@@ -45,12 +45,15 @@ def pays(op: str, layer: Any, x: Tensor, shape: Sequence[int] | None = None) -> 
     return elements >= (on_gpu if _is_on_gpu(x) else on_cpu)
 
 
-def any_may_pay(layer: Any, x: Any) -> bool:
+def any_may_pay(layer: Any, *tensors: Any) -> bool:
     """A quick first test in dygraph, where the steps' own checks cost a small layer as much as its arithmetic."""
-    if not isinstance(x, paddle.Tensor):
-        return True
-    on_cpu, on_gpu = _EAGER["any"][x.element_size()][layer.training]
-    return bool(math.prod(x.shape) >= (on_gpu if _MAY_BE_ON_GPU and x.is_cuda else on_cpu))
+    for x in tensors:
+        if not isinstance(x, paddle.Tensor):
+            return True
+        on_cpu, on_gpu = _EAGER["any"][x.element_size()][layer.training]
+        if math.prod(x.shape) >= (on_gpu if _MAY_BE_ON_GPU and x.is_cuda else on_cpu):
+            return True
+    return False
 
 
 def _is_on_gpu(x: Tensor) -> bool:

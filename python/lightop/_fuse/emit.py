@@ -91,7 +91,8 @@ class Writer:
         for name, node in ((part.value, node) for part, node in found.bound if part.op == "output"):
             arguments += [f"{name}_dtype={self._dtype(node, tensors)}", f"wants_{name}={name in site.outputs}"]
         step = f"{program.name_for(site.fusion.step)}(_kit, _layer, {self._dtype(site.result, tensors)}"
-        sizes = [f"_kit.may_pay(_layer, {next(iter(tensors.values()))})"] if self.kit.may_pay else []
+        large = [tensors[node] for wildcard, node in found.bound if wildcard.op == "tensor"]
+        sizes = [f"_kit.may_pay(_layer, {', '.join(large)})"] if self.kit.may_pay and large else []
         condition = " and ".join([*sizes, f"_kit.takes({', '.join(tensors.values())})", *checks])
         results = [result, *(value.code for value in site.outputs.values())]
         stock = self.block(site.absorbed, [each for each in fusions if each is not site.fusion], frozenset(results))

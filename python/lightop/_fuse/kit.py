@@ -38,7 +38,7 @@ class Kit:
     SHOWS_STOCK_SOURCE = False
     # Wraps a function of a step and its stock code, for a tracer that could not follow their checks.
     as_one_operator: Any = None
-    # Of a layer and a step's first tensor. False spares the step's other checks, where no fusion pays at that size.
+    # Of a layer and a step's tensors. False spares the step's other checks, where no fusion pays at their sizes.
     may_pay: Any = None
 
     def __init__(self, library: ModuleType, backend: Backend) -> None:
