@@ -146,8 +146,8 @@ class PaddleKit(Kit):
             return paddle.get_default_dtype(), paddle.get_device()
         return parameter.dtype, parameter.place
 
-    def find_rule(self, stock_class: str) -> Swap | None:
-        return SWAPS.get(stock_class)
+    def find_rule(self, stock: type, layer: Any) -> Swap | None:
+        return SWAPS.get(stock)
 
     def has_hooks(self, layer: Any) -> bool:
         return bool(layer._forward_pre_hooks or layer._forward_post_hooks)

@@ -8,7 +8,7 @@ from lightop._fuse.report import Report
 from lightop._fuse.rules import become
 
 from ._kit import KIT
-from ._rules.common.channels_last import CONV_FORMS, store_weights_channels_last
+from ._rules.common.channels_last import CONV_FORMS
 
 Model = TypeVar("Model")
 
@@ -36,7 +36,6 @@ def explain(model: Any) -> Report:
 
 def fuse_again(layer: Any, form: str) -> None:
     if form:
-        store_weights_channels_last(layer)
         become(CONV_FORMS[form])(layer)
     else:
         models.fuse_again(KIT, layer)

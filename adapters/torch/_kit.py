@@ -132,8 +132,8 @@ class TorchKit(Kit):
         # A model on the meta device has yet to choose one.
         return parameter.dtype, "cpu" if parameter.is_meta else parameter.device
 
-    def find_rule(self, stock_class: str) -> Swap | str | None:
-        return find_swap(stock_class)
+    def find_rule(self, stock: type, layer: Any) -> Swap | str | None:
+        return find_swap(stock, layer)
 
     @contextlib.contextmanager
     def unwrapped(self, model: Any) -> Iterator[None]:

@@ -29,11 +29,11 @@ def faster_attention(layer: Any, query: Tensor, key: Tensor, value: Tensor, mask
         if not has_kernels(query):
             return None
         dtype = autocast_operand_dtype("matmul", query) or query.dtype
-        return _fused if fusing_pays("attention_bshd", layer.head_dim, dtype, device(query)) else None
+        return fused if fusing_pays("attention_bshd", layer.head_dim, dtype, device(query)) else None
     # A program keeps the stock operators, which the predictor's passes look for.
     if batch * min(queries, keys) * width < _FEWEST_TO_REARRANGE or not paddle.in_dynamic_mode():
         return None
-    return _rearranged if autocast_operand_dtype("matmul", query) is None else None
+    return rearranged if autocast_operand_dtype("matmul", query) is None else None
 
 
 def may_broadcast(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
@@ -60,11 +60,11 @@ def _has_batch(mask: Any) -> bool:
     return mask is not None and len(mask.shape) == 4 and mask.shape[0] != 1
 
 
-def _fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, p: float, training: bool) -> Tensor:
+def fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, p: float, training: bool) -> Tensor:
     return functional.attention(q, k, v, layout="BSHD", bias=bias, p=p, training=training)
 
 
-def _rearranged(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, p: float, training: bool) -> Tensor:
+def rearranged(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, p: float, training: bool) -> Tensor:
     """Paddle's own operators, with fewer of its slow copies of strided views."""
     scores = paddle._C_ops.einsum([q * q.shape[-1] ** -0.5, k], "bqhd,bkhd->bhqk")[0]
     weights = F.softmax(scores if bias is None else scores + bias)

@@ -2,14 +2,15 @@
 
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle.nn.layer.transformer import _convert_attention_mask
 
-from lightop._fuse.rules import Swap, become, qualified_name
-from lightop._fuse.source_digest import objection_to_code
+from lightop._fuse.proof import DIFFERS, Proof
+from lightop._fuse.rules import Swap, become
 from lightop.paddle._backend.calls import Tensor
 
-from .attention import faster_attention, may_broadcast, with_one_batch
+from .attention import Attend, faster_attention, fused, may_broadcast, rearranged, with_one_batch
 
 
 @paddle.jit.marker.unified
@@ -17,37 +18,51 @@ class MultiHeadAttention(paddle.nn.MultiHeadAttention):
     def forward(
         self, query: Tensor, key: Tensor = None, value: Tensor = None, attn_mask: Tensor = None, cache: Any = None
     ) -> Any:
-        key = query if key is None else key
-        value = query if value is None else value
+        keys = query if key is None else key
+        values = query if value is None else value
         # A cache is stored by head, and decoding has too few queries to fill the kernel's tiles.
-        attend = (
-            None if cache is not None or self.need_weights else faster_attention(self, query, key, value, attn_mask)
-        )
-        if attend is None:
-            return paddle.nn.MultiHeadAttention.forward(self, query, key, value, attn_mask, cache)
-        if may_broadcast(query, key, value, attn_mask):
-            query, key, value = with_one_batch(query, key, value, attn_mask)
-        by_head = [0, 0, self.num_heads, self.head_dim]
-        q = self.q_proj(query).reshape(by_head)
-        k = self.k_proj(key).reshape(by_head)
-        v = self.v_proj(value).reshape(by_head)
-        y = attend(q, k, v, _convert_attention_mask(attn_mask, q.dtype), self.dropout or 0.0, self.training)
-        return self.out_proj(y.reshape([0, 0, self.num_heads * self.head_dim]))
+        if cache is None and not self.need_weights and _PROOF.stands() and not _PROOF.replaced_method(self):
+            attend = faster_attention(self, query, keys, values, attn_mask)
+            if attend is not None:
+                return _forward(self, attend, query, keys, values, attn_mask)
+        return paddle.nn.MultiHeadAttention.forward(self, query, key, value, attn_mask, cache)
 
 
-_METHODS = ("forward", "_prepare_qkv", "compute_kv")
+def _forward(layer: Any, attend: Attend, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    if may_broadcast(query, key, value, mask):
+        query, key, value = with_one_batch(query, key, value, mask)
+    by_head = [0, 0, layer.num_heads, layer.head_dim]
+    q = layer.q_proj(query).reshape(by_head)
+    k = layer.k_proj(key).reshape(by_head)
+    v = layer.v_proj(value).reshape(by_head)
+    y = attend(q, k, v, _convert_attention_mask(mask, q.dtype), layer.dropout or 0.0, layer.training)
+    return layer.out_proj(y.reshape([0, 0, layer.num_heads * layer.head_dim]))
 
 
-def _objection(layer: Any) -> str | None:
-    return next((f"its {method} has been replaced" for method in _METHODS if method in vars(layer)), None)
+def _probe() -> str | None:
+    """It takes no numbers from Paddle's generator, and no names from the counters that name a model's parameters."""
+    generator = np.random.default_rng(0)
+
+    def noise(*shape: int) -> Tensor:
+        return paddle.to_tensor(generator.standard_normal(shape, np.float32) / 2)
+
+    with paddle.base.dygraph.guard(paddle.CPUPlace()), paddle.utils.unique_name.guard(), paddle.amp.auto_cast(False):
+        zeros = paddle.nn.initializer.Constant()
+        layer = paddle.nn.MultiHeadAttention(16, 2, weight_attr=zeros, bias_attr=zeros).to(dtype="float32")
+        for parameter in layer.parameters():
+            parameter.set_value(noise(*parameter.shape))
+        for mask in (None, noise(2, 1, 3, 5), noise(3, 5) > -0.5):
+            inputs = noise(2, 3, 16), noise(2, 5, 16), noise(2, 5, 16), mask
+            want = layer(*inputs).numpy()
+            for attend in (fused, rearranged):
+                if not np.allclose(_forward(layer, attend, *inputs).numpy(), want, rtol=1e-4, atol=1e-4):
+                    return DIFFERS
+    return None
 
 
-def _objection_to_code() -> str | None:
-    return objection_to_code("f69e9e10", *[getattr(paddle.nn.MultiHeadAttention, method, None) for method in _METHODS])
-
-
+_PROOF = Proof("paddle", [(paddle.nn.MultiHeadAttention, "forward")], _probe)
 SWAPS = {
-    qualified_name(paddle.nn.MultiHeadAttention): Swap(
-        become(MultiHeadAttention), "attention", _objection, _objection_to_code
+    paddle.nn.MultiHeadAttention: Swap(
+        become(MultiHeadAttention), "attention", _PROOF.replaced_method, _PROOF.objection
     )
 }

@@ -1,47 +1,95 @@
-"""Hugging Face's BERT."""
+"""One product for q, k and v, in BERT's attention and every copy of it. The stock code does all the rest."""
 
+import ast
+import copy
+import functools
+import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.models.bert import modeling_bert as stock
 
 from lightop._core.break_evens import ALWAYS, NEVER, break_evens
+from lightop._fuse import source
 
-from .common.parts import objection_to
-from .common.rule import rule
+from .common.probes import Case, call, noise
+from .common.rule import Rule, fused_form
 
-_LINEAR = (torch.nn.Linear,)
+_PROJECTIONS = ("query", "key", "value")
+_PLAIN = (Tensor, torch.nn.Parameter)
 _JOINS_IN_EVALUATION, _JOINS_IN_TRAINING = break_evens("joined_projections", "torch")
+# An attention function that a user has registered must be given the layer itself.
+_IMPLEMENTATIONS = (None, "eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3")
 
 
-@rule("one product for q, k and v", digests="55df7708 98a28eec")
-class BertSelfAttention(stock.BertSelfAttention):
+class JoinedProjections:
     """Joining the weights on each call pays in backward, which is left one of each product and sum instead of three."""
 
-    def objection(self) -> str | None:
-        if objection := objection_to(self, query=_LINEAR, key=_LINEAR, value=_LINEAR):
-            return objection
-        tensors = [tensor for layer in (self.query, self.key, self.value) for tensor in (layer.weight, layer.bias)]
-        is_plain = all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in tensors)
-        return None if is_plain else "its projections lack a bias, or hold a tensor subclass"
+    def objection(self: Any) -> str | None:
+        for name in _PROJECTIONS:
+            layer = self._modules.get(name)
+            if type(layer) is torch.nn.Linear and not (type(layer.weight) in _PLAIN and type(layer.bias) in _PLAIN):
+                return "its projections lack a bias, or hold a tensor subclass"
+        return None
 
-    def forward(self, hidden_states: Tensor, attention_mask: Any = None, cache: Any = None, **options: Any) -> Any:
-        cache = options.pop("past_key_values", cache)  # its name before transformers 5.24
+    def forward(self: Any, hidden_states: Tensor, *arguments: Any, **options: Any) -> Any:
         on_cpu, on_gpu = _JOINS_IN_TRAINING if torch.is_grad_enabled() else _JOINS_IN_EVALUATION
         tokens = on_gpu if hidden_states.is_cuda else on_cpu  # for each channel
         # A trace must not depend on a size that does not matter.
-        pays = tokens == ALWAYS or (tokens != NEVER and hidden_states.numel() >= tokens * self.all_head_size**2)
-        if cache is not None or not pays or self.objection():
-            return super().forward(hidden_states, attention_mask, cache, **options)
-        layers = self.query, self.key, self.value
-        weight, bias = torch.cat([layer.weight for layer in layers]), torch.cat([layer.bias for layer in layers])
-        packed = torch.nn.functional.linear(hidden_states, weight, bias).unflatten(
-            -1, (3, -1, self.attention_head_size)
-        )
-        q, k, v = (part.transpose(1, 2) for part in packed.unbind(-3))
-        implementation = self.config._attn_implementation
-        attend = stock.ALL_ATTENTION_FUNCTIONS.get_interface(implementation, stock.eager_attention_forward)
-        p = self.dropout.p if self.training else 0.0
-        y, weights = attend(self, q, k, v, attention_mask, dropout=p, scaling=self.scaling, **options)
-        return y.flatten(-2), weights
+        pays = tokens == ALWAYS or (tokens != NEVER and hidden_states.numel() >= tokens * self.query.in_features**2)
+        joins = pays and self.config._attn_implementation in _IMPLEMENTATIONS
+        layer = _Projected(self, hidden_states) if joins else self
+        return self._lightop_rule.stock.forward(layer, hidden_states, *arguments, **options)
+
+
+class _Projected:
+    """The layer, with its three projections of `x` made already."""
+
+    def __init__(self, layer: Any, x: Tensor) -> None:
+        parts = layer.query, layer.key, layer.value
+        weights = [part.weight for part in parts]
+        joined = torch.nn.functional.linear(x, torch.cat(weights), torch.cat([part.bias for part in parts]))
+        self._layer, self._x, self._results = layer, x, joined.split([weight.shape[0] for weight in weights], -1)
+
+    def query(self, x: Tensor) -> Any:
+        return self._results[0] if x is self._x else self._layer.query(x)
+
+    def key(self, x: Tensor) -> Any:
+        return self._results[1] if x is self._x else self._layer.key(x)
+
+    def value(self, x: Tensor) -> Any:
+        return self._results[2] if x is self._x else self._layer.value(x)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
+
+
+def add_rule(stock: Any, layer: Any) -> None:
+    """Does nothing unless the class is such an attention, made from a configuration of transformers'."""
+    config = getattr(layer, "config", None)
+    if hasattr(config, "_attn_implementation") and _projects_its_input(inspect.unwrap(stock.forward)):
+        probe = functools.partial(_probe, stock, copy.deepcopy(config))
+        parts = dict.fromkeys(_PROJECTIONS, (torch.nn.Linear,))
+        Rule(fused_form(JoinedProjections, stock), "one product for q, k and v", probe, parts, passes_on=True)
+
+
+@functools.cache
+def _projects_its_input(forward: Any) -> bool:
+    """Whether it calls each projection on its first argument and for nothing else, and only reads its layer."""
+    try:
+        tree = source.tree_of(forward)
+    except (source.Unreadable, AttributeError):
+        return False
+    code = forward.__code__
+    if code.co_varnames[:2] != ("self", "hidden_states") or code.co_freevars or source.stored_attributes(code):
+        return False
+    texts = [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Call | ast.Attribute)]
+    return all(texts.count(f"self.{name}") == texts.count(f"self.{name}(hidden_states)") == 1 for name in _PROJECTIONS)
+
+
+def _probe(stock: Any, config: Any) -> Iterator[Case]:
+    config.hidden_size, config.num_attention_heads, config.attention_probs_dropout_prob = 8, 2, 0.0
+    for implementation in ("eager", "sdpa"):
+        config._attn_implementation = implementation
+        yield call(stock(config).eval(), noise(4, 9, 8))

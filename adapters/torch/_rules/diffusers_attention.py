@@ -1,5 +1,6 @@
 """diffusers' attention layer with its default processor. Any other processor is called as it is."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch.nn.functional as F
@@ -8,11 +9,24 @@ from diffusers.models.attention_processor import AttnProcessor2_0
 from torch import Tensor
 
 from .common.images import has_rows, normalise_rows
-from .common.parts import GROUP_NORM, has_kernels, objection_to
+from .common.parts import ABSENT, GROUP_NORM, has_kernels
+from .common.probes import Case, call, image, noise
 from .common.rule import rule
 
 
-@rule("no layout copy, no division by 1", digests="9118b174", reads=[AttnProcessor2_0.__call__])
+def _probe() -> Iterator[Case]:
+    stock = attention_processor.Attention
+    yield call(stock(8, 6, heads=2, dim_head=4), noise(2, 5, 8), noise(2, 3, 6), noise(2, 1, 3))
+    options = {"norm_num_groups": 2, "residual_connection": True, "rescale_output_factor": 2.0, "bias": True}
+    yield call(stock(8, heads=2, dim_head=4, **options), image(2, 8, 3, 2))
+
+
+@rule(
+    "no layout copy, no division by 1",
+    _probe,
+    parts={"group_norm": GROUP_NORM + ABSENT},
+    reads=[(AttnProcessor2_0, "__call__")],
+)
 class Attention(attention_processor.Attention):
     def objection(self) -> str | None:
         if type(self.processor) is not AttnProcessor2_0:
@@ -20,7 +34,7 @@ class Attention(attention_processor.Attention):
         for name in ("spatial_norm", "norm_cross", "norm_q", "norm_k"):
             if getattr(self, name) is not None:
                 return f"it has a {name}"
-        return None if self.group_norm is None else objection_to(self, group_norm=GROUP_NORM)
+        return None
 
     def forward(
         self,
@@ -32,7 +46,7 @@ class Attention(attention_processor.Attention):
         x, is_image = hidden_states, hidden_states.dim() == 4
         # Only a spatial norm reads `temb`.
         has_options = any(name != "temb" for name in cross_attention_kwargs)
-        if has_options or (is_image and not has_rows(x)) or not has_kernels(x) or self.objection():
+        if has_options or (is_image and not has_rows(x)) or not has_kernels(x):
             return super().forward(x, encoder_hidden_states, attention_mask, **cross_attention_kwargs)
         if not is_image:
             return self.attend(x, encoder_hidden_states, attention_mask)

@@ -4,6 +4,7 @@ The blocks between keep the layout they are given. These models keep their class
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,10 +17,13 @@ from torch.nn import Module
 
 from lightop._core.abi import device_kind
 from lightop._core.break_evens import break_even
+from lightop._fuse.kit import EXCLUDED, stock_class
+from lightop._fuse.proof import Proof
 from lightop._fuse.rules import Swap, become, qualified_name
 
-from .common.channels_last import FirstConv2d, LastConv2d, store_weights_channels_last
-from .common.rule import SWAPS, objection_to_code
+from . import SWAPS
+from .common.channels_last import FirstConv2d, LastConv2d
+from .common.probes import Case, call, difference, noise
 
 # These only chain their layers, so they take any layout.
 _BLOCKS = frozenset(
@@ -43,41 +47,76 @@ def _blocks(model: Any) -> list[Module]:
     return [block for block in blocks if block is not None]
 
 
-def _objection(digests: str, model: Any) -> str | None:
-    if any(type(layer) is FirstConv2d for layer in model.conv_in.modules()):
-        return ""
-    for name in ("conv_in", "conv_out"):
+def _objection(model: Any) -> str | None:
+    for name, fused in (("conv_in", FirstConv2d), ("conv_out", LastConv2d)):
         conv = getattr(model, name)
-        if type(conv) is not torch.nn.Conv2d or "forward" in vars(conv):
+        if EXCLUDED in vars(conv):
+            return f"its {name} is excluded"
+        if type(conv) is not fused and (type(conv) is not torch.nn.Conv2d or "forward" in vars(conv)):
             return f"its {name} is not a plain Conv2d"
     for block in _blocks(model):
-        if qualified_name(type(block)) not in _BLOCKS:
+        if qualified_name(stock_class(type(block))) not in _BLOCKS:
             return f"its {type(block).__name__} may need contiguous images"
     widths = (layer.out_channels for layer in model.modules() if isinstance(layer, torch.nn.Conv2d))
     device = device_kind(model.conv_in.weight.device)
     if max(widths) >= break_even("contiguous_images", "torch", device, training=model.training):
         return "convolutions this wide train faster contiguous on the CPU"
-    return objection_to_code(digests, type(model).forward)
+    return None
 
 
 def _run_channels_last(model: Any) -> None:
-    for part in (model.conv_in, *_blocks(model), model.conv_out):
-        store_weights_channels_last(part)
     become(FirstConv2d)(model.conv_in)
     become(LastConv2d)(model.conv_out)
 
 
-for _stock, _digests in (
-    (UNet2DConditionModel, "383d0391"),
-    (UNet2DModel, "2ed95e31"),
-    (UNetSpatioTemporalConditionModel, "d827da20"),
-    (Encoder, "9a0b7be9"),
-    (Decoder, "f94aee7e"),
-    (TemporalDecoder, "43e64b15"),
-):
-    SWAPS[qualified_name(_stock)] = Swap(
+def _ends(model: Any) -> list[Module]:
+    """An adapter may have wrapped them since."""
+    layers = *model.conv_in.modules(), *model.conv_out.modules()
+    return [layer for layer in layers if isinstance(layer, FirstConv2d | LastConv2d)]
+
+
+def _run_as_written(model: Any) -> None:
+    for conv in _ends(model):
+        become(torch.nn.Conv2d)(conv)
+
+
+_ONE_LEVEL = {"layers_per_block": 1, "block_out_channels": (4,), "norm_num_groups": 2}
+_VIDEO_LEVEL = {"layers_per_block": 1, "block_out_channels": (32,)}
+
+
+def _conditional_unet() -> Case:
+    blocks = {"down_block_types": ("CrossAttnDownBlock2D",), "up_block_types": ("CrossAttnUpBlock2D",)}
+    model = UNet2DConditionModel(**blocks, **_ONE_LEVEL, cross_attention_dim=3, attention_head_dim=2)
+    return call(model, noise(2, 4, 3, 2), 1, noise(2, 2, 3))
+
+
+def _unet() -> Case:
+    blocks = {"down_block_types": ("AttnDownBlock2D",), "up_block_types": ("AttnUpBlock2D",)}
+    return call(UNet2DModel(**blocks, **_ONE_LEVEL, attention_head_dim=2), noise(2, 3, 3, 2), 1)
+
+
+def _video_unet() -> Case:
+    blocks = {"down_block_types": ("DownBlockSpatioTemporal",), "up_block_types": ("UpBlockSpatioTemporal",)}
+    sizes = {"cross_attention_dim": 3, "addition_time_embed_dim": 2, "projection_class_embeddings_input_dim": 6}
+    model = UNetSpatioTemporalConditionModel(**blocks, **_VIDEO_LEVEL, **sizes, num_attention_heads=2)
+    return call(model, noise(1, 2, 8, 3, 2), 1, noise(1, 1, 3), noise(1, 3))
+
+
+def _add_rule(stock: type, case: Callable[[], Case]) -> None:
+    proof = Proof("torch", [(stock, "forward")], functools.partial(difference, lambda: [case()], _run_channels_last))
+    SWAPS[stock] = Swap(
         _run_channels_last,
         "channels_last",
-        functools.partial(_objection, _digests),
-        is_applied=lambda model: type(model.conv_in) is FirstConv2d,
+        _objection,
+        proof.objection,
+        is_applied=lambda model: bool(_ends(model)),
+        undo=_run_as_written,
     )
+
+
+_add_rule(UNet2DConditionModel, _conditional_unet)
+_add_rule(UNet2DModel, _unet)
+_add_rule(UNetSpatioTemporalConditionModel, _video_unet)
+_add_rule(Encoder, lambda: call(Encoder(**_ONE_LEVEL), noise(2, 3, 3, 2)))
+_add_rule(Decoder, lambda: call(Decoder(**_ONE_LEVEL), noise(2, 3, 3, 2)))
+_add_rule(TemporalDecoder, lambda: call(TemporalDecoder(**_VIDEO_LEVEL), noise(2, 4, 3, 2), torch.zeros(1, 2), 2))

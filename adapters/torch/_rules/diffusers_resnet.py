@@ -1,5 +1,6 @@
 """diffusers' convolutional blocks, for images and for video."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from diffusers.models import resnet, upsampling
 from torch import Tensor
 
 from .common.images import (
+    CONVOLUTIONS,
     convolve,
     convolve_and_add,
     has_rows,
@@ -15,16 +17,14 @@ from .common.images import (
     plainly_channels_last,
     split_conv_bias,
 )
-from .common.parts import DROPOUT, GROUP_NORM, drop_rate, has_kernels, objection_to
+from .common.parts import DROPOUT, GROUP_NORM, drop_rate, has_kernels
+from .common.probes import Case, call, image, noise
 from .common.rule import rule
 
 _RESIDUAL_FUSION = "group norm + SiLU, bias + time embedding, bias + residual"
 # PyTorch's channels-last kernel for CUDA indexes its result with 32 bits.
 _MOST_UPSAMPLED_ELEMENTS = 2**31 - 2
-
-
-def _objection_to_parts(block: Any) -> str | None:
-    return objection_to(block, norm1=GROUP_NORM, norm2=GROUP_NORM, nonlinearity=(torch.nn.SiLU,), dropout=DROPOUT)
+_PARTS = {"norm1": GROUP_NORM, "norm2": GROUP_NORM, "nonlinearity": (torch.nn.SiLU,), "dropout": DROPOUT}
 
 
 def _residual_block(block: Any, image: Tensor, time: Tensor | None) -> Tensor:
@@ -41,44 +41,68 @@ def _residual_block(block: Any, image: Tensor, time: Tensor | None) -> Tensor:
     return convolve_and_add(block.conv2, x, block.conv_shortcut, image)
 
 
-@rule(_RESIDUAL_FUSION, digests="8180b77b")
+def _image_blocks() -> Iterator[Case]:
+    wider = {"out_channels": 8, "skip_time_act": True, "output_scale_factor": 2.0}
+    for options in ({"temb_channels": 3}, {"temb_channels": 3, **wider}):
+        yield call(resnet.ResnetBlock2D(in_channels=4, groups=2, **options), image(2, 4, 3, 2), noise(2, 3))
+    timeless = resnet.ResnetBlock2D(in_channels=4, groups=2, temb_channels=None, time_embedding_norm="group")
+    yield call(timeless, noise(2, 4, 3, 2), None)
+
+
+def _temporal_blocks() -> Iterator[Case]:
+    yield call(resnet.TemporalResnetBlock(32, 64, 3), image(2, 32, 3, 2, 2), noise(2, 3, 3))
+    yield call(resnet.TemporalResnetBlock(32, 32, None), image(2, 32, 3, 2, 2), None)
+
+
+def _video_blocks() -> Iterator[Case]:
+    yield call(resnet.SpatioTemporalResBlock(32, 32, 3), image(2, 32, 2, 2), noise(2, 3), torch.zeros(1, 2))
+
+
+def _blenders() -> Iterator[Case]:
+    for strategy in resnet.AlphaBlender.strategies:
+        blender = resnet.AlphaBlender(0.3, strategy, switch_spatial_to_temporal_mix=strategy == "learned")
+        yield call(blender, noise(1, 3, 2, 2, 2), noise(1, 3, 2, 2, 2), torch.tensor([[0, 1]]))
+
+
+def _upsamplers() -> Iterator[Case]:
+    for use_conv, name, size in ((False, "conv", None), (True, "conv", (5, 3)), (True, "other", None)):
+        yield call(upsampling.Upsample2D(4, use_conv, name=name), image(2, 4, 3, 2), size)
+
+
+@rule(_RESIDUAL_FUSION, _image_blocks, parts=_PARTS, reads=CONVOLUTIONS)
 class ResnetBlock2D(resnet.ResnetBlock2D):
     def objection(self) -> str | None:
         if self.upsample is not None or self.downsample is not None:
             return "it resamples"
-        if self.time_embedding_norm == "scale_shift":
-            return "its time embedding scales and shifts"
-        return _objection_to_parts(self)
+        return "its time embedding scales and shifts" if self.time_embedding_norm == "scale_shift" else None
 
     def forward(self, input_tensor: Tensor, temb: Any, *args: Any, **kwargs: Any) -> Tensor:
         project = self.time_emb_proj
         adds_temb_as_it_is = project is None and temb is not None
-        if args or kwargs or adds_temb_as_it_is or not has_kernels(input_tensor) or self.objection():
+        if args or kwargs or adds_temb_as_it_is or not has_kernels(input_tensor):
             return super().forward(input_tensor, temb, *args, **kwargs)
         time = None if project is None else project(temb if self.skip_time_act else F.silu(temb))
         y = _residual_block(self, input_tensor, time)
         return y if self.output_scale_factor == 1 else y / self.output_scale_factor
 
 
-@rule(_RESIDUAL_FUSION, digests="1f0f4da3")
+@rule(_RESIDUAL_FUSION, _temporal_blocks, parts=_PARTS, reads=CONVOLUTIONS)
 class TemporalResnetBlock(resnet.TemporalResnetBlock):
-    objection = _objection_to_parts
-
     def forward(self, input_tensor: Tensor, temb: Tensor) -> Tensor:
-        if not has_kernels(input_tensor) or self.objection():
+        if not has_kernels(input_tensor):
             return super().forward(input_tensor, temb)
         project = self.time_emb_proj
         return _residual_block(self, input_tensor, None if project is None else project(F.silu(temb)))
 
 
-@rule("channels_last at any frame count", digests="7aac361f")
+@rule("channels_last at any frame count", _video_blocks, passes_on=True)
 class SpatioTemporalResBlock(resnet.SpatioTemporalResBlock):
     def forward(self, hidden_states: Tensor, temb: Any = None, image_only_indicator: Any = None) -> Tensor:
         y: Tensor = super().forward(hidden_states, temb, image_only_indicator)
         return plainly_channels_last(y) if has_rows(y) else y
 
 
-@rule("the blend in one pass", digests="053d4445")
+@rule("the blend in one pass", _blenders)
 class AlphaBlender(resnet.AlphaBlender):
     def forward(self, x_spatial: Tensor, x_temporal: Tensor, image_only_indicator: Any = None) -> Tensor:
         if x_spatial.dtype != x_temporal.dtype:
@@ -88,7 +112,7 @@ class AlphaBlender(resnet.AlphaBlender):
         return torch.lerp(start, end, alpha)
 
 
-@rule("channels_last at any batch size", digests="d56a6f5f")
+@rule("channels_last at any batch size", _upsamplers, reads=CONVOLUTIONS)
 class Upsample2D(upsampling.Upsample2D):
     def objection(self) -> str | None:
         return None if self.interpolate and self.norm is None and not self.use_conv_transpose else ""
@@ -97,7 +121,7 @@ class Upsample2D(upsampling.Upsample2D):
         batch, channels, height, width = hidden_states.shape
         size = (2 * height, 2 * width) if output_size is None else output_size
         fits = channels == self.channels and batch * channels * size[0] * size[1] <= _MOST_UPSAMPLED_ELEMENTS
-        if args or kwargs or not fits or not has_rows(hidden_states) or self.objection() is not None:
+        if args or kwargs or not fits or not has_rows(hidden_states):
             return super().forward(hidden_states, output_size, *args, **kwargs)
         y: Tensor = F.interpolate(plainly_channels_last(hidden_states), size=size, mode="nearest")
         if self.use_conv:

@@ -1,5 +1,6 @@
 """The transformers inside diffusers' UNets, for images and for video."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -7,9 +8,10 @@ from diffusers.models import attention
 from diffusers.models.transformers import transformer_2d, transformer_temporal
 from torch import Tensor
 
-from .common.images import has_rows, project_rows
-from .common.parts import LAYER_NORM, add_and_normalise, has_kernels, is_plain, objection_to
-from .common.rule import rule
+from .common.images import CONVOLUTIONS, has_rows, project_rows
+from .common.parts import ABSENT, LAYER_NORM, add_and_normalise, has_kernels, is_plain, objection_to_part
+from .common.probes import Case, call, image, noise
+from .common.rule import rule, runs_fused
 from .diffusers_attention import Attention
 
 # CUDA's attention kernels give the heads an axis of the grid.
@@ -21,20 +23,33 @@ def _add_and_normalise(norm: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, 
     return normalised, total
 
 
-def _objection_to_norms(block: Any) -> str | None:
-    return objection_to(block, norm3=LAYER_NORM) or (
-        None if block.attn2 is None else objection_to(block, norm2=LAYER_NORM)
-    )
+def _blocks() -> Iterator[Case]:
+    stock, x, context = attention.BasicTransformerBlock, noise(2, 5, 8), noise(2, 3, 6)
+    yield call(stock(8, 2, 4), x, noise(2, 1, 5))
+    for only_cross in (False, True):
+        block = stock(8, 2, 4, cross_attention_dim=6, only_cross_attention=only_cross)
+        yield call(block, x, None, context, noise(2, 1, 3))
 
 
-@rule("residual + layer norm", digests="64378aa9")
+def _image_models() -> Iterator[Case]:
+    for is_linear in (False, True):
+        model = transformer_2d.Transformer2DModel(2, 4, 8, norm_num_groups=2, use_linear_projection=is_linear)
+        yield call(model, image(2, 8, 3, 2))
+
+
+def _video_models() -> Iterator[Case]:
+    model = transformer_temporal.TransformerSpatioTemporalModel(2, 16, 32, cross_attention_dim=6)
+    yield call(model, image(6, 32, 2, 2), noise(6, 2, 6), torch.tensor([[0, 1, 0], [0, 0, 0]]))
+
+
+@rule("residual + layer norm", _blocks, parts={"norm2": LAYER_NORM + ABSENT, "norm3": LAYER_NORM})
 class BasicTransformerBlock(attention.BasicTransformerBlock):
     def objection(self) -> str | None:
         if self.norm_type != "layer_norm":
             return f"its norm_type is {self.norm_type}"
         if self.pos_embed is not None:
             return "it has positional embeddings"
-        return "its feed-forward is chunked" if self._chunk_size is not None else _objection_to_norms(self)
+        return "its feed-forward is chunked" if self._chunk_size is not None else None
 
     def forward(
         self,
@@ -48,7 +63,7 @@ class BasicTransformerBlock(attention.BasicTransformerBlock):
         added_cond_kwargs: Any = None,
     ) -> Tensor:
         total, context, options = hidden_states, encoder_hidden_states, cross_attention_kwargs or {}
-        if "gligen" in options or "scale" in options or total.dim() != 3 or not has_kernels(total) or self.objection():
+        if "gligen" in options or "scale" in options or total.dim() != 3 or not has_kernels(total):
             conditions = timestep, cross_attention_kwargs, class_labels, added_cond_kwargs
             return super().forward(total, attention_mask, context, encoder_attention_mask, *conditions)
         first_context = context if self.only_cross_attention else None
@@ -61,11 +76,7 @@ class BasicTransformerBlock(attention.BasicTransformerBlock):
         return y
 
 
-@rule(
-    "no layout copy, pointwise convolution + bias",
-    digests="6de13f1e",
-    methods="forward _operate_on_continuous_inputs _get_output_for_continuous_inputs",
-)
+@rule("no layout copy, pointwise convolution + bias", _image_models, reads=CONVOLUTIONS)
 class Transformer2DModel(transformer_2d.Transformer2DModel):
     def objection(self) -> str | None:
         return None if self.is_input_continuous else ""
@@ -89,37 +100,43 @@ class Transformer2DModel(transformer_2d.Transformer2DModel):
         return rows.movedim(-1, 1) + residual
 
 
-@rule("no layout copy, residual + layer norm", digests="9b316d94")
-class TemporalBasicTransformerBlock(attention.TemporalBasicTransformerBlock):
-    """Its stock forward copies the video into a sequence for each pixel, and back. Its model calls `in_frame_order`."""
-
-    def objection(self) -> str | None:
-        if not self.is_res:
-            return "it changes the width"
-        if self._chunk_size is not None:
-            return "its feed-forward is chunked"
-        if not all(is_plain(layer) for layer in self.modules()):
-            return "a hook or another forward in it would see the tokens in another order"
-        return objection_to(self, norm1=LAYER_NORM) or _objection_to_norms(self)
-
-    def takes_frame_order(self, pixels: int) -> bool:
-        layers = (self.attn1,) if self.attn2 is None else (self.attn1, self.attn2)
-        known = all(type(layer) is Attention and layer.group_norm is None and not layer.objection() for layer in layers)
-        return known and pixels * self.attn1.heads <= _MOST_HEADS and not self.objection()
-
-    def in_frame_order(self, video: Tensor, context: Tensor) -> Tensor:
-        """Takes [batch, frames, pixels, channels], and one context for all the pixels of a video."""
-        x, total = _add_and_normalise(self.norm1, self.ff_in(self.norm_in(video)), video)
-        x = self.attn1.attend(x)
-        if self.attn2 is not None:
-            x, total = _add_and_normalise(self.norm2, x, total)
-            x = self.attn2.attend(x.flatten(1, 2), context).view(total.shape)
-        x, total = _add_and_normalise(self.norm3, x, total)
-        y: Tensor = self.ff(x) + total
-        return y
+def _takes_frame_order(block: Any, pixels: int) -> bool:
+    """A temporal block's own forward copies the video into a sequence for each pixel, and back."""
+    if objection_to_part("block", block, (attention.TemporalBasicTransformerBlock,)):
+        return False
+    # A hook or another forward in it would see the tokens in another order.
+    if not block.is_res or block._chunk_size is not None or not all([is_plain(layer) for layer in block.modules()]):
+        return False
+    layers = (block.attn1,) if block.attn2 is None else (block.attn1, block.attn2)
+    return (
+        all([runs_fused(layer, Attention) and layer.group_norm is None for layer in layers])
+        and not any([objection_to_part("norm", norm, LAYER_NORM) for norm in _summed_norms(block)])
+        and pixels * block.attn1.heads <= _MOST_HEADS
+    )
 
 
-@rule("no layout copy", digests="cc699ab7")
+def _summed_norms(block: Any) -> tuple[Any, ...]:
+    return (block.norm1, block.norm3) if block.attn2 is None else (block.norm1, block.norm2, block.norm3)
+
+
+def _in_frame_order(block: Any, video: Tensor, context: Tensor) -> Tensor:
+    """Takes [batch, frames, pixels, channels], and one context for all the pixels of a video."""
+    x, total = _add_and_normalise(block.norm1, block.ff_in(block.norm_in(video)), video)
+    x = block.attn1.attend(x)
+    if block.attn2 is not None:
+        x, total = _add_and_normalise(block.norm2, x, total)
+        x = block.attn2.attend(x.flatten(1, 2), context).view(total.shape)
+    x, total = _add_and_normalise(block.norm3, x, total)
+    y: Tensor = block.ff(x) + total
+    return y
+
+
+@rule(
+    "no layout copy, residual + layer norm",
+    _video_models,
+    reads=[(attention.TemporalBasicTransformerBlock, "forward"), (torch.nn.LayerNorm, "forward")],
+    needs=[Attention],
+)
 class TransformerSpatioTemporalModel(transformer_temporal.TransformerSpatioTemporalModel):
     def forward(
         self,
@@ -148,6 +165,6 @@ class TransformerSpatioTemporalModel(transformer_temporal.TransformerSpatioTempo
 
 def _mix_frames(block: Any, x: Tensor, frames: int, context: Tensor) -> Any:
     pixels = x.shape[1]
-    if type(block) is TemporalBasicTransformerBlock and block.takes_frame_order(pixels):
-        return block.in_frame_order(x.unflatten(0, (-1, frames)), context).flatten(0, 1)
+    if _takes_frame_order(block, pixels):
+        return _in_frame_order(block, x.unflatten(0, (-1, frames)), context).flatten(0, 1)
     return block(x, num_frames=frames, encoder_hidden_states=context.repeat_interleave(pixels, dim=0))

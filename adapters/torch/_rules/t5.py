@@ -1,46 +1,120 @@
 """Hugging Face's T5, and mT5, which repeats its code."""
 
+import dataclasses
+import functools
+from collections.abc import Iterator
 from typing import Any
 
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 from transformers.models.mt5 import modeling_mt5 as mt5
 from transformers.models.t5 import modeling_t5 as t5
 
-from lightop._fuse.rules import Swap, qualified_name
+from lightop._fuse.kit import STOCK_CLASS
+from lightop._fuse.reach import package_of
 
-from .common.rule import SWAPS, apply_rule, objection_to_code, rule, with_stock_classes
+from . import SWAPS
+from .common.probes import Case, noise
+from .common.rule import Rule, fused_form, runs_fused
 from .t5_attention import Attention
 
-_attention_rule = rule("bias + mask + softmax + dropout", digests="85dea587 b80e78f4", methods="forward compute_bias")
-_ATTENTIONS = with_stock_classes(*apply_rule(_attention_rule, Attention, t5.T5Attention, mt5.MT5Attention))
+# Their hooks record results, and shard or move tensors of any shape.
+_BLIND_TO_THE_BIAS = ("transformers", "torch", "accelerate")
+# A stack's classes of block, of self-attention sub-layer and of fused attention, by whether it is mT5's.
+_PARTS: dict[bool, tuple[type, type, type]] = {}
 
 
-def _objection_to_relative_bias(stack: Any) -> str | None:
-    """Hugging Face looks a stack's outputs up by its class, so that stays, and its first layer is told instead."""
-    layers = [getattr(block.layer[0], "SelfAttention", None) for block in stack.block]
-    if not layers or getattr(layers[0], "makes_relative_bias", False):
-        return ""
-    if unknown := objection_to_code("bd92cd2d 5909da8a", type(stack).forward):
-        return unknown
-    for layer in layers:
-        if type(layer) not in _ATTENTIONS or "forward" in vars(layer):
-            return "an attention that is not fused needs the dense position bias"
-    attention = SWAPS[qualified_name(t5.T5Attention)]
-    return attention.objection_to_code() or attention.objection(layers[0])
+class Stack:
+    """Tells its first layer, on each call, whether all that the position bias will meet takes the relative form."""
+
+    def objection(self: Any) -> str | None:
+        if not len(self.block):
+            return ""
+        block_class, sublayer_class, attention_class = _PARTS[isinstance(self, mt5.MT5Stack)]
+        for block in self.block:
+            block = _inside(block, block_class)
+            sublayer = None if block is None else _inside(block.layer[0], sublayer_class)
+            attention = None if sublayer is None else _inside(sublayer.SelfAttention, attention_class)
+            if not runs_fused(attention, attention_class):
+                return "a hook, a patch or an attention that is not fused needs the dense position bias"
+        return None
+
+    def forward(self: Any, *arguments: Any, **options: Any) -> Any:
+        positions = options.get("cache_position")  # a caller's may have gaps
+        _tell_first_layer(self, positions is None or positions.numel() == 1)
+        return super().forward(*arguments, **options)  # type: ignore[misc]
+
+    def before_stock_code(self: Any) -> None:
+        _tell_first_layer(self, False)
 
 
-def _share_relative_bias(stack: Any) -> None:
-    stack.block[0].layer[0].SelfAttention.makes_relative_bias = True
+def _inside(layer: Any, cls: Any) -> Any:
+    """The layer, or the one that PyTorch has wrapped in it. None if code other than that class's may read the bias."""
+    if "forward" in layer.__dict__ and "_hf_hook" not in layer.__dict__:
+        return None
+    if layer._forward_hooks or layer._forward_pre_hooks:
+        hooks = *layer._forward_hooks.values(), *layer._forward_pre_hooks.values()
+        if not all([package_of(hook) in _BLIND_TO_THE_BIAS for hook in hooks]):
+            return None
+    own: Any = type(layer)
+    if own is cls or getattr(own, STOCK_CLASS, own).forward is cls.forward:
+        return layer
+    is_wrapper = own.__module__.startswith("torch.distributed.") and len(layer._modules) == 1
+    return _inside(next(layer.children()), cls) if is_wrapper else None
 
 
-def _shares(stack: Any) -> bool:
-    return any("makes_relative_bias" in vars(layer) for layer in stack.block[:1].modules())
+def _tell_first_layer(stack: Any, is_relative: bool) -> None:
+    """The answer outlasts the call, since gradient checkpointing runs the layer again."""
+    for layer in stack.block[0].modules() if len(stack.block) else ():
+        if isinstance(layer, Attention):
+            if layer.makes_relative_bias != is_relative:
+                layer.makes_relative_bias = is_relative
+            return
 
 
-def _unshare(stack: Any) -> None:
-    del stack.block[0].layer[0].SelfAttention.makes_relative_bias
+def _forget_bias(layer: Any) -> None:
+    for part in layer.modules():
+        vars(part).pop("makes_relative_bias", None)
 
 
-for _stack in (t5.T5Stack, mt5.MT5Stack):
-    SWAPS[qualified_name(_stack)] = Swap(
-        _share_relative_bias, "relative position bias", _objection_to_relative_bias, is_applied=_shares, undo=_unshare
+def _probe(stack_class: Any) -> Iterator[Case]:
+    sizes = {"vocab_size": 2, "d_model": 8, "d_kv": 8, "d_ff": 4, "num_layers": 2, "num_heads": 2, "dropout_rate": 0.0}
+    sizes |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 6}
+    x, encoded, mask = noise(2, 7, 8), noise(2, 3, 8), (torch.arange(7) < torch.tensor([[7], [5]])).long()
+
+    def encode(stack: Any) -> Tensor:
+        return torch.cat([stack(inputs_embeds=x, attention_mask=each, use_cache=False)[0] for each in (None, mask)])
+
+    def decode(stack: Any) -> Tensor:
+        options = {"encoder_hidden_states": encoded, "encoder_attention_mask": mask[:, 4:], "use_cache": True}
+        first = stack(inputs_embeds=x[:, :4], **options)
+        cache = {name: value for name, value in first.items() if name in ("cache", "past_key_values")}
+        return torch.cat([first[0], stack(inputs_embeds=x[:, 4:], attention_mask=mask, **cache, **options)[0]], 1)
+
+    for implementation in ("eager", "sdpa") if stack_class._supports_sdpa else ("eager",):
+        for run in (encode, decode):
+            config = stack_class.config_class(**sizes, attn_implementation=implementation)
+            config.is_decoder = run is decode
+            yield Case(stack_class(config), run)
+
+
+def _add_rules(module: Any, prefix: str) -> None:
+    stack, block, sublayer, attention = (
+        getattr(module, prefix + name) for name in ("Stack", "Block", "LayerSelfAttention", "Attention")
     )
+    probe = functools.partial(_probe, stack)
+    fused_attention, fused_stack = fused_form(Attention, attention), fused_form(Stack, stack)
+    fused_attention.has_interface = hasattr(module, "eager_attention_forward")
+    _PARTS[module is mt5] = block, sublayer, fused_attention
+    # Hugging Face looks a stack's outputs up by its class's names.
+    fused_stack.__module__ = stack.__module__
+    Rule(fused_attention, "bias + mask + softmax + dropout", probe, reads=[(F, "scaled_dot_product_attention")])
+    handing_on = [(block, "forward"), (sublayer, "forward"), (attention, "forward")]
+    Rule(fused_stack, "relative position bias", probe, reads=handing_on, needs=[fused_attention], passes_on=True)
+    for stock in (attention, stack):
+        SWAPS[stock] = dataclasses.replace(SWAPS[stock], undo=_forget_bias)
+
+
+_add_rules(t5, "T5")
+_add_rules(mt5, "MT5")

@@ -2,20 +2,28 @@
 
 A stack's first layer makes the position bias, and the stock code hands it on unread. Where every layer is fused it is
 the relative form, [H, Sq + Sk - 1], so that nothing grows with the square of the length.
+
+In releases before T5 took transformers' attention interface, a dense position bias includes the mask.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import modeling_utils
 from transformers.cache_utils import EncoderDecoderCache
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from lightop.torch import functional
 
 from .common.support import has_fast_attention
 
+# What the layer takes in those releases. Anything else, such as a mask of heads, is for the stock code.
+_KNOWN_OPTIONS = ("past_key_values", "query_length", "use_cache", "output_attentions", "cache_position")
+
 
 class Attention:
+    has_interface: bool
     makes_relative_bias = False
 
     def forward(
@@ -24,47 +32,73 @@ class Attention:
         mask: Tensor | None = None,
         key_value_states: Tensor | None = None,
         position_bias: Tensor | None = None,
-        cache: Any = None,
+        *arguments: Any,
         **options: Any,
     ) -> Any:
-        cache = options.pop("past_key_values", cache)  # its name before transformers 5.24
-        implementation = self.config._attn_implementation
-        wants_weights = options.get("output_attentions", self.config.output_attentions)
-        queries = hidden_states.shape[1]
-        fuses = implementation in ("sdpa", "eager") and has_fast_attention(hidden_states, self.key_value_proj_dim)
-        if wants_weights or not fuses:
-            dense = _dense(position_bias, queries)
-            return super().forward(hidden_states, mask, key_value_states, dense, cache, **options)  # type: ignore[misc]
+        queries, has_interface = hidden_states.shape[1], self.has_interface
+        if arguments or not _takes(self, options) or not has_fast_attention(hidden_states, self.key_value_proj_dim):
+            if position_bias is not None and position_bias.dim() == 2:
+                position_bias = _dense(position_bias, queries)
+                position_bias = position_bias if has_interface else _masked(position_bias, mask)
+            return super().forward(hidden_states, mask, key_value_states, position_bias, *arguments, **options)  # type: ignore[misc]
 
-        # A static cache counts in a tensor, which it is about to update.
-        first_query = 0 if cache is None else cache.get_seq_length(self.layer_idx) + 0
+        cache = options.pop("past_key_values", options.pop("cache", None))
+        positions = None if has_interface else options.get("cache_position")
+        if positions is not None:
+            first_query = positions[0].to(hidden_states.device)
+        else:  # a static cache counts in a tensor, which it is about to update
+            first_query = 0 if cache is None else cache.get_seq_length(self.layer_idx) + 0
         q = self.q(hidden_states).unflatten(-1, (-1, self.key_value_proj_dim))
         k, v = _keys_and_values(self, hidden_states, key_value_states, cache, options)
-        is_causal = self.is_causal if options.get("is_causal") is None else options["is_causal"]
-        causal = bool(implementation == "sdpa" and mask is None and is_causal and queries > 1)
+        causal = has_interface and mask is None and queries > 1 and _is_causal(self, options)
         if causal and k.shape[1] > queries:  # the rest of a static cache is still empty
             k, v = k[:, :queries], v[:, :queries]
+        keys = k.shape[1]
 
         if position_bias is None and self.has_relative_attention_bias:
-            make = _relative_bias if self.makes_relative_bias else type(self).compute_bias
-            position_bias = make(self, queries, k.shape[1], q.device, first_query)
-        bias, relative = _as_bias(mask, q.dtype), position_bias
+            if self.makes_relative_bias:
+                position_bias = _relative_bias(self, queries, keys, q.device, first_query)
+            else:
+                dense = self.compute_bias(queries, keys, q.device, first_query if positions is None else positions)
+                position_bias = dense if has_interface else _masked(dense, mask)
+        bias, relative = _as_bias(mask, keys, q.dtype), position_bias
         if position_bias is not None and position_bias.dim() != 2:
-            dense, relative = position_bias[..., : k.shape[1]].to(q.dtype), None
-            bias = dense if bias is None else dense + bias
+            dense, relative = position_bias[..., :keys], None
+            dense = dense.to(q.dtype) if has_interface else dense  # a mask's lowest number must stay finite
+            bias = dense + bias if has_interface and bias is not None else dense
         y = functional.attention(
             q,
             k,
             v,
             layout="BSHD",
-            scale=self.scaling,
+            scale=self.scaling if has_interface else 1.0,
             bias=bias,
             relative_bias=relative,
             causal=causal,
             p=self.dropout,
             training=self.training,
         )
-        return self.o(y.flatten(2)), position_bias, None
+        y = self.o(y.flatten(2))
+        return (y, position_bias, None) if has_interface else (y, position_bias)
+
+
+def _takes(layer: Any, options: dict[str, Any]) -> bool:
+    if layer.has_interface:
+        implementation = layer.config._attn_implementation
+        is_sdpa = implementation == "sdpa" and modeling_utils.ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa_attention_forward
+        wants_weights = options.get("output_attentions", layer.config.output_attentions)
+        return (is_sdpa or implementation == "eager") and not wants_weights
+    if options.get("output_attentions") or getattr(layer, "pruned_heads", None):
+        return False
+    is_placed_by_length = options.get("query_length") is not None and options.get("cache_position") is None
+    if layer.has_relative_attention_bias and is_placed_by_length:
+        return False
+    return all([value is None or name in _KNOWN_OPTIONS for name, value in options.items()])
+
+
+def _is_causal(layer: Any, options: dict[str, Any]) -> bool:
+    is_causal = layer.is_causal if options.get("is_causal") is None else options["is_causal"]
+    return bool(layer.config._attn_implementation == "sdpa" and is_causal)
 
 
 def _keys_and_values(
@@ -83,7 +117,13 @@ def _keys_and_values(
     k, v = layer.k(source).unflatten(-1, by_head), layer.v(source).unflatten(-1, by_head)
     if cache is None:
         return k, v
-    k, v = own_cache.update(k.transpose(1, 2), v.transpose(1, 2), index, kwargs=options)
+    k, v = k.transpose(1, 2), v.transpose(1, 2)
+    if layer.has_interface:
+        k, v = own_cache.update(k, v, index, kwargs=options)
+    else:
+        k, v = own_cache.update(
+            k, v, index, {"cache_position": None if projects_once else options.get("cache_position")}
+        )
     if projects_once:
         cache.is_updated[index] = True
     return k.transpose(1, 2), v.transpose(1, 2)
@@ -100,16 +140,20 @@ def _relative_bias(layer: Any, queries: int, keys: int, device: torch.device, fi
     return by_offset.t().contiguous()
 
 
-def _dense(position_bias: Tensor | None, queries: int) -> Tensor | None:
-    if position_bias is None or position_bias.dim() != 2:
-        return position_bias
+def _dense(position_bias: Tensor, queries: int) -> Tensor:
     return position_bias.unfold(1, position_bias.shape[1] - queries + 1, 1).flip(1)[None]
 
 
-def _as_bias(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+def _masked(dense: Tensor, mask: Tensor | None) -> Tensor:
+    return dense if mask is None else dense + mask[..., : dense.shape[-1]]
+
+
+def _as_bias(mask: Tensor | None, keys: int, dtype: torch.dtype) -> Any:
     """The lowest number, not `masked_out`, so that a query that sees no key averages them all as the stock one does."""
     if mask is None:
         return None
+    if mask.shape[-1] > keys:
+        mask = mask[..., :keys]
     if mask.dim() == 4 and mask.stride(2) == 0:
         mask = mask[:, :, :1]
     if mask.dtype != torch.bool:

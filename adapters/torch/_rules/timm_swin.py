@@ -1,5 +1,6 @@
 """timm's Swin Transformer."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,12 +12,11 @@ from torch.nn.functional import embedding, linear, pad
 from lightop.torch import functional
 from lightop.torch._backend.calls import autocast_operand_dtype
 
-from .common.parts import DROPOUT, LAYER_NORM, add_and_normalise, drop_rate, has_kernels, is_plain, objection_to
+from .common.parts import DROPOUT, LAYER_NORM, LINEAR, add_and_normalise, drop_rate, has_kernels, is_plain
+from .common.probes import Case, call, noise
 from .common.rule import rule
 from .common.support import has_fast_attention
 from .common.windows import reorder, window_orders
-
-_LINEAR = (torch.nn.Linear,)
 
 
 def _normalise_for_matmul(norm: Any, x: Tensor) -> Tensor:
@@ -56,25 +56,30 @@ def _attend(layer: Any, x: Tensor, mask: Tensor | None) -> Tensor:
     return y.unflatten(2, (windows, -1))
 
 
+def _blocks() -> Iterator[Case]:
+    for shift, is_dynamic, size in ((0, False, (4, 4)), (1, False, (4, 6)), (1, True, (5, 3))):
+        block = swin.SwinTransformerBlock(16, size, 2, window_size=2, shift_size=shift, dynamic_mask=is_dynamic)
+        block.attn.fused_attn = is_dynamic
+        yield call(block, noise(2, *size, 16))
+
+
 @rule(
     "shifted window attention, residual + norm",
-    digests="86cd78bb",
-    methods="forward _attn",
-    reads=(
-        swin.WindowAttention.forward,
-        swin.WindowAttention._get_rel_pos_bias,
-        swin.window_partition,
-        swin.window_reverse,
-    ),
+    _blocks,
+    parts={
+        "norm1": LAYER_NORM,
+        "norm2": LAYER_NORM,
+        "attn": (swin.WindowAttention,),
+        "attn.qkv": LINEAR,
+        "attn.proj": LINEAR,
+        "attn.softmax": (torch.nn.Softmax,),
+        "attn.attn_drop": DROPOUT,
+        "attn.proj_drop": DROPOUT,
+    },
 )
 class SwinTransformerBlock(swin.SwinTransformerBlock):
-    def objection(self) -> str | None:
-        return objection_to(self, norm1=LAYER_NORM, norm2=LAYER_NORM, attn=(swin.WindowAttention,)) or objection_to(
-            self.attn, qkv=_LINEAR, proj=_LINEAR, softmax=(torch.nn.Softmax,), attn_drop=DROPOUT, proj_drop=DROPOUT
-        )
-
     def forward(self, x: Tensor) -> Any:
-        if self.objection() or not has_fast_attention(x, self.attn.qkv.out_features // 3 // self.attn.num_heads):
+        if not has_fast_attention(x, self.attn.qkv.out_features // 3 // self.attn.num_heads):
             return super().forward(x)
         attended = self.drop_path1(self._attend_in_windows(_normalise_for_matmul(self.norm1, x)))
         mlp = self.mlp
@@ -94,13 +99,14 @@ class SwinTransformerBlock(swin.SwinTransformerBlock):
         return y if padded is x else y[:, : x.shape[1], : x.shape[2]]
 
 
-@rule("one copy, then the norm", digests="be31ed11")
+@rule(
+    "one copy, then the norm",
+    lambda: [call(swin.PatchMerging(4), noise(2, 3, 4, 4))],
+    parts={"norm": LAYER_NORM, "reduction": LINEAR},
+)
 class PatchMerging(swin.PatchMerging):
-    def objection(self) -> str | None:
-        return objection_to(self, norm=LAYER_NORM, reduction=_LINEAR)
-
     def forward(self, x: Tensor) -> Any:
-        if self.objection() or not has_kernels(x):
+        if not has_kernels(x):
             return super().forward(x)
         x = _pad_to_multiples(x, 2, 2)
         samples, height, width, channels = x.shape

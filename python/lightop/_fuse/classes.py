@@ -144,10 +144,10 @@ def _method(kit: Kit, stock: Any, name: str, variants: list[Variant]) -> Method:
         return (decorated if current is replaced else current)(self, *arguments, **options)
 
     forward.__name__ = name  # a bound method is pickled by it
-    return Method(_in_the_likeness(kit, forward, replaced), variants, variant_for)
+    return Method(in_the_likeness(kit, forward, replaced), variants, variant_for)
 
 
-def _in_the_likeness(kit: Kit, forward: Any, replaced: Any) -> Any:
+def in_the_likeness(kit: Kit, forward: Any, replaced: Any) -> Any:
     """Tools read a forward's signature. TorchScript reads its source and globals too, so it gets the stock code."""
     if not kit.SHOWS_STOCK_SOURCE:
         forward.__signature__ = inspect.signature(replaced)

@@ -78,8 +78,8 @@ class Kit:
     def dtype_and_device(self, layer: Any, model: Any) -> tuple[object, object]:
         raise NotImplementedError
 
-    def find_rule(self, stock_class: str) -> Swap | str | None:
-        """By the class's qualified name, so that its library need not be imported. Text says why it is left."""
+    def find_rule(self, stock: type, layer: Any) -> Swap | str | None:
+        """The rule for a layer whose class was `stock`. Text says why it is left."""
         return None
 
     def rule_by_parts(self, layer: Any) -> Swap | None:

@@ -19,6 +19,7 @@ from .constants import descendants
 from .expressions import ExpressionLifter
 from .kit import METHODS, STOCK_CLASS, Kit, stock_class
 from .program import Call, Program, Value
+from .rules import RULE
 from .scope import Scope
 from .source import RESULT, names_in
 
@@ -343,6 +344,8 @@ class _Lifter(ExpressionLifter):
         elif isinstance(target, kit.Layer):
             stock: Any = stock_class(type(target))
             is_small = descendants(kit, target, _LARGEST_PART) <= _LARGEST_PART
+            if hasattr(stock, RULE):  # its forward only looks like the stock one
+                return None
             if not is_small or stock.__call__ is not kit.Layer.__call__ or not kit.is_plain(target, stock):
                 return None
             function, path = stock.forward, callee.path or callee.code

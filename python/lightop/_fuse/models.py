@@ -11,7 +11,7 @@ from lightop._core.abi import device_kind
 
 from .classes import fused_class
 from .kit import EXCLUDED, HAS_CUDA_KERNELS, Kit, stock_class
-from .layers import is_changed, layers_of, original_class, rule_for
+from .layers import has_rules_class, is_changed, layers_of, original_class, rule_for
 from .pickling import pickle_as_stock
 from .report import explain
 from .rules import Swap, become
@@ -35,14 +35,9 @@ def optimize(kit: Kit, model: Any, verbose: bool, exclude: Exclusions) -> None:
                 _unfuse(kit, layer)
                 vars(layer)[EXCLUDED] = True
         wanted = [layer for _, layer in layers if id(layer) not in excluded]
-        # Rules come first, since a recognised layer's code depends on which classes its parts have.
-        for layer in wanted:
-            if (
-                isinstance(rule := rule_for(kit, layer), Swap)
-                and not is_changed(layer)
-                and rule.objection_to(layer) is None
-            ):
-                _apply(kit, rule, layer)
+        # Rules come first, since a recognised layer's code depends on which classes its parts have. So may a rule.
+        for layer in reversed(wanted):
+            _follow_rule(kit, layer)
         have_nothing: set[Any] = set()
         for layer in wanted:
             _recognise(kit, layer, have_nothing)
@@ -88,6 +83,17 @@ def _excluded(kit: Kit, layers: list[tuple[str, Any]], exclude: Exclusions) -> s
     return excluded
 
 
+def _follow_rule(kit: Kit, layer: Any) -> None:
+    rule = rule_for(kit, layer)
+    if not isinstance(rule, Swap):
+        return
+    is_applied, suits = has_rules_class(layer) or rule.is_applied(layer), rule.objection_to(layer) is None
+    if is_applied != suits:
+        _unfuse(kit, layer)
+        if suits:
+            _apply(kit, rule, layer)
+
+
 def _has_rule_applied(kit: Kit, layer: Any) -> bool:
     return isinstance(rule := rule_for(kit, layer), Swap) and rule.is_applied(layer)
 
@@ -114,7 +120,7 @@ def _recognise(kit: Kit, layer: Any, have_nothing: set[Any]) -> None:
 
 
 def _unfuse(kit: Kit, layer: Any) -> None:
-    if isinstance(rule := rule_for(kit, layer), Swap) and rule.is_applied(layer):
+    if isinstance(rule := rule_for(kit, layer), Swap):
         rule.undo(layer)
     if is_changed(layer):
         old = type(layer)

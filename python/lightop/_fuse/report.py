@@ -12,7 +12,7 @@ from lightop._core.table import aligned
 
 from .classes import fused_class, variants_in_force
 from .kit import EXCLUDED, STOCK_CLASS, Kit, stock_class
-from .layers import is_changed, layers_of, original_class, rule_for
+from .layers import has_rules_class, is_changed, layers_of, original_class, rule_for
 from .rules import Swap
 from .source import Unreadable
 
@@ -120,7 +120,7 @@ def _by_rule(kit: Kit, layer: Any) -> Iterator[Outcome]:
         yield False, rule
     elif rule is not None:
         objection = None if rule.is_applied(layer) else rule.objection_to(layer)
-        is_in_force = rule.is_applied(layer) or type(layer).__module__.startswith("lightop.")
+        is_in_force = rule.is_applied(layer) or has_rules_class(layer)
         if objection or (objection is None and not is_in_force):
             yield False, objection or _NOT_OPTIMISED
         elif objection is None:

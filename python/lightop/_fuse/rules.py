@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+# An attribute of a rule's fused class.
+RULE = "_lightop_rule"
+
 
 @dataclass(frozen=True)
 class Swap:
@@ -12,12 +15,13 @@ class Swap:
     fusion: str = ""
     # Why this layer must stay as it is: None if it need not, and empty if it has nothing to fuse.
     objection: Callable[[Any], str | None] = lambda layer: None
-    # The same of the stock code, which unlike a layer's parts is not checked again on each call.
+    # The same of the stock code. The first call may run a probe.
     objection_to_code: Callable[[], str | None] = lambda: None
     # The parts whose work the fused class does in their place, for the report.
     parts: Callable[[Any], Iterable[Any]] = lambda layer: ()
     # For a rule that leaves the layer's own class as it is.
     is_applied: Callable[[Any], bool] = lambda layer: False
+    # Takes back what the rule did, beyond changing the layer's class.
     undo: Callable[[Any], None] = lambda layer: None
 
     def objection_to(self, layer: Any) -> str | None:

@@ -1,6 +1,7 @@
 """optimize on Paddle's transformer layers and ResNets, in every mode, and under DataParallel."""
 
 import copy
+import functools
 import gc
 import os
 import socket
@@ -16,7 +17,6 @@ from paddle.jit.sot import psdb
 from paddle.vision.models.resnet import BasicBlock, BottleneckBlock
 
 import lightop.paddle as ops
-from lightop._fuse import source_digest
 from tests.models import blocks
 from tests.models.blocks import assert_close, counted_ops, random_tensor, twins
 from tests.models.pickles import through_pickle
@@ -271,15 +271,35 @@ def test_a_hook_on_a_dropout_runs_in_evaluation():
 
 @pytest.mark.usefixtures("any_size")
 @pytest.mark.filterwarnings("ignore:lightop.optimize found nothing")
-def test_unknown_code_and_other_dropouts_are_left(monkeypatch, capsys):
+def test_other_dropouts_are_left():
     layer = nn.TransformerEncoderLayer(16, 2, 32)
     layer.dropout1 = nn.Dropout(0.1, mode="downscale_in_infer")
     fused, x = ops.optimize(copy.deepcopy(layer)), random_tensor(paddle, SOURCE)
     fused.eval(), layer.eval()
     assert_close(fused(x), layer(x))
-    monkeypatch.setattr(source_digest, "source_digest", lambda *functions: "another")
-    assert type(ops.optimize(nn.MultiHeadAttention(16, 2), verbose=True)) is nn.MultiHeadAttention
-    assert "does not know this version" in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("any_size")
+@pytest.mark.filterwarnings("ignore:lightop.optimize found nothing")
+def test_a_patch_of_the_attention_takes_effect(monkeypatch):
+    stock, x = nn.MultiHeadAttention(16, 2), random_tensor(paddle, SOURCE)
+    fused, compute_kv = ops.optimize(copy.deepcopy(stock)), nn.MultiHeadAttention.compute_kv
+    assert type(fused) is not type(stock)
+    swapped = functools.wraps(compute_kv)(lambda *arguments: compute_kv(*arguments)[::-1])
+    monkeypatch.setattr(nn.MultiHeadAttention, "compute_kv", swapped)
+    assert_close(fused(x), stock(x))
+    assert "compute_kv has been replaced" in str(ops.explain(ops.optimize(stock)))
+
+
+def test_the_attentions_probe_leaves_the_generator_and_the_names_of_parameters():
+    def next_layer(before):
+        paddle.seed(0)
+        with paddle.utils.unique_name.guard():
+            before()
+            weight = nn.Linear(2, 2).weight
+        return weight.name, weight.tolist()
+
+    assert next_layer(ops._rules.transformer._probe) == next_layer(lambda: None)
 
 
 def test_data_parallel_on_two_ranks():

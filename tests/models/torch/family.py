@@ -108,6 +108,7 @@ class FamilyChecks:
     def test_copies_pickles_and_a_second_call_change_nothing(self, family, device):
         stock, fused = family.pair(device)
         assert list(fused.state_dict()) == list(stock.state_dict())
+        assert [p.stride() for p in fused.parameters()] == [p.stride() for p in stock.parameters()]
         want = family.results(stock, device)
         for model in (copy.deepcopy(fused), through_pickle(fused)):
             assert ops.explain(model) == ops.explain(fused) == ops.explain(ops.optimize(model))

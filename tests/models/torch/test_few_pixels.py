@@ -13,8 +13,8 @@ from tests.models.torch.layout_copies import layout_copies
 WIDTH = 704
 
 
-def pair(stock):
-    return stock.eval(), ops.optimize(copy.deepcopy(stock)).to(memory_format=torch.channels_last)
+def pair(stock, layout=torch.contiguous_format):
+    return stock.eval(), ops.optimize(copy.deepcopy(stock)).to(memory_format=layout)
 
 
 def image(batch, height, width, channels=WIDTH):
@@ -28,10 +28,10 @@ def repacked_weights(step):
     return sum(event.input_shapes[1][2:] != [1, 1] for event in profile.events() if event.name == "aten::convolution")
 
 
-@pytest.fixture(scope="module")
-def blocks():
+@pytest.fixture(scope="module", params=[torch.contiguous_format, torch.channels_last], ids=str)
+def blocks(request):
     torch.manual_seed(0)
-    return pair(resnet.ResnetBlock2D(in_channels=WIDTH + 32, out_channels=WIDTH, temb_channels=8))
+    return pair(resnet.ResnetBlock2D(in_channels=WIDTH + 32, out_channels=WIDTH, temb_channels=8), request.param)
 
 
 @pytest.fixture(params=[1, 2], ids="{} threads".format)
@@ -56,7 +56,8 @@ def test_a_residual_block_gives_the_stock_result(blocks, threads, shape, repacke
     assert_close(got, stock(*inputs), rtol=1e-4, atol=1e-4)
     assert got.is_contiguous(memory_format=torch.channels_last)
     assert repacked_weights(lambda: fused(*inputs)) == repacked
-    assert all(torch.Size(found.shape).numel() < 9 * WIDTH**2 for found in layout_copies(lambda: fused(*inputs)))
+    if not repacked:
+        assert all(torch.Size(found.shape).numel() < 9 * WIDTH**2 for found in layout_copies(lambda: fused(*inputs)))
 
 
 @pytest.mark.parametrize(

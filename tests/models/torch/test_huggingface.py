@@ -39,8 +39,9 @@ LLAMA = {**LAYERS, "num_key_value_heads": 2, "head_dim": 8, "rms_norm_eps": 1e-3
 T5 = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 2, "decoder_start_token_id": 0}
 T5 |= {"dropout_rate": 0.0, "relative_attention_num_buckets": 8, "relative_attention_max_distance": 6}
 GPT2 = {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 32, "bos_token_id": 0, "eos_token_id": 1}
+NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 
-bert = maker(transformers.BertForMaskedLM, **LAYERS, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+bert = maker(transformers.BertForMaskedLM, **LAYERS, **NO_DROPOUT)
 gpt2 = maker(transformers.GPT2LMHeadModel, **GPT2, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
 llama = maker(transformers.LlamaForCausalLM, **LLAMA)
 t5 = maker(transformers.T5ForConditionalGeneration, **T5)
@@ -102,13 +103,20 @@ def test_llamas_relatives(family, device):
     assert_same_results(family.results(fused, device), family.results(stock, device))
 
 
-def test_bert_joins_its_projections_for_many_tokens(device):
-    family = Family("bert", bert, lambda model, device: model(**tokens(device, 64)).logits, frozenset())
+@pytest.mark.parametrize("name", ["Bert", "Roberta", "Electra"])
+def test_berts_attention_joins_its_projections_for_many_tokens(device, name):
+    make = maker(getattr(transformers, f"{name}ForMaskedLM"), **LAYERS, **NO_DROPOUT)
+    family = Family(name, make, lambda model, device: model(**tokens(device, 64)).logits, frozenset())
     stock, fused = family.pair(device)
     with mock.patch("torch.cat", wraps=torch.cat) as joins:
         got = family.results(fused, device)
     assert joins.call_count == 4
-    assert_same_results(got, family.results(stock, device))
+    want = family.results(stock, device)
+    assert_same_results(got, want)
+    if name == "Bert":
+        torch.compiler.reset()
+        fused.compile(backend="aot_eager", fullgraph=True)
+        assert_same_results(family.results(fused, device), want)
 
 
 DROPPING = {
@@ -204,14 +212,6 @@ def test_a_block_with_a_hook_or_an_unknown_activation_is_left_and_reported():
     left = {entry.name: entry.detail for entry in ops.explain(ops.optimize(model)) if not entry.fused}
     assert "has a hook" in left["bert.encoder.layer.0.intermediate.intermediate_act_fn"]
     assert left["bert.encoder.layer.1.intermediate.intermediate_act_fn"].startswith("no pattern matches")
-
-
-def test_another_major_version_is_left_and_reported(monkeypatch):
-    model = t5()
-    monkeypatch.setattr("transformers.__version__", "6.0.0")
-    report = report_of(model)
-    assert "left: its rules do not know transformers 6.0.0" in report
-    assert "fused: norm" in report
 
 
 @pytest.mark.cpu

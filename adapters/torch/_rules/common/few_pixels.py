@@ -29,15 +29,17 @@ def has_few_pixels(conv: torch.nn.Conv2d, image: Tensor) -> bool:
         and conv.groups == 1
         and type(weight) is torch.nn.Parameter
         and weight.dtype == image.dtype == torch.float32
-        and weight.is_contiguous(memory_format=torch.channels_last)
+        and (weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last))
     )
 
 
 def convolve_few_pixels(image: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Keeps the image's size, and gives a channels-last result."""
     rows = image.movedim(1, -1)
-    patches = F.pad(rows, (0, 0, 1, 1, 1, 1)).unfold(1, 3, 1).unfold(2, 3, 1).movedim(3, -1).flatten(3).flatten(0, 2)
-    filters = weight.movedim(1, -1).flatten(1)
+    patches = F.pad(rows, (0, 0, 1, 1, 1, 1)).unfold(1, 3, 1).unfold(2, 3, 1)
+    if not weight.is_contiguous():  # a patch takes the order that a filter has in memory
+        patches, weight = patches.movedim(3, -1), weight.movedim(1, -1)
+    patches, filters = patches.flatten(3).flatten(0, 2), weight.flatten(1)
     products = F.conv2d(filters[None, :, None].movedim(-1, 1), patches[..., None, None])
     y = products.view(*rows.shape[:-1], -1).contiguous()
     return (y if bias is None else y + bias).movedim(-1, 1)

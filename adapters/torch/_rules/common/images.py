@@ -11,6 +11,9 @@ from lightop.torch import functional
 from .few_pixels import convolve_few_pixels, has_few_pixels
 from .parts import add_residual, is_plain
 
+# What a rule that uses these functions stands in for.
+CONVOLUTIONS = ((torch.nn.Conv2d, "forward"), (torch.nn.Conv3d, "forward"))
+
 
 def has_rows(image: Tensor) -> bool:
     """Whether channels are innermost. They are in both layouts of a single pixel."""
@@ -81,7 +84,9 @@ def _convolve(conv: Any, image: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _is_plain(conv: Any, kind: type[torch.nn.Conv2d | torch.nn.Conv3d]) -> bool:
-    return type(conv) is kind and is_plain(conv) and conv.padding_mode == "zeros"
+    return (
+        type(conv) is kind and is_plain(conv) and "_conv_forward" not in conv.__dict__ and conv.padding_mode == "zeros"
+    )
 
 
 def _is_pointwise(conv: Any) -> bool:

@@ -1,7 +1,6 @@
 """The parts of a stock block that a fused one reads instead of calling.
 
-A block asks `objection_to` when it is fused, and again on each call, when it falls back to the stock code. So a hook,
-an adapter or a parallel plan that comes later still takes effect.
+A block's guard asks about them on each call, so a hook, an adapter or a parallel plan that comes later takes effect.
 """
 
 from typing import Any
@@ -15,6 +14,8 @@ from lightop.torch import functional, nn
 
 from .support import has_kernels as has_kernels
 
+ABSENT = (type(None),)
+LINEAR = (torch.nn.Linear,)
 DROPOUT = (torch.nn.Dropout,)
 LAYER_NORM = (torch.nn.LayerNorm, nn.LayerNorm)
 GROUP_NORM = (torch.nn.GroupNorm, nn.GroupNorm)
@@ -26,15 +27,14 @@ def is_plain(layer: Module) -> bool:
     return not hooks and "forward" not in layer.__dict__ and EXCLUDED not in layer.__dict__
 
 
-def objection_to(block: Module, **kinds: tuple[type, ...]) -> str | None:
-    """Why the block's parts of these names are not plain layers of exactly these classes."""
-    for name, classes in kinds.items():
-        part = block._modules.get(name)
-        if part is None or getattr(type(part), STOCK_CLASS, type(part)) not in classes:
-            return f"its {name} is a {type(part).__name__}"
-        if not is_plain(part):
-            return f"its {name} has a hook or another forward"
-    return None
+def objection_to_part(name: str, part: Any, classes: tuple[type, ...]) -> str | None:
+    """Why it is not a plain layer of exactly one of these classes."""
+    cls = type(part)
+    if cls not in classes and not (hasattr(cls, STOCK_CLASS) and cls.__bases__[-1] in classes):
+        return f"its {name} is a {cls.__name__}"
+    if part is None or is_plain(part):
+        return None
+    return f"its {name} is excluded" if EXCLUDED in part.__dict__ else f"its {name} has a hook or another forward"
 
 
 def drop_rate(dropout: Any) -> float:

@@ -48,13 +48,18 @@ class _Reorder(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, x: Tensor, order: Tensor, inverse: Tensor, shape: Sequence[int]) -> Tensor:
-        context.way_back = inverse, x.shape
+        context.way, context.way_back = (order, inverse, shape), (inverse, order, x.shape)
         return _gather(x, order, shape)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _gather(grad, *context.way_back), None, None, None
+        inverse, order, shape = context.way_back
+        is_recorded = torch.is_grad_enabled() or is_compiling()
+        return reorder(grad, inverse, order, shape) if is_recorded else _gather(grad, inverse, shape), None, None, None
+
+    @staticmethod
+    def jvp(context: Any, tangent: Tensor, *_: Any) -> Tensor:
+        return reorder(tangent, *context.way)
 
 
 def _gather(x: Tensor, order: Tensor, shape: Sequence[int]) -> Tensor:

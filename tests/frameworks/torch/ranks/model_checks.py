@@ -224,15 +224,16 @@ def check_sharded_blocks_are_fused(mesh):
 
 
 def check_a_sharded_unet(mesh):
-    """FSDP2 takes only contiguous weights, so a UNet is sharded first."""
     torch.manual_seed(0)
     blocks = {"down_block_types": ("DownBlock2D",) * 2, "up_block_types": ("UpBlock2D",) * 2, "layers_per_block": 1}
     stock = diffusers.UNet2DModel(**blocks, block_out_channels=(8, 8), norm_num_groups=2)
-    model, x = ops.optimize(fully_shard(copy.deepcopy(stock), mesh=mesh)), torch.randn(2, 3, 4, 4)
-    assert uses_lightop(model.conv_in)
-    for unet, batch in ((stock, x), (model, x.chunk(2)[mesh.get_local_rank()])):
-        unet(batch, 10).sample.square().mean().backward()
-    torch.testing.assert_close([whole(p.grad) for p in model.parameters()], [p.grad for p in stock.parameters()])
+    sharded_first = ops.optimize(fully_shard(copy.deepcopy(stock), mesh=mesh))
+    fused_first, x = fully_shard(ops.optimize(copy.deepcopy(stock)), mesh=mesh), torch.randn(2, 3, 4, 4)
+    stock(x, 10).sample.square().mean().backward()
+    for model in (sharded_first, fused_first):
+        assert uses_lightop(model.conv_in)
+        model(x.chunk(2)[mesh.get_local_rank()], 10).sample.square().mean().backward()
+        torch.testing.assert_close([whole(p.grad) for p in model.parameters()], [p.grad for p in stock.parameters()])
 
 
 def on_a_line(mesh):
