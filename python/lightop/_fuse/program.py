@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from dataclasses import dataclass, field
+from types import BuiltinFunctionType, FunctionType
 from typing import Any, Literal
 
 from lightop._core.patterns import Node
@@ -81,5 +82,7 @@ class Program:
 
     def guard_on(self, constant: Value) -> list[str]:
         """That it keeps its value."""
-        same = "is" if constant.value is None or callable(constant.value) else "=="
+        # Functions are equal only to themselves, and torch.compile of 2.11 cannot ask `is` of an operator.
+        is_function = isinstance(constant.value, FunctionType | BuiltinFunctionType)
+        same = "is" if constant.value is None or (callable(constant.value) and not is_function) else "=="
         return [f"{constant.path} {same} {self.name_for(constant.value)}"] if constant.path else []
