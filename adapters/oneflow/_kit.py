@@ -120,7 +120,7 @@ class OneFlowKit(Kit):
         parameter = next(itertools.chain(layer.parameters(), model.parameters()), flow.empty(0))
         return parameter.dtype, (parameter.placement if parameter.is_global else parameter.device).type
 
-    def rule_by_parts(self, layer: Any) -> Swap | None:
+    def find_rule(self, stock: type, layer: Any) -> Swap | None:
         return biased_attention.rule_for(self, layer)
 
     def has_hooks(self, layer: Any) -> bool:

@@ -82,10 +82,6 @@ class Kit:
         """The rule for a layer whose class was `stock`. Text says why it is left."""
         return None
 
-    def rule_by_parts(self, layer: Any) -> Swap | None:
-        """For a layer that is known by what it holds, whatever its class."""
-        return None
-
     def unwrapped(self, model: Any) -> AbstractContextManager[Any]:
         """While it lasts, the layers are without the classes that the framework has put on top of theirs."""
         return nullcontext()

@@ -28,4 +28,4 @@ def has_rules_class(layer: Any) -> bool:
 
 
 def rule_for(kit: Kit, layer: Any) -> Swap | str | None:
-    return kit.find_rule(original_class(layer), layer) or kit.rule_by_parts(layer)
+    return kit.find_rule(original_class(layer), layer)
