@@ -68,7 +68,8 @@ class _Projected:
 def add_rule(stock: Any, layer: Any) -> None:
     """Does nothing unless the class is such an attention, made from a configuration of transformers'."""
     config = getattr(layer, "config", None)
-    if hasattr(config, "_attn_implementation") and _projects_its_input(inspect.unwrap(stock.forward)):
+    has_biases = all(getattr(layer._modules[name], "bias", None) is not None for name in _PROJECTIONS)
+    if has_biases and hasattr(config, "_attn_implementation") and _projects_its_input(inspect.unwrap(stock.forward)):
         probe = functools.partial(_probe, stock, copy.deepcopy(config))
         parts = dict.fromkeys(_PROJECTIONS, (torch.nn.Linear,))
         Rule(fused_form(JoinedProjections, stock), "one product for q, k and v", probe, parts, passes_on=True)
