@@ -10,7 +10,7 @@ from torch.nn.utils import parameters_to_vector, prune
 from torch.testing import assert_close
 
 import lightop.torch as ops
-from tests.models.torch.family import assert_same_results
+from tests.models.torch.family import assert_same_results, called_ops
 from tests.models.torch.test_diffusers import UNET
 
 pytestmark = pytest.mark.cpu
@@ -46,6 +46,16 @@ def test_lbfgs(device):
         return model.state_dict()
 
     assert_close(*map(trained, UNET.pair(device)), rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+def test_inference_permutes_the_weights_unless_their_user_has(device):
+    stock, fused = UNET.pair(device)
+    want = UNET.run(stock, device)
+    for is_converted in (False, True):
+        model = fused.to(memory_format=torch.channels_last) if is_converted else fused
+        ran = called_ops(lambda model=model: assert_close(UNET.run(model, device), want, rtol=1e-4, atol=1e-4))
+        assert ("permute" in ran) != is_converted
 
 
 def prune_convolutions(model):

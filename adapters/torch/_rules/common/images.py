@@ -9,7 +9,7 @@ from torch import Tensor
 from lightop.torch import functional
 
 from .few_pixels import convolve_few_pixels, has_few_pixels
-from .parts import add_residual, is_plain
+from .parts import add_residual, has_kernels, is_plain
 
 # What a rule that uses these functions stands in for.
 CONVOLUTIONS = ((torch.nn.Conv2d, "forward"), (torch.nn.Conv3d, "forward"))
@@ -77,10 +77,24 @@ def _convolve(conv: Any, image: Tensor, bias: Tensor | None) -> Tensor:
     if type(conv) is torch.nn.Conv2d:
         if has_few_pixels(conv, image):
             return convolve_few_pixels(image, conv.weight, bias)
-        return F.conv2d(image, conv.weight, bias, conv.stride, conv.padding, conv.dilation, conv.groups)
+        return F.conv2d(image, _weight_for(image, conv.weight), bias, *_geometry(conv))
     # Along frames alone it is a 2-D convolution, and only those have channels-last kernels at every size.
-    geometry = conv.stride[:2], conv.padding[:2], conv.dilation[:2], conv.groups
-    return torch.unflatten(F.conv2d(image.flatten(3), conv.weight.squeeze(4), bias, *geometry), 3, image.shape[3:])
+    weight = _weight_for(image, conv.weight.squeeze(4))
+    return torch.unflatten(F.conv2d(image.flatten(3), weight, bias, *_geometry(conv)), 3, image.shape[3:])
+
+
+def _geometry(conv: Any) -> tuple[Any, ...]:
+    padding = conv.padding if isinstance(conv.padding, str) else conv.padding[:2]
+    return conv.stride[:2], padding, conv.dilation[:2], conv.groups
+
+
+def _weight_for(image: Tensor, weight: Tensor) -> Tensor:
+    """PyTorch would copy it into the image's layout, more slowly. With gradients, backward would keep this copy."""
+    if torch.is_grad_enabled() or torch.compiler.is_compiling() or type(weight) not in (Tensor, torch.nn.Parameter):
+        return weight
+    if not has_rows(image) or has_rows(weight) or not has_kernels(weight):
+        return weight
+    return functional.permute(weight, (0, 2, 3, 1)).movedim(-1, 1)
 
 
 def _is_plain(conv: Any, kind: type[torch.nn.Conv2d | torch.nn.Conv3d]) -> bool:
