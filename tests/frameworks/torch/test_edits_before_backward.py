@@ -16,10 +16,10 @@ def gradients_after_an_edit(function, inputs):
 
 
 @pytest.mark.parametrize("make", FORMS)
-def test_a_result_may_be_edited_unless_it_is_that_of_a_softmax(device, make):
+def test_a_result_may_be_edited_unless_it_is_that_of_a_softmax_or_a_relu(device, make):
     call = make(device)
-    if "softmax" in call.formula.name and not call.arguments.get("p"):
-        with pytest.raises(RuntimeError, match="modified by an inplace operation"):  # as torch.softmax raises
+    if call.formula.name == "bias_relu" or ("softmax" in call.formula.name and not call.arguments.get("p")):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):  # as PyTorch's own raise
             gradients_after_an_edit(call, call.inputs)
     else:
         exact = gradients_after_an_edit(lambda *inputs: [call.exact(*inputs)[0].clone()], call.inputs)

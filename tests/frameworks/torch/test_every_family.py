@@ -41,12 +41,15 @@ def test_the_last_samples_of_a_large_batch_are_as_on_their_own(device, spec, for
     repeats = ELEMENTS[device] // main.values.size + 2
     torch.cuda.empty_cache()
 
+    def has_samples(tensor):
+        return tensor.ndim == 3 or tensor.shape == (PERIOD, 256)
+
     def repeated(array):
         tensor = driver.tensor(array)
-        return tensor.repeat(repeats, 1, 1) if tensor.ndim == 3 else tensor
+        return tensor.repeat(repeats, *[1] * (tensor.ndim - 1)) if has_samples(tensor) else tensor
 
     tensors = {name: repeated(array) for name, array in case.tensors.items()}
-    wanted = [name for name in case.wanted if tensors[name].ndim == 3]
+    wanted = [name for name in case.wanted if has_samples(tensors[name])]
     leaves = [tensors[name].requires_grad_() for name in wanted]
     outputs = getattr(ops, spec.name)(**tensors, **case.options)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)

@@ -31,6 +31,8 @@ def check_op(spec, axis, form):
 
     def own_sbp(name, shape):
         """A mask or a bias is split along with x, where it has that axis."""
+        if name in ("scale", "shift") and shape == (whole[0], whole[-1]):
+            return {0: SPLIT(0), 2: SPLIT(1)}.get(axis, BROADCAST)
         own_axis = -1 if axis is None or name in case.updated else axis - 3 + len(shape)
         return SPLIT(own_axis) if own_axis >= 0 and shape[own_axis] == whole[axis] else BROADCAST
 

@@ -87,6 +87,8 @@ def check_ops(mesh, layouts, shape=SHAPE):
                     """A weight, a mask or a bias is split along with x, where it has that axis."""
                     if own == whole and name not in case.spec.broadcasting:
                         return axes
+                    if name in ("scale", "shift") and own == (whole[0], whole[-1]):
+                        return [{0: 0, 2: 1}.get(axis) for axis in axes]
                     shifted = [-1 if a in (None, SUM) or name in case.updated else a - 3 + len(own) for a in axes]
                     return [a if a >= 0 and own[a] == whole[a - len(own)] > 1 else None for a in shifted]
 
