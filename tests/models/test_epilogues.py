@@ -178,6 +178,16 @@ def test_one_samples_scale_and_shift_are_the_norms_parameters(host):
     assert ops_of_an_equal_step(host, "diffusion_block", 1) == {"gate_add", "layernorm"}
 
 
+@pytest.mark.parametrize("name", ["relu", "gate_in_the_second_half", "gemma", "layer_scale", "diffusion_block"])
+def test_the_steps_compile_whole(pytorch, name):
+    torch = pytorch.library
+    stock, model = blocks.twins(pytorch.api, torch, lambda: model_of(torch, spellings(torch)[name][0]))
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
+    for got, want in zip(step(torch, compiled, 3), step(torch, stock, 3), strict=True):
+        assert_close(got, want)
+
+
 @pytest.mark.parametrize(("scaled", "op"), [(True, "scale_add"), (False, "add_droppath")])
 def test_drop_path_joins_the_sum(pytorch, scaled, op):
     torch = pytorch.library
