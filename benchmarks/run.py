@@ -58,7 +58,7 @@ def parser() -> argparse.ArgumentParser:
     add(
         "tables",
         nargs="+",
-        type=spelling.name,
+        type=lambda text: text.lower().replace("-", "_"),
         choices=[*TABLES, "gpu"],
         metavar="table",
         help=f"{', '.join(TABLES)}; or gpu, the first {len(GPU_TABLES)}",

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.nn.modules import module as _module
 
@@ -90,6 +90,7 @@ class TorchKit(Kit):
     KEPT_CLASSES = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.Linear, nn.Dropout, *_ACTIVATIONS)
     CONSTANT_FUNCTIONS = (torch.jit.is_scripting,)
     SHOWS_STOCK_SOURCE = True
+    FUNCTION_COMPARISON = "=="  # torch.compile of 2.11 cannot ask `is` of an operator
 
     def __init__(self) -> None:
         super().__init__(torch, _backend)
@@ -164,18 +165,15 @@ class TorchKit(Kit):
             return True
         if _module._global_backward_hooks or _module._global_backward_pre_hooks:
             return True
-        if torch._C._are_functorch_transforms_active() or torch.onnx.is_in_onnx_export():
+        # The question about ONNX is slow, and its other exporter traces.
+        if torch._C._are_functorch_transforms_active() or (is_compiling() and torch.onnx.is_in_onnx_export()):
             return True
         return not is_dynamo_compiling() and (torch._C._is_tracing() or is_fx_symbolic_tracing())
 
     def can_read_again(self) -> bool:
-        return not torch.compiler.is_compiling()
+        return not is_compiling()
 
-    def takes(self, *tensors: Any) -> bool:
-        for tensor in tensors:  # noqa: SIM110  # a generator would double the cost
-            if not has_kernels(tensor):
-                return False
-        return True
+    takes = staticmethod(has_kernels)
 
     def pays(self, fusion: str, layer: Any, x: Tensor) -> bool:
         # With nothing to fuse, the gain is in the batch's statistics, and on the CPU only in those of planes.

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import lightop
-from lightop._ops import FORMULAS
+from lightop._ops import FORMULAS, HOME_OF
 from lightop._tools import info
 from lightop._tools.bench import report, runner
 from lightop._tools.bench.contests import op_contest
@@ -79,7 +79,7 @@ def untimed_rows(driver, op, shape):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("op", [op for op, each in FORMULAS.items() if "quant_gemm" in each.function.__module__])
+@pytest.mark.parametrize("op", [op for op in FORMULAS if "quant_gemm" in HOME_OF[op]])
 def test_bench_of_the_quantised_ops(eager_framework, op):
     ours, peer = untimed_rows(eager_framework, op, (7, 160, 24))
     # A quotient near a tie may round either way.

@@ -65,7 +65,7 @@ def is_tensor(value: object) -> bool:
 
 
 def cast(tensor: Tensor, dtype: Dtype) -> Tensor:
-    return tensor.to(dtype)
+    return tensor if isinstance(tensor, Tensor) and tensor.dtype == dtype else tensor.to(dtype)
 
 
 def draw_seed(x: Tensor) -> Tensor:

@@ -65,6 +65,13 @@ class TorchStock(Stock):
         # Inside vmap, a tensor does not show that a transform round it wants its gradient.
         return any(wants_gradient(tensor) for tensor in tensors) or _are_functorch_transforms_active()
 
+    def ctc_loss(self, logits: Tensor, targets: Tensor, lengths: Any, blank: int, zero_infinity: bool) -> Any:
+        if not _are_functorch_transforms_active():
+            return super().ctc_loss(logits, targets, lengths, blank, zero_infinity)
+        # On a GPU the public function asks whether to use cuDNN, which vmap cannot batch.
+        losses = torch._ctc_loss(logits.log_softmax(-1), targets, lengths[0], lengths[1], blank, zero_infinity)[0]
+        return losses.masked_fill(losses == math.inf, 0.0) if zero_infinity else losses
+
     def with_gradient(self, function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
         if not _are_functorch_transforms_active():
             return super().with_gradient(function, x)

@@ -25,7 +25,7 @@ class ExpressionLifter:
 
     def __init__(self, kit: Kit, training: bool | None) -> None:
         """With `training`, the code is read as it would run in that mode."""
-        self.kit, self.training, self.program = kit, training, Program()
+        self.kit, self.training, self.program = kit, training, Program(kit.FUNCTION_COMPARISON)
         self.block = self.program.body
         self.stored_attributes: set[str] = set()
 

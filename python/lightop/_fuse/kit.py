@@ -36,6 +36,7 @@ class Kit:
     CONSTANT_FUNCTIONS: tuple[Any, ...] = ()  # those whose results hold for every call
     AUTOCASTS: tuple[Any, ...] = ()  # the context managers that switch autocast off, given False
     SHOWS_STOCK_SOURCE = False
+    FUNCTION_COMPARISON = "is"  # in a guard. A function equals only itself, but a tracer may follow just one spelling
     # Wraps a function of a step and its stock code, for a tracer that could not follow their checks.
     as_one_operator: Any = None
     # Of a layer and a step's tensors. False spares the step's other checks, where no fusion pays at their sizes.

@@ -59,7 +59,8 @@ class Instruction:
 
 
 class Program:
-    def __init__(self) -> None:
+    def __init__(self, function_comparison: str) -> None:
+        self._function_comparison = function_comparison
         self.parameters = ""
         self.body: list[Instruction] = []
         self.guards: list[str] = []  # the code is the stock code's equal while all of these hold
@@ -82,7 +83,7 @@ class Program:
 
     def guard_on(self, constant: Value) -> list[str]:
         """That it keeps its value."""
-        # Functions are equal only to themselves, and torch.compile of 2.11 cannot ask `is` of an operator.
-        is_function = isinstance(constant.value, FunctionType | BuiltinFunctionType)
-        same = "is" if constant.value is None or (callable(constant.value) and not is_function) else "=="
+        same = "is" if constant.value is None or callable(constant.value) else "=="
+        if isinstance(constant.value, FunctionType | BuiltinFunctionType):
+            same = self._function_comparison
         return [f"{constant.path} {same} {self.name_for(constant.value)}"] if constant.path else []

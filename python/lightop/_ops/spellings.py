@@ -67,10 +67,15 @@ def path_dropped(x: Node) -> Node:
 
 def with_view(x: Any, input_bias: Any, view: Any) -> Any:
     """`x` in its view, if the bias then lies along its last axis. Else None."""
-    if input_bias is not None and (len(x.shape) == 0 or list(input_bias.shape) != [x.shape[-1]]):
+    if input_bias is None:
+        return x if view is None else x.reshape(view)
+    width = list(x.shape)[-1:]
+    if not width or list(input_bias.shape) != width:
         return None
-    viewed = x if view is None else x.reshape(view)
-    return viewed if input_bias is None or (len(viewed.shape) > 0 and viewed.shape[-1] == x.shape[-1]) else None
+    if view is None:
+        return x
+    viewed = x.reshape(view)
+    return viewed if list(viewed.shape)[-1:] == width else None
 
 
 def are_in_rows(kit: Any, x: Any, residual: Any) -> bool:

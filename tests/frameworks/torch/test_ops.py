@@ -184,7 +184,7 @@ def test_stock_rms_norm_keeps_its_default_epsilon(device, dtype):
     stock = torch.nn.RMSNorm([3, 8], device=device, dtype=dtype)
     fused = ops.optimize(copy.deepcopy(stock))
     x = torch.randn(5, 3, 8, device=device, dtype=dtype) * 1e-4
-    assert type(fused) is ops.nn.RMSNorm
+    assert [entry.fused for entry in ops.explain(fused)] == [True]
     torch.testing.assert_close(fused(x), stock(x))
 
 

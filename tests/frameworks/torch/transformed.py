@@ -8,7 +8,7 @@ import inspect
 import pytest
 import torch
 
-from lightop._ops import FORMULAS
+from lightop._ops import FORMULAS, HOME_OF
 from lightop._tools.bench.host import make_host
 from lightop._tools.bench.trial import Trial
 from lightop.torch._backend import stock
@@ -80,7 +80,7 @@ def example_calls(*names):
 
 
 LOSSES = ("loss_ctc", "loss_rnnt")
-QUANTISED = tuple(name for name, each in FORMULAS.items() if ".quant_gemm." in each.function.__module__)
+QUANTISED = tuple(name for name in FORMULAS if ".quant_gemm." in HOME_OF[name])
 _DIFFERENTIABLE = [spec for spec in SPECS.values() if spec.case().wanted and spec.name not in LOSSES]
 _OTHERS = sorted(FORMULAS.keys() - {spec.name for spec in _DIFFERENTIABLE} - {*LOSSES, *QUANTISED})
 

@@ -1,5 +1,7 @@
 """Which tensors a fused layer may give to the kernels."""
 
+from typing import Any
+
 from torch import Tensor
 
 from lightop._fuse.kit import HAS_CUDA_KERNELS
@@ -7,14 +9,14 @@ from lightop._ops.attention.ops import fusing_pays
 from lightop.torch._backend.calls import FLOATS, autocast_operand_dtype
 
 
-def has_kernels(x: Tensor) -> bool:
+def has_kernels(*tensors: Any) -> bool:
     """A model may have been cast or moved since it was fused, and torch.fx traces the stock code."""
-    return (
-        isinstance(x, Tensor)
-        and x.dtype in FLOATS
-        and ((x.is_cuda and HAS_CUDA_KERNELS) or x.is_cpu)
-        and not x.is_nested
-    )
+    for x in tensors:
+        if not isinstance(x, Tensor) or x.dtype not in FLOATS or x.is_nested:
+            return False
+        if not ((x.is_cuda and HAS_CUDA_KERNELS) or x.is_cpu):
+            return False
+    return True
 
 
 def has_fast_attention(x: Tensor, head_size: int) -> bool:

@@ -125,7 +125,8 @@ def bias_glu(
 
 
 def _result_dtype(out_dtype: Dtype | None, act: str, x: Tensor, other: Tensor | None) -> Dtype | None:
-    return backend_of(x).autocast_dtype(act.removesuffix("_tanh"), x, other) if out_dtype is None else out_dtype
+    operator = "power" if act == "squared_relu" else act.removesuffix("_tanh")
+    return backend_of(x).autocast_dtype(operator, x, other) if out_dtype is None else out_dtype
 
 
 def bias_gelu(x: Tensor, bias: Tensor | None = None, *, approximate: str = "none") -> Tensor:

@@ -62,9 +62,9 @@ def _norm(x: Node) -> Node:
 
 def _fits(x: Any, shape: Any, weight: Any, bias: Any) -> bool:
     """Whether the norm is over the last axis alone, and neither parameter broadcasts."""
-    if len(x.shape) == 0 or (shape is not None and _extents(shape) != [x.shape[-1]]):
+    width = list(x.shape)[-1:]
+    if not width or (shape is not None and _extents(shape) != width):
         return False
-    width = [x.shape[-1]]
     return (weight is None or list(weight.shape) == width) and (bias is None or list(bias.shape) == width)
 
 
