@@ -87,6 +87,7 @@ def test_the_readme_lists_every_page():
         ("scripts/operator_reference.py", "docs/reference.md"),
         ("scripts/support_matrix.py", "docs/support.md"),
         ("benchmarks/chart.py", "docs/speed.svg"),
+        ("benchmarks/architectures_page.py", "docs/architectures.md"),
     ],
 )
 def test_generated_files_are_current(script, file):

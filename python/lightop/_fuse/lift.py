@@ -362,12 +362,12 @@ class _Lifter(ExpressionLifter):
                 same = f"{callee.path}.__func__ is {name_for(function)}", f"{callee.path}.__self__ is {owner.path}"
             else:
                 # The layer's fused class may have a stand-in for the method, now or later.
-                cls, stand_ins = f"type({owner.path})", getattr(type(owner.value), METHODS, {})
+                kind, stand_ins = f"type({owner.path})", getattr(type(owner.value), METHODS, {})
                 if member in stand_ins and function is stand_ins[member].stand_in:
                     function = inspect.getattr_static(stock_class(type(owner.value)), member, None)
                 is_it = f"{member} is {name_for(function)}"
-                stands_in = f"{cls}.{member} is {cls}.{METHODS}[{member!r}].stand_in and {cls}.{STOCK_CLASS}.{is_it}"
-                same = f"{member!r} not in {owner.path}.__dict__", f"({cls}.{is_it} or ({stands_in}))"
+                stands_in = f"{kind}.{member} is {kind}.{METHODS}[{member!r}].stand_in and {kind}.{STOCK_CLASS}.{is_it}"
+                same = f"{member!r} not in {owner.path}.__dict__", f"({kind}.{is_it} or ({stands_in}))"
             found = [owner], list(same)
         elif id(target) in kit.expansions and not self._is_in_expansion():
             return kit.expansions[id(target)], [], self.program.guard_on(callee)

@@ -1,0 +1,50 @@
+"""A sample of benchmarks/architectures.py: results stay, and no less runs in lightop than its table records."""
+
+import csv
+import importlib
+from pathlib import Path
+
+import pytest
+import torch
+
+import lightop.torch as ops
+
+pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("pytorch")]
+FOLDER = Path(__file__).parents[3] / "benchmarks"
+TABLE = csv.DictReader((FOLDER / "results/architectures/all.csv").read_text().splitlines())
+RECORDED = {(row["library"], row["architecture"]): row for row in TABLE}
+OF_TRANSFORMERS = ["clip", "distilbert", "gemma3_text", "gpt2", "mixtral", "phi3", "qwen3", "roberta", "vit", "whisper"]
+SAMPLE = [
+    *(("transformers", name) for name in OF_TRANSFORMERS),
+    ("timm", "eva02_tiny_patch14_224"),
+    ("diffusers", "FluxTransformer2DModel"),
+    ("diffusers", "SanaTransformer2DModel"),
+]
+
+
+@pytest.fixture
+def survey(monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # so that the script's own setting is undone
+    return importlib.import_module("architectures").survey
+
+
+@pytest.mark.parametrize(("library", "name"), SAMPLE)
+def test_an_architecture(survey, library, name):
+    row, recorded = survey(library, name), RECORDED[library, name]
+    assert row.outcome == "equal", row
+    assert row.norms == int(recorded["norms"]) > 0
+    assert row.norms_left <= int(recorded["norms_left"])
+    assert row.activations_left <= int(recorded["activations_left"])
+
+
+def test_a_wrong_fusion_is_seen_and_a_missing_one_is_counted(survey, monkeypatch):
+    def with_another_epsilon(model):
+        for layer in model.modules():
+            if isinstance(layer, torch.nn.LayerNorm):
+                layer.eps = 1e-3
+        return model
+
+    monkeypatch.setattr(ops, "optimize", with_another_epsilon)
+    row = survey("transformers", "gpt2")
+    assert (row.outcome, row.norms, row.norms_left, row.activations, row.activations_left) == ("differs", 5, 5, 2, 2)
