@@ -35,6 +35,10 @@ def test_the_results_have_the_runners_columns():
     assert {tuple(rows_of(path)[0]) for path in RESULTS} == {Row._fields, Row._fields[:-1]}
 
 
+def test_a_table_is_named_in_any_case(run):
+    assert run.parser().parse_args(["GPU", "Einsum-CPU"]).tables == ["gpu", "einsum_cpu"]
+
+
 @pytest.mark.cpu
 def test_the_tables_have_every_recorded_row(eager_framework, run):
     framework, checked = eager_framework.framework, 0

@@ -1,6 +1,7 @@
 """Makes a fused form of one layer's forward, and the guard that says when it may stand in for the stock one."""
 
 import importlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,8 @@ from .program import Call, Instruction, Program
 from .sites import Site, choose_sites
 
 importlib.import_module("lightop._ops")  # each family's patterns
+
+_PLAIN_PART = re.compile(r"_kit\.is_plain\((\w+(?:\.\w+|\[\d+\])+),")
 
 
 @dataclass(frozen=True)
@@ -84,8 +87,15 @@ def _depends_on_mode(guards: Sequence[str]) -> bool:
 
 
 def _guard(kit: Kit, program: Program, guards: Sequence[str], stock: type) -> Callable[[Any], bool]:
-    conditions = [f"        {'and ' * (index > 0)}{guard}" for index, guard in enumerate(dict.fromkeys(guards))]
-    body = ["try:", "    return bool(", *(conditions or ["        True"]), "    )"]
+    guards, lookups = list(dict.fromkeys(guards)), []
+    # Looking a part up is slow, so each is looked up once. Its own parts then have paths from its name.
+    for index in range(len(guards)):
+        if part := _PLAIN_PART.match(guards[index]):
+            lookups.append(f"    _part{index} = {part[1]}")
+            path = re.compile(rf"(?<![\w.'\"]){re.escape(part[1])}(?!\w)")
+            guards = [path.sub(f"_part{index}", guard) for guard in guards]
+    conditions = [f"        {'and ' * (index > 0)}{guard}" for index, guard in enumerate(guards)]
+    body = ["try:", *lookups, "    return bool(", *(conditions or ["        True"]), "    )"]
     body += ["except (AttributeError, LookupError, TypeError):", "    return False"]  # a part has gone
     return compiled(kit, program, "holds", "(self)", body, f"guard of {stock.__name__}")
 

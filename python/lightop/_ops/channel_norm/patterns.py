@@ -62,7 +62,7 @@ def _keeps_no_more(found: Mapping[str, Any]) -> bool:
 def _batch(
     kit: Any, layer: Any, dtype: Any, x: Any, act: str, residual: Any = None, norm: Any = None, **options: Any
 ) -> Any:
-    if len(x.shape) < 2 or (kit.is_permuted(x) and not kit.backend.is_channels_last(x)):
+    if len(x.shape) < 2 or (not kit.backend.is_channels_last(x) and kit.is_permuted(x)):
         return None
     if residual is not None and not kit.have_one_shape(x, residual):
         return None
