@@ -115,7 +115,7 @@ python benchmarks/architectures_page.py
 ## What is left
 
 An activation stays with PyTorch if it has no bias, gate or norm beside it for a kernel to take in, as after a
-convolution.
+convolution: by themselves, only GELU and Mish are faster in lightop.
 
 {_left(run)}
 

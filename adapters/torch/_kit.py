@@ -12,12 +12,15 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.nn.modules import module as _module
 
+from lightop._core.abi import dtype_name
+from lightop._core.break_evens import break_evens
 from lightop._core.patterns import Node, op
 from lightop._fuse import vocabulary as means
 from lightop._fuse.kit import Kit
 from lightop._fuse.rules import Swap, become
 
 from . import _backend
+from ._backend.calls import FLOATS
 from ._rules import find_swap
 from ._rules.common.support import has_kernels
 
@@ -80,6 +83,7 @@ def _drawn(name: str) -> means.Meaning:
     return lambda size, dtype=None, device=None: op(name, size)
 
 
+_LONE_ACTIVATIONS = {dtype: break_evens("lone_activation", "torch", dtype=dtype_name(dtype)) for dtype in FLOATS}
 _PLAIN = (Tensor, nn.Parameter)
 _ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.SiLU, nn.GELU, nn.CELU, nn.Hardswish, nn.Hardsigmoid, nn.Mish)
 
@@ -176,6 +180,8 @@ class TorchKit(Kit):
     takes = staticmethod(has_kernels)
 
     def pays(self, fusion: str, layer: Any, x: Tensor) -> bool:
+        if fusion == "lone_activation":  # torch.compile would fuse it with its neighbours
+            return not is_compiling() and x.numel() >= _LONE_ACTIVATIONS[x.dtype][layer.training][x.is_cuda]
         # With nothing to fuse, the gain is in the batch's statistics, and on the CPU only in those of planes.
         return fusion != "lone_batch_norm" or x.is_cuda or (x.dim() > 2 and x.is_contiguous())
 

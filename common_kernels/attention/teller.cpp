@@ -16,7 +16,7 @@ const Rule<AttentionArgs> kRule([](const AttentionArgs& args, int32_t device) {
   return unprofitable("on CUDA attention is fast only in float16 or bfloat16, with heads of up to 128 elements");
 });
 
-// In elements of the scores. benchmarks/optimize_cpu.py checks it.
+// In elements of the scores. `benchmarks/run.py blocks` checks it.
 const BreakEven kLayer("attention", [](const Setting& setting) -> int64_t {
   return setting.has_costly_calls() ? 1 << 16 : kAlways;
 });

@@ -1,4 +1,4 @@
-// When the channel norms pay, with their activations, in elements of x. benchmarks/optimize_cpu.py checks it.
+// When the channel norms pay, with their activations, in elements of x. `benchmarks/run.py blocks` checks it.
 #include "runtime/teller.h"
 
 namespace lightop::channel_norm {

@@ -1,4 +1,4 @@
-// When the elementwise fusions pay, in elements of their result. benchmarks/optimize_cpu.py checks it.
+// When the elementwise fusions pay, in elements of their result. `benchmarks/run.py blocks` checks it.
 #include "runtime/teller.h"
 
 namespace lightop::elementwise {
@@ -12,6 +12,13 @@ const BreakEven kDropout("dropout", [](const Setting& setting) -> int64_t {
 
 // With the bias of the product before it.
 const BreakEven kGelu("gelu", [](const Setting& setting) -> int64_t {
+  if (!setting.has_costly_calls()) return kAlways;
+  return setting.training ? 1 << 18 : kNever;
+});
+
+// GELU or Mish with nothing to take in. They gain where the framework's wait on arithmetic instead of memory.
+const BreakEven kLoneActivation("lone_activation", [](const Setting& setting) -> int64_t {
+  if (setting.device != LIGHTOP_CPU) return setting.dtype == LIGHTOP_FLOAT32 ? kNever : 1 << 23;
   if (!setting.has_costly_calls()) return kAlways;
   return setting.training ? 1 << 18 : kNever;
 });

@@ -1,4 +1,4 @@
-// When the row norms pay. benchmarks/optimize_cpu.py checks the break-even.
+// When the row norms pay. `benchmarks/run.py blocks` checks the break-even.
 #include "runtime/teller.h"
 
 #include "generated/row_norm_args.h"

@@ -28,9 +28,13 @@ def test_a_paddle_program_keeps_the_batch_norm_that_the_predictor_folds():
     assert break_evens("batch_norm", "paddle", dtype="float16", recorded=True) == ((NEVER, NEVER), (ALWAYS, ALWAYS))
 
 
-def test_on_oneflow_only_a_small_batch_norm_on_the_cpu_does_not_pay():
+def test_on_oneflow_only_a_small_batch_norm_and_a_gpus_lone_activation_do_not_pay():
     limited = {name: sizes for name in BREAK_EVENS if (sizes := break_evens(name, "oneflow")) != EVERYWHERE}
-    assert limited == {"batch_norm": ((2**17, ALWAYS), (2**17, ALWAYS))}
+    assert limited == {"batch_norm": ((2**17, ALWAYS), (2**17, ALWAYS)), "lone_activation": ((ALWAYS, NEVER),) * 2}
+
+
+def test_on_a_gpu_a_lone_activation_pays_in_16_bits():
+    assert break_evens("lone_activation", "torch", dtype="bfloat16") == ((ALWAYS, 2**23),) * 2
 
 
 def test_rewrites_of_pytorchs_own_operators():

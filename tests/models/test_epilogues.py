@@ -49,6 +49,14 @@ def spellings(library):
     def another_steepness(self, x, c):
         return x * F.sigmoid(1.7 * x)
 
+    @runs("bias_act")
+    def lone_gelu(self, x, c):
+        return F.gelu(x) + x
+
+    @runs("bias_act")
+    def lone_mish(self, x, c):
+        return F.mish(x)
+
     @runs()
     def lone_silu(self, x, c):
         return F.silu(x)

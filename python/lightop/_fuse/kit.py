@@ -16,7 +16,7 @@ from .vocabulary import OPERATORS, Meaning
 STOCK_CLASS, METHODS, EXCLUDED = "_lightop_stock", "_lightop_methods", "_lightop_excluded"
 HAS_CUDA_KERNELS = teller.layernorm([None], dtype="float32", device="cuda").supported
 # Those of the teller's that steps ask `Kit.pays` about.
-BREAK_EVENS = ("dropout", "gelu", "row_norm", "group_norm", "batch_norm")
+BREAK_EVENS = ("dropout", "gelu", "lone_activation", "row_norm", "group_norm", "batch_norm")
 
 
 def stock_class(cls: type) -> type:

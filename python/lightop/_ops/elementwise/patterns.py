@@ -43,6 +43,15 @@ def _bias_act(
     return bias_act(x, input_bias, act=act, act_param=act_param, out_dtype=dtype)
 
 
+@fusion(
+    "activation", activated(X), lambda found: found.get("act", "gelu") in ("gelu", "mish") and found["operators"] == 1
+)
+def _lone(kit: Any, layer: Any, dtype: Any, x: Any, act: str = "gelu", approximate: str = "none") -> Any:
+    if kit.is_permuted(x) or not kit.pays("lone_activation", layer, x):
+        return None
+    return bias_act(x, act="gelu_tanh" if approximate == "tanh" else act, out_dtype=dtype)
+
+
 _GATED = activated(GATE) * UP
 
 
