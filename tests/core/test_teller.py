@@ -22,7 +22,8 @@ def test_a_layer_norm_of_many_short_rows_does_not_pay_on_the_cpu():
     ("change", "reason"),
     [
         ({"dtype": "torch.float64"}, "got float64"),
-        ({"dtype": "float8_e4m3fn"}, "got an unsupported dtype"),
+        ({"dtype": "float8_e4m3fn"}, "got float8_e4m3fn"),
+        ({"dtype": "complex32"}, "got an unsupported dtype"),
         ({"x_shape": ()}, "x must have shape"),
         ({"eps": -1.0}, "eps must be"),
         ({"device": "mps"}, "CPU and CUDA devices only"),

@@ -13,7 +13,7 @@ x, target = framework.randn([16, 32]), framework.randn([16, 4])
 stock = model(x).detach().numpy()
 
 api.optimize(model)
-assert type(model[1]).__module__.startswith("lightop."), type(model[1])
+assert any(entry.fused for entry in api.explain(model)), api.explain(model)
 np.testing.assert_allclose(model(x).detach().numpy(), stock, atol=1e-5)
 
 if name == "paddle":
