@@ -4,6 +4,7 @@ Its core has only that family's kernels. Its adapters are the real ones, compile
 """
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -61,7 +62,12 @@ class LaterRelease:
             generated / "ops.cpp",
             HERE / "kernels.cpp",
         ]
-        (self.folder / "core.cpp").write_text("".join(f'#include "{source}"\n' for source in sources))
+        lines = [f'#include "{source}"' for source in sources]
+        # The adapters ask for the other families' break-evens as they are imported.
+        tellers = "".join(path.read_text() for path in kernels.glob("*/teller.cpp"))
+        for name in re.findall(r'const BreakEven \w+\(\s*"(\w+)"', tellers):
+            lines.append(f'const lightop::BreakEven {name}_size("{name}", [](auto&) {{ return lightop::kAlways; }});')
+        (self.folder / "core.cpp").write_text("\n".join(lines))
         command = [
             *find_compiler(),
             "-std=c++17",

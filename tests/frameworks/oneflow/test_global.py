@@ -49,5 +49,5 @@ def test_published_einsums_on_two_ranks():
 @pytest.mark.parametrize("stock_class", [flow.nn.RMSNorm, flow.nn.RMSLayerNorm])
 def test_optimize_swaps_rms_norms(stock_class):
     layer = ops.optimize(stock_class(2, eps=3.5))
-    assert type(layer) is ops.nn.RMSNorm
+    assert [entry.fused for entry in ops.explain(layer)] == [True]
     np.testing.assert_allclose(layer(flow.tensor([[3.0, 4.0]])).numpy(), [[0.75, 1.0]], rtol=1e-6)
