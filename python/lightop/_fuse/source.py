@@ -6,6 +6,7 @@ import dis
 import functools
 import inspect
 import linecache
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from types import CellType, CodeType, FunctionType
@@ -94,12 +95,20 @@ def _behaviour(code: CodeType) -> tuple[Any, ...]:
     return code.co_code, code.co_names, code.co_varnames, constants
 
 
+def _compile_quietly(source: str | ast.Module, flags: int) -> Any:
+    """Python has warned of the file's faults once already, and a warning may be set to raise."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return compile(source, "", "exec", flags, dont_inherit=True)
+
+
 @functools.lru_cache(maxsize=64)
 def _parsed(text: str) -> ast.Module:
     try:
-        return ast.parse(text)
+        tree: ast.Module = _compile_quietly(text, ast.PyCF_ONLY_AST)
     except SyntaxError:
         return ast.Module([], [])
+    return tree
 
 
 @functools.lru_cache(maxsize=64)
@@ -131,7 +140,7 @@ def _all_code(text: str, apart: bool) -> list[CodeType]:
     """A notebook compiles each statement apart, which gives other bytecode."""
     modules = [ast.Module([statement], []) for statement in _parsed(text).body] if apart else [_parsed(text)]
     flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-    return [code for module in modules for code in _inner_code(compile(module, "", "exec", flags, dont_inherit=True))]
+    return [code for module in modules for code in _inner_code(_compile_quietly(module, flags))]
 
 
 def _functions(node: ast.AST) -> Iterator[ast.FunctionDef]:

@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import importlib.util
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -135,3 +137,14 @@ def test_a_method_that_forward_does_not_call_itself(make, monkeypatch):
 
     monkeypatch.setattr(Chunked, "gated", lambda self, x: x * 3)
     assert torch.equal(model(x), x * 3)
+
+
+def test_a_file_that_python_warns_of_is_read_quietly(tmp_path):
+    lines = ["import torch", r"PATTERN = '\d'", "class Gated(torch.nn.Module):", "    def forward(self, x):"]
+    (tmp_path / "model.py").write_text("\n".join([*lines, "        return x * torch.sigmoid(1.702 * x)\n"]))
+    with pytest.warns((DeprecationWarning, SyntaxWarning), match="escape sequence"):
+        spec = importlib.util.spec_from_file_location("model", tmp_path / "model.py")
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert [entry.fused for entry in ops.explain(ops.optimize(module.Gated()))] == [True]
