@@ -142,8 +142,8 @@ def test_a_method_that_forward_does_not_call_itself(make, monkeypatch):
 def test_a_file_that_python_warns_of_is_read_quietly(tmp_path):
     lines = ["import torch", r"PATTERN = '\d'", "class Gated(torch.nn.Module):", "    def forward(self, x):"]
     (tmp_path / "model.py").write_text("\n".join([*lines, "        return x * torch.sigmoid(1.702 * x)\n"]))
+    spec = importlib.util.spec_from_file_location("model", tmp_path / "model.py")
     with pytest.warns((DeprecationWarning, SyntaxWarning), match="escape sequence"):
-        spec = importlib.util.spec_from_file_location("model", tmp_path / "model.py")
         spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     with warnings.catch_warnings():
         warnings.simplefilter("error")
