@@ -1,4 +1,4 @@
-// Packed experts, version 1. One form serves every device, and python/lightop/_experts/layout.py writes it.
+// Packed experts, version 1. One form serves every device, and the family's checkpoints/layout.py writes it.
 //
 // Output channels come in slabs of 16 and depth in steps of 128, both padded. Padded depth meets zero activations.
 //

@@ -29,7 +29,7 @@ std::string variable(const char* name) {
   return value ? value : "";
 }
 
-// As python/lightop/_tune/choices.py finds it.
+// As python/lightop/_tools/tune/choices.py finds it.
 std::string choices_path() {
   if (const std::string path = variable("LIGHTOP_TUNING_FILE"); !path.empty()) return path;
   if (const std::string folder = variable("LIGHTOP_CACHE_DIR"); !folder.empty()) return folder + "/tuning.txt";
