@@ -11,7 +11,9 @@ const Rule<AttentionArgs> kRule([](const AttentionArgs& args, int32_t device) {
   if (device != LIGHTOP_CUDA) return kCovered;
   if (!kHasTensorCores) return unprofitable("a HIP build has only the slow baseline for attention");
   const Tensor& first = args.qkv ? args.qkv : args.q;
-  const int64_t depth = extent_if_known(first, 3) / (args.qkv ? 3 : 1);
+  const int axis = args.q_starts ? 2 : 3;
+  const int64_t depth = args.qkv ? extent_if_known(first, axis) / 3
+                                 : std::max(extent_if_known(first, axis), extent_if_known(args.v, axis));
   if (suits_tensor_cores(first.dtype(), depth)) return kCovered;
   return unprofitable("on CUDA attention is fast only in float16 or bfloat16, with heads of up to 128 elements");
 });

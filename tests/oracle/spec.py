@@ -102,6 +102,8 @@ class Spec:
     likely_attributes: dict[str, tuple] = field(default_factory=dict)
     # and (drawer, attributes and extents by name), which changes those to meet checks that chance would rarely meet
     meet_checks: Callable = lambda drawer, known: None
+    # and (rng, the declared op, its attributes and its inputs' shapes) -> vectors whose values the CPU checks, by name
+    valid_vectors: Callable = lambda rng, op, known: {}
 
     def __str__(self):
         return self.name

@@ -10,7 +10,8 @@ from lightop._core import abi
 from lightop._core.abi import CAttr, CCall, CTensor, CVerdict
 from lightop._core.declaration import DTYPES, FLOAT8S, FLOATS
 from tests.drivers.c_driver import encode
-from tests.stress.random_calls import HUGE, WILD_INTEGERS, WILD_REALS
+from tests.ops import spec_of
+from tests.stress.random_calls import FORWARD_OF, HUGE, WILD_INTEGERS, WILD_REALS
 
 _libc = ctypes.CDLL(None)
 _libc.malloc.restype, _libc.malloc.argtypes, _libc.free.argtypes = c_void_p, [c_size_t], [c_void_p]
@@ -61,6 +62,7 @@ def random_bytes(rng, dtype, count):
 class HeapCall:
     def __init__(self, rng, drawn, context):
         self.rng, self.op, self.blocks, self.contents = rng, drawn.op, [], {}
+        self.drawn = drawn
         self.inputs = [each and self.view_of(each) for each in drawn.inputs]
         self.outputs = [self.place(CTensor()) for _ in drawn.op.outputs]
         reals = {attr.name for attr in drawn.op.attrs if attr.kind == "float"}
@@ -134,9 +136,16 @@ class HeapCall:
             for values in (whole, offsets)
         )
 
+    def valid_vectors(self):
+        """By the address of its descriptor, the values of each input that a kernel would refuse if they were random."""
+        views = {tensor.name: view for tensor, view in zip(self.op.inputs, self.inputs, strict=True) if view}
+        known = self.drawn.attrs | {name: shape_of(view) for name, view in views.items()}
+        vectors = spec_of(FORWARD_OF[self.op.name]).valid_vectors(self.rng, self.op, known)
+        return {addressof(views[name]): vector for name, vector in vectors.items()}
+
     def give_memory(self):
         """Ends each block where its tensor ends. Some begin an element late, so that vectors are misaligned."""
-        outputs = set(map(addressof, self.outputs))
+        outputs, vectors = set(map(addressof, self.outputs)), self.valid_vectors()
         for view in self.present():
             if 0 in shape_of(view):
                 continue
@@ -148,7 +157,12 @@ class HeapCall:
             if addressof(view) in outputs:
                 self.contents[addressof(view)] = view.data, math.prod(shape_of(view)) * size, None
             else:
-                self.contents[addressof(view)] = block, count * size, random_bytes(self.rng, view.dtype, count)
+                values = random_bytes(self.rng, view.dtype, count)
+                if vector := vectors.get(addressof(view)):
+                    stored = np.frombuffer(values, DTYPES[view.dtype]).copy()
+                    stored[[before + index * view.strides[0] for index in range(len(vector))]] = vector
+                    values = stored.tobytes()
+                self.contents[addressof(view)] = block, count * size, values
         shift = self.rng.choice([0, 1, 15])
         self.context.workspace = self.allocate(shift + self.context.workspace_size) + shift
 

@@ -15,40 +15,51 @@ class QueryTiles {
       : problem_(problem),
         q_(arena.matrix(kSide, problem.depth)),
         k_transposed_(arena.matrix(problem.depth, kSide)),
-        v_(arena.matrix(kSide, problem.depth)),
+        v_(arena.matrix(kSide, std::max(problem.depth, problem.value_depth))),
         scores_(arena.matrix(kSide, kSide)),
-        y_(arena.matrix(kSide, problem.depth)) {}
+        y_(arena.matrix(kSide, problem.value_depth)) {}
 
   void run(int64_t item) const {
-    const int64_t tiles = ceil_div(problem_.queries, kSide), depth = problem_.depth;
-    const int64_t sample = item / tiles / problem_.heads, head = item / tiles % problem_.heads;
-    const Span queries = Span::of_tile(item % tiles, problem_.queries);
+    const int64_t tiles = ceil_div(problem_.queries, kSide), depth = problem_.depth, value_depth = problem_.value_depth;
+    const int64_t head = item / tiles % problem_.heads, kv_head = head / problem_.group;
+    const Sample sample(problem_, item / tiles / problem_.heads);
+    const Range queries = Range::of_tile(item % tiles, sample.span.queries);
+    if (queries.count <= 0) return;
+    const Range rows = sample.query_rows(queries), key_tiles = sample.key_tiles_of(queries);
     Running running[kSide];
-    load_rows(problem_.q, sample, head, queries, depth, q_);
+    load_rows(problem_.q, sample.index, head, rows, depth, q_);
     y_.clear(queries.count);
 
-    for (int64_t tile = 0; tile * kSide < problem_.keys; ++tile) {
-      const Block block{sample, head, queries, Span::of_tile(tile, problem_.keys)};
-      if (is_hidden(problem_, block)) break;
-      load_transposed(problem_.k, sample, head / problem_.group, block.keys, depth, v_, k_transposed_);
-      load_rows(problem_.v, sample, head / problem_.group, block.keys, depth, v_);
+    for (int64_t tile = key_tiles.first; tile < key_tiles.end(); ++tile) {
+      const Block block{sample, head, queries, Range::of_tile(tile, sample.span.keys)};
+      if (is_hidden(problem_, block)) continue;
+      load_transposed(problem_.k, sample.index, kv_head, sample.key_rows(block.keys), depth, v_, k_transposed_);
+      load_rows(problem_.v, sample.index, kv_head, sample.key_rows(block.keys), value_depth, v_);
       make_logits(problem_, block, q_, k_transposed_, scores_);
       for (int64_t row = 0; row < queries.count; ++row) exponentiate(block, row, running[row]);
-      multiply(Into::kAdd, y_, scores_, v_, queries.count, block.keys.count, depth);
+      multiply(Into::kAdd, y_, scores_, v_, queries.count, block.keys.count, value_depth);
     }
 
     for (int64_t row = 0; row < queries.count; ++row) {
-      const int64_t query = queries.first + row;
+      const int64_t token = rows.first + row;
+      const float shrink = problem_.sinks ? running[row].absorb(sink_of(problem_, head)) : 1;
       const float inverse = running[row].sum == 0 ? 0 : 1 / running[row].sum;
-      store_rows(problem_.y, sample, head, {query, 1}, {0, depth}, y_.from_row(row), inverse);
+      store_rows(problem_.y, sample.index, head, {token, 1}, {0, value_depth}, y_.from_row(row), shrink * inverse);
       if (!problem_.stats) continue;
-      *reinterpret_cast<float*>(problem_.stats.address(sample, head, query, 0)) = running[row].maximum;
-      *reinterpret_cast<float*>(problem_.stats.address(sample, head, query, 1)) = inverse;
+      *reinterpret_cast<float*>(problem_.stats.address(sample.index, head, token, 0)) = running[row].maximum;
+      *reinterpret_cast<float*>(problem_.stats.address(sample.index, head, token, 1)) = inverse;
     }
   }
 
  private:
   struct Running {
+    // Returns the factor by which a sink shrinks the sums made so far.
+    float absorb(float sink) {
+      const float higher = std::max(maximum, sink), shrink = std::exp(maximum - higher);
+      sum = sum * shrink + std::exp(sink - higher), maximum = higher;
+      return shrink;
+    }
+
     float maximum = -FLT_MAX;  // from minus infinity, a stretch of hidden keys would give inf - inf
     double sum = 0;
   };
@@ -60,7 +71,7 @@ class QueryTiles {
     if (maximum > running.maximum && running.sum != 0) {
       const float shrink = std::exp(running.maximum - maximum);
       running.sum *= shrink;
-      for_each_step(problem_.depth, [=](auto s) { s.whole().store(y, s.load(y) * shrink); });
+      for_each_step(problem_.value_depth, [=](auto s) { s.whole().store(y, s.load(y) * shrink); });
     }
     const float* mask = multipliers(problem_, block, row, buffer);
     Vec sum{};
@@ -79,9 +90,12 @@ class QueryTiles {
 }  // namespace
 
 void attention(const AttentionArgs& args, Launch& launch) {
-  const AttentionProblem problem(args, launch.context());
+  AttentionProblem problem(args, launch.context());
+  if (problem.is_varlen()) problem.spans = launch.take<Span>(problem.batch);
   const Workers<QueryTiles> workers(launch, problem, problem.batch * problem.heads * ceil_div(problem.queries, kSide));
-  if (!launch.sizing()) workers.run(problem);
+  if (launch.sizing()) return;
+  prepare_samples(problem, TokenResults(problem));
+  workers.run(problem);
 }
 
 }  // namespace lightop::attention::LIGHTOP_ISA

@@ -59,6 +59,15 @@ void hide(const char* flags, int64_t stride, int64_t count, float* __restrict lo
   stride == 1 ? select(std::integral_constant<int, 1>{}) : select(stride);
 }
 
+void cap(const AttentionProblem& problem, int64_t count, float* scores, float* slopes) {
+  const float scale = problem.scale_under_cap, softcap = problem.softcap;
+  for_each_step(count, [=](auto s) {
+    const auto capped = Activations<Math>::apply<Act::kTanh>(s.load(scores) * scale, 0);
+    s.whole().store(scores, capped.value * softcap);
+    if (slopes) s.whole().store(slopes, capped.slope);
+  });
+}
+
 }  // namespace
 
 void multiply(Into into, Matrix out, Matrix a, Matrix b, int64_t rows, int64_t inner, int64_t columns) {
@@ -69,7 +78,7 @@ void multiply_transposed(Into into, Matrix out, Matrix a, Matrix b, int64_t rows
   multiply_any(into, out, {a.data, 1, a.pitch}, b, rows, inner, columns);
 }
 
-void load_rows(const HeadRows& tensor, int64_t sample, int64_t head, Span rows, int64_t depth, Matrix target) {
+void load_rows(const HeadRows& tensor, int64_t sample, int64_t head, Range rows, int64_t depth, Matrix target) {
   for (int64_t row = 0; row < rows.count; ++row) {
     float* copy = target[row];
     const float* values = read_run(tensor, tensor.address(sample, head, rows.first + row), depth, copy);
@@ -77,7 +86,7 @@ void load_rows(const HeadRows& tensor, int64_t sample, int64_t head, Span rows, 
   }
 }
 
-void load_transposed(const HeadRows& tensor, int64_t sample, int64_t head, Span rows, int64_t depth, Matrix straight,
+void load_transposed(const HeadRows& tensor, int64_t sample, int64_t head, Range rows, int64_t depth, Matrix straight,
                      Matrix transposed) {
   load_rows(tensor, sample, head, rows, depth, straight);
   for (int64_t row = 0; row < rows.count; row += kLanes) {
@@ -90,7 +99,7 @@ void load_transposed(const HeadRows& tensor, int64_t sample, int64_t head, Span 
   }
 }
 
-void store_rows(const HeadRows& tensor, int64_t sample, int64_t head, Span rows, Span columns, Matrix source,
+void store_rows(const HeadRows& tensor, int64_t sample, int64_t head, Range rows, Range columns, Matrix source,
                 float factor) {
   if (!tensor || columns.count == 0) return;
   for (int64_t row = 0; row < rows.count; ++row) {
@@ -102,17 +111,22 @@ void store_rows(const HeadRows& tensor, int64_t sample, int64_t head, Span rows,
   }
 }
 
-void make_logits(const AttentionProblem& problem, const Block& block, Matrix q, Matrix k_transposed, Matrix logits) {
+void make_logits(const AttentionProblem& problem, const Block& block, Matrix q, Matrix k_transposed, Matrix logits,
+                 Matrix slopes) {
   const int64_t count = block.keys.count;
   const float scale = problem.scale;
   multiply(Into::kOverwrite, logits, q, k_transposed, block.queries.count, problem.depth, count);
   for (int64_t row = 0; row < block.queries.count; ++row) {
     const int64_t query = block.queries.first + row;
     const auto row_of = [&](const HeadRows& tensor) {
-      return tensor.address(block.sample, block.head, query, block.keys.first);
+      return tensor.address(block.sample.index, block.head, query, block.keys.first);
     };
     float* z = logits[row];
-    if (scale != 1) for_each_step(count, [=](auto s) { s.whole().store(z, s.load(z) * scale); });
+    if (problem.softcap) {
+      cap(problem, count, z, slopes.data ? slopes[row] : nullptr);
+    } else if (scale != 1) {
+      for_each_step(count, [=](auto s) { s.whole().store(z, s.load(z) * scale); });
+    }
     for (const HeadRows* addend : {&problem.relative_bias, &problem.bias}) {
       if (!*addend) continue;
       float buffer[kSide];
@@ -120,7 +134,9 @@ void make_logits(const AttentionProblem& problem, const Block& block, Matrix q, 
       for_each_step(count, [=](auto s) { s.whole().store(z, s.load(z) + s.load(values)); });
     }
     if (problem.masked_out) hide(row_of(problem.masked_out), problem.masked_out.column_bytes, count, z);
-    std::fill(z + std::clamp<int64_t>(problem.visible_keys(query) - block.keys.first, 0, count), z + count, -INFINITY);
+    const auto place_of = [&](int64_t key) { return z + std::clamp<int64_t>(key - block.keys.first, 0, count); };
+    std::fill(z, place_of(block.sample.band.first_key(query)), -INFINITY);
+    std::fill(place_of(block.sample.band.end_key(query)), z + count, -INFINITY);
   }
 }
 

@@ -3,7 +3,7 @@
 
 #include <cfloat>
 
-#include "attention/problem.h"
+#include "attention/cpu/samples.h"
 #include "runtime/launch.h"
 #include "simd/dropout.h"
 #include "simd/math.h"
@@ -13,23 +13,7 @@ namespace lightop::attention::LIGHTOP_ISA {
 
 using namespace lightop::LIGHTOP_ISA;
 
-constexpr int64_t kSide = 64;  // of a tile of scores, in queries and in keys
 constexpr int64_t kProductWidth = 2 * kLanes;
-
-struct Span {
-  // The `index`th tile's part of an axis.
-  static Span of_tile(int64_t index, int64_t extent) {
-    return {index * kSide, std::min(kSide, extent - index * kSide)};
-  }
-
-  int64_t first, count;
-};
-
-// One tile of one head's scores.
-struct Block {
-  int64_t sample, head;
-  Span queries, keys;
-};
 
 // Rows are padded to a multiple of kProductWidth. What the padding holds never reaches another column.
 struct Matrix {
@@ -66,7 +50,8 @@ class Workers {
   template <class... Arguments>
   Workers(Launch& launch, const AttentionProblem& problem, int64_t items, const Arguments&... arguments)
       : launch_(launch), items_(items) {
-    const double work = static_cast<double>(problem.query_rows()) * problem.keys * problem.depth;
+    const int64_t rows = problem.is_varlen() ? problem.heads * problem.query_tokens : problem.query_rows();
+    const double work = static_cast<double>(rows) * problem.keys * problem.depth;
     tasks_ = items == 0 ? 0 : task_count(work, items);
     Arena counter;
     Worker(counter, problem, arguments...);
@@ -99,26 +84,29 @@ void multiply(Into into, Matrix out, Matrix a, Matrix b, int64_t rows, int64_t i
 // The same from a[inner, rows].
 void multiply_transposed(Into into, Matrix out, Matrix a, Matrix b, int64_t rows, int64_t inner, int64_t columns);
 
-void load_rows(const HeadRows& tensor, int64_t sample, int64_t head, Span rows, int64_t depth, Matrix target);
+void load_rows(const HeadRows& tensor, int64_t sample, int64_t head, Range rows, int64_t depth, Matrix target);
 // Leaves the rows in `straight` too, which must have room for kSide of them.
-void load_transposed(const HeadRows& tensor, int64_t sample, int64_t head, Span rows, int64_t depth, Matrix straight,
+void load_transposed(const HeadRows& tensor, int64_t sample, int64_t head, Range rows, int64_t depth, Matrix straight,
                      Matrix transposed);
 // Multiplies `source` by `factor` on the way. Does nothing for an absent tensor.
-void store_rows(const HeadRows& tensor, int64_t sample, int64_t head, Span rows, Span columns, Matrix source,
+void store_rows(const HeadRows& tensor, int64_t sample, int64_t head, Range rows, Range columns, Matrix source,
                 float factor = 1);
 
-// Whether the causal mask hides the whole block.
-inline bool is_hidden(const AttentionProblem& problem, const Block& block) {
-  return block.keys.first >= problem.visible_keys(block.queries.first + block.queries.count - 1);
-}
+// To the same bits in both directions. With a soft cap, `slopes` gets its derivatives, unless it is null.
+void make_logits(const AttentionProblem& problem, const Block& block, Matrix q, Matrix k_transposed, Matrix logits,
+                 Matrix slopes = {});
 
-// To the same bits in both directions.
-void make_logits(const AttentionProblem& problem, const Block& block, Matrix q, Matrix k_transposed, Matrix logits);
+inline float sink_of(const AttentionProblem& problem, int64_t head) {
+  if (!problem.sinks) return -INFINITY;
+  float buffer[kLanes];
+  return *read(StridedRows(problem.sinks.address(0, head), problem.sinks.dtype), Tile{0, 0, 1}, buffer);
+}
 
 // For one of the block's rows, or null if nothing is dropped.
 inline const float* multipliers(const AttentionProblem& problem, const Block& block, int64_t row, float* buffer) {
   if (!problem.dropout.active) return nullptr;
-  const uint64_t first = problem.mask_index(block.sample, block.head, block.queries.first + row) + block.keys.first;
+  const int64_t query_row = block.sample.query_rows(block.queries).first + row;
+  const uint64_t first = problem.mask_index(block.sample.index, block.head, query_row) + block.keys.first;
   dropout_multipliers(problem.dropout, first, block.keys.count, buffer);
   return buffer;
 }

@@ -9,6 +9,12 @@ using namespace lightop::gpu;
 
 namespace {
 
+void prepare_spans(AttentionPlan& plan, const TokenResults& results, Launch& launch) {
+  if (!plan.is_varlen()) return;
+  plan.spans = launch.take<Span>(plan.batch);
+  if (!launch.sizing()) enqueue_spans(plan, results, launch);
+}
+
 // 16-bit scores in the workspace, with these extents before the keys, which are padded to whole patches.
 HeadRows take_scores(const int64_t* extents, const AttentionPlan& plan, Launch& launch) {
   const int64_t row_bytes = 2 * round_up(plan.keys, kPatch);
@@ -31,8 +37,8 @@ void pad_ragged_bias(AttentionPlan& plan, Launch& launch) {
 }
 
 void prepare_tiles(AttentionPlan& plan, Launch& launch) {
-  auto is_whole = [&](const HeadRows& rows) { return has_whole_chunks(rows, plan.depth); };
-  plan.operands_are_aligned = is_whole(plan.q) && is_whole(plan.k) && is_whole(plan.v);
+  plan.operands_are_aligned = has_whole_chunks(plan.q, plan.depth) && has_whole_chunks(plan.k, plan.depth) &&
+                              has_whole_chunks(plan.v, plan.value_depth);
   pad_ragged_bias(plan, launch);
   plan.bias_is_aligned = plan.bias.dtype == plan.y.dtype && has_whole_chunks(plan.bias, 0);
   if (!plan.relative_bias) return;
@@ -56,14 +62,16 @@ BroadcastSum route_bias_gradient(AttentionBackwardPlan& plan, const Tensor& grad
     plan.grad_logits = sum.source = take_scores(extents, plan, launch);
     elements = extents[0] * extents[1] * extents[2] * round_up(plan.keys, kPatch);
   }
-  if (plan.causal) fill_zero(plan.grad_logits.data, 2 * elements, launch);  // hidden patches are never visited
+  // Hidden patches are never visited.
+  if (plan.causal || plan.window || plan.key_lengths) fill_zero(plan.grad_logits.data, 2 * elements, launch);
   return sum;
 }
 
 // Only as many blocks as keep the device busy have partial rows, so that memory is linear in the length. They make one
 // wave or two, whichever ends sooner.
 int64_t blocks_for_relative_gradient(const AttentionPlan& plan, const Launch& launch) {
-  const int64_t resident = query_gradient_blocks_per_multiprocessor(plan.depth) * device_of(launch).multiprocessors;
+  const int64_t resident = query_gradient_blocks_per_multiprocessor(std::max(plan.depth, plan.value_depth)) *
+                           device_of(launch).multiprocessors;
   const int64_t tiles = plan.tiles_per_head();
   auto tiles_per_block = [&](int waves) {
     return ceil_div(tiles, std::max<int64_t>(waves * resident / plan.heads, 1));
@@ -89,6 +97,7 @@ BroadcastSum route_relative_gradient(AttentionBackwardPlan& plan, const Tensor& 
 
 void attention(const AttentionArgs& args, Launch& launch) {
   AttentionPlan plan(args, launch.context());
+  prepare_spans(plan, TokenResults(plan), launch);
   if (plan.query_rows() == 0) return;
   if (plan.uses_tensor_cores()) prepare_tiles(plan, launch);
   if (!launch.sizing()) (plan.uses_tensor_cores() ? enqueue_tiled_forward : enqueue_baseline_forward)(plan, launch);
@@ -96,17 +105,18 @@ void attention(const AttentionArgs& args, Launch& launch) {
 
 void attention_backward(const AttentionBackwardArgs& args, Launch& launch) {
   AttentionBackwardPlan plan(args, launch.context());
-  if (plan.query_rows() == 0 || plan.keys == 0) {
-    for (const Tensor& grad :
-         {args.grad_q, args.grad_k, args.grad_v, args.grad_qkv, args.grad_bias, args.grad_relative_bias}) {
+  const bool has_no_scores = plan.query_rows() == 0 || plan.keys == 0;
+  if (has_no_scores) {
+    for (const Tensor& grad : {args.grad_q, args.grad_k, args.grad_v, args.grad_qkv, args.grad_bias,
+                               args.grad_relative_bias, args.grad_sinks}) {
       fill_zero(grad, launch);
     }
-    return;
   }
-  // A bias that is the same for all keys changes no probability.
-  const bool bias_is_idle = args.grad_bias && args.grad_bias.width() == 1;
-  const Tensor grad_bias = bias_is_idle ? Tensor() : args.grad_bias;
-  plan.facts = launch.take<QueryFacts>(plan.batch, plan.heads, plan.padded_queries());
+  prepare_spans(plan, TokenResults(plan, plan.grad), launch);
+  if (has_no_scores) return;
+  const bool bias_is_level = args.grad_bias && args.grad_bias.width() == 1;
+  const Tensor grad_bias = bias_is_level ? Tensor() : args.grad_bias;
+  plan.facts = launch.take<QueryFacts>(plan.heads, plan.facts_per_head());
   const bool is_tiled = plan.uses_tensor_cores() && plan.y.dtype == plan.q.dtype && plan.grad.y.dtype == plan.q.dtype;
   BroadcastSum sums[2] = {};
   if (is_tiled) {
@@ -116,13 +126,14 @@ void attention_backward(const AttentionBackwardArgs& args, Launch& launch) {
   }
   if (launch.sizing()) return;
 
-  if (bias_is_idle) fill_zero(args.grad_bias, launch);
   enqueue_query_facts(plan, launch);
+  if (bias_is_level) enqueue_level_bias_gradient(plan, args.grad_bias, launch);
+  if (plan.grad.sinks) enqueue_sink_gradient(plan, launch);
   if (!is_tiled || !is_aligned(plan.grad_logits.data, 16))
     return enqueue_baseline_backward(plan, grad_bias, args.grad_relative_bias, launch);
-  plan.operands_are_aligned &= has_whole_chunks(plan.grad.y, plan.depth);
+  plan.operands_are_aligned &= has_whole_chunks(plan.grad.y, plan.value_depth);
   if (plan.grad.k || plan.grad.v || grad_bias) enqueue_key_gradients(plan, launch);
-  if (args.grad_relative_bias || (plan.grad.q && !grad_bias)) {
+  if (args.grad_relative_bias || (plan.grad.q && !plan.stores_score_gradient())) {
     enqueue_query_gradients(plan, launch);
   } else if (plan.grad.q) {
     enqueue_query_product(plan, launch);

@@ -42,10 +42,27 @@ LIGHTOP_DEVICE float exp_below(float logit, float peak, float log2_share) {
 
 LIGHTOP_DEVICE float exp_below(float logit, float peak) { return ptx::exp2((logit - peak) * kLog2E); }
 
-// `total` is the sum of the exponentials about `peak`, and zero if the query sees no key.
-LIGHTOP_DEVICE void save_stats(const AttentionPlan& plan, int64_t sample, int64_t head, int64_t query, float peak,
+// A score is outer_scale times the product of a query and a key, which a soft cap squashes first.
+LIGHTOP_DEVICE float outer_scale(const AttentionPlan& plan) { return plan.softcap ? plan.softcap : plan.scale; }
+LIGHTOP_DEVICE float squashed(float product, const AttentionPlan& plan) {
+  return tanhf(product * plan.scale_under_cap);
+}
+
+LIGHTOP_DEVICE float sink_of(const AttentionPlan& plan, int64_t head) {
+  return plan.sinks ? load_element(plan.sinks.address(0, head), plan.sinks.dtype) : -INFINITY;
+}
+
+// Adds a sink to a query's finished softmax. Returns the factor by which that shrinks the sums made about the old peak.
+LIGHTOP_DEVICE float absorb_sink(float sink, float& peak, float& total) {
+  const float higher = fmaxf(peak, sink), shrink = exp_below(peak, higher);
+  total = total * shrink + exp_below(sink, higher), peak = higher;
+  return shrink;
+}
+
+// `total` is the sum of the exponentials about `peak`, the sink's included, and zero if there is none.
+LIGHTOP_DEVICE void save_stats(const AttentionPlan& plan, int64_t sample, int64_t head, int64_t row, float peak,
                                float total) {
-  float* stats = reinterpret_cast<float*>(plan.stats.address(sample, head, query));
+  float* stats = reinterpret_cast<float*>(plan.stats.address(sample, head, row));
   stats[0] = peak, stats[1] = total == 0 ? -INFINITY : -log2f(total);
 }
 

@@ -28,8 +28,10 @@ inline bool has_whole_chunks(const HeadRows& rows, int64_t width) {
 struct AttentionPlan : AttentionProblem {
   using AttentionProblem::AttentionProblem;
 
+  // So that a kernel may index rows with an int.
+  bool has_small_extents() const { return std::max({batch, heads, query_tokens + key_tokens}) < 1 << 30; }
   bool uses_tensor_cores() const {
-    return suits_tensor_cores(y.dtype, depth) && std::max({batch, heads, queries + keys}) < 1 << 30;
+    return suits_tensor_cores(y.dtype, std::max(depth, value_depth)) && has_small_extents();
   }
   LIGHTOP_HOST_DEVICE int64_t padded_queries() const { return round_up(queries, kBlockRows); }
   LIGHTOP_HOST_DEVICE int64_t tiles_per_head() const { return batch * ceil_div(queries, kBlockRows); }
@@ -52,9 +54,19 @@ struct AttentionBackwardPlan : AttentionPlan {
   AttentionBackwardPlan(const AttentionBackwardArgs& args, const lightop_context& context)
       : AttentionPlan(args, context), grad(args, layout) {}
 
-  LIGHTOP_HOST_DEVICE QueryFacts* facts_of(int64_t sample, int64_t head, int64_t query) const {
-    return facts + (sample * heads + head) * padded_queries() + query;
+  // Each sample has facts for whole tiles of kBlockRows queries. A packed one's begin a tile later for each earlier
+  // sample, which leaves room for those samples' last tiles.
+  LIGHTOP_HOST_DEVICE int64_t facts_per_head() const {
+    return is_varlen() ? (query_tokens / kBlockRows + batch) * kBlockRows : batch * padded_queries();
   }
+  // `first_query` is the sample's span's, and `query` counts from there.
+  LIGHTOP_HOST_DEVICE QueryFacts* facts_of(int64_t sample, int64_t head, int64_t first_query, int64_t query) const {
+    const int64_t first = is_varlen() ? (first_query / kBlockRows + sample) * kBlockRows : sample * padded_queries();
+    return facts + head * facts_per_head() + first + query;
+  }
+
+  // Under a soft cap the logits' gradient is not the scores'.
+  bool stores_score_gradient() const { return grad_logits && !softcap; }
 
   AttentionGradients grad;
   QueryFacts* facts = nullptr;
@@ -72,11 +84,17 @@ struct BroadcastSum {
   int64_t first_column = 0;  // where in the source its rows begin
 };
 
+// Writes plan.spans, and those tokens of the results that the main kernels will not.
+void enqueue_spans(const AttentionPlan& plan, const TokenResults& results, const Launch& launch);
 void enqueue_relative_table(const AttentionPlan& plan, const Launch& launch);
 // `extents` are those of the first three axes of `padded`, whose rows are dense.
 void enqueue_bias_padding(const AttentionPlan& plan, const HeadRows& padded, const int64_t* extents,
                           const Launch& launch);
 void enqueue_query_facts(const AttentionBackwardPlan& plan, const Launch& launch);
+// From the facts.
+void enqueue_sink_gradient(const AttentionBackwardPlan& plan, const Launch& launch);
+// Of a bias that is the same for all keys, from the facts too.
+void enqueue_level_bias_gradient(const AttentionBackwardPlan& plan, const Tensor& grad_bias, const Launch& launch);
 void enqueue_broadcast_sum(const BroadcastSum& sum, const Launch& launch);
 
 void enqueue_tiled_forward(const AttentionPlan& plan, const Launch& launch);

@@ -1,5 +1,6 @@
 // The short launches before and after attention's main kernels.
 #include "attention/gpu/elements.cuh"
+#include "gpu/block_reducer.cuh"
 #include "gpu/launch.cuh"
 #include "runtime/divisor.h"
 
@@ -8,6 +9,33 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kLanesPerQuery = 4;
+
+LIGHTOP_DEVICE bool all_starts_are_valid(const AttentionPlan& plan) {
+  bool is_valid = true;
+  for (int64_t sample = threadIdx.x; sample < plan.batch; sample += kThreads) is_valid &= plan.has_valid_starts(sample);
+  return max_over_block(!is_valid) == 0;
+}
+
+// Every block checks all the starts, which are few, and so needs no other block's verdict. A warp fills each row.
+__global__ void __launch_bounds__(kThreads)
+    write_spans(const __grid_constant__ AttentionPlan plan, const __grid_constant__ TokenResults results) {
+  const bool is_valid = all_starts_are_valid(plan);
+  const int64_t thread = blockIdx.x * kThreads + threadIdx.x, threads = gridDim.x * kThreads;
+  for (int64_t sample = thread; sample < plan.batch; sample += threads) {
+    plan.spans[sample] = is_valid ? plan.span_from_starts(sample) : Span{};
+  }
+  for (const TokenResult& result : results.each) {
+    if (!result.rows) continue;
+    const auto [first, end] = result.covered(plan.batch, is_valid);
+    const int64_t rows = (result.tokens - (end - first)) * result.heads;
+    for (int64_t row = thread / kWarpSize; row < rows; row += threads / kWarpSize) {
+      const int64_t index = row / result.heads, token = index < first ? index : index + end - first;
+      for (int64_t column = lane_id(); column < result.width; column += kWarpSize) {
+        store_element(result.rows.address(0, row % result.heads, token, column), result.rows.dtype, is_valid ? 0 : NAN);
+      }
+    }
+  }
+}
 
 __global__ void __launch_bounds__(kThreads) fill_relative_table(const __grid_constant__ AttentionPlan plan) {
   const int64_t width = plan.table_width();
@@ -53,15 +81,18 @@ __global__ void __launch_bounds__(kThreads)
     const int64_t row = task * kQueries + threadIdx.x / kLanesPerQuery;
     const Divisor::Result in_head = padded_queries.divide(row), in_sample = heads.divide(in_head.quotient);
     const int64_t sample = in_sample.quotient, head = in_sample.remainder, query = in_head.remainder;
+    const auto span = plan.span<int64_t>(sample);
+    if (query >= round_up(span.queries, kBlockRows)) return;
+    const int64_t token = span.first_query + query;
     const int part = threadIdx.x % kLanesPerQuery;
     QueryFacts facts{FLT_MAX, -INFINITY, 0};
-    if (query < plan.queries) {
-      facts.peak = load_element(plan.stats.address(sample, head, query, 0), LIGHTOP_FLOAT32);
-      facts.log2_share = load_element(plan.stats.address(sample, head, query, 1), LIGHTOP_FLOAT32);
-      for (int64_t column = part * kChunk; column < plan.depth; column += kLanesPerQuery * kChunk) {
+    if (query < span.queries) {
+      facts.peak = load_element(plan.stats.address(sample, head, token, 0), LIGHTOP_FLOAT32);
+      facts.log2_share = load_element(plan.stats.address(sample, head, token, 1), LIGHTOP_FLOAT32);
+      for (int64_t column = part * kChunk; column < plan.value_depth; column += kLanesPerQuery * kChunk) {
         auto load = [&](const HeadRows& rows) {
-          return load_strided(rows.address(sample, head, query, column), rows.column_bytes, rows.dtype,
-                              elements_within<kChunk>(column, plan.depth));
+          return load_strided(rows.address(sample, head, token, column), rows.column_bytes, rows.dtype,
+                              elements_within<kChunk>(column, plan.value_depth));
         };
         const RawChunk<kChunk> raw_y = load(plan.y), raw_grad = load(plan.grad.y);
         const Chunk<kChunk> y = unpack(raw_y, plan.y.dtype), grad = unpack(raw_grad, plan.grad.y.dtype);
@@ -69,7 +100,29 @@ __global__ void __launch_bounds__(kThreads)
       }
     }
     sum_over_lanes(kLanesPerQuery, facts.mean_grad);
-    if (part == 0) plan.facts[row] = facts;
+    if (part == 0) *plan.facts_of(sample, head, span.first_query, query) = facts;
+  });
+}
+
+// A block for each head, and a warp for each of its samples' tiles of queries in turn.
+__global__ void __launch_bounds__(kThreads)
+    sum_sink_gradient(const __grid_constant__ AttentionBackwardPlan plan, Divisor tiles_per_sample) {
+  for_each_block_task(plan.heads, [&](int64_t head) {
+    const float sink = sink_of(plan, head);
+    float sum = 0;
+    for (int64_t index = threadIdx.x / kWarpSize; index < plan.tiles_per_head(); index += kThreads / kWarpSize) {
+      const auto [sample, tile] = tiles_per_sample.divide(index);
+      const auto span = plan.span<int64_t>(sample);
+      if (tile * kBlockRows >= span.queries) continue;
+      const QueryFacts* facts = plan.facts_of(sample, head, span.first_query, tile * kBlockRows + lane_id());
+      unrolled<kBlockRows / kWarpSize>([&](int i) {
+        const QueryFacts own = facts[i * kWarpSize];
+        sum -= exp_below(sink, own.peak, own.log2_share) * own.mean_grad;
+      });
+    }
+    sum_over_block(sum);
+    if (plan.is_varlen() && !all_starts_are_valid(plan)) sum = NAN;
+    if (threadIdx.x == 0) store_element(plan.grad.sinks.address(0, head), plan.grad.sinks.dtype, sum);
   });
 }
 
@@ -124,6 +177,13 @@ __global__ void __launch_bounds__(kThreads) sum_broadcast_axes(const __grid_cons
 
 }  // namespace
 
+void enqueue_spans(const AttentionPlan& plan, const TokenResults& results, const Launch& launch) {
+  constexpr int kTokensPerBlock = 16;
+  const int64_t blocks = ceil_div(std::max(plan.query_tokens, plan.key_tokens), kTokensPerBlock);
+  const int64_t most_blocks = device_of(launch).multiprocessors;
+  enqueue<write_spans>(task_grid(std::clamp<int64_t>(blocks, 1, most_blocks), kThreads), launch, plan, results);
+}
+
 void enqueue_relative_table(const AttentionPlan& plan, const Launch& launch) {
   constexpr int64_t kMostBlocksPerHead = 64;
   Grid grid = task_grid(plan.heads, kThreads);
@@ -142,6 +202,11 @@ void enqueue_query_facts(const AttentionBackwardPlan& plan, const Launch& launch
   const int64_t threads = plan.batch * plan.heads * plan.padded_queries() * kLanesPerQuery;
   enqueue<gather_query_facts>(task_grid(threads / kThreads, kThreads), launch, plan, Divisor(plan.padded_queries()),
                               Divisor(plan.heads));
+}
+
+void enqueue_sink_gradient(const AttentionBackwardPlan& plan, const Launch& launch) {
+  enqueue<sum_sink_gradient>(task_grid(plan.heads, kThreads), launch, plan,
+                             Divisor(ceil_div(plan.queries, kBlockRows)));
 }
 
 void enqueue_broadcast_sum(const BroadcastSum& sum, const Launch& launch) {

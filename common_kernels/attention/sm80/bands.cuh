@@ -65,12 +65,12 @@ struct PackedPatch {
 
 // Some consecutive rows of one head. Those from `count` on do not exist.
 struct BandRows {
-  LIGHTOP_DEVICE BandRows(const HeadRows& tensor, int64_t sample, int64_t head, int first, int64_t rows)
-      : tensor(tensor), data(tensor.address(sample, head, first)), count(static_cast<int>(rows) - first) {}
+  LIGHTOP_DEVICE BandRows(const HeadRows& tensor, int64_t sample, int64_t head, int first, int count, int depth)
+      : tensor(tensor), data(tensor.address(sample, head, first)), count(count), depth(depth) {}
 
   const HeadRows& tensor;
   char* data;
-  int count;
+  int count, depth;
 };
 
 static __device__ __noinline__ void copy_any_chunk(uint32_t shared, const char* address, int64_t column_bytes,
@@ -89,7 +89,7 @@ struct Bands {
   template <Side kSide>
   LIGHTOP_DEVICE static void fetch(uint32_t band, const BandRows& rows, const AttentionPlan& plan) {
     constexpr int kRowsAtOnce = kPatchThreads / kRowChunks;
-    const int column = threadIdx.x % kRowChunks * kChunk, depth = plan.depth;
+    const int column = threadIdx.x % kRowChunks * kChunk, depth = rows.depth;
     auto target = [&](int row) { return band + place_in_band<kSide>(row) * kPitch + 2 * column; };
     if (plan.operands_are_aligned) {
       unrolled<kPatch / kRowsAtOnce>([&](int turn) {
@@ -149,7 +149,7 @@ struct Bands {
 
   // Writes sums * factor(row), by way of a band that only this warp uses.
   template <Side kSide, class Factor>
-  LIGHTOP_DEVICE static void store(Sums<kDepth>& sums, Factor factor, uint32_t band, const BandRows& rows, int depth) {
+  LIGHTOP_DEVICE static void store(Sums<kDepth>& sums, Factor factor, uint32_t band, const BandRows& rows) {
     __syncwarp();
     unrolled<kLaneRows>([&](int row) {
       const float multiplier = factor(row);
@@ -167,7 +167,7 @@ struct Bands {
       auto raw = load_whole<kChunk>(shared_at<char>(band + place_in_band<kSide>(row) * kPitch + 2 * column), kDtype);
       if (dtype != kDtype) raw = pack(unpack(raw, kDtype), dtype);
       store_some(rows.data + row * rows.tensor.row_bytes + column * float_bytes(dtype), dtype,
-                 elements_within<kChunk>(column, depth), raw);
+                 elements_within<kChunk>(column, rows.depth), raw);
     }
   }
 
@@ -222,7 +222,7 @@ struct Stream {
 // Calls body(dtype, depth), as constants, for the build that takes the call.
 template <class Body>
 void with_bands(const AttentionPlan& plan, Body body) {
-  const int padded_depth = std::max<int>(next_power_of_two(plan.depth), 32);
+  const int padded_depth = std::max<int>(next_power_of_two(std::max(plan.depth, plan.value_depth)), 32);
   with_constant<Dtype{LIGHTOP_FLOAT16}, Dtype{LIGHTOP_BFLOAT16}>(plan.y.dtype, [&](auto dtype) {
     with_constant<32, 64, kMostTensorCoreDepth>(padded_depth, [&](auto depth) { body(dtype, depth); });
   });

@@ -5,7 +5,18 @@
 
 namespace lightop::attention::gpu {
 
+// Queries and keys count from the sample's first.
 struct Corner {
+  LIGHTOP_DEVICE Corner(int sample, int head, const AttentionPlan& plan)
+      : sample(sample), head(head), span(plan.span(sample)) {}
+
+  LIGHTOP_DEVICE BandRows query_rows(const HeadRows& tensor, int first, int depth) const {
+    return {tensor, sample, head, span.first_query + first, span.queries - first, depth};
+  }
+  LIGHTOP_DEVICE BandRows key_rows(const HeadRows& tensor, int kv_head, int first, int depth) const {
+    return {tensor, sample, kv_head, span.first_key + first, span.keys - first, depth};
+  }
+
   LIGHTOP_DEVICE int lane_query() const { return query + first_lane_query(); }
   LIGHTOP_DEVICE int lane_key() const { return key + first_lane_key(); }
   LIGHTOP_DEVICE char* lane_address(const HeadRows& scores) const {
@@ -19,7 +30,12 @@ struct Corner {
     return query + kPatch <= static_cast<int>(plan.queries) && key + kPatch <= static_cast<int>(plan.keys);
   }
   LIGHTOP_DEVICE bool sees_any_key(const AttentionPlan& plan) const {
-    return query < static_cast<int>(plan.queries) && key < plan.visible_keys(query + kPatch - 1);
+    const Band band = plan.band(span);
+    return query < band.queries && key < band.end_key(query + kPatch - 1) && key + kPatch > band.first_key(query);
+  }
+  LIGHTOP_DEVICE bool sees_all_keys(const AttentionPlan& plan) const {
+    const Band band = plan.band(span);
+    return key + kPatch <= band.end_key(query) && key >= band.first_key(query + kPatch - 1);
   }
   // Those of one of the lane's rows that lie within the scores.
   LIGHTOP_DEVICE ElementSet existing_keys(int row, const AttentionPlan& plan) const {
@@ -28,7 +44,8 @@ struct Corner {
   }
 
   int sample, head;
-  int query, key;
+  Span span;
+  int query = 0, key = 0;
 };
 
 }  // namespace lightop::attention::gpu

@@ -45,12 +45,15 @@ __global__ void __launch_bounds__(kPatchThreads, kDepth <= 64 ? 3 : 2)
   const uint64_t seed = plan.dropout.seed();
   for_each_block_task(plan.heads * tiles_per_head, [&](int64_t task) {
     QueryTile tile(task / tiles_per_head, task % tiles_per_head, plan);
+    if (tile.is_past_end()) return;
     const Corner& corner = tile.corner;
-    Bands::template fetch_for_each_warp<Side::kQueries>(shared, tile.of_block(plan.q, plan), plan);
+    Bands::template fetch_for_each_warp<Side::kQueries>(shared, tile.of_block(plan.q, plan.depth), plan);
 
     RunningSoftmax<kDepth> softmax;
     tile.sweep_keys<Bands>(stream, shared, plan, [&](uint32_t k, uint32_t v) {
-      Patch patch = logits_of<kDtype, kDepth>(corner, q, k, plan);
+      const SeenKeys seen(corner, plan);
+      if (!seen.any_in_patch()) return;
+      Patch patch = logits_of<kDtype, kDepth>(corner, seen, q, k, plan);
       softmax.absorb(patch);
       for_each_dropped(corner, seed, plan, [&](int row, int column) { patch(row, column) = 0; });
       Bands::add_weighted_rows(softmax.weighted, PackedPatch::of(kDtype, patch), v);
@@ -58,14 +61,17 @@ __global__ void __launch_bounds__(kPatchThreads, kDepth <= 64 ? 3 : 2)
 
     float* totals = softmax.totals;
     sum_over_lanes(kLanesPerRow, totals[0], totals[1], totals[2], totals[3]);
-    auto normaliser = [&](int row) { return totals[row] == 0 ? 0 : plan.dropout.kept_scale / totals[row]; };
-    Bands::template store<Side::kQueries>(softmax.weighted, normaliser, q, tile.of_warp(plan.y, plan), plan.depth);
+    float normalisers[kLaneRows];
     unrolled<kLaneRows>([&](int row) {
+      const float shrink = plan.sinks ? absorb_sink(sink_of(plan, corner.head), softmax.peaks[row], totals[row]) : 1;
+      normalisers[row] = (totals[row] == 0 ? 0 : shrink * plan.dropout.kept_scale / totals[row]) + corner.span.filler();
       const int query = corner.lane_query() + row;
-      if (plan.stats && first_lane_key() == 0 && query < plan.queries) {
-        save_stats(plan, corner.sample, corner.head, query, softmax.peaks[row], totals[row]);
+      if (plan.stats && first_lane_key() == 0 && query < corner.span.queries) {
+        save_stats(plan, corner.sample, corner.head, corner.span.first_query + query, softmax.peaks[row], totals[row]);
       }
     });
+    auto normaliser = [&](int row) { return normalisers[row]; };
+    Bands::template store<Side::kQueries>(softmax.weighted, normaliser, q, tile.of_warp(plan.y, plan.value_depth));
     __syncthreads();
   });
 }

@@ -20,33 +20,39 @@ __global__ void __launch_bounds__(kPatchThreads, 2)
   const uint64_t seed = plan.dropout.seed();
   for_each_block_task(KeyTile::count(plan), [&](int64_t task) {
     KeyTile tile(task, plan);
+    if (tile.is_past_end(plan)) return;
     const Corner& corner = tile.corner;
-    Bands::template fetch_for_each_warp<Side::kKeys>(shared, tile.of_block(plan.k, plan), plan);
+    Bands::template fetch_for_each_warp<Side::kKeys>(shared, tile.of_block(plan.k, plan.depth), plan);
     if (kNeedsValues)
-      Bands::template fetch_for_each_warp<Side::kKeys>(shared + kKeptBytes, tile.of_block(plan.v, plan), plan);
+      Bands::template fetch_for_each_warp<Side::kKeys>(shared + kKeptBytes, tile.of_block(plan.v, plan.value_depth),
+                                                       plan);
 
     Sums<kDepth> grad_k, grad_v;
     tile.for_each_head(plan, [&] {
       tile.sweep_queries<Bands>(stream, shared, plan, [&](uint32_t q, uint32_t grad_y) {
         if (!corner.sees_any_key(plan)) return;
-        RecalledPatch<kDtype, kDepth, kCalls> patch(corner, q, k, seed, plan);
+        const bool stores_logits = kCalls != Calls::kWithoutBias && (kGradients & kOfLogits) && plan.grad_logits;
+        const SeenKeys seen(corner, plan);
+        if (!seen.any_in_patch()) {
+          if (stores_logits) store_patch({}, corner, plan);
+          return;
+        }
+        RecalledPatch<kDtype, kDepth, kCalls> patch(corner, seen, q, k, seed, plan);
         if constexpr (kMakesV) Bands::add_weighted_rows(grad_v, patch.kept_probabilities().transposed(), grad_y);
         if constexpr (kNeedsValues) {
           Patch grads = patch.grad_logits(grad_y, v, plan);
-          const PackedPatch packed = PackedPatch::of(kDtype, grads);
-          if constexpr (kMakesK) Bands::add_weighted_rows(grad_k, packed.transposed(), q);
-          if (kCalls != Calls::kWithoutBias && (kGradients & kOfLogits) && plan.grad_logits)
-            store_patch(packed, corner, plan);
+          if (stores_logits) store_patch(PackedPatch::of(kDtype, grads), corner, plan);
+          if constexpr (kMakesK) {
+            if (plan.softcap) pass_through_cap<kDtype, kDepth>(grads, q, k, plan);
+            Bands::add_weighted_rows(grad_k, PackedPatch::of(kDtype, grads).transposed(), q);
+          }
         }
       });
     });
 
-    auto store = [&](Sums<kDepth>& sums, float factor, const HeadRows& target) {
-      if (!target) return;
-      Bands::template store<Side::kKeys>(sums, [&](int) { return factor; }, k, tile.of_warp(target, plan), plan.depth);
-    };
-    if constexpr (kMakesK) store(grad_k, plan.scale, plan.grad.k);
-    if constexpr (kMakesV) store(grad_v, plan.dropout.kept_scale, plan.grad.v);
+    if (kMakesK && plan.grad.k) tile.store<Bands>(grad_k, plan.scale, k, plan.grad.k, plan.depth, plan);
+    if (kMakesV && plan.grad.v)
+      tile.store<Bands>(grad_v, plan.dropout.kept_scale, k, plan.grad.v, plan.value_depth, plan);
     __syncthreads();
   });
 }
@@ -74,12 +80,15 @@ void enqueue_key_gradients(const AttentionBackwardPlan& plan, const Launch& laun
     // Registers hold the gradients of both k and v only up to this depth.
     if constexpr (depth <= 64) {
       enqueue_sweep<dtype, depth, kOfK | kOfV | kOfLogits>(plan, launch);
-    } else if (plan.grad_logits) {
-      enqueue_sweep<dtype, depth, kOfV | kOfLogits>(plan, launch);
-      if (plan.grad.k) enqueue_key_product(plan, launch);
     } else {
-      if (plan.grad.k) enqueue_sweep<dtype, depth, kOfK>(plan, launch);
-      if (plan.grad.v) enqueue_sweep<dtype, depth, kOfV>(plan, launch);
+      if (plan.grad_logits) {
+        enqueue_sweep<dtype, depth, kOfV | kOfLogits>(plan, launch);
+      } else if (plan.grad.v) {
+        enqueue_sweep<dtype, depth, kOfV>(plan, launch);
+      }
+      if (!plan.grad.k) return;
+      plan.stores_score_gradient() ? enqueue_key_product(plan, launch)
+                                   : enqueue_sweep<dtype, depth, kOfK>(plan, launch);
     }
   });
 }

@@ -26,24 +26,42 @@ static __device__ __noinline__ ElementSet unmasked_among(ElementSet keys, const 
   return keys & ~hidden;
 }
 
-LIGHTOP_DEVICE void hide_keys(Patch& logits, const Corner& corner, const AttentionPlan& plan) {
-  if (!plan.masked_out && corner.key + kPatch <= plan.visible_keys(corner.query)) return;
-  ElementSet unmasked = kAllElements<kChunk>;
-  unrolled<kLaneRows>([&](int row) {
-    const HeadRows& mask = plan.masked_out;
-    if (mask && (row == 0 || mask.row_bytes != 0)) {
-      unmasked = unmasked_among(corner.existing_keys(row, plan), corner.lane_address(mask) + row * mask.row_bytes,
-                                mask.column_bytes);
-    }
-    const ElementSet seen =
-        unmasked & elements_within<kChunk>(corner.lane_key(), plan.visible_keys(corner.lane_query() + row));
-    if (seen == kAllElements<kChunk>) return;
-    unrolled<kChunk>([&](int column) { logits(row, column) = seen >> column & 1 ? logits(row, column) : -INFINITY; });
-  });
-}
+// Which of a lane's elements of a patch neither the band nor the mask hides.
+class SeenKeys {
+ public:
+  LIGHTOP_DEVICE SeenKeys(const Corner& corner, const AttentionPlan& plan) {
+    if (!plan.masked_out && corner.sees_all_keys(plan)) return;
+    const Band band = plan.band(corner.span);
+    ElementSet unmasked = kAllElements<kChunk>;
+    rows_ = 0;
+    unrolled<kLaneRows>([&](int row) {
+      const HeadRows& mask = plan.masked_out;
+      if (mask && (row == 0 || mask.row_bytes != 0)) {
+        unmasked = unmasked_among(corner.existing_keys(row, plan), corner.lane_address(mask) + row * mask.row_bytes,
+                                  mask.column_bytes);
+      }
+      auto before = [&](int key) { return elements_within<kChunk>(corner.lane_key(), key); };
+      const int query = corner.lane_query() + row;
+      rows_ |= (unmasked & before(band.end_key(query)) & ~before(band.first_key(query))) << kChunk * row;
+    });
+  }
+
+  LIGHTOP_DEVICE bool any_in_patch() const { return in_any_lane(rows_ != 0); }
+
+  LIGHTOP_DEVICE void hide_others(Patch& logits) const {
+    if (rows_ == kAll) return;
+    logits.for_each([&](int row, int column, float& z) { z = rows_ >> (kChunk * row + column) & 1 ? z : -INFINITY; });
+  }
+
+ private:
+  static constexpr uint32_t kAll = ~0u;
+  static_assert(kLaneRows * kChunk == 32);
+
+  uint32_t rows_ = kAll;  // a byte for each
+};
 
 template <Dtype kDtype, int kDepth, Calls kCalls = Calls::kAll>
-LIGHTOP_DEVICE Patch logits_of(const Corner& corner, uint32_t query_band, uint32_t key_band,
+LIGHTOP_DEVICE Patch logits_of(const Corner& corner, SeenKeys seen, uint32_t query_band, uint32_t key_band,
                                const AttentionPlan& plan) {
   constexpr bool kMayHaveBias = kCalls != Calls::kWithoutBias;
   // The usual bias is on its way while the tensor cores work.
@@ -54,9 +72,11 @@ LIGHTOP_DEVICE Patch logits_of(const Corner& corner, uint32_t query_band, uint32
     unrolled<kLaneRows>([&](int row) { early[row] = load_whole<kChunk>(first + row * plan.bias.row_bytes, kDtype); });
   }
   Patch logits = Bands<kDtype, kDepth>::dot_rows(query_band, key_band);
+  if (plan.softcap) logits.for_each([&](int, int, float& product) { product = squashed(product, plan); });
 
   auto add_bias = [&](int row, const Chunk<kChunk>& bias) {
-    unrolled<kChunk>([&](int column) { logits(row, column) = fmaf(logits(row, column), plan.scale, bias[column]); });
+    unrolled<kChunk>(
+        [&](int column) { logits(row, column) = fmaf(logits(row, column), outer_scale(plan), bias[column]); });
   };
   if (loads_early) {
     unrolled<kLaneRows>([&](int row) { add_bias(row, unpack(early[row], kDtype)); });
@@ -66,7 +86,7 @@ LIGHTOP_DEVICE Patch logits_of(const Corner& corner, uint32_t query_band, uint32
                                    corner.existing_keys(row, plan)));
     });
   }
-  const float scale = plan.bias ? 1 : plan.scale;
+  const float scale = plan.bias ? 1 : outer_scale(plan);
   if (plan.relative_bias) {
     const float* table = plan.relative_table + corner.head * plan.table_width();
     const auto diagonals = load_floats<kLaneDiagonals>(table + corner.first_diagonal(plan) + first_lane_diagonal());
@@ -75,7 +95,7 @@ LIGHTOP_DEVICE Patch logits_of(const Corner& corner, uint32_t query_band, uint32
   } else if (scale != 1) {
     logits.for_each([&](int, int, float& logit) { logit *= scale; });
   }
-  hide_keys(logits, corner, plan);
+  seen.hide_others(logits);
   return logits;
 }
 
@@ -110,7 +130,8 @@ LIGHTOP_DEVICE uint32_t kept_across_blocks(uint64_t first, uint64_t seed, const 
 template <Calls kCalls = Calls::kAll, class Drop>
 LIGHTOP_DEVICE void for_each_dropped(const Corner& corner, uint64_t seed, const AttentionPlan& plan, Drop drop) {
   if (!plan.dropout.active) return;
-  const uint64_t first = plan.mask_index(corner.sample, corner.head, corner.lane_query()) + corner.lane_key();
+  const int token = corner.span.first_query + corner.lane_query();
+  const uint64_t first = plan.mask_index(corner.sample, corner.head, token) + corner.lane_key();
   if (kCalls == Calls::kOfWholeChunks || plan.keys % kChunk == 0) {
     const uint32_t row_blocks = plan.keys / kChunk;
     unrolled<kLaneRows>([&](int row) {
@@ -130,10 +151,10 @@ LIGHTOP_DEVICE void for_each_dropped(const Corner& corner, uint64_t seed, const 
 // A patch as backward makes it again.
 template <Dtype kDtype, int kDepth, Calls kCalls = Calls::kAll>
 struct RecalledPatch {
-  LIGHTOP_DEVICE RecalledPatch(const Corner& corner, uint32_t q, uint32_t k, uint64_t seed,
+  LIGHTOP_DEVICE RecalledPatch(const Corner& corner, SeenKeys seen, uint32_t q, uint32_t k, uint64_t seed,
                                const AttentionBackwardPlan& plan) {
-    probabilities = logits_of<kDtype, kDepth, kCalls>(corner, q, k, plan);
-    const QueryFacts* stored = plan.facts_of(corner.sample, corner.head, corner.lane_query());
+    probabilities = logits_of<kDtype, kDepth, kCalls>(corner, seen, q, k, plan);
+    const QueryFacts* stored = plan.facts_of(corner.sample, corner.head, corner.span.first_query, corner.lane_query());
     unrolled<kLaneRows>([&](int row) { facts[row] = stored[row]; });
     probabilities.for_each(
         [&](int row, int, float& value) { value = exp_below(value, facts[row].peak, facts[row].log2_share); });
@@ -163,5 +184,15 @@ struct RecalledPatch {
   QueryFacts facts[kLaneRows];
   Patch probabilities;  // negated where dropped, which spares registers for the mask
 };
+
+// Turns the logits' gradient into the scores'. Making the products again leaves calls without a cap their registers.
+template <Dtype kDtype, int kDepth>
+LIGHTOP_DEVICE void pass_through_cap(Patch& grads, uint32_t q, uint32_t k, const AttentionPlan& plan) {
+  Patch products = Bands<kDtype, kDepth>::dot_rows(q, k);
+  grads.for_each([&](int row, int column, float& grad) {
+    const float share = squashed(products(row, column), plan);
+    grad *= fmaf(-share, share, 1);
+  });
+}
 
 }  // namespace lightop::attention::gpu

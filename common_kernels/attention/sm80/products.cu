@@ -37,9 +37,9 @@ __global__ void __launch_bounds__(kPatchThreads, kDepth <= 64 ? 3 : 2)
     Sums<kDepth> grad_q;
     tile.sweep_keys<Bands, false>(stream, shared, plan,
                                   [&](uint32_t k, uint32_t) { Bands::add_weighted_rows(grad_q, patches.next(), k); });
-    auto scale = [&](int) { return plan.scale; };
+    auto scale = [&](int) { return plan.scale + tile.corner.span.filler(); };
     const uint32_t own_band = shared + threadIdx.x / kWarpSize * Bands::kBytes;
-    Bands::template store<Side::kQueries>(grad_q, scale, own_band, tile.of_warp(plan.grad.q, plan), plan.depth);
+    Bands::template store<Side::kQueries>(grad_q, scale, own_band, tile.of_warp(plan.grad.q, plan.depth));
   });
 }
 
@@ -57,9 +57,8 @@ __global__ void __launch_bounds__(kPatchThreads, 2)
         Bands::add_weighted_rows(grad_k, patches.next().transposed(), q);  // hidden patches hold zeros
       });
     });
-    auto scale = [&](int) { return plan.scale; };
     const uint32_t own_band = shared + threadIdx.x / kWarpSize * Bands::kBytes;
-    Bands::template store<Side::kKeys>(grad_k, scale, own_band, tile.of_warp(plan.grad.k, plan), plan.depth);
+    tile.store<Bands>(grad_k, plan.scale, own_band, plan.grad.k, plan.depth, plan);
   });
 }
 

@@ -49,7 +49,8 @@ class DiagonalSums {
     atomicAdd(totals_ + first_diagonal + lane_id(), total);
   }
 
-  LIGHTOP_DEVICE void finish(int first_diagonal) {
+  // For a hidden patch, and after the last one.
+  LIGHTOP_DEVICE void add_nothing(int first_diagonal) {
     Patch nothing;
     add(nothing, first_diagonal);
   }
@@ -61,8 +62,8 @@ class DiagonalSums {
 };
 
 // Past the last key, a query that is NaN has NaN too, which would reach relative positions that it does not have.
-LIGHTOP_DEVICE void clear_padding(Patch& grads, const Corner& corner, const AttentionPlan& plan) {
-  const int keys = plan.keys;
+LIGHTOP_DEVICE void clear_padding(Patch& grads, const Corner& corner) {
+  const int keys = corner.span.keys;
   if (corner.key + kPatch <= keys) return;
   grads.for_each([&](int, int column, float& grad) { grad = corner.lane_key() + column < keys ? grad : 0; });
 }
@@ -85,26 +86,34 @@ __global__ void __launch_bounds__(kPatchThreads, query_gradient_blocks_per_multi
 #pragma unroll 1
     for (int64_t index = task % plan.blocks_per_head; index < tiles_per_head; index += plan.blocks_per_head) {
       QueryTile tile(task / plan.blocks_per_head, index, plan);
+      if (tile.is_past_end()) continue;
       const Corner& corner = tile.corner;
-      Bands::template fetch_for_each_warp<Side::kQueries>(shared, tile.of_block(plan.q, plan), plan);
-      Bands::template fetch_for_each_warp<Side::kQueries>(shared + kKeptBytes, tile.of_block(plan.grad.y, plan), plan);
+      Bands::template fetch_for_each_warp<Side::kQueries>(shared, tile.of_block(plan.q, plan.depth), plan);
+      Bands::template fetch_for_each_warp<Side::kQueries>(shared + kKeptBytes,
+                                                          tile.of_block(plan.grad.y, plan.value_depth), plan);
       DiagonalSums diagonals(shared + 2 * kKeptBytes + warp * DiagonalSums::kBytes, partials);
       if (plan.relative_partials) diagonals.start();
 
       Sums<kDepth> grad_q;
       tile.sweep_keys<Bands>(stream, shared, plan, [&](uint32_t k, uint32_t v) {
-        Patch grads = RecalledPatch<kDtype, kDepth>(corner, q, k, seed, plan).grad_logits(grad_y, v, plan);
+        const SeenKeys seen(corner, plan);
+        if (!seen.any_in_patch()) {
+          if (plan.relative_partials) diagonals.add_nothing(corner.first_diagonal(plan));
+          return;
+        }
+        Patch grads = RecalledPatch<kDtype, kDepth>(corner, seen, q, k, seed, plan).grad_logits(grad_y, v, plan);
         if (plan.relative_partials) {
-          clear_padding(grads, corner, plan);
+          clear_padding(grads, corner);
           diagonals.add(grads, corner.first_diagonal(plan));
         }
+        if (plan.softcap) pass_through_cap<kDtype, kDepth>(grads, q, k, plan);
         Bands::add_weighted_rows(grad_q, PackedPatch::of(kDtype, grads), k);
       });
 
-      if (plan.relative_partials) diagonals.finish(corner.first_diagonal(plan));
+      if (plan.relative_partials) diagonals.add_nothing(corner.first_diagonal(plan));
       if (plan.grad.q) {
-        auto scale = [&](int) { return plan.scale; };
-        Bands::template store<Side::kQueries>(grad_q, scale, q, tile.of_warp(plan.grad.q, plan), plan.depth);
+        auto scale = [&](int) { return plan.scale + corner.span.filler(); };
+        Bands::template store<Side::kQueries>(grad_q, scale, q, tile.of_warp(plan.grad.q, plan.depth));
       }
       __syncthreads();
     }

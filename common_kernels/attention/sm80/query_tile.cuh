@@ -7,41 +7,47 @@ namespace lightop::attention::gpu {
 
 struct QueryTile {
   // Later queries see more keys, so they start first.
-  LIGHTOP_DEVICE QueryTile(int head, int64_t index, const AttentionPlan& plan) {
+  LIGHTOP_DEVICE QueryTile(int head, int64_t index, const AttentionPlan& plan)
+      : corner(index / ceil_div(plan.queries, kBlockRows), head, plan) {
     const int tiles = ceil_div(plan.queries, kBlockRows);
     first = (tiles - 1 - index % tiles) * kBlockRows;
-    corner = {static_cast<int>(index / tiles), head, first + static_cast<int>(threadIdx.x) / kWarpSize * kPatch, 0};
+    corner.query = first + threadIdx.x / kWarpSize * kPatch;
+    corner.key = plan.band(corner.span).first_key(corner.query) & -kPatch;
   }
 
-  LIGHTOP_DEVICE BandRows of_block(const HeadRows& tensor, const AttentionPlan& plan) const {
-    return {tensor, corner.sample, corner.head, first, plan.queries};
+  // Only a packed sample has such tiles.
+  LIGHTOP_DEVICE bool is_past_end() const { return first >= corner.span.queries; }
+  LIGHTOP_DEVICE BandRows of_block(const HeadRows& tensor, int depth) const {
+    return corner.query_rows(tensor, first, depth);
   }
-  LIGHTOP_DEVICE BandRows of_warp(const HeadRows& tensor, const AttentionPlan& plan) const {
-    return {tensor, corner.sample, corner.head, corner.query, plan.queries};
+  LIGHTOP_DEVICE BandRows of_warp(const HeadRows& tensor, int depth) const {
+    return corner.query_rows(tensor, corner.query, depth);
   }
 
-  // Calls use(k, v) at each corner from which the warp sees a key.
+  // Calls use(k, v) at each corner from which the warp sees a key of the band. Those are consecutive.
   template <class Bands, bool kNeedsValues = true, class Use>
   LIGHTOP_DEVICE void sweep_keys(const Stream& stream, uint32_t shared, const AttentionPlan& plan, Use use) {
     const int kv_head = corner.head / static_cast<int>(plan.group);
-    int next_key = 0;
+    const Band band = plan.band(corner.span);
+    int next_key = band.first_key(first) & -kPatch, idle_steps = (corner.key - next_key) / kPatch;
     auto fetch = [&](uint32_t stage) {
-      Bands::template fetch<Side::kKeys>(stage, {plan.k, corner.sample, kv_head, next_key, plan.keys}, plan);
+      Bands::template fetch<Side::kKeys>(stage, corner.key_rows(plan.k, kv_head, next_key, plan.depth), plan);
       if constexpr (kNeedsValues) {
-        Bands::template fetch<Side::kKeys>(stage + Bands::kBytes, {plan.v, corner.sample, kv_head, next_key, plan.keys},
-                                           plan);
+        const BandRows values = corner.key_rows(plan.v, kv_head, next_key, plan.value_depth);
+        Bands::template fetch<Side::kKeys>(stage + Bands::kBytes, values, plan);
       }
       next_key += kPatch;
     };
-    stream.run(shared, ceil_div(plan.visible_keys(first + kBlockRows - 1), kPatch), fetch, [&](uint32_t stage) {
-      if (!corner.sees_any_key(plan)) return;
+    const int steps = ceil_div(band.end_key(first + kBlockRows - 1) - next_key, kPatch);
+    stream.run(shared, steps, fetch, [&](uint32_t stage) {
+      if (idle_steps-- > 0 || !corner.sees_any_key(plan)) return;
       use(stage, stage + Bands::kBytes);
       corner.key += kPatch;
     });
   }
 
-  int first;
   Corner corner;
+  int first;
 };
 
 // For a kernel that takes one such tile as each task.

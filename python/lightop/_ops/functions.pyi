@@ -1,6 +1,7 @@
 # Written by `make generate`.
 from lightop._ops.attention.ops import attention as attention
 from lightop._ops.attention.ops import fused_self_attention as fused_self_attention
+from lightop._ops.attention.varlen import attention_varlen as attention_varlen
 from lightop._ops.channel_norm.batch_norm import bn_act as bn_act
 from lightop._ops.channel_norm.batch_norm import bn_relu as bn_relu
 from lightop._ops.channel_norm.group_norm import celu_gn as celu_gn

@@ -16,7 +16,8 @@ from tests.oracle.spec import Case, Spec
 
 LAYOUTS = ("BSHD", "SBHD", "BHSD")
 PACKED_LAYOUTS = ("BSHD", "SBHD")
-EXTRAS = ("bias", "relative_bias", "masked_out")
+EXTRAS = ("bias", "relative_bias", "sinks", "key_lengths", "masked_out")
+CONSTANTS = ("key_lengths", "masked_out")
 
 
 def to_layout(array, layout):
@@ -35,10 +36,16 @@ def _merge_heads(array):
     return array.reshape(*array.shape[:2], array.shape[2] * array.shape[3])
 
 
-def _reference(
-    mask, *, layout, on_gpu=False, num_heads=None, scale=None, causal=False, p=0.0, training=True, **tensors
-):
+def oracle_settings(mask, on_gpu, p=0.0, training=True, **arguments):
+    """A call's tensors, and its other arguments as the oracle takes them."""
+    tensors = {name: value for name, value in arguments.items() if isinstance(value, Variable)}
+    options = {name: value for name, value in arguments.items() if name not in tensors}
+    return tensors, options | {"narrow_products": on_gpu, "p": p if training else 0, "mask": mask}
+
+
+def _reference(mask, *, layout, on_gpu=False, num_heads=None, **arguments):
     """The declared op takes a packed projection with its heads on an axis of their own, and the function without."""
+    tensors, settings = oracle_settings(mask, on_gpu, **arguments)
     values, main = {name: tensor.data.value for name, tensor in tensors.items()}, next(iter(tensors.values()))
     is_merged = len(main.shape) == 3
 
@@ -49,7 +56,6 @@ def _reference(
         return _merge_heads(to_layout(array, layout)) if is_merged else to_layout(array, layout)
 
     operands = np.split(unpacked(values["qkv"]), 3, -1) if num_heads else [unpacked(values[name]) for name in "qkv"]
-    settings = {"narrow_products": on_gpu, "scale": scale, "causal": causal, "p": p if training else 0, "mask": mask}
     y, backward = oracle.attention(*operands, main.dtype, **settings, **{name: values.get(name) for name in EXTRAS})
 
     @functools.cache
@@ -60,7 +66,7 @@ def _reference(
             grads["qkv"] = Bounded(*(np.concatenate([getattr(x, f) for x in parts], -1) for f in ("value", "size")))
         return {name: grad if name in EXTRAS else grad.rearranged(as_given) for name, grad in grads.items()}
 
-    parents = [(tensors[name], lambda g, name=name: gradients(g)[name]) for name in tensors if name != "masked_out"]
+    parents = [(tensors[name], lambda g, name=name: gradients(g)[name]) for name in tensors if name not in CONSTANTS]
     return [(Variable(y.rearranged(as_given), parents), main.dtype)]
 
 
@@ -72,11 +78,32 @@ def _with_an_axis_of_heads(case):
     return replace(case.with_tensors(qkv=split(case.tensors["qkv"])), grads=tuple(map(split, case.grads)))
 
 
-def _lower(case):
+def attributes(case):
     options = {name: value for name, value in case.options.items() if name not in ("layout", "num_heads")}
-    scale = options.pop("scale", None)
-    options |= {} if scale is None else {"scale": scale, "has_scale": True}
-    return f"{case.spec.name.removeprefix('fused_')}_{case.options['layout'].lower()}", options
+    options = {name: value for name, value in options.items() if value is not None or name == "seed"}
+    return options | ({"has_scale": True} if "scale" in options else {})
+
+
+def _lower(case):
+    return f"{case.spec.name.removeprefix('fused_')}_{case.options['layout'].lower()}", attributes(case)
+
+
+def value_depth_for(depth):
+    """Two of the generic shapes give v a head size of its own."""
+    return {20: 12, 7: 40}.get(depth, depth)
+
+
+def _as_shares(normal):
+    """The first sample has all the keys, and others a half, a third and so on."""
+    return Array(1 / np.arange(1.0, normal.values.size + 1))
+
+
+class _PaddedSpec(Spec):
+    def draw(self, rng, shape, *others):
+        tensors = super().draw(rng, shape, *others)
+        if "key_lengths" in tensors:
+            tensors["key_lengths"] = Array(np.floor(tensors["key_lengths"].values * shape[3]), "int32")
+        return tensors
 
 
 def _tensor_shapes(shape, options):
@@ -89,9 +116,10 @@ def _tensor_shapes(shape, options):
     if "num_heads" in options:
         operands = {"qkv": (*operand(batch, heads, queries, depth)[:2], heads * 3 * depth)}
     else:
-        memory = operand(batch, 2 if heads == 4 else heads, keys, depth)
-        operands = {"q": operand(batch, heads, queries, depth), "k": memory, "v": memory}
-    extras = (1, heads, queries, keys), (heads, max(queries + keys - 1, 0)), (batch, 1, 1, keys)
+        kv_heads = 2 if heads == 4 else heads
+        k, v = (operand(batch, kv_heads, keys, each) for each in (depth, value_depth_for(depth)))
+        operands = {"q": operand(batch, heads, queries, depth), "k": k, "v": v}
+    extras = (1, heads, queries, keys), (heads, max(queries + keys - 1, 0)), (heads,), (batch,), (batch, 1, 1, keys)
     return operands | dict(zip(EXTRAS, extras, strict=True))
 
 
@@ -124,6 +152,13 @@ def _meet_checks(drawer, known):
         known["width"] = (3 * known["width"][0],)
 
 
+def _valid_lengths(rng, op, known):
+    if "key_lengths" not in known:
+        return {}
+    keys = known.get("k", known.get("qkv"))[3 - op.switches["batch_axis"] - op.switches["head_axis"]]
+    return {"key_lengths": [rng.randint(0, min(keys, 2**31 - 1)) for _ in range(known["key_lengths"][0])]}
+
+
 # The GPU has patches of 32 queries by 32 keys, and kernels for head sizes of 32, 64 and 128.
 _SHAPES = (
     *((2, 2, 19, 24, 32), (1, 4, 5, 9, 8), (2, 3, 21, 35, 32), (1, 1, 1, 1, 1), (3, 2, 16, 16, 64)),
@@ -144,7 +179,7 @@ _LARGE_SHAPES = {
 _LENGTHS = st.integers(1, 40)
 _SHAPE_STRATEGY = st.tuples(st.integers(1, 2), st.integers(1, 4), _LENGTHS, _LENGTHS, st.sampled_from([32, 64, 5, 40]))
 
-SEPARATE = Spec(
+SEPARATE = _PaddedSpec(
     name="attention",
     reference=_reference,
     tensor_shapes=_tensor_shapes,
@@ -154,15 +189,27 @@ SEPARATE = Spec(
     shape_strategy=_SHAPE_STRATEGY,
     shape_like=_shape_like,
     optional=EXTRAS,
-    constants={"masked_out": lambda normal: Array(np.where(normal.values > 1, 1.0, 0.0), "bool")},
+    constants={
+        "masked_out": lambda normal: Array(np.where(normal.values > 1, 1.0, 0.0), "bool"),
+        "key_lengths": _as_shares,
+    },
     same_dtype=("q", "k", "v"),
-    own_extents=("k",),
+    own_extents=("k", "v"),
     broadcasting=("bias", "masked_out"),
     broadcast_shape=lambda shape: shape[:4],
     options=DROPOUT_OPTIONS | {"layout": "BSHD"},
-    variants=(*DROPOUT_VARIANTS, {"scale": 1.0}, {"scale": 0.0}, {"scale": -0.5}, {"causal": True}),
+    variants=(
+        *DROPOUT_VARIANTS,
+        {"scale": 1.0},
+        {"scale": 0.0},
+        {"scale": -0.5},
+        {"causal": True},
+        {"window": 3},
+        {"softcap": 1.5},
+        {"causal": True, "window": 7, "softcap": 0.5},
+    ),
     forms=tuple({"layout": layout} for layout in LAYOUTS),
-    bad_options={"p": BAD_SHARES, "scale": NOT_FINITE},
+    bad_options={"p": BAD_SHARES, "scale": NOT_FINITE, "window": (-1,), "softcap": (-1.5, *NOT_FINITE)},
     activations_kept=4.125,  # q, k, v, the result, and 8 bytes for each query
     split_axes=None,
     mask_probe=functools.partial(_mask_probe, packed=False),
@@ -170,6 +217,7 @@ SEPARATE = Spec(
     gpu_reference=functools.partial(_reference, on_gpu=True),
     lower=_lower,
     meet_checks=_meet_checks,
+    valid_vectors=_valid_lengths,
 )
 PACKED = replace(
     SEPARATE,
@@ -190,15 +238,19 @@ PACKED = replace(
 SPECS = SEPARATE, PACKED
 
 
-def case(shape, dtype="bfloat16", *, kv_heads=None, packed=False, bias=None, mask=None, relative=False, **options):
+def case(
+    shape, dtype="bfloat16", *, kv_heads=None, value_depth=None, packed=False, bias=None, mask=None, relative=False,
+    sinks=False, key_lengths=None, **options,
+):  # fmt: skip
     """A random call with just the extras that are named.
 
-    `bias` and `mask` spell their axes: "1HQK" is [1, H, Sq, Sk]. `bias_dtype` is that of both biases.
+    `bias` and `mask` spell their axes: "1HQK" is [1, H, Sq, Sk]. `bias_dtype` is that of both biases and the sinks.
+    The rows of k and v past `key_lengths` hold NaN.
     """
     batch, heads, queries, keys, depth = shape
     rng = np.random.default_rng(zlib.crc32(repr(shape).encode()))
     extents = {"B": batch, "H": heads, "Q": queries, "K": keys, "1": 1}
-    bias_dtype = options.pop("bias_dtype", dtype)
+    bias_dtype, value_depth = options.pop("bias_dtype", dtype), value_depth or depth
     options = {"layout": "BSHD", "p": 0.0, "seed": 7} | options
 
     def operand(heads, length, width):
@@ -210,12 +262,19 @@ def case(shape, dtype="bfloat16", *, kv_heads=None, packed=False, bias=None, mas
         tensors, options = {"qkv": operand(heads, keys, 3 * depth)}, options | {"num_heads": heads}
     else:
         tensors = {"q": operand(heads, queries, depth)}
-        tensors |= {name: operand(kv_heads or heads, keys, depth) for name in "kv"}
+        tensors |= {name: operand(kv_heads or heads, keys, each) for name, each in (("k", depth), ("v", value_depth))}
+        for name in "kv" if key_lengths else "":
+            for rows, length in zip(from_layout(tensors[name].values, options["layout"]), key_lengths, strict=True):
+                rows[:, length:] = np.nan
     if bias is not None:
         tensors["bias"] = random_array(rng, [extents[axis] for axis in bias], bias_dtype)
     if relative:
         tensors["relative_bias"] = random_array(rng, (heads, max(queries + keys - 1, 0)), bias_dtype)
+    if sinks:
+        tensors["sinks"] = random_array(rng, (heads,), bias_dtype, 2.0)
     wanted = tuple(tensors)
+    if key_lengths:
+        tensors["key_lengths"] = Array(np.array(key_lengths, float), "int32")
     if mask is not None:
         tensors["masked_out"] = Array(np.array(rng.random([extents[axis] for axis in mask]) < 0.3, float), "bool")
-    return Case(PACKED if packed else SEPARATE, tensors, options, (operand(heads, queries, depth),), wanted)
+    return Case(PACKED if packed else SEPARATE, tensors, options, (operand(heads, queries, value_depth),), wanted)

@@ -4,6 +4,8 @@ Automatic differentiation would need a [Sq, Sk, D] array for each product, so th
 test_oracle.py compares them with it. A `Bounded` size times ARITHMETIC_ERROR is the error.
 """
 
+import functools
+
 import numpy as np
 
 from tests.oracle.arrays import MANTISSA_BITS, SMALLEST_EXPONENT
@@ -11,6 +13,9 @@ from tests.oracle.autodiff import ARITHMETIC_ERROR, Bounded
 
 # Adding a product to a bias this large changes it neither in float32 nor in float64, so no error comes of it.
 _ABSORBING = 2.0**100
+# The relative error that PTX allows tanh.approx, which a 16-bit kernel may use.
+_FAST_TANH_ERROR = 2.0**-11
+_FIELDS = ("value", "size")
 
 
 def _product(a, b):
@@ -63,7 +68,24 @@ def _sum_to(x, shape):
     return _summed(x, lambda array: array.sum(axes).reshape(shape), terms)
 
 
-def attention(q, k, v, dtype, *, narrow_products, scale, bias, relative_bias, masked_out, causal, p, mask):
+def _kept(x, where):
+    return x.rearranged(lambda array: np.where(where, array, 0))
+
+
+def _with_sinks(logits, visible, sinks):
+    """The probabilities of the keys, and the sink's as one more key."""
+    column = (*visible.shape[:3], 1)
+    sinks = Bounded(np.full(1, -np.inf) if sinks is None else sinks[:, None, None]).broadcast_to(column)
+    logits = logits.broadcast_to(visible.shape)
+    joined = Bounded(*(np.concatenate([getattr(x, f) for x in (logits, sinks)], -1) for f in _FIELDS))
+    both = _probabilities(joined, np.concatenate([visible, sinks.value != -np.inf], -1))
+    return both.rearranged(lambda array: array[..., :-1]), both.rearranged(lambda array: array[..., -1:])
+
+
+def attention(
+    q, k, v, dtype, *, narrow_products, mask, p, scale=None, causal=False, window=None, softcap=None, sinks=None,
+    key_lengths=None, bias=None, relative_bias=None, masked_out=None,
+):  # fmt: skip
     """Returns y, and a function from its gradient to every other, by name. q, k, v and y are [B, H, S, D].
 
     Backward reads y as it was stored. With `narrow_products`, the probabilities and the logits' gradient are rounded
@@ -71,15 +93,20 @@ def attention(q, k, v, dtype, *, narrow_products, scale, bias, relative_bias, ma
     """
     (batch, heads, queries, depth), (_, kv_heads, keys, _) = q.shape, k.shape
     group, shape = heads // max(kv_heads, 1), (batch, heads, queries, keys)
-    q, k, v = Bounded(q), Bounded(k.repeat(group, 1)), Bounded(v.repeat(group, 1))
+    ends = np.full(batch, keys) if key_lengths is None else key_lengths
+    ends = ends.reshape(batch, 1, 1, 1)
+    exists = np.arange(keys) < ends
+    q, (k, v) = Bounded(q), (_kept(Bounded(x.repeat(group, 1)), exists.swapaxes(2, 3)) for x in (k, v))
     scale = max(depth, 1) ** -0.5 if scale is None else scale
     offsets = np.arange(keys) - np.arange(queries)[:, None] + queries - 1
+    distances = offsets + 1 - ends
 
     def narrowed(x, factor=1.0):
         return _rounded(x, dtype, max(factor, 1.0)) if narrow_products else x
 
     def over_groups(x):
-        return _summed(x, lambda array: array.reshape(batch, kv_heads, group, keys, depth).sum(2), group * queries)
+        grouped = (batch, kv_heads, group, *x.value.shape[2:])
+        return _summed(_kept(x, exists.swapaxes(2, 3)), lambda array: array.reshape(grouped).sum(2), group * queries)
 
     def by_offset(array):
         totals = np.zeros(relative_bias.shape)
@@ -87,11 +114,17 @@ def attention(q, k, v, dtype, *, narrow_products, scale, bias, relative_bias, ma
         return totals
 
     logits = _product(q, _transposed(k)).scaled(scale)
+    if softcap is not None:
+        squashed = logits.scaled(1 / softcap).apply("tanh")
+        if narrow_products and dtype != "float32":
+            squashed.size = squashed.size + np.abs(squashed.value) * _FAST_TANH_ERROR / ARITHMETIC_ERROR
+        logits = squashed.scaled(softcap)
     for addend in (None if relative_bias is None else relative_bias[:, offsets], bias):
         if addend is not None:
             logits = logits + Bounded(addend, np.abs(addend))  # the two may be added to each other first
-    visible = np.broadcast_to(True if masked_out is None else masked_out == 0, shape)
-    probabilities = _probabilities(logits, np.tril(visible, keys - queries) if causal else visible)
+    visible = exists & (distances <= (0 if causal else np.inf)) & (np.abs(distances) < (window or np.inf))
+    visible = np.broadcast_to(visible if masked_out is None else visible & (masked_out == 0), shape)
+    probabilities, of_sink = _with_sinks(logits, visible, sinks)
     rescale = 1 / (1 - p) if p < 1 else 0.0
     multipliers = np.ones(shape) if p == 0 else mask(shape) * rescale
     multipliers = Bounded(multipliers, multipliers * (1 + rescale))  # p reaches a kernel in float32
@@ -101,16 +134,61 @@ def attention(q, k, v, dtype, *, narrow_products, scale, bias, relative_bias, ma
     def backward(grad_y):
         mean = _row_sums(grad_y * _rounded(y, dtype))
         centred = _product(grad_y, _transposed(v)) * multipliers + mean.scaled(-1)
-        grad_logits = narrowed(narrowed(probabilities) * centred, 1 / abs(scale or 1))
+        grad_logits = grad_scores = _kept(narrowed(narrowed(probabilities) * centred, 1 / abs(scale or 1)), exists)
+        if softcap is not None:
+            slopes = Bounded(1) + (squashed * squashed).scaled(-1)
+            grad_scores = narrowed(grad_logits * slopes, 1 / abs(scale or 1))
         answers = {
-            "q": _product(grad_logits, k).scaled(scale),
-            "k": over_groups(_product(_transposed(grad_logits), q)).scaled(scale),
+            "q": _product(grad_scores, k).scaled(scale),
+            "k": over_groups(_product(_transposed(grad_scores), q)).scaled(scale),
             "v": over_groups(_product(_transposed(weights), grad_y)),
         }
         if bias is not None:
             answers["bias"] = _sum_to(grad_logits, bias.shape)
         if relative_bias is not None:
             answers["relative_bias"] = _summed(grad_logits, by_offset, batch * min(queries, keys))
+        if sinks is not None:
+            answers["sinks"] = _sum_to((of_sink * mean).scaled(-1), (heads, 1, 1)).rearranged(np.ravel)
+        if sinks is not None and bias is not None and bias.shape[-1:] in ((), (1,)):  # it may be found as the sink's is
+            answers["bias"].size = answers["bias"].size + _sum_to(of_sink * mean, bias.shape).size
         return answers
 
     return y, backward
+
+
+def attention_varlen(q, k, v, q_starts, k_starts, dtype, *, max_k, mask, **settings):
+    """The same for each sample of [tokens, H, D]. Dropout's mask is that of [H, tokens, the most keys]."""
+    shapes = {"y": (*q.shape[:2], v.shape[2]), "q": q.shape, "k": k.shape, "v": v.shape}
+    kept = functools.cache(lambda: mask((q.shape[1], len(q), min(max_k, len(k)))))
+    samples = [
+        [slice(*map(int, starts[i : i + 2])) for starts in (q_starts, k_starts)] for i in range(len(q_starts) - 1)
+    ]
+
+    def of_sample(array, tokens):
+        return array[tokens].swapaxes(0, 1)[None]
+
+    def joined(name, parts):
+        whole = Bounded(np.zeros(shapes[name]))
+        for part, (queries, keys) in zip(parts, samples, strict=True):
+            tokens, part = keys if name in "kv" else queries, part.rearranged(lambda array: array[0].swapaxes(0, 1))
+            whole.value[tokens], whole.size[tokens] = part.value, part.size
+        return whole
+
+    def attend(queries, keys):
+        operands = of_sample(q, queries), of_sample(k, keys), of_sample(v, keys)
+        return attention(*operands, dtype, mask=lambda shape: kept()[None, :, queries, : shape[3]], **settings)
+
+    results = [attend(*sample) for sample in samples]
+
+    def backward(grad_y):
+        grads = [
+            pull_back(grad_y.rearranged(functools.partial(of_sample, tokens=queries)))
+            for (_, pull_back), (queries, _) in zip(results, samples, strict=True)
+        ]
+        answers = {name: joined(name, [each[name] for each in grads]) for name in "qkv"}
+        if settings["sinks"] is not None:
+            parts = (np.reshape([getattr(g["sinks"], f) for g in grads], (len(grads), q.shape[1])) for f in _FIELDS)
+            answers["sinks"] = _summed(Bounded(*parts), lambda array: array.sum(0), len(q))
+        return answers
+
+    return joined("y", [y for y, _ in results]), backward

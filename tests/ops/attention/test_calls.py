@@ -38,6 +38,9 @@ BAD_TENSORS = [
     ({"masked_out": zeros(6)}, TypeError, "masked_out must"),
     ({"relative_bias": zeros(4, 11)}, ValueError, "relative_bias must have"),
     ({"relative_bias": zeros(1, 10)}, ValueError, "relative_bias must have"),
+    ({"sinks": zeros(2)}, ValueError, "sinks must have"),
+    ({"key_lengths": zeros(1, dtype="int32")}, ValueError, "key_lengths must have"),
+    ({"key_lengths": zeros(2, dtype="int64")}, TypeError, "key_lengths must"),
 ]
 BAD_NUMBERS = [({"p": 1.5}, "p must"), ({"p": -0.1, "training": False}, "p must"), ({"scale": np.inf}, "scale must")]
 
@@ -85,6 +88,8 @@ def test_the_composition_refuses_the_same(eager_framework, compositions):
     [
         (GOOD.with_options(layout="BDHS"), ValueError, "attention: layout must be one of BSHD, SBHD, BHSD, got 'BDHS'"),
         (GOOD.with_options(p=None), TypeError, "attention: p must be a number"),
+        (GOOD.with_options(window=0), ValueError, "attention: window must be at least 1, got 0"),
+        (GOOD.with_options(softcap=0.0), ValueError, "attention: softcap must be positive and finite, got 0.0"),
         (PACKED.with_options(layout="BHSD"), ValueError, "layout must be one of BSHD, SBHD, got 'BHSD'"),
         (PACKED.with_options(num_heads=0), ValueError, "num_heads must be at least 1, got 0"),
         (PACKED.with_options(num_heads=3), ValueError, r"multiple of 3 \* num_heads, 9, got 96"),
@@ -109,8 +114,10 @@ def test_a_packed_head_must_have_three_parts(c_abi):
         case((2, 3, 9, 5, 8), "float32", kv_heads=1, layout=LAYOUTS[1], relative=True, causal=True, scale=1.0),
         case((2, 2, 7, 7, 136), "bfloat16", packed=True, layout="SBHD", bias_dtype="float32", **EVERYTHING),
         case((1, 2, 1, 1, 130), "float16", layout=LAYOUTS[2], relative=True, bias="K"),
+        case((3, 4, 5, 9, 8), "float32", kv_heads=2, value_depth=3, key_lengths=[9, 0, 4], window=3, **EVERYTHING),
+        case((2, 2, 6, 4, 8), "float32", causal=True, softcap=0.5, sinks=True, **EVERYTHING),
     ],
-    ids=["grouped", "causal", "packed", "one key"],
+    ids=["grouped", "causal", "packed", "one key", "lengths", "cap and sinks"],
 )
 def test_the_composition(framework, compositions, call):
     seen = compositions(framework)

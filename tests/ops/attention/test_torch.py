@@ -13,6 +13,7 @@ import lightop.torch as ops
 from lightop._core import abi
 from lightop._ops import OPS
 from lightop._ops.attention import ops as attention
+from tests.ops.attention.cases import PACKED_LAYOUTS
 
 
 def leaves(device, dtype, *shapes):
@@ -116,7 +117,7 @@ class Recorder(TorchDispatchMode):
         return operator(*arguments, **keywords or {})
 
 
-@pytest.mark.parametrize("layout", attention.PACKED_LAYOUTS)
+@pytest.mark.parametrize("layout", PACKED_LAYOUTS)
 def test_an_mt5_block_has_no_transpose_or_copy(device, layout):
     """Nothing but products, sums and lightop's ops touches memory, forward or backward."""
     length, heads, width = 24, 2, 64

@@ -6,7 +6,8 @@ broadcasting.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from lightop._core.backend import backend_of
@@ -23,6 +24,10 @@ def attend(
     scale: float | None,
     bias: Any,
     relative_bias: Any,
+    window: int | None,
+    key_lengths: Any,
+    softcap: float | None,
+    sinks: Any,
     softmax: Callable[..., Any] = masked_softmax,
     **options: Any,
 ) -> Any:
@@ -31,24 +36,70 @@ def attend(
     q, k, v = [stock.permuted(tensor, [layout.index(axis) for axis in "BHSD"]) for tensor in (q, k, v)]
     batch, heads, queries, depth = tracing.extents(q)
     _, kv_heads, keys, _ = tracing.extents(k)
-    scale = tracing.constant(q.shape[3]) ** -0.5 if scale is None else scale
+    value_depth = tracing.extents(v)[3]
+    scale = max(tracing.constant(q.shape[3]), 1) ** -0.5 if scale is None else scale
     if relative_bias is not None:
         by_position = _by_position(stock, relative_bias, heads, queries, keys)
         bias = by_position if bias is None else by_position + stock.cast(bias, by_position.dtype)
+    ends = keys
+    if key_lengths is not None:
+        ends = stock.cast(stock.viewable(key_lengths), stock.library.int64).reshape([batch, 1, 1, 1])
+        is_past_end = stock.arange(keys, q).unsqueeze(1) >= ends
+        k, v = k.masked_fill(is_past_end, 0.0), v.masked_fill(is_past_end, 0.0)
+    if window is not None or key_lengths is not None:
+        hidden = outside_band(stock, queries, keys, ends - queries, ends, options["causal"], window, q)
+        given = options["masked_out"]
+        options |= {"masked_out": hidden if given is None else stock.library.logical_or(given, hidden), "causal": False}
 
-    if stock.offers("attention", q) and options["seed"] is None:
+    if stock.offers("attention", q) and options["seed"] is None and softcap is None and sinks is None:
         hidden, causal = options["masked_out"], options["causal"]
         if causal and (hidden is not None or bias is not None or queries != keys):
             hidden, causal = with_later_keys(stock, hidden, queries, keys, q), False
         y = stock.attention(q, k, v, scale, bias, hidden, causal, options["p"] if options["training"] else 0.0)
     else:
-        k, v = k.reshape([batch, kv_heads, keys, depth]), v.reshape([batch, kv_heads, keys, depth])
+        k, v = k.reshape([batch, kv_heads, keys, depth]), v.reshape([batch, kv_heads, keys, value_depth])
         # The heads that share k and v are stacked, so that those need not be repeated.
         stacked = [batch, kv_heads, heads // kv_heads * queries]
         scores = stock.matmul(q.reshape([*stacked, depth]), k, transpose_b=True).reshape([batch, heads, queries, keys])
+        if softcap is not None:
+            scores, scale = (scores * (scale / softcap)).tanh(), softcap
         weights = softmax(stock, scores, scale=scale, bias=bias, **options)
-        y = stock.matmul(weights.reshape([*stacked, keys]), v).reshape([batch, heads, queries, depth])
+        y = stock.matmul(weights.reshape([*stacked, keys]), v).reshape([batch, heads, queries, value_depth])
+        if sinks is not None:
+            logits = scores * scale if bias is None else scores * scale + stock.cast(bias, scores.dtype)
+            y = y * _share_beside_sinks(stock, logits, sinks, options["masked_out"], options["causal"])
+    if key_lengths is not None:
+        is_invalid = stock.library.logical_or(ends < 0, ends > keys)
+        y = y * stock.cast(stock.zeros([batch, 1, 1, 1], q).masked_fill(is_invalid, math.nan) + 1, y.dtype)
     return stock.permuted(y, ["BHSD".index(axis) for axis in layout])
+
+
+def outside_band(
+    stock: Stock, queries: Any, keys: Any, lead: Any, ends: Any, causal: bool, window: int | None, beside: Any
+) -> Any:
+    """Which keys each query does not see. Query 0 lines up with key `lead`, and the keys stop at `ends`."""
+    either, key = stock.library.logical_or, stock.arange(keys, beside)
+    hidden, distance = key >= ends, key - (stock.arange(queries, beside).unsqueeze(1) + lead)
+    hidden = either(hidden, distance > 0) if causal else hidden
+    return hidden if window is None else either(hidden, distance.abs() >= window)
+
+
+def _share_beside_sinks(stock: Stock, logits: Any, sinks: Any, masked_out: Any, causal: bool) -> Any:
+    """The probability that each query leaves to its keys."""
+    batch, heads, queries, keys = backend_of(logits).tracing.extents(logits)
+    masked_out = with_later_keys(stock, masked_out, queries, keys, logits) if causal else masked_out
+    logits = logits if masked_out is None else logits.masked_fill(masked_out, -math.inf)
+    column = stock.cast(stock.viewable(sinks), logits.dtype).reshape([1, heads, 1, 1]).tile([batch, 1, queries, 1])
+    both = stock.library.concat([logits, column], 3)
+    return masked_softmax(stock, both, None, 1, None, False, p=0.0, training=False, seed=None)[..., :-1].sum(3)[
+        ..., None
+    ]
+
+
+def zeros_that_depend_on(stock: Stock, shape: Sequence[int], first: Any, *others: Any) -> Any:
+    """The result of a call without scores. Sums of nothing give each input its gradient of zeros."""
+    inputs = [each for each in (first, *others) if each is not None]
+    return stock.cast(stock.zeros(shape, first) + sum(each.flatten()[:0].sum() for each in inputs), first.dtype)
 
 
 def attend_packed(stock: Stock, qkv: Any, num_heads: int, **others: Any) -> Any:
@@ -74,13 +125,14 @@ def unfused_attention(layout: str, operands: tuple[Any, ...], extras: tuple[Any,
     It computes in float32, since 16 bits are too few for logits. lightop's softmax draws the fused kernels' mask.
     """
     stock = backend_of(operands[0]).stock.composed
-    masked_out, bias, relative_bias, seed = extras
-    p, fixed_seed, scale, has_scale, causal = options
+    masked_out, bias, relative_bias, seed, sinks, key_lengths = extras
+    p, fixed_seed, scale, has_scale, causal, window, softcap = options
     wide = [stock.viewable(stock.widened(tensor)) for tensor in operands]
     q, k, v = wide if len(wide) == 3 else wide[0].chunk(3, 3)
     relative_bias = None if relative_bias is None else stock.viewable(stock.widened(relative_bias))
     masks = {"masked_out": masked_out, "mask": (seed, p, fixed_seed), "causal": causal}
-    y = attend(stock, q, k, v, layout, scale if has_scale else None, bias, relative_bias, _fused_softmax, **masks)
+    scores = scale if has_scale else None, bias, relative_bias, window or None, key_lengths, softcap or None, sinks
+    y = attend(stock, q, k, v, layout, *scores, _fused_softmax, **masks)
     return stock.with_viewable_gradient(stock.cast(y, operands[0].dtype).contiguous())
 
 
