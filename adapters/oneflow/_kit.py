@@ -63,6 +63,13 @@ def _layer_norm_affine(
     return means.layer_norm(x, None, gamma, beta, epsilon)
 
 
+def _matmul(x: Node, other: Node, transpose_a: Any = False, transpose_b: Any = False) -> Node:
+    is_weight = other.op == "constant" and len(other.value.shape) == 2
+    if is_weight and not means.known(transpose_a):
+        return means.linear(x, other, None, not means.known(transpose_b))
+    return op("matmul", x, other)
+
+
 def _add_bias(x: Node, bias: Node, axis: Node) -> Node:
     _require_last_axis(x, axis)
     return op("add_bias", x, bias)
@@ -107,7 +114,7 @@ class OneFlowKit(Kit):
                     x, normalized_shape, weight, eps
                 ),
                 flow._C.rms_layer_norm: _rms_layer_norm,
-                flow._C.matmul: lambda x, other, transpose_a=False, transpose_b=False: op("matmul", x, other),
+                flow._C.matmul: _matmul,
                 F.glu: means.glu,
                 F.layer_norm: means.layer_norm,
                 nn.modules.normalization.layer_norm: means.layer_norm,

@@ -105,6 +105,8 @@ class PaddleKit(Kit):
         )
         self.define(
             {
+                F.linear: lambda x, weight, bias=None, name=None: means.linear(x, weight, bias, True),
+                _product: lambda x, weight, bias: means.product(x, weight, bias, True),
                 _add_bias: lambda y, bias: op("add_bias", y, bias),
                 F.silu: means.activation("silu"),
                 F.swish: _plain("silu"),

@@ -19,7 +19,7 @@ from lightop._fuse import vocabulary as means
 from lightop._fuse.kit import Kit
 from lightop._fuse.rules import Swap, become
 
-from . import _backend
+from . import _backend, _registries
 from ._backend.calls import FLOATS
 from ._rules import find_swap
 from ._rules.common.support import has_kernels
@@ -105,6 +105,9 @@ class TorchKit(Kit):
         )
         self.define(
             {
+                F.linear: lambda input, weight, bias=None: means.linear(input, weight, bias, False),
+                _product: lambda x, weight, bias: means.product(x, weight, bias, False),
+                _matrix_product: lambda bias, x, weight: means.product(x, weight, bias, True),
                 _add_bias: lambda y, bias: op("add_bias", y, bias),
                 F.sigmoid: means.OPERATORS["sigmoid"],
                 F.tanh: means.OPERATORS["tanh"],
@@ -128,8 +131,15 @@ class TorchKit(Kit):
         )
 
     def keeps_class(self, cls: type) -> bool:
-        # Hugging Face's registries look a whole model up by its class too.
-        return super().keeps_class(cls) or hasattr(cls, "save_pretrained")
+        return super().keeps_class(cls) or _registries.needs_exact_class(cls)
+
+    def announce(self, fused: type, stock: type) -> None:
+        _registries.add_like(fused, stock)
+
+    def own_classes(self, stock: type) -> list[type]:
+        # The bases of a whole Hugging Face model have hundreds of methods, which load, save and generate.
+        is_whole = hasattr(stock, "save_pretrained")
+        return [cls for cls in super().own_classes(stock) if not is_whole or "forward" in vars(cls)]
 
     def dtype_and_device(self, layer: Any, model: Any) -> tuple[object, object]:
         floats = (p for p in itertools.chain(layer.parameters(), model.parameters()) if p.is_floating_point())

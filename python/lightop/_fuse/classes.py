@@ -71,8 +71,7 @@ def _variants(kit: Kit, layer: Any, stock: type, name: str) -> list[Variant]:
 
 def _other_entries(kit: Kit, layer: Any, stock: Any) -> Iterator[str]:
     """The methods that may compute something outside forward's reach: a callback, or one that other code calls."""
-    own = [cls for cls in reversed(stock.__mro__) if cls not in kit.Layer.__mro__]
-    members = {name: each for cls in own for name, each in vars(cls).items()}
+    members = {name: each for cls in kit.own_classes(stock) for name, each in vars(cls).items()}
     methods = {name: each for name, each in members.items() if isinstance(each, FunctionType)}
     # A decorator may run something else in forward's place.
     is_decorated = len(source.decorators_of(stock.forward)) > 1
@@ -107,6 +106,7 @@ def _subclass(kit: Kit, stock: Any, variants: dict[str, list[Variant]]) -> type:
     members |= {name: method.stand_in for name, method in methods.items()} | {STOCK_CLASS: stock, METHODS: methods}
     fused = quiet_subclass(stock, members)
     pickle_as_stock(fused, stock)
+    kit.announce(fused, stock)
     return fused
 
 

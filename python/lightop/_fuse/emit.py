@@ -16,6 +16,7 @@ from .kit import Kit
 from .program import Instruction, Program, Value
 from .sites import Site, choose_sites
 from .source import names_in
+from .vocabulary import PRODUCTS
 
 _TEMPORARY = re.compile(r"\b_t\d+\b")
 _PROMOTING = ("add", "sub", "mul")
@@ -136,6 +137,8 @@ class Writer:
                 if isinstance(dtype, Value):
                     self.guards += self.program.guard_on(dtype)
                 return {self.program.name_for(getattr(self.kit.library, dtype_name(dtype.value)))}
+            if node.op in PRODUCTS:
+                return {f"_kit.product_dtype({next(iter(tensors.values()))}, {self._dtype(node.args[0], tensors)})"}
             if node.value is not None:
                 operators.add(node.value)
             return set().union(*map(terms, node.args if node.op in _PROMOTING else node.args[:1]))

@@ -69,6 +69,13 @@ class Kit:
     def keeps_class(self, cls: type) -> bool:
         return cls in self.KEPT_CLASSES
 
+    def announce(self, fused: type, stock: type) -> None:
+        """Layers of the stock class are given the fused one from now on."""
+
+    def own_classes(self, stock: type) -> list[type]:
+        """Its bases whose methods may compute something, and then itself."""
+        return [cls for cls in reversed(stock.__mro__) if cls not in self.Layer.__mro__]
+
     def named_layers(self, model: Any) -> Iterable[tuple[str, Any]]:
         layers: Iterable[tuple[str, Any]] = model.named_modules()
         return layers
@@ -134,6 +141,10 @@ class Kit:
             if self.backend.autocast_dtype(operator, x) == self.FLOAT32:
                 return self.FLOAT32
         return first
+
+    def product_dtype(self, x: Any, dtype: Any) -> Any:
+        """That of a linear layer's result, on the device of `x`, for an input of this dtype."""
+        return self.backend.autocast_operand_dtype("matmul", x) or dtype
 
     def apart(self, tensor: Any, callee: Any, *arguments: Any) -> Any:
         """The tensor, or a copy if that call could change it by writing to an argument."""

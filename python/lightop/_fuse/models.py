@@ -103,6 +103,7 @@ def _apply(kit: Kit, rule: Swap, layer: Any) -> None:
     rule.apply(layer)
     if type(layer) is not stock:
         pickle_as_stock(type(layer), stock)
+        kit.announce(type(layer), stock)
         _rebind_forward(layer, stock)
 
 

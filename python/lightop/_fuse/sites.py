@@ -10,6 +10,7 @@ from lightop._core.patterns import Fusion, Node
 from .kit import Kit
 from .match import Found, Matcher
 from .program import Instruction, Value
+from .vocabulary import PRODUCTS
 
 # These may return their input itself, so writing to their result may change what others read.
 _MAY_ALIAS = frozenset({"cast", "same", "dropout", "reshape", "item", "chunk", "unsqueeze"})
@@ -111,7 +112,8 @@ def _site(
 def _is_kept(value: Value, absorbed: set[Instruction], positions: dict[Instruction, int]) -> bool:
     """A layer that took it before the match has most likely kept it for backward, so it stays alive and unchanged."""
     first = min(map(positions.__getitem__, absorbed))
-    return any(user.effect == "call" and positions.get(user, first) < first for user in value.users())
+    earlier = [user for user in value.users() if positions.get(user, first) < first]
+    return any(user.effect == "call" or any(each.op in PRODUCTS for each in user.results) for user in earlier)
 
 
 def _is_private_memory(value: Any, absorbed: set[Instruction]) -> bool:

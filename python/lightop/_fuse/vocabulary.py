@@ -130,6 +130,15 @@ def group_norm(
     return autocast_as("group_norm", op("group_norm", x, num_groups, weight, bias, eps, data_format))
 
 
+def linear(x: Node, weight: Any, bias: Any, is_in_out: bool) -> Node:
+    return op("linear", x, weight, None if is_none(bias) else bias, is_in_out)
+
+
+def product(x: Node, weight: Any, bias: Any, is_in_out: bool) -> Node:
+    """For a kit's function that gives a linear layer's result, and a bias that is still to be added or None."""
+    return op("product", x, weight, bias, is_in_out)
+
+
 def _add(x: Node, other: Any) -> Node:
     return op("concatenate", x, other) if x.op == "tuple" else x + other
 
@@ -185,4 +194,6 @@ METHODS: dict[str, Meaning] = {
     "new_empty": lambda x, shape: op("empty", shape),
     "bernoulli_": lambda x, p: in_place(op("bernoulli", x, p), x),
 }
+# Autocast gives them a dtype of its own, and backward keeps their inputs.
+PRODUCTS = frozenset({"linear", "product"})
 ATTRIBUTES = frozenset({"dtype", "shape", "ndim", "device"})

@@ -43,6 +43,21 @@ def activated(x: Node) -> Node:
     )
 
 
+def linear(x: Node, name: str) -> Node:
+    """A linear layer. Gives the step `<name>_weight`, `<name>_is_in_out` and, unless it has none, `<name>_bias`.
+
+    The weight is [in, out] if `<name>_is_in_out`, and else [out, in].
+    """
+    weight, bias, order = tensor(f"{name}_weight"), optional(f"{name}_bias"), anything(f"{name}_is_in_out")
+    # A kit may read a layer as a product that hands its bias on.
+    parts = shared(f"{name} parts", op("product", x, weight, bias, order))
+    return either(
+        op("add_bias", op("piece", parts, 0), op("piece", parts, 1)),
+        op("linear", x, weight, None, order) + vector(f"{name}_bias"),
+        op("linear", x, weight, bias, order),
+    )
+
+
 def biased(x: Node) -> Node:
     """Perhaps with `input_bias`, and then perhaps a `view`. `with_view` undoes the latter."""
     total = either(op("add_bias", x, optional("input_bias")), x + vector("input_bias"))

@@ -180,8 +180,33 @@ def test_a_registry_of_subclasses_is_not_told(device):
     assert Registered.seen == (Norm,)
 
 
-def test_a_whole_model_keeps_its_class(device):
-    assert type(FAMILIES["bert"].pair(device)[1]) is transformers.BertForMaskedLM
+def test_a_whole_models_forward_is_fused(device, tmp_path):
+    class Model(transformers.PreTrainedModel):
+        config_class = transformers.BertConfig
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.up = nn.Linear(8, 8)
+            self.post_init()
+
+        def forward(self, x):
+            return F.gelu(self.up(x))
+
+    (stock, fused), x = twins(Model(transformers.BertConfig())), torch.randn(3, 8)
+    assert called_ops(lambda: assert_close(fused(x), stock(x))) == {"bias_gelu"}
+    fused.save_pretrained(tmp_path)
+    assert_close(Model.from_pretrained(tmp_path)(x), stock(x))
+
+
+def test_diffusers_finds_a_fused_block_in_its_registry(device):
+    from diffusers.hooks._helpers import TransformerBlockRegistry
+    from diffusers.models.attention import BasicTransformerBlock
+    from diffusers.models.transformers.transformer_flux import FluxTransformerBlock
+
+    for cls in (BasicTransformerBlock, FluxTransformerBlock):
+        block = ops.optimize(cls(8, 2, 4))
+        assert type(block) is not cls
+        assert TransformerBlockRegistry.get(block.__class__) is TransformerBlockRegistry.get(cls)
 
 
 def test_a_norms_input_may_be_overwritten_where_the_stock_code_kept_a_copy(device):
