@@ -25,7 +25,7 @@ class FrameworkDriver(Driver):
         return self.prepare_case(case)()
 
     def prepare_case(self, case):
-        function = getattr(self.api, case.spec.name)
+        function = case.spec.function(self.api)
         options = {
             name: getattr(self.library, value) if name.endswith("dtype") and isinstance(value, str) else value
             for name, value in case.options.items()

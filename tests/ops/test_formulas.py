@@ -196,6 +196,11 @@ OPTIONS = [
     ("loss_rnnt", lambda t: ragged(t) | {"fastemit_lambda": 0.25}),
     ("loss_rnnt", lambda t: {"logit_lengths": [8, 5, 2], "target_lengths": [3, 1, 1]}),
     ("loss_rnnt", fixed(clamp=0.125)),
+    ("cross_entropy", lambda t: {"targets": t.integers((24,), -1, 3), "ignore_index": -1, "reduction": "mean"}),
+    ("cross_entropy", fixed(reduction="sum", label_smoothing=0.1, softcap=2.0, z_loss=0.01)),
+    ("linear_cross_entropy in chunks", fixed(reduction="none", label_smoothing=0.1, softcap=2.0, z_loss=0.01)),
+    ("moe_route", fixed(normalize=False, groups=6, top_groups=2, scale=2.0)),
+    ("moe_route in groups", fixed(normalize=False, group_top_k=1)),
     ("permute", fixed(dims=(0, 1, -1))),
     ("einsum", lambda t: {"equation": "ab,bc,c->a", "operands": tuple(map(t.normal, [(3, 4), (4, 5), (5,)]))}),
     (

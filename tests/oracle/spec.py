@@ -90,6 +90,7 @@ class Spec:
     exact_specials: bool = False  # NaN and the two infinities may not stand for each other
     gpu_dtypes: tuple[str, ...] = FLOATS  # in which the function runs the op on a GPU, and composes no substitute
     gpu_reference: Callable | None = None  # if the GPU rounds at more steps
+    results: int | None = None  # how many of the function's the reference gives, if the rest are integers
     generic: bool = True  # else its family's tests take the place of the generic checks
 
     # ---- The C ABI
@@ -107,6 +108,10 @@ class Spec:
 
     def __str__(self):
         return self.name
+
+    def function(self, api):
+        function = getattr(api, self.name)
+        return function if self.results is None else lambda **arguments: function(**arguments)[: self.results]
 
     @property
     def option_names(self):

@@ -127,7 +127,10 @@ class HeapCall:
 
     def shard(self):
         """Says that the result is part of a larger one, though perhaps not of one that can be."""
-        rng, shape = self.rng, shape_of(self.present()[0] if self.rng.random() < 0.5 else self.outputs[0])
+        rng, shape = (
+            self.rng,
+            shape_of((self.present() if self.rng.random() < 0.5 else self.outputs or self.present())[0]),
+        )
         offsets = [rng.choice([0, 0, 1, 5, 8, rng.choice(WILD_INTEGERS)]) for _ in shape]
         whole = [extent + offset + rng.choice([0, 0, 3]) for extent, offset in zip(shape, offsets, strict=True)]
         self.context.shard_rank = len(shape)

@@ -16,7 +16,9 @@ from .calls import (
     is_tensor,
     wants_gradient,
 )
+from .chunking import chunking
 from .operators import stock
+from .splitting import splitting
 
 __all__ = [
     "CLASSES",
@@ -27,11 +29,13 @@ __all__ = [
     "autocast_operand_dtype",
     "call",
     "cast",
+    "chunking",
     "draw_seed",
     "einsum_steps",
     "is_channels_last",
     "is_tensor",
     "layer_bases",
+    "splitting",
     "stock",
     "tensors",
     "tracing",

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from lightop._core.splitting import Splitting
+
 from . import einsum_steps, layer_bases, tensors, tracing
 from .calls import (
     FLOAT32,
@@ -16,6 +18,7 @@ from .calls import (
     is_tensor,
     wants_gradient,
 )
+from .chunking import chunking
 from .operators import stock
 
 __all__ = [
@@ -27,11 +30,13 @@ __all__ = [
     "autocast_operand_dtype",
     "call",
     "cast",
+    "chunking",
     "draw_seed",
     "einsum_steps",
     "is_channels_last",
     "is_tensor",
     "layer_bases",
+    "splitting",
     "stock",
     "tensors",
     "tracing",
@@ -39,3 +44,4 @@ __all__ = [
 ]
 
 CLASSES: dict[str, Any] = {}
+splitting = Splitting()

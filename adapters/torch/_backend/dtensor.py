@@ -13,10 +13,11 @@ from torch import Tensor
 from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Placement, Replicate, Shard
 
 from lightop._core.arguments import check_argument_types
+from lightop._core.splitting import SUMMED, UNSPLIT, Layout
 from lightop._ops import OPS
 
 from . import fake, native
-from .dtensor_plan import SUMMED, UNSPLIT, Layout, Mesh, Result, plan_einsum, plan_op
+from .dtensor_plan import Mesh, Result, plan_einsum, plan_op
 from .tracing import constant
 
 _SHARDABLE = [op for op in OPS.values() if op.shardable or op.reordering]
@@ -45,7 +46,7 @@ def call(op: str, arguments: Sequence[Any], stand_in: Callable[..., Tensor] | No
     position = _position(op, mesh)
     layouts, results, shards = plan_op(op, _described(tensors, mesh), tuple(settings), position)
 
-    parts = _local_parts(tensors, layouts, mesh)
+    parts = local_parts(tensors, layouts, mesh)
     for index, (name, _, _) in enumerate(inputs):
         if name == "seed" and parts[index] is not None:
             parts[index] = _from_first_rank(parts[index], mesh, is_first=not any(position[1]))
@@ -58,14 +59,14 @@ def call(op: str, arguments: Sequence[Any], stand_in: Callable[..., Tensor] | No
     else:
         outputs = native.dispatch(op, list(named.values()))
     pairs = zip([outputs] if isinstance(outputs, Tensor) else outputs, results, strict=True)
-    return tuple([None if part is None else _whole(part, result, mesh) for part, result in pairs])
+    return tuple([None if part is None else whole(part, result, mesh) for part, result in pairs])
 
 
 def einsum(equation: str, operands: Sequence[Tensor], evaluate: Callable[[str, Sequence[Tensor]], Tensor]) -> Tensor:
     mesh = _common_mesh("einsum", [(f"operand {index}", True, False) for index in range(len(operands))], operands)
     layouts, results, _ = plan_einsum(equation, _described(operands, mesh), _position("einsum", mesh))
     # Parts of different shapes may come out in different orders, and a DTensor has one set of strides.
-    return _whole(evaluate(equation, _local_parts(operands, layouts, mesh)).contiguous(), results[0], mesh)
+    return whole(evaluate(equation, local_parts(operands, layouts, mesh)).contiguous(), results[0], mesh)
 
 
 def _pinned(value: Any) -> Any:
@@ -92,11 +93,19 @@ def _position(op: str, mesh: DeviceMesh) -> Mesh:
     return tuple([mesh.size(dimension) for dimension in range(mesh.ndim)]), tuple(coordinate)
 
 
+def layout_of(tensor: Any) -> Layout:
+    # A kind of shard that is not one run of its axis has no offset, and is gathered.
+    placements: Sequence[Any] = tensor.placements
+    return tuple([constant(each.dim) % tensor.ndim if each.is_shard() else UNSPLIT for each in placements])
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple([math.prod([max(n, 1) for n in shape[axis + 1 :]]) for axis in range(len(shape))])
+
+
 def _described(tensors: Sequence[Tensor | None], mesh: DeviceMesh) -> tuple[Any, ...]:
     def layout(tensor: Tensor) -> Layout:
-        # A kind of shard that is not one run of its axis has no offset, and is gathered.
-        placements: Sequence[Any] = tensor.placements if isinstance(tensor, DTensor) else [Replicate()] * mesh.ndim
-        return tuple([constant(each.dim) % tensor.ndim if each.is_shard() else UNSPLIT for each in placements])
+        return layout_of(tensor) if isinstance(tensor, DTensor) else (UNSPLIT,) * mesh.ndim
 
     return tuple([None if t is None else (tuple([constant(n) for n in t.shape]), t.dtype, layout(t)) for t in tensors])
 
@@ -105,7 +114,7 @@ def _placements(layout: Layout) -> tuple[Placement, ...]:
     return tuple([Replicate() if axis == UNSPLIT else Partial() if axis == SUMMED else Shard(axis) for axis in layout])
 
 
-def _local_parts(
+def local_parts(
     tensors: Sequence[Tensor | None], layouts: Sequence[tuple[Layout, Layout]], mesh: DeviceMesh
 ) -> list[Any]:
     def part(tensor: Tensor, layout: Layout, gradient: Layout) -> Tensor:
@@ -126,7 +135,7 @@ def _from_first_rank(seed: Tensor, mesh: DeviceMesh, is_first: bool) -> Tensor:
     return DTensor.from_local(seed * int(is_first), mesh, [Partial()] * mesh.ndim).full_tensor()
 
 
-def _whole(part: Tensor, result: Result, mesh: DeviceMesh) -> Tensor:
+def whole(part: Tensor, result: Result, mesh: DeviceMesh) -> Tensor:
     shape, strides, layout = result
     if SUMMED not in layout:
         return DTensor.from_local(part, mesh, _placements(layout), shape=torch.Size(shape), stride=strides)
@@ -134,5 +143,5 @@ def _whole(part: Tensor, result: Result, mesh: DeviceMesh) -> Tensor:
     # are stacked and then summed, which moves no data.
     addends = math.prod([mesh.size(dimension) for dimension, axis in enumerate(layout) if axis == SUMMED])
     stacked = tuple([0 if axis == SUMMED else axis if axis == UNSPLIT else axis + 1 for axis in layout])
-    stack = _whole(part.unsqueeze(0), ((addends, *shape), (math.prod(shape), *strides), stacked), mesh)
+    stack = whole(part.unsqueeze(0), ((addends, *shape), (math.prod(shape), *strides), stacked), mesh)
     return stack.sum(0, dtype=part.dtype)

@@ -7,18 +7,16 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from lightop._core import abi
 from lightop._core.backend import constant_in_graphs
+from lightop._core.splitting import SUMMED, UNSPLIT, Layout
 from lightop._ops import OPS
 from lightop._ops.einsum.axes import bind
 from lightop._ops.einsum.equation import parse
 
 from .native import list_splits
 
-# In place of a tensor's axis, where a dimension of the mesh splits none.
-UNSPLIT, SUMMED = -1, -2
 _CACHED_PLANS = 4096
 
 Extents = tuple[int, ...]
-Layout = tuple[int, ...]  # for each dimension of the mesh
 Operand = tuple[Extents, Any, Layout]  # with its dtype in the middle
 Mesh = tuple[Extents, Extents]  # its shape, and this rank's place in it
 # Plain tuples, because those are what Dynamo takes whole as a constant.

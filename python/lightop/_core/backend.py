@@ -4,6 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar, cast
 
 if TYPE_CHECKING:
+    from .chunking import Chunking
+    from .splitting import Splitting
     from .stock import Stock
 
 # The caller's kind of tensor, whichever framework that is.
@@ -31,6 +33,12 @@ class Backend(Protocol):
     @property
     def stock(self) -> "Stock":
         """The framework's own operators."""
+
+    @property
+    def chunking(self) -> "Chunking": ...
+
+    @property
+    def splitting(self) -> "Splitting": ...
 
     def call(self, op: str, *arguments: Any) -> Any:
         """Runs a declared op on its `parameters`, and returns all its outputs."""

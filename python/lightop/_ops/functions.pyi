@@ -8,6 +8,8 @@ from lightop._ops.channel_norm.group_norm import celu_gn as celu_gn
 from lightop._ops.channel_norm.group_norm import gn_silu as gn_silu
 from lightop._ops.channel_norm.group_norm import groupnorm as groupnorm
 from lightop._ops.conv.ops import conv2d_bias_act as conv2d_bias_act
+from lightop._ops.cross_entropy.linear import linear_cross_entropy as linear_cross_entropy
+from lightop._ops.cross_entropy.logits import cross_entropy as cross_entropy
 from lightop._ops.einsum.ops import einsum as einsum
 from lightop._ops.elementwise.activation import bias_act as bias_act
 from lightop._ops.elementwise.activation import bias_gelu as bias_gelu
@@ -35,6 +37,7 @@ from lightop._ops.quant_gemm.experts import fused_experts as fused_experts
 from lightop._ops.quant_gemm.experts import moe_gemm_w4a16 as moe_gemm_w4a16
 from lightop._ops.quant_gemm.experts import moe_gemm_w4a8 as moe_gemm_w4a8
 from lightop._ops.quant_gemm.experts import moe_gemm_w8a8 as moe_gemm_w8a8
+from lightop._ops.router.route import moe_route as moe_route
 from lightop._ops.row_norm.layer_norm import layernorm as layernorm
 from lightop._ops.row_norm.layer_norm import ln_add_dropout as ln_add_dropout
 from lightop._ops.row_norm.layer_norm import ln_add_dropout_bias as ln_add_dropout_bias

@@ -171,6 +171,22 @@ def rnnt():
     )
 
 
+def cross_entropy(classes):
+    return Periodic(
+        partial(ops.cross_entropy, reduction="none"),
+        partial(F.cross_entropy, reduction="none"),
+        [samples(classes), torch.tensor([classes - 1, -100, 2])],
+    )
+
+
+def moe_route():
+    return Periodic(
+        lambda logits: ops.moe_route(logits, 4, normalize=False)[0],
+        lambda logits: logits.softmax(-1).topk(4)[0],
+        [torch.randperm(PERIOD * 256).view(PERIOD, 256).half() / 128],
+    )
+
+
 def permute():
     return Periodic(lambda x: ops.permute(x, (0, 3, 1, 2)), lambda x: x.permute(0, 3, 1, 2), [samples(7, 33, 72)])
 
@@ -223,6 +239,9 @@ CALLS = {
     "fused_experts": fused_experts,
     "ctc": ctc,
     "rnnt": rnnt,
+    "cross_entropy": partial(cross_entropy, 50_257),
+    "cross_entropy_short_rows": partial(cross_entropy, 21),
+    "moe_route": moe_route,
     "permute": permute,
     "attention_relative_bias": attention_with_relative_bias,
     "attention_dense_bias": attention_with_dense_bias,

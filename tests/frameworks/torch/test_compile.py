@@ -23,7 +23,7 @@ def test_every_op_under_inductor_with_dynamic_shapes(device):
     def every_op(arguments):
         results = []
         for spec in SPECS.values():
-            result = getattr(ops, spec.name)(**arguments[spec.name], **spec.options)
+            result = spec.function(ops)(**arguments[spec.name], **spec.options)
             results += result if isinstance(result, tuple) else [result]
         return results
 

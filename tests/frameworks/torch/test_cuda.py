@@ -89,7 +89,7 @@ def test_every_op_replays_in_a_graph_on_a_side_stream(device, spec):
             tensors[case.main].data.zero_()
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
-                outputs = getattr(ops, spec.name)(**tensors, **case.options)
+                outputs = spec.function(ops)(**tensors, **case.options)
                 outputs = outputs if isinstance(outputs, tuple) else (outputs,)
                 grads = torch.autograd.grad(outputs, [tensors[n] for n in case.wanted], incoming) if case.wanted else ()
             tensors[case.main].data.copy_(main)

@@ -51,7 +51,7 @@ def test_the_last_samples_of_a_large_batch_are_as_on_their_own(device, spec, for
     tensors = {name: repeated(array) for name, array in case.tensors.items()}
     wanted = [name for name in case.wanted if has_samples(tensors[name])]
     leaves = [tensors[name].requires_grad_() for name in wanted]
-    outputs = getattr(ops, spec.name)(**tensors, **case.options)
+    outputs = spec.function(ops)(**tensors, **case.options)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     grads = torch.autograd.grad(outputs, leaves, list(map(repeated, case.grads))) if leaves else ()
     last = [driver.array(tensor[-PERIOD:]) for tensor in (*outputs, *grads)]

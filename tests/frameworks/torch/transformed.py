@@ -25,8 +25,9 @@ def is_float(value):
 
 
 class Call:
-    def __init__(self, name, arguments, varied):
+    def __init__(self, name, arguments, varied, results=None):
         self.formula, self.arguments, self.varied = FORMULAS[name], arguments, varied
+        self.results = results
         values = [arguments[name] for name in varied]
         self.inputs = tuple(x.detach() for value in values for x in (value if isinstance(value, tuple) else [value]))
 
@@ -51,13 +52,13 @@ class Call:
                 arguments[name] = arguments[name] + inputs[0].detach().sum().to(arguments[name].dtype) * 0
         bound = inspect.BoundArguments(self.formula.__signature__, arguments)
         result = function(*bound.args, **bound.kwargs)
-        return result if isinstance(result, tuple) else (result,)
+        return result[: self.results] if isinstance(result, tuple) else (result,)
 
 
 def of_case(case, device):
     driver = drivers.make(drivers.Key("torch", "eager", device))
     tensors = {name: driver.tensor(array) for name, array in case.tensors.items()}
-    return Call(case.spec.name, case.absent | tensors | case.options, case.wanted or (case.main,))
+    return Call(case.spec.name, case.absent | tensors | case.options, case.wanted or (case.main,), case.spec.results)
 
 
 def of_example(name, device):

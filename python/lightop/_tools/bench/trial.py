@@ -65,7 +65,7 @@ class Trial:
 
         def step() -> Any:
             outputs = forward()
-            return gradients(outputs if isinstance(outputs, tuple) else (outputs,), leaves, incoming)
+            return gradients(outputs[: len(incoming)] if isinstance(outputs, tuple) else (outputs,), leaves, incoming)
 
         return step if leaves else forward
 
@@ -75,9 +75,10 @@ class Trial:
         outputs = result if isinstance(result, tuple) else (result,)
         self._output_bytes = sum(map(_bytes, outputs))
         if leaves:
-            self._incoming = self._incoming or [self._random(tuple(y.shape), y.dtype) for y in outputs]
-            incoming = [self.stock.cast(g, y.dtype) for g, y in zip(self._incoming, outputs, strict=True)]
-            gradients = list(self.stock.gradients(outputs, leaves, incoming))
+            floats = [y for y in outputs if y.is_floating_point()]  # integers come last
+            self._incoming = self._incoming or [self._random(tuple(y.shape), y.dtype) for y in floats]
+            incoming = [self.stock.cast(g, y.dtype) for g, y in zip(self._incoming, floats, strict=True)]
+            gradients = list(self.stock.gradients(floats, leaves, incoming))
         updated = [arguments[name] for name in self.formula.updates if arguments[name] is not None]
         return [tensor.detach() for tensor in (*outputs, *updated)], gradients
 

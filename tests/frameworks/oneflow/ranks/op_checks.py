@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import oneflow as flow
 import pytest
+from loss_checks import check_cross_entropy
 
 import lightop.oneflow as ops
 from tests import drivers
@@ -42,7 +43,7 @@ def check_op(spec, axis, form):
     }
     for name in case.wanted:
         tensors[name].requires_grad_()
-    outputs = getattr(ops, spec.name)(**tensors, **case.options)
+    outputs = spec.function(ops)(**tensors, **case.options)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     if axis is None or axis in spec.split_axes(case.options):
         assert all(output.sbp == (sbp,) for output in outputs), f"{spec} must keep {sbp}"
@@ -222,6 +223,7 @@ for each_spec in (spec for spec in SPECS.values() if spec.split_axes):
 for each_axis, each_format in itertools.product((0, 1, 3), ("NHWC", "NCHW")):
     check_convolution(each_axis, each_format)
 check_quantised_ops()
+check_cross_entropy()
 for each_reduction in REDUCTIONS:
     each_batch = ragged_batch("loss_ctc")
     check_loss("loss_ctc", each_batch, 1, reduction=each_reduction)

@@ -1,6 +1,7 @@
 """The functions on DTensors. Results and gradients must match the oracle, or one process's, dropout included."""
 
 import contextlib
+import functools
 import itertools
 
 import numpy as np
@@ -62,7 +63,7 @@ def check_case(mesh, case, answers, axes_of, result_axes, incoming_axes, silent)
     context = f"{case.spec.name} with {case.options} on { {n: (t.shape, t.placements) for n, t in tensors.items()} }"
     incoming = [spread(LOCAL.tensor(grad), mesh, incoming_axes) for grad in case.grads if case.wanted]
     with collectives(0 if silent else None):
-        outputs = getattr(ops, case.spec.name)(**tensors, **case.options)
+        outputs = case.spec.function(ops)(**tensors, **case.options)
         outputs = outputs if isinstance(outputs, tuple) else (outputs,)
         grads = torch.autograd.grad(outputs, [tensors[name] for name in case.wanted], incoming) if incoming else ()
     assert all(output.placements == placements(result_axes) for output in outputs), context
@@ -141,7 +142,7 @@ def check_function(mesh, function, tensors, axes, result_axes, count=0, exact=Fa
         return y, *(torch.autograd.grad((y * y).sum(), leaves) if leaves else ())
 
     got = outcome([t if own is None else spread(t, mesh, own) for t, own in zip(tensors, axes, strict=True)], count)
-    assert got[0].placements == placements(result_axes), (got[0].placements, axes)
+    assert result_axes is None or got[0].placements == placements(result_axes), (got[0].placements, axes)
     for own, wanted in zip(got, outcome(tensors, None), strict=True):
         margin = 0 if exact else 1e-5 * wanted.abs().max().item()
         torch.testing.assert_close(own.full_tensor(), wanted, rtol=0, atol=margin)
@@ -163,6 +164,34 @@ def check_losses(mesh):
         for integers in ([0, *rest], None):
             axes = [[axis] * mesh.ndim, *[integers] * 3]
             check_function(mesh, function, batch.on(LOCAL), axes, result, 0 if splits else None)
+
+
+def check_cross_entropy(mesh):
+    """A split vocabulary costs forward one gather of four numbers a row, and its gradients stay split."""
+    targets, rest = torch.randint(12, SHAPE[:2]).index_fill_(1, torch.tensor(3), -100), [None] * (mesh.ndim - 1)
+    logits, x, weight, bias = (torch.randn(shape, requires_grad=True) for shape in [SHAPE, (5, 7, 4), (12, 4), (12,)])
+    for reduction in REDUCTIONS:
+        options = {"reduction": reduction, "label_smoothing": 0.1, "softcap": 3.0, "z_loss": 0.01}
+        plain = functools.partial(ops.cross_entropy, **options)
+        linear = functools.partial(ops.linear_cross_entropy, max_extra_bytes=400, **options)
+        others = [0] * (mesh.ndim - 1)  # any other dimension of the mesh splits the samples
+        kept = [0 if reduction == "none" else SUM] * mesh.ndim if reduction != "mean" else None
+        count = {"count": None if reduction == "mean" else 0}
+        check_function(mesh, plain, [logits, targets], [[0] * mesh.ndim, None], kept, **count)
+        tensors, whole = [x, weight, targets, bias], [None] * mesh.ndim
+        check_function(mesh, linear, tensors, [[0] * mesh.ndim, whole, [0, *rest], whole], kept, **count)
+
+        kept, count = kept and [None, *kept[1:]], {"count": None if reduction == "mean" else 1}
+        check_function(mesh, plain, [logits, targets], [[2, *others], None], kept, **count)
+        check_function(mesh, linear, tensors, [[None, *others], [0, *rest], None, [0, *rest]], kept, **count)
+        check_function(mesh, linear, tensors, [[1, *others], [0, *rest], None, whole], kept, count=None)
+    lone = [x, weight[:1].detach().requires_grad_(), targets * 0]  # a rank has no class
+    axes = [[None] * mesh.ndim, [0] * mesh.ndim, None]
+    check_function(mesh, functools.partial(ops.linear_cross_entropy, z_loss=1.0), lone, axes, None, count=None)
+    split = spread(logits, mesh, [2] * mesh.ndim)
+    loss = ops.cross_entropy(split, targets)
+    with collectives(0):
+        assert torch.autograd.grad(loss, split)[0].placements == split.placements
 
 
 def check_einsum(mesh, problem, axes, result_axes=None):
@@ -258,6 +287,13 @@ def check_compiled(mesh):
     check_function(mesh, compiled(block), tensors, [[1], [None], [None]], [1], count=None)
     check_running_statistics(mesh, compiled)
 
+    def losses(x, weight, targets):
+        logits = ops.einsum("bsi,oi->bso", x, weight)
+        return ops.cross_entropy(logits, targets) + ops.linear_cross_entropy(x, weight, targets)
+
+    tensors = tensors[0], torch.randn(9, 12, requires_grad=True), torch.randint(9, SHAPE[:2])
+    check_function(mesh, compiled(losses), tensors, [[None], [0], [None]], [None], count=None)
+
 
 def check_running_statistics(mesh, prepare=lambda function: function):
     x, function = torch.randn(5, 3, 4, 2).contiguous(memory_format=torch.channels_last), prepare(ops.bn_relu)
@@ -317,6 +353,7 @@ def on_a_line(mesh):
     check_ops(mesh, [((0,), None)], shape=(1, 7, 12))  # one rank has nothing
     check_all_attention(mesh)
     check_losses(mesh)
+    check_cross_entropy(mesh)
     check_einsums_and_permutes(mesh)
     check_convolutions(mesh)
     check_quantised_ops(mesh)
@@ -334,5 +371,6 @@ def on_a_grid(mesh):
     check_attention(mesh, grouped(8, 4), "HH")
     check_attention(mesh, grouped(4, 2), "HH", kept="H-")  # two groups cannot make four parts
     check_losses(mesh)
+    check_cross_entropy(mesh)
     check_einsum(mesh, SCORES, [[3, 2], [3, 2]], [SUM, 1])
     check_drawn_masks(mesh, [[0, 1], [None, 0], [1, 1]])

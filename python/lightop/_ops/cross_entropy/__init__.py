@@ -1,0 +1,1 @@
+"""Cross-entropy: docs/cross-entropy.md"""

@@ -1,0 +1,1 @@
+"""Routing: docs/operators.md#routing"""
