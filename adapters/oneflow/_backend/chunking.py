@@ -21,7 +21,7 @@ class OneFlowChunking(Chunking):
     def differentiated(self, schedule: Schedule, tensors: Sequence[Any]) -> Tensor:
         wanted = [wants_gradient(tensor) for tensor in tensors[:3]]
         trained = [tensor for tensor, is_wanted in zip(tensors, wanted, strict=False) if is_wanted]
-        with flow.no_grad(), flow.autocast("cuda" if tensors[0].is_cuda else "cpu", enabled=False):
+        with flow.no_grad():
             result, held = schedule.forward(tensors, wanted)
 
         class Loop(flow.autograd.Function):  # type: ignore[misc]

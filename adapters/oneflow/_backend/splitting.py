@@ -44,6 +44,10 @@ class OneFlowSplitting(Splitting):
         """An op's signature must suit every level of the mesh."""
         return math.prod(self.mesh_shape(tensor)) if super().parts(tensor, axis) > 1 else 1
 
+    def placed(self, tensor: Tensor, layout: Layout) -> Tensor:
+        """OneFlow would rather move one large input of an op than several small ones."""
+        return tensor.to_global(tensor.placement, _sbp(layout))
+
     def part(self, tensor: Tensor, layout: Layout, gradient: Layout, beside: Tensor) -> Tensor:
         placement = beside.placement
         if tensor.is_local:

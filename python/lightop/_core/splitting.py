@@ -25,6 +25,10 @@ class Splitting:
             return 1
         return math.prod([ranks for ranks, own in zip(self.mesh_shape(tensor), layout, strict=True) if own == axis])
 
+    def placed(self, tensor: Any, layout: Layout) -> Any:
+        """For a framework that must be told where an op's input is best, and its gradient."""
+        return tensor
+
     def part(self, tensor: Any, layout: Layout, gradient: Layout, beside: Any) -> Any:
         """This rank's part in that layout, on the mesh of `beside`. The parts' gradients have the other layout."""
         raise NotImplementedError

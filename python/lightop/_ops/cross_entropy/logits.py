@@ -7,6 +7,7 @@ from typing import Any
 
 from lightop._core.backend import Tensor, backend_of
 from lightop._core.formula import Arguments, Example, Extents, Formula, Maker, moves
+from lightop._core.splitting import UNSPLIT
 from lightop._core.stock import Stock
 
 from .common import check_reduction, check_targets, losses_of_terms, reduced, renamed, require_tensors
@@ -50,10 +51,12 @@ def results_of_logits(logits: Any, targets: Any, objective: Objective) -> Any:
     parts = backend.splitting.parts(logits, logits.ndim - 1)
     if parts == 1:
         return backend.call("cross_entropy", logits, targets, *objective)
-    classes = logits.shape[-1]
-    ids = backend.stock.arange(classes, logits), backend.stock.arange(parts, logits)
+    classes, layout, placed = logits.shape[-1], backend.splitting.layout(logits), backend.splitting.placed
+    rows = tuple([UNSPLIT if axis == logits.ndim - 1 else axis for axis in layout])
+    columns = tuple([0 if axis == logits.ndim - 1 else UNSPLIT for axis in layout])
+    ids, targets = [placed(backend.stock.arange(n, logits), columns) for n in (classes, parts)], placed(targets, rows)
     terms = backend.call("cross_entropy_terms", logits, targets, *ids, objective.ignore_index, objective.softcap)[0]
-    return losses_of_terms(terms, targets, classes, objective)
+    return losses_of_terms(placed(terms, rows), targets, classes, objective)
 
 
 def loss_formula(
