@@ -136,15 +136,15 @@ def _method(kit: Kit, stock: Any, name: str, variants: list[Variant]) -> Method:
                 return kit.traceable(variant.forward)(self, *arguments, **options)
         return kit.traceable(read_again(layer).forward)(self, *arguments, **options)
 
-    # A decorator may hook the layer's parts, so the guards run inside it.
-    decorated = source.decorated_like(replaced, choose)  # type: ignore[arg-type]
-
     def forward(self: Any, *arguments: Any, **options: Any) -> Any:
         current = getattr(stock, name)
         return (decorated if current is replaced else current)(self, *arguments, **options)
 
     forward.__name__ = name  # a bound method is pickled by it
-    return Method(in_the_likeness(kit, forward, replaced), variants, variant_for)
+    stand_in = in_the_likeness(kit, forward, replaced)
+    # A decorator may hook the layer's parts, so the guards run inside it.
+    decorated = source.decorated_like(replaced, choose, stand_in)  # type: ignore[arg-type]
+    return Method(stand_in, variants, variant_for)
 
 
 def in_the_likeness(kit: Kit, forward: Any, replaced: Any) -> Any:

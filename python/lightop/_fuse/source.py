@@ -251,11 +251,15 @@ def decorators_of(function: FunctionType) -> list[FunctionType]:
     return [function, *decorators_of(inner)] if is_held else [function]  # type: ignore[arg-type]
 
 
-def decorated_like(function: FunctionType, core: FunctionType) -> FunctionType:
-    """Copies of the function's decorators, round another core."""
+def decorated_like(function: FunctionType, core: FunctionType, stand_in: Any) -> FunctionType:
+    """Copies of the function's decorators, round another core. Where they name the function, they get its stand-in.
+
+    transformers' checkpoints a layer only if it finds itself to be the class's forward.
+    """
     wrappers = decorators_of(function)
     for wrapper, inner in zip(wrappers[-2::-1], wrappers[:0:-1], strict=True):
-        cells = tuple(CellType(core) if _contents(cell) is inner else cell for cell in wrapper.__closure__ or ())
+        swaps = {id(inner): CellType(core), id(function): CellType(stand_in)}
+        cells = tuple(swaps.get(id(_contents(cell)), cell) for cell in wrapper.__closure__ or ())
         core = FunctionType(wrapper.__code__, wrapper.__globals__, wrapper.__name__, wrapper.__defaults__, cells)
         core.__kwdefaults__ = wrapper.__kwdefaults__
         functools.update_wrapper(core, wrapper)
