@@ -67,7 +67,7 @@ def _matmul(x: Node, other: Node, transpose_a: Any = False, transpose_b: Any = F
     is_weight = other.op == "constant" and len(other.value.shape) == 2
     if is_weight and not means.known(transpose_a):
         return means.linear(x, other, None, not means.known(transpose_b))
-    return op("matmul", x, other)
+    return means.matmul(x, other, transpose_a, transpose_b)
 
 
 def _add_bias(x: Node, bias: Node, axis: Node) -> Node:
@@ -116,6 +116,7 @@ class OneFlowKit(Kit):
                 flow._C.rms_layer_norm: _rms_layer_norm,
                 flow._C.matmul: _matmul,
                 F.glu: means.glu,
+                flow._C.softmax: means.softmax,
                 F.layer_norm: means.layer_norm,
                 nn.modules.normalization.layer_norm: means.layer_norm,
                 nn.GroupNorm.forward: _group_norm,

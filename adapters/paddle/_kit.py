@@ -82,6 +82,25 @@ def _swiglu(x: Node, y: Any = None, name: Any = None) -> Node:
     return op("silu", x) * y
 
 
+def _softmax(x: Node, axis: Any = -1, dtype: Any = None, name: Any = None) -> Node:
+    return means.softmax(x, axis, dtype=dtype)
+
+
+def _attention(
+    query: Node,
+    key: Node,
+    value: Node,
+    attn_mask: Any = None,
+    dropout_p: Any = 0.0,
+    is_causal: Any = False,
+    training: Any = True,
+    *,
+    scale: Any = None,
+    enable_gqa: Any = True,
+) -> Node:
+    return op("attention", query, key, value, attn_mask, dropout_p, training, is_causal, scale, enable_gqa, "BSHD")
+
+
 def _plain(name: str) -> means.Meaning:
     return lambda x, name_=None: op(name, x)
 
@@ -112,6 +131,9 @@ class PaddleKit(Kit):
                 F.swish: _plain("silu"),
                 F.gelu: means.gelu,
                 F.glu: means.glu,
+                F.softmax: _softmax,
+                F.scaled_dot_product_attention: _attention,
+                paddle.matmul: lambda x, y, *flags, **named: means.matmul(x, y, *flags, **named),
                 F.leaky_relu: lambda x, negative_slope=0.01, name=None: op("leaky_relu", x, negative_slope),
                 F.celu: lambda x, alpha=1.0, name=None: op("celu", x, alpha),
                 F.swiglu: _swiglu,

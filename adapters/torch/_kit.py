@@ -17,11 +17,12 @@ from lightop._core.break_evens import break_evens
 from lightop._core.patterns import Node, op
 from lightop._fuse import vocabulary as means
 from lightop._fuse.kit import Kit
+from lightop._fuse.program import StandIn
 from lightop._fuse.rules import Swap, become
 
 from . import _backend, _registries
 from ._backend.calls import FLOATS
-from ._rules import find_swap
+from ._rules import find_stand_in, find_swap
 from ._rules.common.support import has_kernels
 
 
@@ -79,6 +80,20 @@ def _batch_norm(
     )
 
 
+def _attention(
+    query: Node,
+    key: Node,
+    value: Node,
+    attn_mask: Any = None,
+    dropout_p: Any = 0.0,
+    is_causal: Any = False,
+    *,
+    scale: Any = None,
+    enable_gqa: Any = False,
+) -> Node:
+    return op("attention", query, key, value, attn_mask, dropout_p, True, is_causal, scale, enable_gqa, "BHSD")
+
+
 def _drawn(name: str) -> means.Meaning:
     return lambda size, dtype=None, device=None: op(name, size)
 
@@ -120,6 +135,8 @@ class TorchKit(Kit):
                 F.celu: lambda x, alpha=1.0, inplace=False: means.in_place(op("celu", x, alpha), x, inplace),
                 F.dropout: means.dropout,
                 F.glu: means.glu,
+                F.softmax: means.softmax,
+                F.scaled_dot_product_attention: _attention,
                 F.layer_norm: means.layer_norm,
                 F.rms_norm: _rms_norm,
                 torch.rms_norm: _rms_norm,
@@ -149,6 +166,9 @@ class TorchKit(Kit):
 
     def find_rule(self, stock: type, layer: Any) -> Swap | str | None:
         return find_swap(stock, layer)
+
+    def stand_in_for(self, layer: Any, function: Any, value: Any) -> StandIn | None:
+        return find_stand_in(layer, function, value)
 
     @contextlib.contextmanager
     def unwrapped(self, model: Any) -> Iterator[None]:

@@ -2,6 +2,7 @@
 #include "runtime/teller.h"
 
 #include "attention/problem.h"
+#include "gemm/fast_kernel.h"
 #include "runtime/inference.h"
 
 namespace lightop::attention {
@@ -22,6 +23,22 @@ const Rule<AttentionArgs> kRule([](const AttentionArgs& args, int32_t device) {
 const BreakEven kLayer("attention", [](const Setting& setting) -> int64_t {
   return setting.has_costly_calls() ? 1 << 16 : kAlways;
 });
+
+// In queries for each head. The CPU kernel transposes k, which only several repay.
+const BreakEven kQueries("attention_queries", [](const Setting& setting) -> int64_t {
+  return setting.device == LIGHTOP_CPU ? 16 : kAlways;
+});
+
+// Against the framework's own fused attention, in keys. benchmarks/attention.py checks them.
+int64_t on_hopper(const Setting& setting, int64_t keys) {
+  return setting.device == LIGHTOP_CUDA && gemm::has_fast_kernel() ? keys : kNever;
+}
+// The framework would be given a dense mask or bias.
+const BreakEven kMasked("masked_attention", [](const Setting& setting) { return on_hopper(setting, kAlways); });
+// A few queries on a cache.
+const BreakEven kDecode("decode_attention", [](const Setting& setting) { return on_hopper(setting, kAlways); });
+// With no mask but a causal one.
+const BreakEven kPlain("plain_attention", [](const Setting& setting) { return on_hopper(setting, kNever); });
 
 // Below that, Paddle's own operators in an order that copies fewer strided views: in elements of the queries, and of
 // the keys.

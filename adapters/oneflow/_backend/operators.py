@@ -17,7 +17,7 @@ _NARROW = (flow.float16, flow.bfloat16)
 
 
 class OneFlowStock(Stock):
-    library, functional = flow, F
+    library, functional, survives_kernel_errors = flow, F, False
     activations = activations_of(flow) | {"relu6": lambda x, _: F.hardtanh(x, 0.0, 6.0)}
 
     def has(self, operator: str, x: Tensor) -> bool:

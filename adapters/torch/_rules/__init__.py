@@ -1,8 +1,10 @@
 """The rules of `optimize`, a file for each family of models. A file is imported when one of its classes is met."""
 
 import importlib
+from types import FunctionType
 from typing import Any
 
+from lightop._fuse.program import StandIn
 from lightop._fuse.rules import Swap, qualified_name
 
 SWAPS: dict[type, Swap] = {}
@@ -43,3 +45,19 @@ def find_swap(stock: type, layer: Any) -> Swap | str | None:
     elif stock not in SWAPS and layer._modules.keys() == _PARTS_OF_BERTS_ATTENTION:
         importlib.import_module(".bert", __name__).add_rule(stock, layer)
     return SWAPS.get(stock)
+
+
+def find_stand_in(layer: Any, function: Any, value: Any) -> StandIn | None:
+    """For transformers' table of attention functions, and for its functions that make masks."""
+    is_table = qualified_name(type(value)) == "transformers.modeling_utils.AttentionInterface"
+    if not is_table and not (isinstance(value, FunctionType) and value.__module__ == "transformers.masking_utils"):
+        return None
+    try:
+        attention, masks = (importlib.import_module(f".transformers_{n}", __name__) for n in ("attention", "masks"))
+    except (ImportError, AttributeError):  # an earlier release
+        return None
+    if value is attention.ALL_ATTENTION_FUNCTIONS:
+        interfaces = attention.interfaces_for(function.__globals__.get("eager_attention_forward"))
+        return StandIn("attention, where it beats the framework's", interfaces)
+    maker = None if is_table or value.__name__ not in masks.MAKERS else masks.maker_for(value, layer)
+    return maker and StandIn("masks without a dense tensor, for lightop's attention", maker)

@@ -1,8 +1,9 @@
-"""One product for q, k and v, in BERT's attention and every copy of it. The stock code does all the rest."""
+"""One product for q, k and v, in BERT's attention and every copy of it, and lightop's attention where it is faster."""
 
 import ast
 import copy
 import functools
+import importlib
 import inspect
 from collections.abc import Iterator
 from typing import Any
@@ -26,6 +27,9 @@ _IMPLEMENTATIONS = (None, "eager", "sdpa", "flex_attention", "flash_attention_2"
 class JoinedProjections:
     """Joining the weights on each call pays in backward, which is left one of each product and sum instead of three."""
 
+    takes_band_masks = True
+    routed: Any = None  # gives the layer as the stock code must see it to call lightop's attention
+
     def objection(self: Any) -> str | None:
         for name in _PROJECTIONS:
             layer = self._modules.get(name)
@@ -40,6 +44,7 @@ class JoinedProjections:
         pays = tokens == ALWAYS or (tokens != NEVER and hidden_states.numel() >= tokens * self.query.in_features**2)
         joins = pays and self.config._attn_implementation in _IMPLEMENTATIONS
         layer = _Projected(self, hidden_states) if joins else self
+        layer = layer if self.routed is None else self.routed(layer)
         return self._lightop_rule.stock.forward(layer, hidden_states, *arguments, **options)
 
 
@@ -72,7 +77,11 @@ def add_rule(stock: Any, layer: Any) -> None:
     if has_biases and hasattr(config, "_attn_implementation") and _projects_its_input(inspect.unwrap(stock.forward)):
         probe = functools.partial(_probe, stock, copy.deepcopy(config))
         parts = dict.fromkeys(_PROJECTIONS, (torch.nn.Linear,))
-        Rule(fused_form(JoinedProjections, stock), "one product for q, k and v", probe, parts, passes_on=True)
+        fused = fused_form(JoinedProjections, stock)
+        forward = inspect.unwrap(stock.forward).__code__
+        if "ALL_ATTENTION_FUNCTIONS" in forward.co_names and "sdpa" not in forward.co_consts:
+            fused.routed = importlib.import_module(".transformers_attention", __package__).Routed.if_sdpa
+        Rule(fused, "one product for q, k and v", probe, parts, passes_on=True)
 
 
 @functools.cache

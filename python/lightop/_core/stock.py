@@ -67,6 +67,9 @@ class Stock:
     def has(self, operator: str, x: Any) -> bool:
         raise NotImplementedError
 
+    # Whether an error that a running kernel finds reaches the caller. OneFlow ends the process.
+    survives_kernel_errors = True
+
     # Dtypes and new tensors
 
     def computes_in(self, x: Any) -> bool:

@@ -15,7 +15,7 @@ from .program import Effect, Instruction, Program, Unknown, Value
 from .scope import Scope
 from .source import Unreadable, names_in
 
-_MEANINGS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow"}
+_MEANINGS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow", ast.MatMult: "matmul"}
 _FIRST, _SECOND = ast.Name("{0}"), ast.Name("{1}")  # the holes of a template
 _OF_EXTENTS = frozenset({"shape", "ndim", "tuple", "concatenate"})
 

@@ -1,5 +1,6 @@
 """What the recogniser and its steps need from a framework. Each adapter has a subclass, and one instance of it."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -8,7 +9,9 @@ from typing import Any
 
 from lightop import teller
 from lightop._core.backend import Backend
+from lightop._core.patterns import op
 
+from .program import StandIn
 from .rules import Swap
 from .vocabulary import OPERATORS, Meaning
 
@@ -48,6 +51,7 @@ class Kit:
         self.meanings: dict[int, Meaning] = {}
         self.expansions: dict[int, FunctionType] = {}
         self.define({getattr(library, name): meaning for name, meaning in OPERATORS.items() if hasattr(library, name)})
+        self.define({math.sqrt: lambda number: op("root", number)})  # of an extent, as in attention's scale
 
     def define(self, meanings: Mapping[Any, Meaning]) -> None:
         self.meanings |= {id(function): meaning for function, meaning in meanings.items() if self.is_own(function)}
@@ -88,6 +92,10 @@ class Kit:
 
     def find_rule(self, stock: type, layer: Any) -> Swap | str | None:
         """The rule for a layer whose class was `stock`. Text says why it is left."""
+        return None
+
+    def stand_in_for(self, layer: Any, function: FunctionType, value: Any) -> StandIn | None:
+        """For the value of a global name in a function that the layer's forward is or reaches."""
         return None
 
     def unwrapped(self, model: Any) -> AbstractContextManager[Any]:

@@ -4,6 +4,7 @@ Branches on the layer's own settings are taken now, under a guard. All else that
 """
 
 import ast
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ from lightop._core.patterns import Node, op
 from . import source, vocabulary
 from .constants import descendants
 from .expressions import ExpressionLifter
+from .if_given import lifted_if_given
 from .kit import METHODS, STOCK_CLASS, Kit, stock_class
 from .program import Call, Program, Value
 from .rules import RULE
@@ -69,6 +71,7 @@ class _Lifter(ExpressionLifter):
         if not (positional := tree.args.posonlyargs + tree.args.args):
             raise source.Unreadable("does not name its layer")
         self.program.parameters = _parameters(function, self.program)
+        self.program.stand_in_for = functools.partial(self.kit.stand_in_for, layer)
         self.scope = scope = Scope(self.program, function, tree, (), "")
         self.stored_attributes |= source.stored_attributes(function.__code__)
         own, *others = source.signature_of(function).parameters
@@ -181,6 +184,8 @@ class _Lifter(ExpressionLifter):
             self.statements(node.body if truth else node.orelse, later)
         elif not node.orelse and len(node.body) == 1 and isinstance(node.body[0], ast.Raise):
             self._check(f"if {condition.code}:", condition, node.body[0])
+        elif updated := lifted_if_given(self, node, condition):
+            self.assign(*updated)
         elif not (condition.op == "is_eager" and _only_adds_a_context(node)) or (
             self._With(node.body[0], later, condition) is NotImplemented
         ):

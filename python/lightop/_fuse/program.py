@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import BuiltinFunctionType, FunctionType
 from typing import Any, Literal
@@ -58,6 +59,14 @@ class Instruction:
     guards: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class StandIn:
+    """What fused code finds under a global name, for as long as the name keeps the value that it had."""
+
+    fusion: str
+    value: Any
+
+
 class Program:
     def __init__(self, function_comparison: str) -> None:
         self._function_comparison = function_comparison
@@ -65,6 +74,8 @@ class Program:
         self.body: list[Instruction] = []
         self.guards: list[str] = []  # the code is the stock code's equal while all of these hold
         self.namespace: dict[str, Any] = {}
+        self.stand_in_for: Callable[[FunctionType, Any], StandIn | None] = lambda function, value: None
+        self.stand_ins: list[tuple[StandIn, tuple[Call, ...]]] = []  # each with the calls that it is inside
         self._names: dict[int, str] = {}
         self._numbers = itertools.count()
 

@@ -44,14 +44,19 @@ def recognise(kit: Kit, layer: Any, stock: Any, name: str, training: bool | None
     if absent:
         survey, sites = _survey(kit, layer, method, training, absent)
     original = source.decorators_of(method)[-1]
-    if (inlined := _calls_to_inline(kit, sites)) is not None:
+    inlined = _calls_to_inline(kit, sites)
+    # One inside a part is left to that part.
+    if own := [calls for _, calls in survey.stand_ins if all(call.layer is None for call in calls)]:
+        inlined = (inlined or set()) | {call.key for calls in own for call in calls}
+    if inlined is not None:
         inlined |= _checking_helpers(survey, inlined)
         program = lift(kit, layer, method, training, inlined.__contains__, absent)
         writer = Writer(kit, program)
         body = writer.block(program.body, FUSIONS)
-        if writer.sites:
+        if writer.sites or program.stand_ins:
             forward = compiled(kit, program, "forward", program.parameters, body, f"{stock.__name__}.{name}")
             names = tuple(dict.fromkeys(site.fusion.name for site in reversed(writer.sites)))
+            names += tuple(dict.fromkeys(stand_in.fusion for stand_in, _ in program.stand_ins))
             calls = (call for site in writer.sites for each in site.absorbed for call in each.calls)
             paths = sorted({call.path for call in calls if call.layer is not None})
             parts = tuple(compiled(kit, program, "part", "(self)", [f"return {path}"], "part") for path in paths)

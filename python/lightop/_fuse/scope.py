@@ -51,7 +51,11 @@ class Scope:
             return name_for(getattr(builtins, name)), getattr(builtins, name)
         module = sys.modules.get(names.get("__name__", ""))
         is_module = getattr(module, "__dict__", None) is names
-        return f"{name_for(module)}.{name}" if is_module else f"{name_for(names)}[{name!r}]", names.get(name, ...)
+        code = f"{name_for(module)}.{name}" if is_module else f"{name_for(names)}[{name!r}]"
+        if stand_in := self.program.stand_in_for(function, names.get(name)):
+            self.program.stand_ins.append((stand_in, self.calls))
+            return f"({name_for(stand_in.value)} if {code} is {name_for(names[name])} else {code})", ...
+        return code, names.get(name, ...)
 
     def text(self, node: ast.AST) -> str:
         """Its source, as it reads inside the program."""

@@ -14,6 +14,7 @@ from .vocabulary import PRODUCTS
 
 # These may return their input itself, so writing to their result may change what others read.
 _MAY_ALIAS = frozenset({"cast", "same", "dropout", "reshape", "item", "chunk", "unsqueeze"})
+_MAY_ALIAS |= {"add_if_given", "masked_fill_if_given"}
 _UNKNOWN_MEMORY = frozenset({"unknown", "constant", "piece", "attribute", "tuple"})
 _MOST_MATCHES = 256  # of one pattern at one place
 

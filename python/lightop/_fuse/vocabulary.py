@@ -139,6 +139,16 @@ def product(x: Node, weight: Any, bias: Any, is_in_out: bool) -> Node:
     return op("product", x, weight, bias, is_in_out)
 
 
+def matmul(x: Node, other: Any, transpose_x: Any = False, transpose_y: Any = False) -> Node:
+    require(known(transpose_x) is False)
+    return op("matmul", x, other, known(transpose_y))
+
+
+def softmax(x: Node, dim: Any = None, _stacklevel: Any = 3, *, dtype: Any = None, axis: Any = None) -> Node:
+    weights = autocast_as("softmax", op("softmax", x, axis if dim is None else dim))
+    return weights if is_none(dtype) else _cast(weights, dtype)
+
+
 def _add(x: Node, other: Any) -> Node:
     return op("concatenate", x, other) if x.op == "tuple" else x + other
 
@@ -173,6 +183,9 @@ OPERATORS: dict[str, Meaning] = {
     "var": _variance,
     "reshape": _reshape,
     "chunk": _chunk,
+    **dict.fromkeys(("matmul", "bmm"), matmul),
+    "softmax": lambda x, dim=None, *, dtype=None, axis=None: softmax(x, dim, dtype=dtype, axis=axis),
+    "masked_fill": lambda x, mask, value: op("masked_fill", x, mask, value),
     **dict.fromkeys(("cast", "astype"), _cast),
     **{name: _unary(name) for name in ("relu", "sigmoid", "tanh", "erf", "floor")},
 }
@@ -185,6 +198,7 @@ def _overwriting(meaning: Meaning) -> Meaning:
 METHODS: dict[str, Meaning] = {
     **OPERATORS,
     **{f"{name}_": _overwriting(OPERATORS[name]) for name in ("add", "mul", "div", "relu", "floor", "rsqrt", "pow")},
+    "masked_fill_": _overwriting(OPERATORS["masked_fill"]),
     **dict.fromkeys(("to", "type"), _cast),
     "type_as": lambda x, other: op("cast", x, op("dtype", other)),
     "float": lambda x: op("cast", x, "float32"),
@@ -195,5 +209,5 @@ METHODS: dict[str, Meaning] = {
     "bernoulli_": lambda x, p: in_place(op("bernoulli", x, p), x),
 }
 # Autocast gives them a dtype of its own, and backward keeps their inputs.
-PRODUCTS = frozenset({"linear", "product"})
+PRODUCTS = frozenset({"linear", "product", "matmul", "attention"})
 ATTRIBUTES = frozenset({"dtype", "shape", "ndim", "device"})

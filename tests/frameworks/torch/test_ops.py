@@ -32,7 +32,7 @@ def test_opcheck(device, op, with_optional):
     values["out_dtype"] = None if with_optional else torch.float16
 
     def arguments(op):
-        return (*(known.get(t.name) for t in op.inputs), *(values.get(a.name, a.default) for a in op.attrs))
+        return tuple(values.get(x.name, x.default) if x in op.attrs else known.get(x.name) for x in op.arguments)
 
     forward = getattr(torch.ops.lightop, op.name).default
     torch.library.opcheck(forward, arguments(op))

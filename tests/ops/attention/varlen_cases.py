@@ -30,9 +30,10 @@ def starts_of(lengths, first=0):
 
 
 def _lengths(shape):
-    """Of the queries and of the keys. The first sample is the longest, and the third has no queries."""
+    """Of the queries and of the keys. The first sample is the longest, the third has no queries, the fourth no keys."""
     samples, _, queries, keys, _ = shape
-    return [queries * (3, 2, 0, 1)[i % 4] // 3 for i in range(samples)], [keys // (i % 5 + 1) for i in range(samples)]
+    thirds = ((queries, (3, 2, 0, 1)), (keys, (3, 2, 1, 0)))
+    return [[most * shares[sample % 4] // 3 for sample in range(samples)] for most, shares in thirds]
 
 
 def _tensor_shapes(shape, options):
@@ -74,6 +75,7 @@ VARLEN = _VarlenSpec(
         "reference": _reference,
         "gpu_reference": functools.partial(_reference, on_gpu=True),
         "tensor_shapes": _tensor_shapes,
+        "shapes": (SEPARATE.shapes[0], (2, 4, 2, 5, 2), (5, 2, 9, 11, 16), *SEPARATE.shapes[2:]),
         "optional": ("sinks",),
         "constants": dict.fromkeys(STARTS, lambda normal: normal),
         "own_extents": ("k", "v", "q_starts"),

@@ -41,10 +41,14 @@ def image(*shape: int) -> Tensor:
 
 
 def difference(cases: Callable[[], Iterable[Case]], fuse: Callable[[Any], None]) -> str | None:
+    return None if in_isolation(lambda: all(_agrees(case, fuse) for case in cases())) else DIFFERS
+
+
+def in_isolation(probe: Callable[[], bool]) -> bool:
     # A new thread is outside the caller's autocast, inference mode, default device and tracers.
     with ThreadPoolExecutor(1) as thread, torch.random.fork_rng(devices=[]), _without_global_hooks():
         torch.default_generator.manual_seed(0)
-        return None if thread.submit(lambda: all(_agrees(case, fuse) for case in cases())).result() else DIFFERS
+        return thread.submit(probe).result()
 
 
 def _agrees(case: Case, fuse: Callable[[Any], None]) -> bool:

@@ -16,7 +16,13 @@ from lightop._ops.dropout import mask_arguments
 from lightop._ops.softmax.ops import without_row_guard
 
 from . import declarations
-from .arguments import require_tensors, require_tensors_or_none, scale_attributes, window_and_softcap
+from .arguments import (
+    refuse_bad_lengths,
+    require_tensors,
+    require_tensors_or_none,
+    scale_attributes,
+    window_and_softcap,
+)
 from .formula import attend, attend_packed, unfused_attention, zeros_that_depend_on
 
 __all__ = ["attention", "fused_self_attention"]
@@ -159,7 +165,10 @@ def _attend(
     first, last, tensors = operands[0], operands[-1], (*operands, *extras)
     width = tracing.constant(first.shape[3]) if len(first.shape) == 4 else 0
     value_width = tracing.constant(last.shape[3]) if len(last.shape) == 4 else 0
-    fuses = fusing_pays(op, width, first.dtype, tracing.device(first), value_width)
+    if extras[-1] is not None and not backend.stock.survives_kernel_errors and len(last.shape) == 4:
+        refuse_bad_lengths(op, extras[-1], last.shape[layout.index("S")])
+    bias_dtype = None if extras[1] is None else extras[1].dtype
+    fuses = fusing_pays(op, width, first.dtype, tracing.device(first), value_width, bias_dtype)
     fuses = fuses or not backend.stock.can_merge_axes(tensors)
     if fuses or _has_bad_number(options) or not _is_composable(op, tracing.describe(tensors)):
         # Those of the op's first form come first.
@@ -175,16 +184,20 @@ def _has_bad_number(options: tuple[Any, ...]) -> bool:
 
 
 @constant_in_graphs
-def fusing_pays(op: str, width: int, dtype: Any, device: Any, value_width: int | None = None) -> bool:
-    return _ask_teller(op, width, width if value_width is None else value_width, dtype, device)
+def fusing_pays(
+    op: str, width: int, dtype: Any, device: Any, value_width: int | None = None, bias_dtype: Any = None
+) -> bool:
+    return _ask_teller(op, width, width if value_width is None else value_width, dtype, device, bias_dtype)
 
 
 @functools.lru_cache(maxsize=256)
-def _ask_teller(op: str, width: int, value_width: int, dtype: Any, device: Any) -> bool:
+def _ask_teller(op: str, width: int, value_width: int, dtype: Any, device: Any, bias_dtype: Any) -> bool:
     """A call that is invalid or unsupported goes to the op too, which says why."""
-    widths = [value_width if tensor.name == "v" else width for tensor in _DECLARED[op].inputs if not tensor.optional]
-    operands = [abi.TensorType((None, None, None, each), abi.dtype_name(dtype)) for each in widths]
-    verdict = abi.tell(_DECLARED[op], operands, _NO_DROPOUT, abi.device_kind(device))
+    widths = {"q": width, "k": width, "v": value_width, "qkv": width}
+    types = {name: abi.TensorType((None, None, None, each), abi.dtype_name(dtype)) for name, each in widths.items()}
+    types |= {} if bias_dtype is None else {"bias": abi.TensorType((None,) * 4, abi.dtype_name(bias_dtype))}
+    inputs = [types.get(tensor.name) for tensor in _DECLARED[op].inputs]
+    verdict = abi.tell(_DECLARED[op], inputs, _NO_DROPOUT, abi.device_kind(device))
     return bool(verdict.profitable or not verdict.supported)
 
 

@@ -13,7 +13,7 @@ from lightop._ops.autocast import as_matmul_operands
 from lightop._ops.dropout import dropped, mask_arguments
 from lightop._ops.softmax.ops import masked_softmax
 
-from .arguments import require_tensors, require_tensors_or_none, scale_attributes, window_and_softcap
+from .arguments import refuse_bad_starts, require_tensors, require_tensors_or_none, scale_attributes, window_and_softcap
 from .formula import attend, outside_band, zeros_that_depend_on
 
 __all__ = ["attention_varlen"]
@@ -46,10 +46,14 @@ def attention_varlen(
     name = "attention_varlen"
     require_tensors(name, q=q, k=k, v=v, q_starts=q_starts, k_starts=k_starts)
     require_tensors_or_none(name, q, sinks=sinks)
+    backend = backend_of(q)
+    if not backend.stock.survives_kernel_errors:
+        refuse_bad_starts(name, "q", q_starts, max_q, q)
+        refuse_bad_starts(name, "k", k_starts, max_k, k)
     seed_tensor, p, fixed_seed = mask_arguments(name, q, p, training, seed)
     options = p, fixed_seed, *scale_attributes(name, scale), causal, *window_and_softcap(name, window, softcap)
     tensors = *as_matmul_operands((q, k, v)), q_starts, k_starts, sinks, seed_tensor
-    y: Tensor = backend_of(q).call(name, *tensors, max_q, max_k, *options)[0]
+    y: Tensor = backend.call(name, *tensors, max_q, max_k, *options)[0]
     return y
 
 
@@ -95,13 +99,13 @@ def _attend_padded(
         weights = masked_softmax(stock, scores, p=0.0, training=False, seed=None, **others)
         if not training or p == 0:
             return weights
-        ones = stock.cast(stock.zeros([heads, tokens, keys.length], q) + 1, weights.dtype)
+        ones = stock.cast(stock.zeros([heads, tokens, keys.length], scores) + 1, weights.dtype)
         multipliers = stock.permuted(dropped(stock, ones, p, training, seed), [1, 0, 2])
         return weights * stock.permuted(queries.padded(multipliers), [0, 2, 1, 3])
 
-    operands = queries.padded(q), keys.padded(k), keys.padded(v)
+    q, k, v = queries.padded(q), keys.padded(k), keys.padded(v)
     absent = dict.fromkeys(("bias", "relative_bias", "window", "key_lengths"))
-    y = attend(stock, *operands, layout="BSHD", softmax=softmax, masked_out=hidden, causal=False, **absent, **options)
+    y = attend(stock, q, k, v, layout="BSHD", softmax=softmax, masked_out=hidden, causal=False, **absent, **options)
     return queries.packed(y)
 
 

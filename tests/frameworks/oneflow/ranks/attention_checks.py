@@ -6,12 +6,14 @@ import oneflow as flow
 import lightop.oneflow as ops
 from lightop._ops.attention import ops as _attention
 from tests.ops.attention.cases import LAYOUTS, PACKED_LAYOUTS, case
+from tests.ops.attention.varlen_cases import varlen_case
 from tests.oracle.arrays import Array
 from tests.oracle.comparison import Result, assert_matches, expected
 
 PLACEMENT = flow.placement("cpu", [0, 1])
 BROADCAST, SPLIT = flow.sbp.broadcast, flow.sbp.split
 EVERYTHING = {"bias": "1HQK", "relative": True, "mask": "B11K", "p": 0.2}
+VECTORS = {"relative_bias": "H", "sinks": "H", "key_lengths": "B"}
 
 
 def distributed(array, axis):
@@ -31,8 +33,9 @@ class Forward(flow.nn.Graph):
 
 def check(call, letter, stays_split=True, in_graph=False):
     """Splits every tensor that has the axis `letter`, which is B or H. With `stays_split=None` OneFlow may choose."""
-    axis = call.options["layout"].index(letter)
-    axes = dict.fromkeys(("bias", "masked_out"), "BH".index(letter)) | {"relative_bias": 0 if letter == "H" else None}
+    axis = call.options.get("layout", "SHD").index(letter)
+    axes = dict.fromkeys(("bias", "masked_out"), "BH".index(letter)) | dict.fromkeys(("q_starts", "k_starts"))
+    axes |= {name: 0 if letter == own else None for name, own in VECTORS.items()}
     tensors = {name: distributed(array, axes.get(name, axis)) for name, array in call.tensors.items()}
     context = (
         f"{call.spec.name} with {call.options} and {[tuple(t.shape) for t in tensors.values()]}, split on {letter}"
@@ -67,6 +70,8 @@ for each_letter in "BH":
         check(case((4, 4, 5, 5, 8), "float32", packed=True, layout=each_layout, **EVERYTHING), each_letter)
     check(grouped(4, 2, "SBHD", bias="B1QK", mask="BHQK", causal=True), each_letter)
     check(grouped(4, 2), each_letter, in_graph=True)
+    check(grouped(4, 2, sinks=True, key_lengths=[7, 2, 5], window=3, softcap=2.0, value_depth=5), each_letter)
+check(varlen_case([3, 0, 6], heads=4, kv_heads=2, dtype="float32", sinks=True, p=0.2), "H")
 # Two ranks would have 3 heads each, but 2 and 1 of k and v.
 check(grouped(6, 3), "H", stays_split=False)
 

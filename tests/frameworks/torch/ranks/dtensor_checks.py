@@ -17,6 +17,7 @@ from lightop._ops.attention import ops as _attention
 from tests import drivers
 from tests.ops import SPECS
 from tests.ops.attention import cases as attention
+from tests.ops.attention.varlen_cases import varlen_case
 from tests.ops.conv import cases as conv
 from tests.ops.einsum import problems as einsum
 from tests.ops.lattice.cases import REDUCTIONS
@@ -97,14 +98,20 @@ def check_ops(mesh, layouts, shape=SHAPE):
                 check_case(mesh, case, answers, axes_of, kept, incoming or kept, kept == axes and not incoming)
 
 
+LEADING_AXES = {"bias": "BH", "masked_out": "BH", "relative_bias": "H", "sinks": "H", "key_lengths": "B"}
+LEADING_AXES |= {"q_starts": "", "k_starts": ""}
+
+
 def check_attention(mesh, case, letters, kept=None):
     """Splits each tensor that has them along the batch, B, the heads, H, or the sequence, S."""
 
-    def axes(letters, layout=case.options["layout"]):
+    own_layout = case.options.get("layout", "SHD")
+
+    def axes(letters, layout=own_layout):
         return [layout.index(letter) if letter in layout else None for letter in letters]
 
     def axes_of(name, shape):
-        layout = {"bias": "BH", "masked_out": "BH", "relative_bias": "H"}.get(name, case.options["layout"])
+        layout = LEADING_AXES.get(name, own_layout)
         return [a if a is not None and (shape[a] > 1 or name == case.main) else None for a in axes(letters, layout)]
 
     result = axes(kept or letters)
@@ -123,10 +130,13 @@ def check_all_attention(mesh):
             packed = attention.case((3, 4, 5, 5, 8), "float32", packed=True, layout=layout, **EVERYTHING)
             check_attention(mesh, packed, letter)
         check_attention(mesh, grouped(4, 2, "SBHD", bias="B1QK", mask="BHQK", causal=True), letter)
+        extras = {"sinks": True, "key_lengths": [7, 2, 5], "window": 3, "softcap": 2.0, "value_depth": 5}
+        check_attention(mesh, grouped(4, 2, **extras), letter)
         check_attention(mesh, grouped(1, 1, batch=1), letter, kept=letter)  # one rank has nothing
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(_attention, "_ask_teller", lambda *problem: False)  # as for float32 on a GPU
             check_attention(mesh, grouped(3, 3), letter)
+    check_attention(mesh, varlen_case([3, 0, 6], heads=4, kv_heads=2, dtype="float32", sinks=True, p=0.2), "H")
     check_attention(mesh, grouped(4, 2, causal=True), "S", kept="-")
     check_attention(mesh, grouped(6, 3), "H", kept="-")  # the ranks would have 3 heads each, but 2 and 1 of k and v
 

@@ -1,0 +1,30 @@
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+
+#include "gpu/device.h"
+
+namespace lightop::gemm {
+
+bool has_fast_kernel() {
+#ifdef __CUDACC__
+  const char* forced = std::getenv("LIGHTOP_FORCE_MMA_SYNC");
+  if (forced && *forced && std::strcmp(forced, "0") != 0) return false;
+  // Attributes need no context, which would cost memory on cards that this process has no use for.
+  static const bool all_are_hopper = [] {
+    constexpr int kBuilt[] = {__CUDA_ARCH_LIST__};
+    int count = 0, major = 0;
+    bool is_hopper = std::count(std::begin(kBuilt), std::end(kBuilt), 900) && cudaGetDeviceCount(&count) == cudaSuccess;
+    for (int device = 0; device < count && is_hopper; ++device) {
+      is_hopper = cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device) == cudaSuccess && major == 9;
+    }
+    cudaGetLastError();
+    return is_hopper && count > 0;
+  }();
+  return all_are_hopper;
+#else
+  return false;
+#endif
+}
+
+}  // namespace lightop::gemm
