@@ -22,7 +22,7 @@ rules that they share, and the [support matrix](support.md) their dtypes and gra
 of axes, and tensors agree wherever they share a name."""
 
 # Their ops' shapes are not what the functions take, or depend on an option.
-WITHOUT_SHAPES = ("lattice", "cross_entropy", "router", "conv", "quant_gemm")
+WITHOUT_SHAPES = ("lattice", "cross_entropy", "router", "cast", "conv", "quant_gemm")
 
 
 def public_functions() -> dict[str, list[ast.FunctionDef]]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from lightop._core import abi
 from lightop._core.abi import CContext
-from lightop._core.declaration import DTYPES, FOR_BACKWARD
+from lightop._core.declaration import DTYPES, FOR_BACKWARD, Attr
 from lightop._ops import OPS
 from tests.drivers import Driver
 from tests.oracle.arrays import Array
@@ -186,8 +186,8 @@ class CDriver(Driver):
             output.name
             for output in op.outputs
             if op.backward is None
-            or output.differentiable is True
-            or (output.differentiable and attrs.get(output.differentiable.name))
+            or (output.differentiable is True and output.name in produced)
+            or (isinstance(output.differentiable, Attr) and attrs.get(output.differentiable.name))
         ]
         result = Result([produced[name] for name in visible], {}, {name: produced[name] for name in case.updated})
         if case.wanted:
@@ -197,7 +197,12 @@ class CDriver(Driver):
             grads = self.call(
                 op.gradient, {t.name: known.get(t.name) for t in op.gradient.inputs}, backward_attrs, **settings
             )
-            result.grads = {name: grads.pop(f"grad_{name}") for name in case.wanted}
+            unreached = {t.name for y in op.outputs if known.get(f"grad_{y.name}") is None for t in y.own_inputs}
+            result.grads = {
+                name: Array(np.zeros(array.shape), array.dtype) if name in unreached else grads.pop(f"grad_{name}")
+                for name in case.wanted
+                for array in [case.tensors[name]]
+            }
             assert not grads, "a gradient that was not wanted was made"
         return result
 

@@ -45,7 +45,7 @@ class FrameworkDriver(Driver):
 
         def as_tuple(layer, *values):
             result = function(*([] if layer is None else [layer]), **dict(zip(arrays, values, strict=True)))
-            return result if isinstance(result, tuple) else (result,)
+            return tuple([y for y in result if y is not None]) if isinstance(result, tuple) else (result,)
 
         differentiate = self.differentiator(as_tuple, tensors, incoming, wanted, layer, updated)
 

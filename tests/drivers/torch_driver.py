@@ -29,6 +29,9 @@ class TorchDriver(FrameworkDriver):
     def assign(self, parameter, array):
         parameter.data.copy_(self.tensor(array).reshape(parameter.shape))
 
+    def grad(self, outputs, inputs, incoming, **options):
+        return super().grad(outputs, inputs, incoming, **{"allow_unused": True} | options)
+
     def trace(self, function):
         # Inductor would only add a wrapper round the same calls. frameworks/torch runs each op under it.
         torch.compiler.reset()

@@ -19,12 +19,12 @@ def test_double_backward_raises(eager_paddle_or_oneflow, spec, with_optional):
     op = OPS[spec.lower(case.declared)[0]]
     tensors = {name: framework.tensor(array, name == case.main) for name, array in case.tensors.items()}
     x = tensors[case.main]
-    outputs = getattr(framework.api, spec.name)(**tensors, **case.options)
+    outputs = getattr(framework.api, spec.name)(**case.absent | tensors, **case.options)
     y = outputs[0] if isinstance(outputs, tuple) else outputs
 
     def gradient_penalty():
         # A linear op's gradient depends on x only if the incoming one does.
-        is_linear = all(saved.name == "seed" for saved in op.backward.saves)
+        is_linear = all(saved in op.inputs and not saved.differentiable for saved in op.backward.saves)
         incoming = [y * 2 if is_linear else framework.tensor(case.grads[0])]
         (grad,) = framework.grad([y], [x], incoming, create_graph=True)
         # x has a path of its own to the loss, so a lost path through `grad` would go unnoticed.

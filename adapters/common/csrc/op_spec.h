@@ -35,6 +35,7 @@ struct OutputSpec {
   int gradient_switch;     // the boolean attribute without which its gradient is zero, or kNone
   int channels_last;       // the boolean attribute with which its axis 1 is innermost, or kNone
   bool follows_precision;  // it is then in 16 bits too
+  int own_input;           // the input without which it is absent, or kNone
 };
 
 enum class AttrKind { kBool, kInt, kFloat, kDtype };
@@ -83,9 +84,10 @@ struct GradientSpec {
 
 // Where a tensor has some axes.
 struct Place {
-  // A tensor that broadcasts may lack any of them. Its place is in its target, which has the reference's rank.
-  // One with groups has a shorter axis there, each of whose positions serves an equal run of the reference's.
-  // One that is reordered has them in the order that an attribute holds, and one that is restored undoes that.
+  // A tensor that broadcasts may lack any of them. Its place is in its target, from the end unless that has the
+  // reference's rank. One with groups has a shorter axis there, each of whose positions serves an equal run of the
+  // reference's. One that is reordered has them in the order that an attribute holds, and one that is restored undoes
+  // that.
   enum Kind { kNowhere, kAt, kBroadcasts, kGroups, kReordered, kRestored } kind;
   union {
     int first_axis;  // from the end, if negative
@@ -96,7 +98,7 @@ struct Place {
 // An axis, or a run of axes, that may be split across devices. An input that lacks the split axis is
 // replicated, and such an output is a partial sum.
 struct ShardSpec {
-  int reference;   // a required input that has them
+  int reference;   // an input that has them, and a required one if there is any
   int other_axes;  // how many of that input's axes are outside the run, or kNone for a single axis
   std::vector<Place> inputs, outputs;
 };

@@ -60,6 +60,7 @@ inline std::vector<Split> list_splits(Frame& frame) {
   const OpSpec& op = frame.op();
   std::vector<Split> found;
   for (const ShardSpec& shard : op.shards) {
+    if (frame.input(shard.reference).dtype == LIGHTOP_NONE) continue;
     const int rank = frame.input(shard.reference).rank;
     const int first = splits::from_start(shard.inputs[shard.reference].first_axis, rank);
     const int whole = op.whole_axis == kNone ? kNone : splits::from_start(frame.attr(op.whole_axis).integer, rank);

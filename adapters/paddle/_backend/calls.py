@@ -34,7 +34,7 @@ ADAPTER.lightop_paddle_note_registered_names()
 VALUE_TYPES = (paddle.Tensor, paddle.pir.Value)
 _DTYPE_TYPES = (core.DataType, core.VarDesc.VarType, str)
 # The flags of csrc/forms.h.
-_NEEDS_NO_GRADIENT, _IS_VIEW = 1 << 8, 1 << 9
+_NEEDS_NO_GRADIENT, _IS_VIEW, _HAS_SHAPE = 1 << 8, 1 << 9, 1 << 10
 
 
 # Bytecode translation cannot follow a custom op, and fails on its declaration. So it leaves this and its helpers alone.
@@ -62,6 +62,10 @@ def _run_now(op: Op, tensors: list[Tensor | None], values: list[Any]) -> Any:
     name, count, attributes = in_earliest_form(op, tensors, values, for_backward=is_recorded)
     del tensors[count:], notes[count:]
     if not op.updated:
+        for index in op.shape_givers if is_recorded else ():
+            if (tensor := tensors[index]) is not None:
+                notes[index] += _HAS_SHAPE
+                notes += _in_halves(tensor.ndim, *tensor.shape, *[0] * tensor.ndim)
         return paddle._C_ops._run_custom_op(name, *tensors, *attributes, notes, False)
 
     if is_recorded and op.backward is None:
@@ -74,8 +78,12 @@ def _run_now(op: Op, tensors: list[Tensor | None], values: list[Any]) -> Any:
             if not tensor.is_contiguous() and tensor.size > 0:
                 tensors[index] = paddle.as_strided(tensors[index], [1], [1], tensor.offset)
                 notes[index] += _IS_VIEW
-                notes += [half for n in (tensor.ndim, *tensor.shape, *tensor.strides) for half in divmod(n, 1 << 31)]
+                notes += _in_halves(tensor.ndim, *tensor.shape, *tensor.strides)
     return paddle._C_ops._run_custom_op(name, *tensors, *attributes, notes, False)[: len(op.outputs)]
+
+
+def _in_halves(*numbers: int) -> list[int]:
+    return [half for number in numbers for half in divmod(number, 1 << 31)]
 
 
 def _add_to_program(op: Op, arguments: tuple[Any, ...]) -> Any:

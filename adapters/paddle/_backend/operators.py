@@ -46,6 +46,9 @@ class PaddleStock(Stock):
     def permuted(self, x: Tensor, order: Sequence[int]) -> Tensor:
         return x.transpose(list(order))
 
+    def contiguous(self, x: Tensor) -> Tensor:
+        return x.contiguous() if paddle.in_dynamic_mode() else x
+
     def gather(self, x: Tensor, axis: int, index: Tensor) -> Tensor:
         return paddle.take_along_axis(x, index, axis, broadcast=False)
 

@@ -18,6 +18,9 @@ inline std::string custom_op_name(const OpSpec& op, int form) {
 //
 // Paddle would update a dense copy of a view, and then drop it. So dygraph passes only the first element of a view that
 // is updated in place. The view's rank, extents and strides follow the dtypes, each split between two entries.
+//
+// Paddle also wants a gradient for each input, whether or not one comes for the output that it alone reaches. So
+// dygraph notes such an input's extents in the same way, with strides of zero.
 class InputNotes {
  public:
   InputNotes(const std::vector<int>& entries, size_t inputs) : entries_(entries), inputs_(inputs) {}
@@ -25,6 +28,7 @@ class InputNotes {
   int32_t dtype(size_t input) const { return entry(input) % kNeedsNoGradient; }
   bool needs_gradient(size_t input) const { return !(entry(input) & kNeedsNoGradient); }
   bool is_view(size_t input) const { return entry(input) & kIsView; }
+  bool has_layout(size_t input) const { return entry(input) & (kIsView | kHasShape); }
 
   // Its extents, and then its strides.
   std::vector<int64_t> view_layout(size_t input) const {
@@ -35,7 +39,7 @@ class InputNotes {
     };
     std::vector<int64_t> layout;
     for (size_t i = 0; i <= input; ++i) {
-      if (!is_view(i)) continue;
+      if (!has_layout(i)) continue;
       layout.resize(2 * read());
       std::generate(layout.begin(), layout.end(), read);
     }
@@ -43,7 +47,7 @@ class InputNotes {
   }
 
  private:
-  static constexpr int kNeedsNoGradient = 1 << 8, kIsView = 1 << 9;
+  static constexpr int kNeedsNoGradient = 1 << 8, kIsView = 1 << 9, kHasShape = 1 << 10;
 
   int entry(size_t input) const { return input < inputs_ ? entries_.at(input) : 0; }
 

@@ -96,6 +96,7 @@ class PaddleCall {
     const phi::Place place = place_to_run(inputs);
     for (size_t i = 0; i < inputs.size(); ++i) {
       if (inputs[i].defined()) read_input(i, inputs[i], place);
+      if (!inputs[i].defined() && has_input(i)) inputs[i] = stand_in_for_gradient(i, place);
     }
     frame_.infer();
 
@@ -142,6 +143,18 @@ class PaddleCall {
       frame_.set_input(index, data, dtype, tensor.dims().size(), tensor.dims().Get(),
                        tensor.is_contiguous() ? nullptr : tensor.strides().Get());
     }
+  }
+
+  // Zeros, for an output that has inputs of its own. Any other's gradient stays absent.
+  paddle::Tensor stand_in_for_gradient(size_t index, const phi::Place& place) {
+    const Source source = source_of(index);
+    const int own_input = source.kind == Source::kOutputGrad ? forward_.outputs[source.index].own_input : kNone;
+    if (own_input == kNone || !notes_.has_layout(own_input)) return {};
+    const Shape layout = notes_.view_layout(own_input);
+    paddle::Tensor zero = paddle::zeros({1}, DataType::FLOAT32, place);
+    const size_t rank = layout.size() / 2;
+    frame_.set_input(index, zero.data(), LIGHTOP_FLOAT32, rank, layout.data(), layout.data() + rank);
+    return zero;
   }
 
   // An exception while a program is being built ends the process. So a refused call is left without
@@ -195,8 +208,9 @@ class PaddleCall {
   bool has_input(size_t input) const {
     const Source source = source_of(input);
     if (source.kind != Source::kOutputGrad) return noted_dtype(input) != LIGHTOP_NONE;
-    const int gradient_switch = forward_.outputs[source.index].gradient_switch;
-    return gradient_switch == kNone || paddle::any_cast<bool>(*find_attr(gradient_switch));
+    const OutputSpec& output = forward_.outputs[source.index];
+    if (output.own_input != kNone && notes_.dtype(output.own_input) == LIGHTOP_NONE) return false;
+    return output.gradient_switch == kNone || paddle::any_cast<bool>(*find_attr(output.gradient_switch));
   }
 
   Shape output_shape(size_t index) {

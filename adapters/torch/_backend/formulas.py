@@ -71,6 +71,8 @@ def outputs(name: str, inputs: Tensors, attrs: Sequence[Any]) -> Tensors:
 
     finished: list[Tensor | None] = [None] * len(op.outputs)
     for index, (spec, result, dtype) in enumerate(zip(op.outputs, results, dtypes, strict=False)):
+        if result is None:
+            continue
         result = stock.cast(result, getattr(torch, str(dtype)))
         channels_last = bool(spec.channels_last and options[spec.channels_last.name])
         finished[index] = result if channels_last and exports else dense(result, channels_last)
@@ -105,7 +107,7 @@ def gradients(
         results = _evaluated(op, stock.composed, arguments)
 
     pairs = [(y, given.get(f"grad_{spec.name}")) for spec, y in zip(op.outputs, results, strict=False)]
-    reached = [(y, grad) for y, grad in pairs if grad is not None and y.requires_grad]
+    reached = [(y, grad) for y, grad in pairs if grad is not None and y is not None and y.requires_grad]
     targets = [leaf for leaf, is_wanted in zip(leaves, wanted, strict=True) if is_wanted and leaf is not None]
     if not reached or not targets:
         return [None] * len(op.inputs)
@@ -151,7 +153,8 @@ def _restored_arguments(op: Op, operands: dict[str, Any], options: dict[str, Any
     arguments = {spec.name: saved.get(spec.name) for spec in op.inputs}
     if op.backward.restores:
         arguments |= op.backward.restores(saved)
-    known = fake.known_extents(op.gradient, list(operands.values()), options)
+    # An axis that no operand has belongs to an output that no gradient reaches.
+    known = {axes.name: (1,) for axes in op.axes} | dict(fake.known_extents(op.gradient, [*operands.values()], options))
     device = next(tensor.device for tensor in operands.values() if tensor is not None)
     for spec in op.inputs:
         if arguments[spec.name] is None and not spec.optional:

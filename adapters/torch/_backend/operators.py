@@ -14,6 +14,7 @@ from torch._C import _are_functorch_transforms_active
 from lightop._core.stock import Stock, activations_of
 from lightop._ops.conv.options import OP, ConvAttributes
 
+from . import lora
 from .calls import any_distributed, wants_gradient
 from .tracing import constant
 
@@ -35,6 +36,15 @@ class TorchStock(Stock):
         if residual.shape != y.shape:
             raise ValueError(f"lightop.{OP}: residual must have the result's shape")
         return residual
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(x, weight, bias)
+
+    def can_add_products_in_place(self, x: Tensor, weight: Tensor, bias: Any, a: Tensor, b: Tensor) -> bool:
+        return lora.can_add_in_place(x, weight, bias, a, b)
+
+    def lora_linear(self, x: Tensor, weight: Tensor, bias: Any, a: Tensor, b: Tensor, *options: Any) -> Any:
+        return lora.LoraLinear.apply(x, weight, bias, a, b, *options)  # type: ignore[no-untyped-call]
 
     def can_merge_axes(self, tensors: Sequence[Tensor | None]) -> bool:
         return not any_distributed(tensors)

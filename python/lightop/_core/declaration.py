@@ -110,6 +110,10 @@ class Input:
         return Term(f"!{self.name}", (self.name,), lambda known: self.name not in known, may_be_unknown=False)
 
     @property
+    def is_present(self) -> Expr:
+        return Term(f"bool({self.name})", (self.name,), lambda known: self.name in known, may_be_unknown=False)
+
+    @property
     def rank(self) -> Expr:
         return Term(f"{self.name}.rank()", (self.name,), lambda known: len(known[self.name]))
 
@@ -136,11 +140,20 @@ class Output:
     differentiable: bool | Attr = False
     # With this attribute set, axis 1 is stored innermost.
     channels_last: Attr | None = None
+    # Inputs that reach no other output. It is absent if the first is, and their gradients are absent if its own is.
+    own_inputs: tuple[Input, ...] = ()
+
+    @property
+    def condition(self) -> Expr | None:
+        """What decides whether it is produced, beside its dtype."""
+        if not self.own_inputs or not self.own_inputs[0].optional:
+            return self.produced_if
+        return self.own_inputs[0].is_present & self.produced_if if self.produced_if else self.own_inputs[0].is_present
 
     @property
     def is_conditional(self) -> bool:
         """Whether some calls do not produce it."""
-        return self.produced_if is not None or all(isinstance(source, Attr) for source in self.dtype)
+        return self.condition is not None or all(isinstance(source, Attr) for source in self.dtype)
 
 
 @dataclass(frozen=True)
@@ -234,6 +247,8 @@ class Op:
             yield "an input that is updated in place cannot be differentiable"
         if self.updated and any(output.is_conditional for output in self.outputs):
             yield "torch.compile needs an op that updates an input to produce every output"
+        if any(y.own_inputs and (self.updated or y.own_inputs[0].shape != y.shape) for y in self.outputs):
+            yield "an output's first own input must have its shape, and such an op cannot update an input"
         if self.updated and self.shardable:
             yield "an op that updates an input cannot be split, or each rank would write something else"
 
@@ -255,6 +270,11 @@ class Op:
     def updated(self) -> tuple[int, ...]:
         """The inputs that it writes to."""
         return tuple(index for index, tensor in enumerate(self.inputs) if tensor.mutable)
+
+    @cached_property
+    def shape_givers(self) -> tuple[int, ...]:
+        """The first of each output's own inputs."""
+        return tuple(sorted(self.inputs.index(output.own_inputs[0]) for output in self.outputs if output.own_inputs))
 
     def split(self, arguments: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """Every input and every attribute, from the arguments of `call`."""
@@ -284,12 +304,13 @@ class Op:
         saved = [_saved_input(tensor) for tensor in self.backward.saves]
         wanted = {i: Attr(f"grad_{i.name}_dtype", "dtype", since=i.since) for i in self.inputs if i.differentiable}
         layouts = {output.shape: output.channels_last for output in results}
+        reached = {i: grad.is_present for o, grad in zip(results, incoming, strict=True) for i in o.own_inputs}
         gradient = Op(
             name=f"{self.name}_backward",
             kernel=f"{self.kernel}_backward",
             inputs=(*incoming, *saved),
             outputs=tuple(
-                Output(f"grad_{i.name}", i.shape, (dtype,), channels_last=layouts.get(i.shape))
+                Output(f"grad_{i.name}", i.shape, (dtype,), reached.get(i), channels_last=layouts.get(i.shape))
                 for i, dtype in wanted.items()
             ),
             attrs=(*self.backward.attrs, *wanted.values()),

@@ -101,6 +101,9 @@ class Stock:
     def assign(self, target: Any, value: Any) -> None:
         target.copy_(self.cast(value.detach(), target.dtype))
 
+    def contiguous(self, x: Any) -> Any:
+        return x.contiguous()
+
     def viewable(self, x: Any) -> Any:
         """A caller's tensor, made safe to take views of."""
         return x
@@ -116,6 +119,19 @@ class Stock:
 
     def matmul(self, a: Any, b: Any, transpose_b: bool = False) -> Any:
         return self.library.matmul(a, b.transpose(-1, -2) if transpose_b else b)
+
+    def linear(self, x: Any, weight: Any, bias: Any) -> Any:
+        """`weight` is [out, in]."""
+        y = self.matmul(x, weight, transpose_b=True)
+        return y if bias is None else y + bias
+
+    def can_add_products_in_place(self, x: Any, weight: Any, bias: Any, a: Any, b: Any) -> bool:
+        """Whether `lora_linear` takes these."""
+        return False
+
+    def lora_linear(self, x: Any, weight: Any, bias: Any, a: Any, b: Any, *options: Any) -> Any:
+        """`options` are the last arguments of the op `lora`."""
+        raise NotImplementedError
 
     def can_merge_axes(self, tensors: Sequence[Any]) -> bool:
         """Whether they can be reshaped for a product without gathering a split tensor."""

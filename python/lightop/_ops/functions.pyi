@@ -2,6 +2,7 @@
 from lightop._ops.attention.ops import attention as attention
 from lightop._ops.attention.ops import fused_self_attention as fused_self_attention
 from lightop._ops.attention.varlen import attention_varlen as attention_varlen
+from lightop._ops.cast.ops import cast_together as cast_together
 from lightop._ops.channel_norm.batch_norm import bn_act as bn_act
 from lightop._ops.channel_norm.batch_norm import bn_relu as bn_relu
 from lightop._ops.channel_norm.group_norm import celu_gn as celu_gn
@@ -28,6 +29,8 @@ from lightop._ops.elementwise.scale_add import modulate as modulate
 from lightop._ops.elementwise.scale_add import scale_add as scale_add
 from lightop._ops.lattice.ctc import loss_ctc as loss_ctc
 from lightop._ops.lattice.rnnt import loss_rnnt as loss_rnnt
+from lightop._ops.lora.linear import lora_linear as lora_linear
+from lightop._ops.lora.ops import lora as lora
 from lightop._ops.permute.ops import permute as permute
 from lightop._ops.quant_gemm.dense import gemm_w8a8 as gemm_w8a8
 from lightop._ops.quant_gemm.dense import quantize_per_token as quantize_per_token
@@ -37,6 +40,8 @@ from lightop._ops.quant_gemm.experts import fused_experts as fused_experts
 from lightop._ops.quant_gemm.experts import moe_gemm_w4a16 as moe_gemm_w4a16
 from lightop._ops.quant_gemm.experts import moe_gemm_w4a8 as moe_gemm_w4a8
 from lightop._ops.quant_gemm.experts import moe_gemm_w8a8 as moe_gemm_w8a8
+from lightop._ops.rope.ops import rmsnorm_rope as rmsnorm_rope
+from lightop._ops.rope.ops import rope as rope
 from lightop._ops.router.route import moe_route as moe_route
 from lightop._ops.row_norm.layer_norm import layernorm as layernorm
 from lightop._ops.row_norm.layer_norm import ln_add_dropout as ln_add_dropout

@@ -47,7 +47,7 @@ def test_opcheck(device, op, with_optional):
         output.name: t for output, t in zip(op.outputs, outputs if len(op.outputs) > 1 else [outputs], strict=True)
     }
     known = {name: t if t is None else t.detach() for name, t in known.items()}
-    known |= {f"grad_{output.name}": torch.ones_like(known[output.name]) for output in op.outputs}
+    known |= {f"grad_{y.name}": torch.ones_like(known[y.name]) for y in op.outputs if known[y.name] is not None}
     torch.library.opcheck(getattr(torch.ops.lightop, op.gradient.name).default, arguments(op.gradient))
 
 

@@ -52,7 +52,7 @@ class Call:
                 arguments[name] = arguments[name] + inputs[0].detach().sum().to(arguments[name].dtype) * 0
         bound = inspect.BoundArguments(self.formula.__signature__, arguments)
         result = function(*bound.args, **bound.kwargs)
-        return result[: self.results] if isinstance(result, tuple) else (result,)
+        return tuple(y for y in result[: self.results] if y is not None) if isinstance(result, tuple) else (result,)
 
 
 def of_case(case, device):

@@ -38,12 +38,14 @@ def _shard(op: Op, axes: Axes) -> str:
         pattern = targets.get(shape, shape)
         for index, own in enumerate(pattern):
             if isinstance(own, Axes) and axes in (own, own.groups):
-                follows_a_run = any(isinstance(before, Axes) and before.variadic for before in pattern[:index])
+                runs = [at for at, each in enumerate(pattern) if isinstance(each, Axes) and each.variadic]
+                # Broadcasting lines axes up from the end.
+                from_end = runs[0] < index if runs else shape in targets
                 kind = "kBroadcasts" if shape in targets else "kAt" if own is axes else "kGroups"
-                return braces([f"Place::{kind}", index - len(pattern) if follows_a_run else index])
+                return braces([f"Place::{kind}", index - len(pattern) if from_end else index])
         return braces(["Place::kNowhere", 0])
 
-    reference = next(i for i, t in enumerate(op.inputs) if axes in t.shape and not t.optional)
+    reference = min((t.optional, i) for i, t in enumerate(op.inputs) if axes in t.shape)[1]
     other_axes = len(op.inputs[reference].shape) - 1 if axes.variadic else _NONE
     places = [braces(place(t.shape) for t in tensors) for tensors in (op.inputs, op.outputs)]
     return braces([reference, other_axes, *places])
@@ -74,7 +76,9 @@ def _follows_precision(op: Op, tensor: Input | Output) -> bool:
 def _row(op: Op) -> str:
     def output(t: Output) -> str:
         switches = _attr_index(op, t.differentiable), _attr_index(op, t.channels_last)
-        return braces([quoted(t.name), t.is_conditional, bool(t.differentiable), *switches, _follows_precision(op, t)])
+        source = op.inputs.index(t.own_inputs[0]) if t.own_inputs else _NONE
+        facts = t.is_conditional, bool(t.differentiable), *switches, _follows_precision(op, t), source
+        return braces([quoted(t.name), *facts])
 
     def argument(each: Input | Attr) -> tuple[str, str]:
         return quoted(each.name), braces([each.since, op.arguments.index(each)])

@@ -103,7 +103,7 @@ def _output_dtype(output: Output) -> str:
     *preferred, choice = map(term, output.dtype)
     for earlier in reversed(preferred):
         choice = f"({earlier} ? {earlier} : {choice})"
-    return f"{output.produced_if.cpp()} ? {choice} : LIGHTOP_NONE" if output.produced_if else choice
+    return f"{output.condition.cpp()} ? {choice} : LIGHTOP_NONE" if output.condition else choice
 
 
 def _require(check: Check) -> str:

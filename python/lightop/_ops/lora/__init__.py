@@ -1,0 +1,1 @@
+"""LoRA: docs/operators.md#lora"""

@@ -1,0 +1,1 @@
+"""Rotary embedding: docs/operators.md#rotary-embedding"""
