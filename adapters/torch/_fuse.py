@@ -7,6 +7,7 @@ from lightop._fuse.models import Exclusions
 from lightop._fuse.report import Report
 from lightop._fuse.rules import become
 
+from . import _later_layers
 from ._kit import KIT
 from ._rules.common.channels_last import CONV_FORMS
 
@@ -20,12 +21,14 @@ def optimize(model: Model, *, verbose: bool = False, exclude: Exclusions = ()) -
     beneath them: by name, by a pattern such as "encoder.*", or by class. `verbose` prints `explain(model)`.
     """
     models.optimize(KIT, model, verbose, exclude)
+    _later_layers.watch(model.modules())  # type: ignore[attr-defined]
     return model
 
 
 def restore(model: Model) -> Model:
     """Undoes `optimize`, in place, and returns the model."""
     models.restore(KIT, model)
+    _later_layers.unwatch(model.modules())  # type: ignore[attr-defined]
     return model
 
 
@@ -39,3 +42,4 @@ def fuse_again(layer: Any, form: str) -> None:
         become(CONV_FORMS[form])(layer)
     else:
         models.fuse_again(KIT, layer)
+        _later_layers.watch([layer])

@@ -1,6 +1,7 @@
 """What the recogniser knows of PyTorch. torch.compile traces all that a fused layer calls."""
 
 import contextlib
+import inspect
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -98,6 +99,12 @@ def _drawn(name: str) -> means.Meaning:
     return lambda size, dtype=None, device=None: op(name, size)
 
 
+def _has_no_hub_kernel(wrapper: Any, caller: Any) -> bool:
+    """A layer has its own copy of each wrapper that it calls, whose forward is what `kernelize` replaces."""
+    copies = caller.__dict__.get("_kernel_funcs", {}).values()
+    return all([KIT.is_plain(each, type(each)) for each in (wrapper, *copies)])
+
+
 _LONE_ACTIVATIONS = {dtype: break_evens("lone_activation", "torch", dtype=dtype_name(dtype)) for dtype in FLOATS}
 _PLAIN = (Tensor, nn.Parameter)
 _ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.SiLU, nn.GELU, nn.CELU, nn.Hardswish, nn.Hardsigmoid, nn.Mish)
@@ -142,6 +149,8 @@ class TorchKit(Kit):
                 torch.rms_norm: _rms_norm,
                 F.group_norm: means.group_norm,
                 F.batch_norm: _batch_norm,
+                torch.view_as_complex: lambda x: op("as_complex", x),
+                torch.view_as_real: lambda x: op("as_real", x),
                 torch.rand: _drawn("rand"),
                 torch.empty: _drawn("empty"),
             }
@@ -149,6 +158,14 @@ class TorchKit(Kit):
 
     def keeps_class(self, cls: type) -> bool:
         return super().keeps_class(cls) or _registries.needs_exact_class(cls)
+
+    def function_behind(self, layer: Any) -> Any:
+        """Hugging Face's `kernels` makes a layer of each function that a kernel from its hub may replace."""
+        forward = type(layer).forward
+        if not hasattr(layer, "kernel_layer_name") or not forward.__module__.startswith("kernels."):
+            return None
+        function = inspect.getclosurevars(forward).nonlocals.get("func")
+        return function and (function, _has_no_hub_kernel)
 
     def announce(self, fused: type, stock: type) -> None:
         _registries.add_like(fused, stock)

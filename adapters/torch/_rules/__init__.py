@@ -26,6 +26,7 @@ _FAMILIES = {
     _DIFFUSERS + "unets.unet_2d_condition.UNet2DConditionModel": "diffusers_layout",
     _DIFFUSERS + "unets.unet_spatio_temporal_condition.UNetSpatioTemporalConditionModel": "diffusers_layout",
     _DIFFUSERS + "upsampling.Upsample2D": "diffusers_resnet",
+    "peft.tuners.lora.layer.Linear": "peft_lora",
     "timm.models.swin_transformer.PatchMerging": "timm_swin",
     "timm.models.swin_transformer.SwinTransformerBlock": "timm_swin",
     "transformers.models.mt5.modeling_mt5.MT5Attention": "t5",

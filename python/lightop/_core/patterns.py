@@ -60,6 +60,16 @@ def output(name: str, pattern: Node) -> Node:
     return Node("output", (pattern,), name)
 
 
+def beside(pattern: Node, name: str, earlier: Node) -> Node:
+    """Two computations for one step, which may share wildcards. The `earlier` one is an `output` of that name."""
+    return op("beside", pattern, output(name, earlier))
+
+
+def in_order(pattern: Node) -> Node:
+    """A sum or a product of two terms that must be in this order, which decides the strides of a stock result."""
+    return op("in_order", pattern)
+
+
 # Wildcards. The step gets each under its name, and runs only if the kernels take all the tensors.
 def tensor(name: str) -> Node:
     return Node("tensor", value=name)

@@ -16,8 +16,9 @@ from .scope import Scope
 from .source import Unreadable, names_in
 
 _MEANINGS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow", ast.MatMult: "matmul"}
+_MEANINGS |= {ast.FloorDiv: "//"}
 _FIRST, _SECOND = ast.Name("{0}"), ast.Name("{1}")  # the holes of a template
-_OF_EXTENTS = frozenset({"shape", "ndim", "tuple", "concatenate"})
+_OF_EXTENTS = frozenset({"shape", "ndim", "tuple", "concatenate", "slice"})
 
 
 class ExpressionLifter:
@@ -175,7 +176,9 @@ class ExpressionLifter:
         return vocabulary.OPERATORS.get(_MEANINGS.get(type(operator), ""))
 
     def _UnaryOp(self, node: ast.UnaryOp) -> Value:
-        return self._operation(f"({ast.unparse(ast.UnaryOp(node.op, _FIRST))})", [self.lift(node.operand)])
+        operand = self.lift(node.operand)
+        meaning = (lambda: op("neg", operand)) if isinstance(node.op, ast.USub) else None
+        return self._operation(f"({ast.unparse(ast.UnaryOp(node.op, _FIRST))})", [operand], meaning)
 
     def _Compare(self, node: ast.Compare) -> Value | None:
         if len(node.ops) > 1:
@@ -203,7 +206,7 @@ class ExpressionLifter:
         parts = [
             self.literal(None) if part is None else self.lift(part) for part in (node.lower, node.upper, node.step)
         ]
-        return self._operation("{0}({1}, {2}, {3})", [self.literal(slice), *parts])
+        return self._operation("{0}({1}, {2}, {3})", [self.literal(slice), *parts], lambda: op("slice", *parts))
 
     def _Subscript(self, node: ast.Subscript) -> Value:
         owner, index = self.lift(node.value), self.lift(node.slice)
@@ -242,6 +245,8 @@ class ExpressionLifter:
         prefixes += [f"{keyword.arg}=" if keyword.arg else "**" for keyword in node.keywords]
         text = f"{callee.code}({', '.join(p + v.code for p, v in zip(prefixes, operands + named, strict=True))})"
         reads = [*([owner] if owner else []), callee, *operands, *named]
+        if is_method and name in ("view", "reshape") and not named and (shape := _unpacked_shape(prefixes, operands)):
+            return self.compute(text, "pure", reads, op("reshape", owner, shape))
         if any(prefix.startswith("*") for prefix in prefixes):
             return self.compute(text, "opaque", reads)
         options = {str(keyword.arg): value for keyword, value in zip(node.keywords, named, strict=True)}
@@ -292,7 +297,14 @@ class ExpressionLifter:
         return self.folded(f"{{0}}({holes})", [callee, *arguments]) if is_safe else None
 
 
+def _unpacked_shape(prefixes: Sequence[str], extents: Sequence[Value]) -> Node | None:
+    """For arguments such as `*x.shape[:-1], -1, 2`."""
+    parts = [op("starred", each) if prefix else each for prefix, each in zip(prefixes, extents, strict=True)]
+    return op("unpacked", *parts) if any(prefixes) else None
+
+
 def _is_of_extents(node: Node) -> bool:
     if node.op == "constant":
         return isinstance(node.value, int | tuple | slice)
-    return node.op in _OF_EXTENTS or (node.op in ("add", "sub", "mul", "item") and all(map(_is_of_extents, node.args)))
+    is_arithmetic = node.op in ("add", "sub", "mul", "floordiv", "neg", "item")
+    return node.op in _OF_EXTENTS or (is_arithmetic and all(map(_is_of_extents, node.args)))

@@ -67,6 +67,10 @@ class Kit:
         code = getattr(function, "__code__", None)
         return code is None or any(Path(code.co_filename).is_relative_to(root) for root in roots)
 
+    def function_behind(self, layer: Any) -> tuple[FunctionType, Callable[[Any, Any], bool]] | None:
+        """For a layer that only wraps a function: that, and a guard on the wrapper and the layer that calls it."""
+        return None
+
     def children(self, layer: Any) -> Iterable[Any]:
         return [child for child in getattr(layer, self.CHILDREN).values() if child is not None]
 

@@ -66,7 +66,7 @@ class _Lifter(ExpressionLifter):
     def forward(self, layer: Any, method: Any) -> Program:
         if not isinstance(method, FunctionType):
             raise source.Unreadable("is no Python function")
-        function = source.decorators_of(method)[-1]
+        function, self.layer = source.decorators_of(method)[-1], layer
         tree = source.tree_of(function)
         if not (positional := tree.args.posonlyargs + tree.args.args):
             raise source.Unreadable("does not name its layer")
@@ -293,7 +293,8 @@ class _Lifter(ExpressionLifter):
         if len(key) > _DEEPEST_CALL or not self.inlines(key) or not (found := self._resolve(callee, owner)):
             return None
         function, receiver, guards = found
-        call = Call(key, callee.value if isinstance(callee.value, self.kit.Layer) else None, callee.path)
+        is_part = isinstance(callee.value, self.kit.Layer) and bool(receiver)
+        call = Call(key, callee.value if is_part else None, callee.path)
         if call.layer is not None and (meaning := self.kit.meanings.get(id(function))) and not options:
             self.program.guards += guards
             self.scope.calls += (call,)
@@ -346,6 +347,11 @@ class _Lifter(ExpressionLifter):
             found = [receiver], [f"{name_for(base)}.{target} is {name_for(function)}"]
         elif not callee.is_constant:
             return None
+        elif isinstance(target, kit.Layer) and (behind := kit.function_behind(target)):
+            function, path = behind[0], callee.path or callee.code
+            found = [], [f"{path} is {name_for(target)}", f"{name_for(behind[1])}({path}, self)"]
+            if not behind[1](target, self.layer):
+                return None
         elif isinstance(target, kit.Layer):
             stock: Any = stock_class(type(target))
             is_small = descendants(kit, target, _LARGEST_PART) <= _LARGEST_PART

@@ -32,6 +32,7 @@ class Found:
 class Matcher:
     def __init__(self, kit: Kit) -> None:
         self.is_tensor = kit.backend.is_tensor
+        self.earlier: Sequence[Value] = ()  # the values before the one that is being matched
 
     def match(self, pattern: Node, node: Node, found: Found) -> Iterator[Found]:
         kind = pattern.op
@@ -41,6 +42,9 @@ class Matcher:
         elif kind == "tagged":
             for each in self.match(pattern.args[0], node, found):
                 yield replace(each, options=(*each.options, *pattern.value.items()))
+        elif kind == "beside":
+            for each in self.match(pattern.args[0], node, found):
+                yield from self._among_earlier(pattern.args[1], each)
         elif kind == "constant":
             constant, value = _constant_in(node)
             if constant is not None and not self.is_tensor(value) and _agree(pattern.value, value):
@@ -49,6 +53,9 @@ class Matcher:
             yield from self._bind(pattern, node, found)
         elif is_transparent(node):
             yield from self.match(pattern, node.args[0], found.covering(node))
+        elif kind == "in_order":
+            if node.op == pattern.args[0].op:
+                yield from self._in_order(pattern.args[0].args, node.args, found.covering(node))
         elif kind == node.op and kind in _COMMUTATIVE:
             for parts, options in _terms(kind, pattern.args):
                 tagged = replace(found, options=(*found.options, *options))
@@ -56,6 +63,12 @@ class Matcher:
                     yield from self._in_any_order(parts, terms, replace(tagged, covered=(*tagged.covered, *inner)))
         elif kind == node.op and len(pattern.args) == len(node.args):
             yield from self._in_order(pattern.args, node.args, found.covering(node))
+
+    def _among_earlier(self, output: Node, found: Found) -> Iterator[Found]:
+        for value in reversed(self.earlier):
+            if value not in found.covered:
+                for each in self.match(output.args[0], value, found):
+                    yield replace(each, bound=(*each.bound, (output, value)))
 
     def _in_order(self, patterns: Sequence[Node], nodes: Sequence[Node], found: Found) -> Iterator[Found]:
         if not patterns:

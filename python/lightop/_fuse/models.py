@@ -10,7 +10,7 @@ from lightop import teller
 from lightop._core.abi import device_kind
 
 from .classes import fused_class
-from .kit import EXCLUDED, HAS_CUDA_KERNELS, Kit, stock_class
+from .kit import EXCLUDED, HAS_CUDA_KERNELS, METHODS, Kit, stock_class
 from .layers import has_rules_class, is_changed, layers_of, original_class, rule_for
 from .pickling import pickle_as_stock
 from .report import explain
@@ -63,6 +63,15 @@ def fuse_again(kit: Kit, layer: Any) -> None:
     if isinstance(rule, Swap) and not rule.objection_to_code():
         _apply(kit, rule, layer)
     _recognise(kit, layer, set())
+
+
+def follow_new_part(kit: Kit, part: Any, holders: Iterable[Any]) -> None:
+    """For a part that takes another's place in an optimised model. torch.compile could not read its holders again."""
+    _follow_rule(kit, part)
+    for layer in holders:
+        methods = vars(type(layer)).get(METHODS, {}).values()
+        if not all(any(variant.holds(layer) for variant in method.variants) for method in methods):
+            _recognise(kit, layer, set())
 
 
 def _excluded(kit: Kit, layers: list[tuple[str, Any]], exclude: Exclusions) -> set[int]:

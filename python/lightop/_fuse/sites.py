@@ -15,6 +15,7 @@ from .vocabulary import PRODUCTS
 # These may return their input itself, so writing to their result may change what others read.
 _MAY_ALIAS = frozenset({"cast", "same", "dropout", "reshape", "item", "chunk", "unsqueeze"})
 _MAY_ALIAS |= {"add_if_given", "masked_fill_if_given"}
+_MAY_ALIAS |= {"transpose", "permute", "flatten", "unbind", "as_complex", "as_real"}
 _UNKNOWN_MEMORY = frozenset({"unknown", "constant", "piece", "attribute", "tuple"})
 _MOST_MATCHES = 256  # of one pattern at one place
 
@@ -48,6 +49,7 @@ def choose_sites(
             or not root.results[0].users()
         ):
             continue
+        matcher.earlier = [value for each in block[: positions[root]] if each in free for value in each.results]
         candidates = [
             site
             for fusion in fusions
@@ -164,6 +166,8 @@ def _has_float_dtype(dtype: Node, covered: list[Value], inputs: list[Node]) -> b
 def _can_wait(site: Site, block: Sequence[Instruction], positions: dict[Instruction, int]) -> bool:
     """Whether all that is absorbed can run in the last one's place, past whatever lies between."""
     for instruction in site.absorbed:
+        if [value.op for value in instruction.results] == ["transpose"]:
+            continue  # it reads no elements
         for crossed in block[positions[instruction] + 1 : positions[site.absorbed[-1]]]:
             if crossed in site.absorbed or (
                 crossed.effect in ("removable", "check", "pure") and not crossed.overwrites
@@ -184,14 +188,17 @@ def _can_wait(site: Site, block: Sequence[Instruction], positions: dict[Instruct
 
 def _tensors_read(instruction: Instruction, site: Site) -> Iterator[Value]:
     for value in instruction.reads:
+        if value.op == "transpose" and value.instruction in site.absorbed:
+            yield from _tensors_read(value.instruction, site)
         is_own = value.instruction in site.absorbed or value.instruction is None
         if not is_own and not value.is_constant and value.op not in ("attribute", "dtype", "shape"):
             yield value
 
 
 def _is_returned(value: Any) -> bool:
-    if value.op == "piece":
-        return len(value.args[0].users()) == 1 and _is_returned(value.args[0])
+    if value.op in ("piece", "reshape", "transpose"):
+        source = value.args[0]
+        return source.instruction is not None and len(source.users()) == 1 and _is_returned(source)
     return value.instruction.effect == "call" or (
         value.instruction.effect == "pure"
         and value.op not in _MAY_ALIAS | _UNKNOWN_MEMORY

@@ -157,6 +157,32 @@ def _chunk(x: Node, chunks: Any, dim: Any = 0, *, axis: Any = None) -> Node:
     return op("chunk", x, chunks, dim if axis is None else axis)
 
 
+def _joining(name: str) -> Meaning:
+    def meaning(tensors: Node, dim: Any = 0, *, axis: Any = None) -> Node:
+        require(tensors.op == "tuple")
+        return op(name, *tensors.args, known(dim if axis is None else axis))
+
+    return meaning
+
+
+def _permute(x: Node, *axes: Any, perm: Any = None) -> Node:
+    order = known(perm if not axes else axes[0]) if len(axes) < 2 else tuple(map(known, axes))
+    require(isinstance(order, tuple) and all(type(axis) is int for axis in order))
+    moved = tuple(place for place, axis in enumerate(order) if axis % len(order) != place)
+    return op("transpose", x, moved) if len(moved) == 2 else op("permute", x, order)
+
+
+def _transpose(x: Node, *axes: Any, perm: Any = None) -> Node:
+    """Of two axes, or as Paddle has it."""
+    if len(axes) != 2:
+        return _permute(x, *axes, perm=perm)
+    return op("transpose", x, tuple(sorted(map(known, axes))))
+
+
+def _flatten(x: Node, start_dim: Any = 0, end_dim: Any = -1) -> Node:
+    return op("flatten", x, known(start_dim), known(end_dim))
+
+
 def glu(x: Node, dim: Any = -1, *, axis: Any = None) -> Node:
     return op("glu", x, dim if axis is None else axis)
 
@@ -186,8 +212,15 @@ OPERATORS: dict[str, Meaning] = {
     **dict.fromkeys(("matmul", "bmm"), matmul),
     "softmax": lambda x, dim=None, *, dtype=None, axis=None: softmax(x, dim, dtype=dtype, axis=axis),
     "masked_fill": lambda x, mask, value: op("masked_fill", x, mask, value),
+    "unbind": lambda x, dim=0, *, axis=None: op("unbind", x, known(dim if axis is None else axis)),
+    "flatten": _flatten,
+    "transpose": _transpose,
+    "permute": _permute,
+    **dict.fromkeys(("cat", "concat"), _joining("cat")),
+    "stack": _joining("stack"),
+    "//": lambda x, other: op("floordiv", x, other),
     **dict.fromkeys(("cast", "astype"), _cast),
-    **{name: _unary(name) for name in ("relu", "sigmoid", "tanh", "erf", "floor")},
+    **{name: _unary(name) for name in ("relu", "sigmoid", "tanh", "erf", "floor", "neg")},
 }
 
 

@@ -1,6 +1,7 @@
 """Runs a tiny layer in its stock and its fused form, on the CPU, and leaves no trace of it."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -77,12 +78,10 @@ def _leaves(y: Tensor) -> set[int]:
 
 @contextlib.contextmanager
 def _without_global_hooks() -> Iterator[None]:
-    tables = [table for name, table in vars(_module).items() if name.startswith("_global_") and name.endswith("_hooks")]
-    saved = [dict(table) for table in tables]
-    for table in tables:
-        table.clear()
+    """Their tables are set aside and not emptied, since a probe may run while PyTorch goes through one."""
+    tables = {name: table for name, table in vars(_module).items() if re.fullmatch("_global_.*_hooks", name)}
+    vars(_module).update({name: type(table)() for name, table in tables.items()})
     try:
         yield
     finally:
-        for table, hooks in zip(tables, saved, strict=True):
-            table.update(hooks)
+        vars(_module).update(tables)
