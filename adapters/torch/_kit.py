@@ -24,6 +24,7 @@ from lightop._fuse.rules import Swap, become
 from . import _backend, _registries
 from ._backend.calls import FLOATS
 from ._rules import find_stand_in, find_swap
+from ._rules.common.joined import joined_projection
 from ._rules.common.support import has_kernels
 
 
@@ -225,6 +226,7 @@ class TorchKit(Kit):
         return not is_compiling()
 
     takes = staticmethod(has_kernels)
+    joined_projection = staticmethod(joined_projection)
 
     def pays(self, fusion: str, layer: Any, x: Tensor) -> bool:
         if fusion == "lone_activation":  # torch.compile would fuse it with its neighbours

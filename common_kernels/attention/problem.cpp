@@ -30,6 +30,13 @@ HeadRows AttentionLayout::rows_of(const Tensor& tensor) const {
 
 HeadRows AttentionLayout::rows_of(const Tensor& own, const Tensor& packed, int part) const {
   if (!packed) return rows_of(own);
+  if (packed.rank() == 5) {
+    HeadRows rows = along_axes(packed, batch_axis, 3, row_axis(), 4);
+    const int bytes = dtype_bytes(packed.dtype());
+    if (packed.elements() > 0) rows.data += part * packed.stride(2) * bytes;
+    if (packed.width() <= 1) rows.column_bytes = bytes;
+    return rows;
+  }
   HeadRows rows = rows_of(packed);
   rows.data += part * (packed.width() / 3) * rows.column_bytes;
   return rows;
@@ -49,7 +56,7 @@ HeadRows rows_of_heads(const Tensor& tensor) {
 template <class Args>
 void AttentionProblem::read(const Args& args, const lightop_context& context) {
   layout = {static_cast<int>(args.batch_axis), static_cast<int>(args.head_axis)};
-  const Tensor& keyed = args.qkv ? args.qkv : args.k;
+  const Tensor& keyed = args.qkv ? args.y : args.k;
   heads = args.y.size(layout.head_axis), kv_heads = keyed.size(layout.head_axis);
   group = kv_heads > 0 ? heads / kv_heads : 0;
   value_depth = args.y.width(), depth = args.qkv ? value_depth : args.q.width();

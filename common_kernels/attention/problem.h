@@ -51,7 +51,8 @@ struct AttentionLayout {
   bool is_varlen() const { return batch_axis < 0; }
   int row_axis() const { return is_varlen() ? 0 : 3 - batch_axis - head_axis; }
   HeadRows rows_of(const Tensor& tensor) const;
-  // q, k or v for `part` 0, 1 or 2: `own`, or else that third of each row of `packed`.
+  // q, k or v for `part` 0, 1 or 2: `own`, or else that part of `packed`, which ends in [heads, 3 * depth] or in
+  // [3, heads, depth].
   HeadRows rows_of(const Tensor& own, const Tensor& packed, int part) const;
 
   int batch_axis, head_axis;

@@ -12,9 +12,8 @@ const Rule<AttentionArgs> kRule([](const AttentionArgs& args, int32_t device) {
   if (device != LIGHTOP_CUDA) return kCovered;
   if (!kHasTensorCores) return unprofitable("a HIP build has only the slow baseline for attention");
   const Tensor& first = args.qkv ? args.qkv : args.q;
-  const int axis = args.q_starts ? 2 : 3;
-  const int64_t depth = args.qkv ? extent_if_known(first, axis) / 3
-                                 : std::max(extent_if_known(first, axis), extent_if_known(args.v, axis));
+  auto depth_of = [&](const Tensor& x) { return extent_if_known(x, -1) / (args.qkv && x.rank() == 4 ? 3 : 1); };
+  const int64_t depth = std::max(depth_of(first), depth_of(args.qkv ? args.qkv : args.v));
   if (suits_tensor_cores(first.dtype(), depth)) return kCovered;
   return unprofitable("on CUDA attention is fast only in float16 or bfloat16, with heads of up to 128 elements");
 });
@@ -39,6 +38,12 @@ const BreakEven kMasked("masked_attention", [](const Setting& setting) { return 
 const BreakEven kDecode("decode_attention", [](const Setting& setting) { return on_hopper(setting, kAlways); });
 // With no mask but a causal one.
 const BreakEven kPlain("plain_attention", [](const Setting& setting) { return on_hopper(setting, kNever); });
+
+// Where q, k and v are thirds of one projection, the framework's backward must join their gradients, in a pass that
+// lightop's does not need. From this many keys the framework's kernel repays that.
+const BreakEven kSplit("split_attention", [](const Setting& setting) -> int64_t {
+  return setting.training && on_hopper(setting, kAlways) == kAlways ? 1024 : kAlways;
+});
 
 // Below that, Paddle's own operators in an order that copies fewer strided views: in elements of the queries, and of
 // the keys.

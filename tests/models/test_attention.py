@@ -6,6 +6,7 @@ import warnings
 import numpy as np
 import pytest
 
+from lightop._core.break_evens import NEVER
 from lightop._ops.attention import payoff
 from tests.models import blocks
 from tests.models.blocks import assert_close, counted_ops, is_paddle, random_tensor
@@ -18,7 +19,7 @@ SHAPE = (2, 3, 20, 8)
 def host(eager_framework, monkeypatch):
     if eager_framework.framework != "torch":
         blocks.fuse_at_any_size(eager_framework.api, monkeypatch)
-    monkeypatch.setattr(payoff, "_ask_teller", lambda *question: (0,) * 5)
+    monkeypatch.setattr(payoff, "_ask_teller", lambda *question: (0,) * 6)
     return eager_framework
 
 
@@ -118,7 +119,7 @@ def runs_attention_and_agrees(host, stock, model, **options):
         results = step(host.library, model, **options)
     for got, want in zip(results, step(host.library, stock, **options), strict=True):
         assert_close(got, want)
-    return any(name.startswith("attention") for name in counts)
+    return any("attention" in name for name in counts)
 
 
 @pytest.mark.parametrize("name", spellings(_Anything()))
@@ -167,10 +168,29 @@ def test_on_the_cpu_only_a_written_out_softmax_is_replaced(pytorch):
     assert not runs_attention_and_agrees(pytorch, *twins(pytorch, fused_calls(pytorch.library)["biased"]))
 
 
+@pytest.mark.parametrize(
+    ("order", "reverses_k", "joins"), [("qkv", False, True), ("qvk", False, False), ("qkv", True, False)]
+)
+def test_the_thirds_of_a_projection_get_one_gradient(pytorch, monkeypatch, order, reverses_k, joins):
+    torch = pytorch.library
+    monkeypatch.setattr(payoff, "_ask_teller", lambda *question: (NEVER,) * 6)
+
+    class Reversed(torch.autograd.Function):
+        forward, backward = staticmethod(lambda _, x: x.view_as(x)), staticmethod(lambda _, grad: -grad)
+
+    def forward(self, q, k, v, bias, keep):
+        qkv = torch.stack([q, k, v]).permute(1, 3, 0, 2, 4).flatten(2) * 1
+        parts = dict(zip(order, qkv.reshape(2, 20, 3, 3, 8).permute(2, 0, 3, 1, 4).unbind(0), strict=True))
+        k = Reversed.apply(parts["k"]) if reverses_k else parts["k"]
+        return torch.nn.functional.scaled_dot_product_attention(parts["q"], k, parts["v"], is_causal=True)
+
+    assert runs_attention_and_agrees(pytorch, *twins(pytorch, forward)) == joins
+
+
 @pytest.mark.parametrize("name", ["plain", "masked_if_given", "masked"])
 def test_the_steps_compile_whole(pytorch, monkeypatch, name):
     torch = pytorch.library
-    monkeypatch.setattr(payoff, "_ask_teller", lambda *question: (0,) * 5)
+    monkeypatch.setattr(payoff, "_ask_teller", lambda *question: (0,) * 6)
     stock, model = twins(pytorch, fused_calls(torch).get(name) or spellings(torch)[name][0])
     graphs = []
     torch.compiler.reset()

@@ -186,6 +186,7 @@ OPTIONS = [
     ("attention", lambda t: {"causal": True, "window": 9, "softcap": 2.0, "sinks": t.normal((3,))}),
     ("attention_varlen", lambda t: {"window": 9, "softcap": 2.0, "sinks": t.normal((3,)), "causal": False}),
     ("attention_varlen", lambda t: {"q_starts": integers(t, [3, 8, 8, 70]), "max_q": 500, **DROPOUT}),
+    ("fused_self_attention", fixed(by_head=False)),
     ("fused_self_attention", lambda t: {"layout": "BSHD", "relative_bias": t.normal((3, 3)), "causal": True}),
     ("loss_ctc", lambda t: ragged(t) | {"reduction": "mean"}),
     ("loss_ctc", lambda t: ragged(t) | {"targets": [4, 4, 0, 7, 1], "blank": -1, "reduction": "sum"}),

@@ -13,6 +13,8 @@ from lightop._ops.attention.formula import outside_band
 from lightop.torch import functional
 from lightop.torch._backend import stock
 
+from .common.joined import attend, joined_projection
+
 # Packed samples are counted and measured in powers of two from here, so that a compiled layer meets few sizes.
 _LEAST_SAMPLES = 8
 
@@ -68,15 +70,16 @@ class BandMask:
         self.may_be_blind = bool((first == end).any())
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-        """On [B, S, H, D]."""
+        """From [B, H, S, D] to [B, S, H, D]."""
         options |= {"causal": self.causal, "window": self.window}
         if self.starts is None:
-            masks: dict[str, Any] = {"masked_out": self.hidden, "key_lengths": self.key_lengths}
-            return functional.attention(q, k, v, layout="BSHD", **masks, **options)
-        tokens, starts = [each.flatten(0, 1) for each in (q, k, v)], self.starts
+            return attend(
+                q, k, v, joined_projection(q, k, v), masked_out=self.hidden, key_lengths=self.key_lengths, **options
+            )
+        tokens, starts = [each.transpose(1, 2).flatten(0, 1) for each in (q, k, v)], self.starts
         options |= {"max_q": self.longest, "max_k": self.longest}
         y = functional.attention_varlen(tokens[0], tokens[1], tokens[2], starts, starts, **options)
-        return y.view(*q.shape[:3], v.shape[3])
+        return y.unflatten(0, (q.shape[0], q.shape[2]))
 
     def dense(self) -> Tensor:
         if self._dense is not None:

@@ -16,10 +16,10 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterf
 
 from lightop._ops.attention.patterns import mask_options
 from lightop._ops.attention.payoff import Payoff, broadcasts_to, operands_fit
-from lightop.torch import functional
 from lightop.torch._backend import stock
 
 from .band_mask import BandMask, as_tensor
+from .common.joined import attend, joined_projection
 from .common.probes import in_isolation
 from .common.support import has_kernels
 
@@ -83,12 +83,16 @@ def attend_like_sdpa(
 def _like_sdpa(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Tensor | None:
     (batch, heads, queries, depth), keys = q.shape, k.shape[2]
     payoff = Payoff(q, depth, v.shape[3], torch.is_grad_enabled())
-    if not payoff.beats_fused_kernel(queries, keys, mask is not None) or F.scaled_dot_product_attention != _SDPA:
+    if F.scaled_dot_product_attention != _SDPA:
         return None
     settings = {"scale": options.get("scaling"), "p": options.get("dropout", 0.0)}
-    if _is_band_of(mask, q, k):
-        y: Tensor = mask.attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **settings)
+    wins = payoff.beats_fused_kernel(queries, keys, mask is not None)
+    if wins and _is_band_of(mask, q, k):
+        y: Tensor = mask.attend(q, k, v, **settings)
         return y
+    joined = joined_projection(q, k, v) if wins or payoff.beats_splitting(keys) else None
+    if not wins and joined is None:
+        return None
     if mask is not None:
         mask = as_tensor(mask)
         if type(mask) is not Tensor or not broadcasts_to(mask, (batch, heads, queries, keys)):
@@ -100,7 +104,7 @@ def _like_sdpa(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options:
         settings["causal"] = True
         if keys > queries:  # the rest of a static cache is still empty
             k, v = k[:, :, :queries], v[:, :, :queries]
-    return functional.attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), layout="BSHD", **settings)
+    return attend(q, k, v, joined, **settings)
 
 
 def _is_causal(module: Any, options: dict[str, Any]) -> bool:
@@ -166,7 +170,6 @@ class EagerAttention:
     def _fused(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: BandMask, options: dict[str, Any]) -> Tensor:
         settings = {"scale": options["scaling"], "p": options.get("dropout", 0.0), "training": module.training}
         settings |= {"softcap": options.get("softcap")} if self._takes_cap else {}
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if self._has_sinks:
             return mask.attend(q, k, v, sinks=module.sinks, **settings)
         if not mask.may_be_blind:
@@ -174,7 +177,7 @@ class EagerAttention:
         # The stock mask is finite, so a query that sees no key weighs them all, and passes them gradients.
         dtype = Payoff(q, q.shape[3], v.shape[3], False).dtype
         bias = mask.dense() if mask.dtype == dtype else mask.dense().clamp(min=torch.finfo(dtype).min).to(dtype)
-        return functional.attention(q, k, v, layout="BSHD", bias=bias, **settings)
+        return attend(q, k, v, None, bias=bias, **settings)
 
     def _probe(self) -> bool:
         read = _options_read_by(self.function)

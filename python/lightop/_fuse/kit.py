@@ -172,6 +172,10 @@ class Kit:
     def may_overlap(self, tensor: Any, other: Any) -> bool:
         return True
 
+    def joined_projection(self, q: Any, k: Any, v: Any) -> Any:
+        """The tensor [B, S, 3 * H * D] that these [B, H, S, D] are views of, if that is known and wants a gradient."""
+        return None
+
     def is_permuted(self, x: Any) -> bool:
         """Whether elementwise code would give a result that is not contiguous, which its readers may count on."""
         return False

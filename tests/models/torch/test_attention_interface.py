@@ -40,7 +40,7 @@ DECODERS = list(MODELS)[:5]
 @pytest.fixture(autouse=True)
 def attention_pays(monkeypatch, device):
     if device == "cpu":
-        monkeypatch.setattr(payoff, "_ask_teller", lambda *question: (0, 0, 0, 0, NEVER))
+        monkeypatch.setattr(payoff, "_ask_teller", lambda *question: (0, 0, 0, 0, NEVER, 0))
     elif break_even("masked_attention", "torch", "cuda", dtype="bfloat16") == NEVER:
         pytest.skip("only on Hopper does lightop's attention beat PyTorch's")
 
@@ -88,7 +88,7 @@ def assert_agree(results, wanted):
 
 
 def attention_calls(counts):
-    return {name: count for name, count in counts.items() if name.startswith("attention")}
+    return {name.removeprefix("joined_"): count for name, count in counts.items() if "attention" in name}
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -140,6 +140,15 @@ def test_generate(name, options, device):
     for kind in ("plain", "left-padded"):
         got, want = (each.generate(**batch(kind, device), max_new_tokens=4, **options) for each in (model, stock))
         assert got.equal(want)
+
+
+def test_berts_joined_projections_get_one_gradient(device):
+    stock, model = twins("bert", device)
+    inputs = {name: value.repeat(3, 1) for name, value in batch("padded", device).items()}  # on the CPU, enough to join
+    with counted_ops(ops) as counts:
+        results = step(model, inputs)
+    assert_agree(results, step(stock, inputs))
+    assert counts["joined_attention_bshd"] == 2
 
 
 def test_attention_weights_are_still_returned(device):

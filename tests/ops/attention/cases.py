@@ -32,6 +32,18 @@ def _split_heads(array, heads):
     return array.reshape(*array.shape[:2], heads, array.shape[2] // heads)
 
 
+def _by_head(qkv, heads):
+    """[..., H, 3 * D] from all of q, then k, then v."""
+    depth = qkv.shape[-1] if qkv.ndim == 5 else qkv.shape[2] // (3 * heads)
+    return qkv.reshape(*qkv.shape[:2], 3, heads, depth).swapaxes(2, 3).reshape(*qkv.shape[:2], heads, 3 * depth)
+
+
+def _by_part(qkv, shape):
+    """The reverse."""
+    depth = qkv.shape[3] // 3
+    return qkv.reshape(*shape[:2], qkv.shape[2], 3, depth).swapaxes(2, 3).reshape(shape)
+
+
 def _merge_heads(array):
     return array.reshape(*array.shape[:2], array.shape[2] * array.shape[3])
 
@@ -43,7 +55,7 @@ def oracle_settings(mask, on_gpu, p=0.0, training=True, **arguments):
     return tensors, options | {"narrow_products": on_gpu, "p": p if training else 0, "mask": mask}
 
 
-def _reference(mask, *, layout, on_gpu=False, num_heads=None, **arguments):
+def _reference(mask, *, layout, on_gpu=False, num_heads=None, by_head=True, **arguments):
     """The declared op takes a packed projection with its heads on an axis of their own, and the function without."""
     tensors, settings = oracle_settings(mask, on_gpu, **arguments)
     values, main = {name: tensor.data.value for name, tensor in tensors.items()}, next(iter(tensors.values()))
@@ -55,7 +67,15 @@ def _reference(mask, *, layout, on_gpu=False, num_heads=None, **arguments):
     def as_given(array):
         return _merge_heads(to_layout(array, layout)) if is_merged else to_layout(array, layout)
 
-    operands = np.split(unpacked(values["qkv"]), 3, -1) if num_heads else [unpacked(values[name]) for name in "qkv"]
+    if not num_heads:
+        operands = [unpacked(values[name]) for name in "qkv"]
+    else:
+        qkv = unpacked(values["qkv"]) if by_head else from_layout(_by_head(values["qkv"], num_heads), layout)
+        operands = np.split(qkv, 3, -1)
+
+    def as_operand(array):
+        return as_given(array) if by_head else _by_part(to_layout(array, layout), main.shape)
+
     y, backward = oracle.attention(*operands, main.dtype, **settings, **{name: values.get(name) for name in EXTRAS})
 
     @functools.cache
@@ -64,7 +84,7 @@ def _reference(mask, *, layout, on_gpu=False, num_heads=None, **arguments):
         if num_heads:
             parts = [grads.pop(name) for name in "qkv"]
             grads["qkv"] = Bounded(*(np.concatenate([getattr(x, f) for x in parts], -1) for f in ("value", "size")))
-        return {name: grad if name in EXTRAS else grad.rearranged(as_given) for name, grad in grads.items()}
+        return {name: grad if name in EXTRAS else grad.rearranged(as_operand) for name, grad in grads.items()}
 
     parents = [(tensors[name], lambda g, name=name: gradients(g)[name]) for name in tensors if name not in CONSTANTS]
     return [(Variable(y.rearranged(as_given), parents), main.dtype)]
@@ -75,17 +95,21 @@ def _with_an_axis_of_heads(case):
         is_merged = len(array.shape) == 3
         return replace(array, values=_split_heads(array.values, case.options["num_heads"])) if is_merged else array
 
-    return replace(case.with_tensors(qkv=split(case.tensors["qkv"])), grads=tuple(map(split, case.grads)))
+    qkv, heads = case.tensors["qkv"], case.options["num_heads"]
+    if not case.options.get("by_head", True) and len(qkv.shape) == 3:
+        qkv = replace(qkv, values=qkv.values.reshape(*qkv.shape[:2], 3, heads, qkv.shape[2] // (3 * heads)))
+    return replace(case.with_tensors(qkv=split(qkv)), grads=tuple(map(split, case.grads)))
 
 
 def attributes(case):
-    options = {name: value for name, value in case.options.items() if name not in ("layout", "num_heads")}
+    options = {name: value for name, value in case.options.items() if name not in ("layout", "num_heads", "by_head")}
     options = {name: value for name, value in options.items() if value is not None or name == "seed"}
     return options | ({"has_scale": True} if "scale" in options else {})
 
 
 def _lower(case):
-    return f"{case.spec.name.removeprefix('fused_')}_{case.options['layout'].lower()}", attributes(case)
+    name = case.spec.name.removeprefix("fused_") if case.options.get("by_head", True) else "joined_attention"
+    return f"{name}_{case.options['layout'].lower()}", attributes(case)
 
 
 def value_depth_for(depth):
@@ -148,7 +172,7 @@ def _mask_probe(packed):
 def _meet_checks(drawer, known):
     if "kv_heads" in known:
         known["heads"] = (known["kv_heads"][0] * drawer.rng.choice([1, 1, 2, 3]),)
-    else:
+    elif "width" in known:
         known["width"] = (3 * known["width"][0],)
 
 
@@ -229,7 +253,7 @@ PACKED = replace(
     shape_like=lambda shape: _square(_shape_like(shape)),
     same_dtype=(),
     options=SEPARATE.options | {"num_heads": 2},
-    forms=tuple({"layout": layout} for layout in PACKED_LAYOUTS),
+    forms=tuple({"layout": layout, "by_head": by_head} for by_head in (True, False) for layout in PACKED_LAYOUTS),
     fit_options=lambda shape, options: {"num_heads": shape[1]},
     activations_kept=4.125 / 3,
     mask_probe=functools.partial(_mask_probe, packed=True),

@@ -116,8 +116,9 @@ def test_a_packed_head_must_have_three_parts(c_abi):
         case((1, 2, 1, 1, 130), "float16", layout=LAYOUTS[2], relative=True, bias="K"),
         case((3, 4, 5, 9, 8), "float32", kv_heads=2, value_depth=3, key_lengths=[9, 0, 4], window=3, **EVERYTHING),
         case((2, 2, 6, 4, 8), "float32", causal=True, softcap=0.5, sinks=True, **EVERYTHING),
+        case((2, 3, 5, 5, 4), "float32", packed=True, by_head=False, causal=True),
     ],
-    ids=["grouped", "causal", "packed", "one key", "lengths", "cap and sinks"],
+    ids=["grouped", "causal", "packed", "one key", "lengths", "cap and sinks", "joined"],
 )
 def test_the_composition(framework, compositions, call):
     seen = compositions(framework)

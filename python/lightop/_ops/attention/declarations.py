@@ -1,6 +1,7 @@
 """Attention's ops. common_kernels/attention/problem.h has the formula.
 
-There is one for each layout, one for each layout that a packed projection can have, and one for packed samples.
+There is one for each layout, one for each layout and order that a packed projection can have, and one for packed
+samples.
 """
 
 from __future__ import annotations
@@ -54,7 +55,7 @@ def _shape(layout: str, length: Axes, heads: Axes, depth: Axes) -> Shape:
     return tuple({"B": BATCH, "S": length, "H": heads, "D": depth}[letter] for letter in layout)
 
 
-def _padded(name: str, layout: str, operands: tuple[Input, ...], keys: Axes, value_depth: Axes, check: Check) -> Op:
+def _padded(name: str, layout: str, operands: tuple[Input, ...], keys: Axes, value_depth: Axes, *own: Check) -> Op:
     scores = (BATCH, HEADS, QUERIES, keys)
     lengths = QUERIES.extent + keys.extent
     offsets = Axes("offsets", derived=lengths - (lengths > 0))
@@ -75,7 +76,7 @@ def _padded(name: str, layout: str, operands: tuple[Input, ...], keys: Axes, val
         inputs=(*operands, *extras),
         outputs=(y, stats),
         attrs=(*attrs, FOR_BACKWARD),
-        checks=(*checks, check),
+        checks=(*checks, *own),
         switches={"batch_axis": layout.index("B"), "head_axis": layout.index("H")},
         shardable=(BATCH, HEADS),
         backward=Backward(saves=(*operands, y, stats, *extras), attrs=attrs),
@@ -94,6 +95,13 @@ def _from_projection(layout: str) -> Op:
     qkv = Input("qkv", _shape(layout, QUERIES, HEADS, width), differentiable=True)
     check = Check((width.extent % 3).equals(0), "each head of qkv", "hold 3 equal parts", width.extent)
     return _padded("self_attention", layout, (qkv,), QUERIES, Axes("depth", derived=width.extent // 3), check)
+
+
+def _from_projection_by_part(layout: str) -> Op:
+    """Each token's row holds all its heads of q, then those of k, then those of v."""
+    outer, inner, *_ = _shape(layout, QUERIES, HEADS, DEPTH)
+    qkv = Input("qkv", (outer, inner, 3, HEADS, DEPTH), differentiable=True)
+    return _padded("joined_attention", layout, (qkv,), QUERIES, DEPTH)
 
 
 def _varlen() -> Op:
@@ -123,4 +131,9 @@ def _varlen() -> Op:
     )
 
 
-OPS = (*map(_separate, LAYOUTS), *map(_from_projection, PACKED_LAYOUTS), _varlen())
+OPS = (
+    *map(_separate, LAYOUTS),
+    *map(_from_projection, PACKED_LAYOUTS),
+    *map(_from_projection_by_part, PACKED_LAYOUTS),
+    _varlen(),
+)

@@ -102,10 +102,16 @@ def zeros_that_depend_on(stock: Stock, shape: Sequence[int], first: Any, *others
     return stock.cast(stock.zeros(shape, first) + sum(each.flatten()[:0].sum() for each in inputs), first.dtype)
 
 
-def attend_packed(stock: Stock, qkv: Any, num_heads: int, **others: Any) -> Any:
+def attend_packed(stock: Stock, qkv: Any, num_heads: int, by_head: bool, **others: Any) -> Any:
     outer, inner, width = backend_of(qkv).tracing.extents(qkv)
-    q, k, v = stock.viewable(qkv).reshape([outer, inner, num_heads, width // num_heads]).chunk(3, 3)
+    row = [num_heads, width // num_heads] if by_head else [3, num_heads, width // (3 * num_heads)]
+    q, k, v = thirds(stock.viewable(qkv).reshape([outer, inner, *row]))
     return attend(stock, q, k, v, **others).reshape([outer, inner, width // 3])
+
+
+def thirds(qkv: Any) -> Any:
+    """q, k and v, from [..., H, 3 * D] or [..., 3, H, D]."""
+    return qkv.chunk(3, 3) if len(qkv.shape) == 4 else [part.squeeze(2) for part in qkv.chunk(3, 2)]
 
 
 def _by_position(stock: Stock, relative_bias: Any, heads: Any, queries: Any, keys: Any) -> Any:
@@ -128,7 +134,7 @@ def unfused_attention(layout: str, operands: tuple[Any, ...], extras: tuple[Any,
     masked_out, bias, relative_bias, seed, sinks, key_lengths = extras
     p, fixed_seed, scale, has_scale, causal, window, softcap = options
     wide = [stock.viewable(stock.widened(tensor)) for tensor in operands]
-    q, k, v = wide if len(wide) == 3 else wide[0].chunk(3, 3)
+    q, k, v = wide if len(wide) == 3 else thirds(wide[0])
     relative_bias = None if relative_bias is None else stock.viewable(stock.widened(relative_bias))
     masks = {"masked_out": masked_out, "mask": (seed, p, fixed_seed), "causal": causal}
     scores = scale if has_scale else None, bias, relative_bias, window or None, key_lengths, softcap or None, sinks

@@ -9,6 +9,7 @@ from typing import Any
 from lightop._core import abi
 from lightop._core.arguments import choose, positive_integer
 from lightop._core.backend import Tensor, backend_of, constant_in_graphs
+from lightop._core.declaration import Input
 from lightop._core.formula import ON_TENSOR_CORES, Arguments, Example, Extents, Formula, Maker
 from lightop._core.stock import Stock
 from lightop._ops.autocast import as_matmul_operands
@@ -23,13 +24,14 @@ from .arguments import (
     scale_attributes,
     window_and_softcap,
 )
-from .formula import attend, attend_packed, unfused_attention, zeros_that_depend_on
+from .formula import attend, attend_packed, thirds, unfused_attention, zeros_that_depend_on
 
 __all__ = ["attention", "fused_self_attention"]
 
 
 _SEPARATE_OPS = {layout: f"attention_{layout.lower()}" for layout in declarations.LAYOUTS}
 _PACKED_OPS = {layout: f"self_attention_{layout.lower()}" for layout in declarations.PACKED_LAYOUTS}
+_JOINED_OPS = {layout: f"joined_attention_{layout.lower()}" for layout in declarations.PACKED_LAYOUTS}
 _DECLARED = {op.name: op for op in declarations.OPS}
 _NO_DROPOUT = {"p": 0.0}
 
@@ -78,6 +80,7 @@ def fused_self_attention(
     num_heads: int,
     *,
     layout: str = "SBHD",
+    by_head: bool = True,
     scale: float | None = None,
     bias: Tensor | None = None,
     relative_bias: Tensor | None = None,
@@ -93,13 +96,14 @@ def fused_self_attention(
 ) -> Tensor:
     """`attention` straight from a packed projection.
 
-    `qkv` is [S, B, H * 3 * D], or [B, S, H * 3 * D] for "BSHD", ordered by head, then q, k and v, then D. The result
-    has H * D in its last axis.
+    `qkv` is [S, B, H * 3 * D], or [B, S, H * 3 * D] for "BSHD", ordered by head, then q, k and v, then D. With
+    `by_head=False` it is all of q, then k, then v, as in `nn.MultiheadAttention`, GPT-2 and timm. The result has H * D
+    in its last axis.
     """
     backend = backend_of(qkv)
     stock = backend.stock
     name = "fused_self_attention"
-    op = choose(name, "layout", layout, _PACKED_OPS)
+    op = choose(name, "layout", layout, _PACKED_OPS if by_head else _JOINED_OPS)
     require_tensors(name, qkv=qkv)
     heads = positive_integer(name, "num_heads", num_heads)
     extras, options = _arguments(
@@ -126,8 +130,8 @@ def fused_self_attention(
             f"lightop.{name}: the last axis of qkv must be a multiple of 3 * num_heads, {3 * heads}, got {qkv.shape[2]}"
         )
     outer, inner, width = backend.tracing.extents(qkv)
-    by_head = stock.viewable(qkv).reshape([outer, inner, heads, width // heads])
-    y = _attend(op, layout, (by_head,), extras, options)
+    row = [heads, width // heads] if by_head else [3, heads, width // (3 * heads)]
+    y = _attend(op, layout, (stock.viewable(qkv).reshape([outer, inner, *row]),), extras, options)
     return stock.with_viewable_gradient(y.reshape([outer, inner, width // 3]))
 
 
@@ -163,9 +167,9 @@ def _attend(
     tracing = backend.tracing
     operands = tuple(as_matmul_operands(operands))
     first, last, tensors = operands[0], operands[-1], (*operands, *extras)
-    width = tracing.constant(first.shape[3]) if len(first.shape) == 4 else 0
-    value_width = tracing.constant(last.shape[3]) if len(last.shape) == 4 else 0
-    if extras[-1] is not None and not backend.stock.survives_kernel_errors and len(last.shape) == 4:
+    width = tracing.constant(first.shape[-1]) if len(first.shape) >= 4 else 0
+    value_width = tracing.constant(last.shape[-1]) if len(last.shape) >= 4 else 0
+    if extras[-1] is not None and not backend.stock.survives_kernel_errors and len(last.shape) >= 4:
         refuse_bad_lengths(op, extras[-1], last.shape[layout.index("S")])
     bias_dtype = None if extras[1] is None else extras[1].dtype
     fuses = fusing_pays(op, width, first.dtype, tracing.device(first), value_width, bias_dtype)
@@ -193,10 +197,14 @@ def fusing_pays(
 @functools.lru_cache(maxsize=256)
 def _ask_teller(op: str, width: int, value_width: int, dtype: Any, device: Any, bias_dtype: Any) -> bool:
     """A call that is invalid or unsupported goes to the op too, which says why."""
-    widths = {"q": width, "k": width, "v": value_width, "qkv": width}
-    types = {name: abi.TensorType((None, None, None, each), abi.dtype_name(dtype)) for name, each in widths.items()}
-    types |= {} if bias_dtype is None else {"bias": abi.TensorType((None,) * 4, abi.dtype_name(bias_dtype))}
-    inputs = [types.get(tensor.name) for tensor in _DECLARED[op].inputs]
+
+    def type_of(tensor: Input) -> abi.TensorType | None:
+        if tensor.name == "bias" and bias_dtype is not None:
+            return abi.TensorType((None,) * 4, abi.dtype_name(bias_dtype))
+        extents = *[None] * (len(tensor.shape) - 1), value_width if tensor.name == "v" else width
+        return None if tensor.optional else abi.TensorType(extents, abi.dtype_name(dtype))
+
+    inputs = [type_of(tensor) for tensor in _DECLARED[op].inputs]
     verdict = abi.tell(_DECLARED[op], inputs, _NO_DROPOUT, abi.device_kind(device))
     return bool(verdict.profitable or not verdict.supported)
 
@@ -248,11 +256,15 @@ def _op_formula(stock: Stock, q: Any, k: Any, v: Any, **others: Any) -> Any:
 
 
 def _packed_op_formula(stock: Stock, qkv: Any, **others: Any) -> Any:
-    return _op_formula(stock, **dict(zip("qkv", qkv.chunk(3, 3), strict=True)), **others)
+    return _op_formula(stock, **dict(zip("qkv", thirds(qkv), strict=True)), **others)
 
 
 OP_FORMULAS = {
     op: functools.partial(formula, layout=layout)
-    for ops, formula in ((_SEPARATE_OPS, _op_formula), (_PACKED_OPS, _packed_op_formula))
+    for ops, formula in (
+        (_SEPARATE_OPS, _op_formula),
+        (_PACKED_OPS, _packed_op_formula),
+        (_JOINED_OPS, _packed_op_formula),
+    )
     for layout, op in ops.items()
 }

@@ -11,7 +11,14 @@ from lightop._core.break_evens import ALWAYS, NEVER, break_even
 
 from .ops import fusing_pays
 
-_NAMES = ("attention", "attention_queries", "masked_attention", "decode_attention", "plain_attention")
+_NAMES = (
+    "attention",
+    "attention_queries",
+    "masked_attention",
+    "decode_attention",
+    "plain_attention",
+    "split_attention",
+)
 _MOST_DECODED_QUERIES = 8
 
 
@@ -23,7 +30,7 @@ class Payoff:
         self.dtype, tracing = backend.autocast_operand_dtype("matmul", x) or x.dtype, backend.tracing
         call = tracing.constant(depth), tracing.constant(value_depth), self.dtype, tracing.device(x), bias_dtype
         sizes = _least_sizes(backend.stock.library.__name__, training, *call)
-        self._scores, self._queries, self._masked, self._decoded, self._plain = sizes
+        self._scores, self._queries, self._masked, self._decoded, self._plain, self._split = sizes
 
     def beats_softmax(self, batch: int, heads: int, queries: int, keys: int) -> bool:
         """The framework's matmul, softmax and matmul."""
@@ -36,6 +43,10 @@ class Payoff:
         if _reaches(self._plain, keys):
             return True
         return _reaches(self._decoded, keys) and 0 < queries <= _MOST_DECODED_QUERIES
+
+    def beats_splitting(self, keys: int) -> bool:
+        """The framework's attention on the thirds of one projection, and its joining of their gradients."""
+        return not _reaches(self._split, keys)
 
 
 def _reaches(least: float, *extents: int) -> bool:
@@ -61,7 +72,7 @@ def _ask_teller(
 ) -> tuple[float, ...]:
     """Not at import, since the teller asks the driver which cards there are."""
     if not fusing_pays("attention_bshd", depth, dtype, device, value_depth, bias_dtype):
-        return (NEVER,) * len(_NAMES)
+        return tuple(ALWAYS if name == "split_attention" else NEVER for name in _NAMES)
     setting = {"framework": framework, "device": device_kind(device), "dtype": dtype_name(dtype), "training": training}
     return tuple(break_even(name, **setting) for name in _NAMES)  # type: ignore[arg-type]
 
