@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 from torch.utils._pytree import tree_map
+from transformers.utils.import_utils import is_tracing
 
 from lightop._ops.attention.formula import outside_band
 from lightop.torch import functional
@@ -46,7 +47,7 @@ class BandMask:
     def pack(self, is_first: Tensor) -> None:
         """`is_first` [B, S] marks the first token of each sample."""
         samples = is_first.cumsum(1)
-        if is_compiling():  # a graph cannot count the samples, and the kernels skip the tiles that this hides
+        if is_tracing(samples):  # a graph cannot count the samples, and the kernels skip the tiles that this hides
             self.hidden = samples[:, None, :, None] != samples[:, None, None, :]
             return
         starts = [*is_first.flatten().nonzero().flatten().tolist(), is_first.numel()]
@@ -58,8 +59,10 @@ class BandMask:
         self.starts = torch.tensor(starts, dtype=torch.int32, device=self.device)
 
     def note_blind_queries(self) -> None:
-        if self.hidden is None or self.hidden.shape[2] > 1 or is_compiling():
-            self.may_be_blind = self.hidden is not None and self.hidden.shape[2] == 1
+        if self.hidden is None or self.hidden.shape[2] > 1:  # a packed token sees itself
+            return
+        if is_tracing(self.hidden):
+            self.may_be_blind = True
             return
         batch, _, queries, keys = self.shape
         kept_before = torch.nn.functional.pad((~self.hidden[:, 0, 0]).cumsum(1), (1, 0))

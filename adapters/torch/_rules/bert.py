@@ -1,6 +1,7 @@
 """One product for q, k and v, in BERT's attention and every copy of it, and lightop's attention where it is faster."""
 
 import ast
+import contextlib
 import copy
 import functools
 import importlib
@@ -80,7 +81,8 @@ def add_rule(stock: Any, layer: Any) -> None:
         fused = fused_form(JoinedProjections, stock)
         forward = inspect.unwrap(stock.forward).__code__
         if "ALL_ATTENTION_FUNCTIONS" in forward.co_names and "sdpa" not in forward.co_consts:
-            fused.routed = importlib.import_module(".transformers_attention", __package__).Routed.if_sdpa
+            with contextlib.suppress(ImportError):  # an earlier release
+                fused.routed = importlib.import_module(".transformers_attention", __package__).Routed.if_sdpa
         Rule(fused, "one product for q, k and v", probe, parts, passes_on=True)
 
 

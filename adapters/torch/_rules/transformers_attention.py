@@ -16,7 +16,6 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterf
 
 from lightop._ops.attention.patterns import mask_options
 from lightop._ops.attention.payoff import Payoff, broadcasts_to, operands_fit
-from lightop.torch._backend import stock
 
 from .band_mask import BandMask, as_tensor
 from .common.joined import attend, joined_projection
@@ -97,7 +96,7 @@ def _like_sdpa(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options:
         mask = as_tensor(mask)
         if type(mask) is not Tensor or not broadcasts_to(mask, (batch, heads, queries, keys)):
             return None
-        settings |= mask_options(stock, mask, payoff.dtype)
+        settings |= mask_options(mask)
     elif queries > 1 and _is_causal(module, options):
         if keys < queries:
             return None

@@ -177,3 +177,51 @@ def test_the_workspace_is_linear_in_the_length_with_a_relative_bias(device, name
         return needed.value
 
     assert workspace_bytes(65536) <= 8.1 * workspace_bytes(8192)
+
+
+def test_a_compiled_graph_serves_any_packing(device):
+    def attend(x, starts, longest):
+        return ops.attention_varlen(x, x, x, starts, starts, max_q=longest, max_k=longest, causal=True, window=4)
+
+    torch.compiler.reset()
+    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
+    for index, (starts, longest) in enumerate([([0, 7, 7, 19], 12), ([0, 3, 6, 9, 20, 23], 11)]):
+        (x,) = leaves(device, torch.bfloat16, (starts[-1], 2, 32))
+        arguments = x, torch.tensor(starts, dtype=torch.int32, device=device), longest
+        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            outputs = compiled(*arguments), attend(*arguments)
+        torch.testing.assert_close(*((y, *torch.autograd.grad(y.sum(), x)) for y in outputs), rtol=0, atol=0)
+
+
+def assert_near(got, want):
+    """For two orders of the same sums in bfloat16."""
+    assert (got.float() - want.float()).norm() <= 2**-7 * want.float().norm()
+
+
+@pytest.mark.cuda
+@torch.no_grad()
+def test_one_cuda_graph_serves_a_growing_cache(device):
+    q, k, v = leaves(device, torch.bfloat16, (2, 8, 1, 128), *[(2, 2, 3000, 128)] * 2)
+    lengths, graph = torch.ones(2, dtype=torch.int32, device=device), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = ops.attention(q, k, v, layout="BHSD", causal=True, window=2000, key_lengths=lengths)
+    for ends in ([1, 70], [129, 2500], [3000, 2001]):
+        lengths.copy_(torch.tensor(ends))
+        graph.replay()
+        for sample, end in enumerate(ends):
+            seen = [x[sample : sample + 1, :, max(end - 2000, 0) : end].float() for x in (k, v)]
+            assert_near(y[sample], ops.attention(q[sample : sample + 1].float(), *seen, layout="BHSD")[0])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("samples", "length", "heads", "first"), [(66000, 3, 1, 0), (2, 200, 8, 2**21)], ids=["many", "past 32 bits"]
+)
+def test_packed_samples_equal_padded_ones_at_large_indices(device, samples, length, heads, first):
+    (x,) = leaves(device, torch.bfloat16, (samples, length, heads, 128))
+    tokens = torch.cat([x.new_empty(first, heads, 128), x.flatten(0, 1)])
+    starts = torch.arange(samples + 1, dtype=torch.int32, device=device) * length + first
+    packed = ops.attention_varlen(tokens, tokens, tokens, starts, starts, max_q=length, max_k=length, causal=True)
+    outputs = packed[first:].view(x.shape), ops.attention(x, x, x, layout="BSHD", causal=True)
+    for got, want in zip(*((y, *torch.autograd.grad(y, x, x)) for y in outputs), strict=True):
+        assert_near(got, want)

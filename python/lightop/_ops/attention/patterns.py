@@ -3,7 +3,9 @@
 import math
 from typing import Any
 
+from lightop._core.backend import backend_of
 from lightop._core.patterns import Node, anything, either, fusion, number, op, tensor
+from lightop._ops.autocast import as_matmul_operands
 from lightop._ops.spellings import dropped
 
 from .ops import attention, fused_self_attention
@@ -127,7 +129,7 @@ def _fused_attention(
         scores = q.shape[0], q.shape[layout.index("H")], queries, keys
         if not kit.backend.is_tensor(mask) or len(mask.shape) not in (2, 4) or not broadcasts_to(mask, scores):
             return None
-        options |= mask_options(kit.backend.stock, mask, payoff.dtype)
+        options |= mask_options(mask)
     if qkv is not None:
         y = fused_self_attention(qkv, q.shape[1], layout="BSHD", by_head=False, **options)
         return kit.permuted(y.reshape([q.shape[0], queries, q.shape[1], q.shape[3]]), [0, 2, 1, 3])
@@ -138,8 +140,9 @@ def _fused_attention(
     return kit.permuted(attention(*swapped, layout="BSHD", **options), [0, 2, 1, 3])
 
 
-def mask_options(stock: Any, mask: Any, dtype: Any) -> dict[str, Any]:
-    """`attention`'s spelling of the mask that a framework's fused attention takes."""
-    if mask.dtype == stock.library.bool:
-        return {"masked_out": stock.library.logical_not(mask)}
-    return {"bias": stock.cast(mask, dtype)}
+def mask_options(mask: Any) -> dict[str, Any]:
+    """`attention`'s spelling of the mask that a framework's fused attention takes, and that autocast lowers with q."""
+    library = backend_of(mask).stock.library
+    if mask.dtype == library.bool:
+        return {"masked_out": library.logical_not(mask)}
+    return {"bias": as_matmul_operands([mask])[0]}
