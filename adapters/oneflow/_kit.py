@@ -70,6 +70,17 @@ def _matmul(x: Node, other: Node, transpose_a: Any = False, transpose_b: Any = F
     return means.matmul(x, other, transpose_a, transpose_b)
 
 
+def _cross_entropy(
+    input: Node,
+    target: Node,
+    weight: Any = None,
+    ignore_index: Any = -100,
+    reduction: Any = "mean",
+    label_smoothing: Any = 0.0,
+) -> Node:
+    return means.cross_entropy(input, target, weight, ignore_index, reduction, label_smoothing)
+
+
 def _add_bias(x: Node, bias: Node, axis: Node) -> Node:
     _require_last_axis(x, axis)
     return op("add_bias", x, bias)
@@ -86,6 +97,7 @@ _ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.SiLU, nn.GELU, nn.CELU, nn.H
 class OneFlowKit(Kit):
     Layer, LAYER_NAME = nn.Module, "oneflow.nn.Module"
     SEQUENCES, CHILDREN = (nn.Sequential, nn.ModuleList), "_modules"
+    STATELESS = (nn.CrossEntropyLoss,)
     KEPT_CLASSES = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.Linear, nn.Dropout, *_ACTIVATIONS)
 
     def __init__(self) -> None:
@@ -116,6 +128,8 @@ class OneFlowKit(Kit):
                 flow._C.rms_layer_norm: _rms_layer_norm,
                 flow._C.matmul: _matmul,
                 F.glu: means.glu,
+                flow._C.cross_entropy: _cross_entropy,
+                flow.gather: means.gather,
                 flow._C.softmax: means.softmax,
                 F.layer_norm: means.layer_norm,
                 nn.modules.normalization.layer_norm: means.layer_norm,

@@ -101,6 +101,22 @@ def _attention(
     return op("attention", query, key, value, attn_mask, dropout_p, training, is_causal, scale, enable_gqa, "BSHD")
 
 
+def _cross_entropy(
+    input: Node,
+    label: Node,
+    weight: Any = None,
+    ignore_index: Any = -100,
+    reduction: Any = "mean",
+    soft_label: Any = False,
+    axis: Any = -1,
+    use_softmax: Any = True,
+    label_smoothing: Any = 0.0,
+    name: Any = None,
+) -> Node:
+    means.require((means.known(soft_label), means.known(axis), means.known(use_softmax)) == (False, -1, True))
+    return means.cross_entropy(input, label, weight, ignore_index, reduction, label_smoothing, is_paddles=True)
+
+
 def _plain(name: str) -> means.Meaning:
     return lambda x, name_=None: op(name, x)
 
@@ -113,6 +129,7 @@ class PaddleKit(Kit):
     SEQUENCES, CHILDREN = (nn.Sequential, nn.LayerList), "_sub_layers"
     UNIQUE_ATTRIBUTES = ("_full_name",)
     may_pay = staticmethod(payoff.any_may_pay)
+    STATELESS = (nn.CrossEntropyLoss,)
     AUTOCASTS = (paddle.amp.auto_cast,)
     KEPT_CLASSES = (nn.BatchNorm1D, nn.BatchNorm2D, nn.BatchNorm3D, nn.Linear, nn.Dropout, *_ACTIVATIONS)
 
@@ -131,6 +148,8 @@ class PaddleKit(Kit):
                 F.swish: _plain("silu"),
                 F.gelu: means.gelu,
                 F.glu: means.glu,
+                F.cross_entropy: _cross_entropy,
+                paddle.take_along_axis: lambda arr, indices, axis: means.gather(arr, axis, indices),
                 F.softmax: _softmax,
                 F.scaled_dot_product_attention: _attention,
                 paddle.matmul: lambda x, y, *flags, **named: means.matmul(x, y, *flags, **named),

@@ -14,13 +14,14 @@ from ._rules.common.channels_last import CONV_FORMS
 Model = TypeVar("Model")
 
 
-def optimize(model: Model, *, verbose: bool = False, exclude: Exclusions = ()) -> Model:
+def optimize(model: Model, *, verbose: bool = False, exclude: Exclusions = (), keep_logits: bool = True) -> Model:
     """Fuses what the model's code computes, in place, and returns the model.
 
     Parameters stay the same objects and `state_dict` keys do not change. `exclude` names layers to leave, with all
     beneath them: by name, by a pattern such as "encoder.*", or by class. `verbose` prints `explain(model)`.
+    With `keep_logits=False`, a language model that is training returns its loss, and None for its logits.
     """
-    models.optimize(KIT, model, verbose, exclude)
+    models.optimize(KIT, model, verbose, exclude, keep_logits)
     _later_layers.watch(model.modules())  # type: ignore[attr-defined]
     return model
 

@@ -1,8 +1,10 @@
 """What the recogniser knows of PyTorch. torch.compile traces all that a fused layer calls."""
 
 import contextlib
+import importlib
 import inspect
 import itertools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -96,6 +98,20 @@ def _attention(
     return op("attention", query, key, value, attn_mask, dropout_p, True, is_causal, scale, enable_gqa, "BHSD")
 
 
+def _cross_entropy(
+    input: Node,
+    target: Node,
+    weight: Any = None,
+    size_average: Any = None,
+    ignore_index: Any = -100,
+    reduce: Any = None,
+    reduction: Any = "mean",
+    label_smoothing: Any = 0.0,
+) -> Node:
+    means.require(means.is_none(size_average) and means.is_none(reduce))
+    return means.cross_entropy(input, target, weight, ignore_index, reduction, label_smoothing)
+
+
 def _drawn(name: str) -> means.Meaning:
     return lambda size, dtype=None, device=None: op(name, size)
 
@@ -115,6 +131,7 @@ class TorchKit(Kit):
     Layer, LAYER_NAME = nn.Module, "torch.nn.Module"
     SEQUENCES, CHILDREN = (nn.Sequential, nn.ModuleList), "_modules"
     KEPT_CLASSES = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.Linear, nn.Dropout, *_ACTIVATIONS)
+    STATELESS = (nn.CrossEntropyLoss,)
     CONSTANT_FUNCTIONS = (torch.jit.is_scripting,)
     SHOWS_STOCK_SOURCE = True
     FUNCTION_COMPARISON = "=="  # torch.compile of 2.11 cannot ask `is` of an operator
@@ -144,6 +161,8 @@ class TorchKit(Kit):
                 F.dropout: means.dropout,
                 F.glu: means.glu,
                 F.softmax: means.softmax,
+                F.cross_entropy: _cross_entropy,
+                torch.gather: means.gather,
                 F.scaled_dot_product_attention: _attention,
                 F.layer_norm: means.layer_norm,
                 F.rms_norm: _rms_norm,
@@ -184,6 +203,13 @@ class TorchKit(Kit):
 
     def find_rule(self, stock: type, layer: Any) -> Swap | str | None:
         return find_swap(stock, layer)
+
+    def member_meaning(self, owner: Any, name: str) -> means.Meaning | None:
+        if name != "loss_function" or not hasattr(owner, "save_pretrained") or "transformers" not in sys.modules:
+            return None
+        with contextlib.suppress(ImportError, AttributeError):  # in another release
+            return importlib.import_module("._rules.transformers_loss", __package__).meaning_of_loss(owner)  # type: ignore[no-any-return]
+        return None
 
     def stand_in_for(self, layer: Any, function: Any, value: Any) -> StandIn | None:
         return find_stand_in(layer, function, value)

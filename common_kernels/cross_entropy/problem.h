@@ -38,6 +38,13 @@ class PerRow {
     if (inner_axes > 1) part_stride_ = tensor.stride(-2);
   }
 
+  // Dense, with `count` values for each of several rows.
+  PerRow(float* data, int64_t count)
+      : data_(reinterpret_cast<char*>(data)), dtype_(LIGHTOP_FLOAT32), bytes_(4), stride_(1) {
+    const int64_t several = 2;
+    row_offset_ = RowIndexer(&several, &count, 1);
+  }
+
   LIGHTOP_HOST_DEVICE explicit operator bool() const { return dtype_ != LIGHTOP_NONE; }
   LIGHTOP_HOST_DEVICE Dtype dtype() const { return dtype_; }
   LIGHTOP_HOST_DEVICE char* address(int64_t row, int64_t part = 0, int index = 0) const {
@@ -109,7 +116,8 @@ struct Segments {
         classes(args.logits.width()),
         parts(parts),
         ignore_index(args.ignore_index),
-        softcap(args.softcap) {}
+        softcap(args.softcap),
+        inverse_cap(softcap != 0 ? 1 / softcap : 0) {}
 
   LIGHTOP_HOST_DEVICE int64_t count() const { return rows * parts; }
 
@@ -133,7 +141,8 @@ struct Segments {
   StridedRows logits;
   PerRow targets, class_ids;
   int64_t rows, classes, parts, ignore_index;
-  float softcap;  // zero for none
+  float softcap, inverse_cap;  // zero for none
+  bool needs_total = true;     // of the terms
 };
 
 // Where a segment's terms go: to `terms` as they are, or else into its row's loss.
@@ -164,12 +173,13 @@ struct Incoming {
 
   template <class Load>
   LIGHTOP_KERNEL_CODE float at(int64_t row, Load load) const {
-    return (each ? load(each.address(row), each.dtype()) : 0) + (of_sum ? load(of_sum, dtype_of_sum) : 0);
+    return constant + (each ? load(each.address(row), each.dtype()) : 0) + (of_sum ? load(of_sum, dtype_of_sum) : 0);
   }
 
   PerRow each;
   const char* of_sum = nullptr;
   Dtype dtype_of_sum = LIGHTOP_NONE;
+  float constant = 0;
 };
 
 // What backward works a segment's gradient out from: the gradient of its terms, or else that of its row's loss.
@@ -177,6 +187,11 @@ struct GradientSource {
   template <class Args>
   static GradientSource of_losses(const Args& args) {
     return {PerRow(args.stats, 1), {}, Incoming(args), Objective(args, args.logits.width())};
+  }
+  static GradientSource of_unit_gradients(const Measurements& measured) {
+    Incoming ones;
+    ones.constant = 1;
+    return {PerRow(measured.stats, 2), {}, ones, measured.objective};
   }
   template <class Args>
   static GradientSource of_terms(const Args& args) {

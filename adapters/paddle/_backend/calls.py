@@ -153,6 +153,7 @@ def wants_gradient(tensor: Tensor | None) -> bool:
 
 # Paddle has no RMS norm in its AMP lists: users compose it, and the mean decides.
 _AMP_NAMES = {"rms_norm": "mean", "softrelu": "softplus", "power": "pow", "sum": "reduce_sum", "matmul": "matmul_v2"}
+_AMP_NAMES["cross_entropy"] = "softmax_with_cross_entropy"
 
 
 def autocast_dtype(operator: str, x: Tensor, *others: Tensor | None) -> Dtype | None:

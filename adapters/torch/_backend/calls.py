@@ -22,6 +22,7 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _MAY_AUTOCAST_TO_FLOAT32 = {
     **{name: f"aten::{name}" for name in ("layer_norm", "rms_norm", "group_norm")},
     **{name: f"aten::{name}.int" for name in ("softmax", "log_softmax")},
+    "cross_entropy": "aten::nll_loss",
     "softrelu": "aten::softplus",
     "power": "aten::pow.Tensor_Scalar",
     "sum": "aten::sum.dim_IntList",

@@ -75,11 +75,6 @@ class TorchChunking(Chunking):
     def column_sums(self, x: Tensor) -> Tensor:
         return x.sum(0, dtype=torch.float32)
 
-    def scaled(self, x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-        if type(x) is not Tensor:  # it is being traced
-            return (x * factor).to(dtype)
-        return torch.mul(x, factor, out=x if dtype == x.dtype else torch.empty_like(x, dtype=dtype))
-
 
 chunking = TorchChunking(stock)
 

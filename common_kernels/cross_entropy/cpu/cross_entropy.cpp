@@ -6,6 +6,7 @@
 #include "generated/cross_entropy_in_place_args.h"
 #include "generated/cross_entropy_of_terms_args.h"
 #include "generated/cross_entropy_of_terms_backward_args.h"
+#include "generated/cross_entropy_scale_args.h"
 #include "generated/cross_entropy_terms_args.h"
 #include "generated/cross_entropy_terms_backward_args.h"
 #include "simd/largest.h"
@@ -43,7 +44,7 @@ void for_each_tile_of(const Segment& segment, Body body) {
 const float* read_capped(const Segments& all, const Tile& tile, float* buffer, float* slopes = nullptr) {
   const float *x = read(all.logits, tile, buffer), cap = all.softcap;
   if (cap == 0) return x;
-  for_each_step(tile.count, [=, inverse = 1 / cap](auto s) {
+  for_each_step(tile.count, [=, inverse = all.inverse_cap](auto s) {
     const Activated<Vec> tanh = activated<Act::kTanh>(s.load(x) * inverse);
     s.store(buffer, tanh.value * cap);
     if (slopes) s.store(slopes, tanh.slope);
@@ -145,6 +146,21 @@ void cross_entropy_in_place(const CrossEntropyInPlaceArgs& args, Launch& launch)
     results.record(row, index, terms);
     write_gradient(all, row, {terms.largest, results.objective.slopes(terms.largest, terms.sum, row.target, 1)},
                    all.logits);
+  });
+}
+
+void cross_entropy_scale(const CrossEntropyScaleArgs& args, Launch& launch) {
+  if (launch.sizing()) return;
+  const StridedRows x(args.x), y(args.y);
+  const float factor = *args.factor.data<float>();
+  for_each_in_parallel(args.x.rows(), args.x.width(), launch, [&](int64_t row) {
+    TileBuffer buffer;
+    for_each_tile(row, args.x.width(), [&](const Tile& tile) {
+      const float* values = read(x, tile, buffer.values);
+      float* scaled = destination(y, tile, buffer.values);
+      for_each_step(tile.count, [=](auto s) { s.store(scaled, s.load(values) * factor); });
+      write(y, tile, scaled);
+    });
   });
 }
 

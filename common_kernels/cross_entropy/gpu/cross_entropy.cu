@@ -1,21 +1,23 @@
 // Cross-entropy on a GPU. Forward reads the logits once, and backward reads them again and writes their gradient,
-// which is the least that can be done. The form that works in place does both in one kernel, and holds a row in shared
-// memory between the two, as far as it fits. The rest of a longer row comes back from L2.
+// which is the least that can be done. The form that works in place does both in one kernel, from shared memory.
 #include "cross_entropy/gpu/sweeps.cuh"
 #include "generated/cross_entropy_args.h"
 #include "generated/cross_entropy_backward_args.h"
 #include "generated/cross_entropy_in_place_args.h"
 #include "generated/cross_entropy_of_terms_args.h"
 #include "generated/cross_entropy_of_terms_backward_args.h"
+#include "generated/cross_entropy_scale_args.h"
 #include "generated/cross_entropy_terms_args.h"
 #include "generated/cross_entropy_terms_backward_args.h"
 #include "gpu/block_reducer.cuh"
+#include "gpu/shared_memory.cuh"
+#include "runtime/divisor.h"
 #include "runtime/error.h"
 
 namespace lightop::cross_entropy::gpu {
 namespace {
 
-constexpr int kThreads = kMaxReducedThreads;
+constexpr int kThreads = kMaxReducedThreads, kMaxResidentTeam = 512;
 
 struct LoadFloat {
   LIGHTOP_DEVICE float operator()(const char* address, Dtype dtype) const { return load_float(address, dtype); }
@@ -25,7 +27,13 @@ template <Dtype kDtype>
 __global__ void __launch_bounds__(kMaxTeam)
     measure(const __grid_constant__ Segments all, Teams teams, Measurements results) {
   teams.for_each_segment(all, [&](const Segment& segment, int64_t index, bool exists) {
-    const Terms terms = Sweeps<kDtype>(all, segment, teams, all.logits).measure();
+    const Sweeps<kDtype> sweeps(all, segment, teams, all.logits);
+    Terms terms;
+    if (!segment.is_ignored) {
+      sweeps.for_each_batch(0, kEveryBatch, [&](int batch) { sweeps.measure(batch, sweeps.load(batch), terms); });
+      sweeps.measure_ends(terms);
+    }
+    sweeps.combine(terms);
     if (exists && teams.own_place() == 0) results.record(segment, index, terms);
   });
 }
@@ -34,20 +42,64 @@ template <Dtype kDtype>
 __global__ void __launch_bounds__(kMaxTeam)
     differentiate(const __grid_constant__ Segments all, Teams teams, const __grid_constant__ GradientSource source,
                   const __grid_constant__ StridedRows output) {
-  teams.for_each_segment(all, [&](const Segment& segment, int64_t, bool exists) {
-    if (exists) Sweeps<kDtype>(all, segment, teams, output).write(source.at(segment, LoadFloat{}));
+  teams.for_each_segment(all, [&](const Segment& segment, int64_t, bool) {
+    const Sweeps<kDtype> sweeps(all, segment, teams, output);
+    const Gradient gradient = source.at(segment, LoadFloat{});
+    if (segment.is_ignored) return sweeps.write_zeros();
+    sweeps.for_each_batch(0, kEveryBatch, [&](int batch) { sweeps.write(batch, sweeps.load(batch), gradient); });
+    sweeps.write_ends(gradient);
   });
 }
 
+// For rows that all begin at aligned addresses. A block stays resident and takes one row after another. Each thread
+// holds its first `kept` batches in shared memory that no other touches, and as it writes one it starts to fetch the
+// next row's into its place. So reads and writes overlap. The rest of a longer row is read again, mostly from L2.
 template <Dtype kDtype>
-__global__ void __launch_bounds__(kMaxTeam)
-    replace_with_gradient(const __grid_constant__ Segments all, Teams teams, Measurements results, KeptChunks kept) {
-  teams.for_each_segment(all, [&](const Segment& row, int64_t index, bool exists) {
+__global__ void __launch_bounds__(kMaxResidentTeam, 2)
+    replace_with_gradient(const __grid_constant__ Segments all, Teams teams, Measurements results, int kept) {
+  using Batch = typename Sweeps<kDtype>::Batch;
+  const uint32_t slots = pinned_address(ptx::dynamic_shared_memory() + threadIdx.x * 16);
+  auto slot = [&](int batch, int i) { return slots + (batch * kChunksAtOnce + i) * teams.size * 16; };
+  auto held = [&](int batch) {
+    Batch raw;
+    unrolled<kChunksAtOnce>([&](int i) { load_words<4>(shared_at<char>(slot(batch, i)), raw.chunks[i].words); });
+    return raw;
+  };
+  auto row_at = [&](int64_t index) { return index < all.rows ? all[index] : Segment{0, 0, 0, 0, 0, -1, true}; };
+
+  // The turn before the block's first row only fetches.
+  Segment row{0, 0, 0, all.classes, 0, -1, true};
+#pragma unroll 1
+  for (int64_t index = int64_t{blockIdx.x} - gridDim.x; index < all.rows; index += gridDim.x) {
+    const Segment next = row_at(index + gridDim.x);
+    const char* next_logits = all.logits.address(next.row, 0);
     const Sweeps<kDtype> sweeps(all, row, teams, all.logits);
-    const Terms terms = sweeps.measure(kept);
-    if (exists && teams.own_place() == 0) results.record(row, index, terms);
-    sweeps.write({terms.largest, results.objective.slopes(terms.largest, terms.sum, row.target, 1)}, kept);
-  });
+    auto fetch = [&](int batch) {
+      if (next.is_ignored) return;
+      unrolled<kChunksAtOnce>(
+          [&](int i) { ptx::copy_async<16>(slot(batch, i), next_logits + sweeps.byte_offset(batch, i), 16); });
+    };
+
+    Terms terms;
+    if (row.is_ignored) {
+      sweeps.for_each_batch(0, kept, fetch);
+      if (index >= 0) sweeps.write_zeros();
+    } else {
+      sweeps.measure_ends(terms);
+      sweeps.for_each_batch(kept, kEveryBatch, [&](int batch) { sweeps.measure(batch, sweeps.load(batch), terms); });
+      ptx::await_copy_batches<0>();
+      sweeps.for_each_batch(0, kept, [&](int batch) { sweeps.measure(batch, held(batch), terms); });
+      sweeps.combine(terms);
+
+      const Gradient gradient{terms.largest, results.objective.slopes(terms.largest, terms.sum, row.target, 1)};
+      sweeps.for_each_batch(0, kept, [&](int batch) { sweeps.write(batch, held(batch), gradient), fetch(batch); });
+      sweeps.for_each_batch(kept, kEveryBatch, [&](int batch) { sweeps.write(batch, sweeps.load(batch), gradient); });
+      sweeps.write_ends(gradient);
+    }
+    ptx::end_copy_batch();
+    if (index >= 0 && threadIdx.x == 0) results.record(row, index, terms);
+    row = next;
+  }
 }
 
 template <class Body>
@@ -90,7 +142,7 @@ class Totals {
  public:
   template <class Args>
   Totals(const Args& args, Launch& launch)
-      : blocks_(std::clamp<int64_t>(ceil_div(args.losses.elements(), 4 * kThreads), 1, 4 * kThreads)),
+      : blocks_(std::clamp<int64_t>(ceil_div(args.losses.elements(), 8 * kThreads), 1, 4 * kThreads)),
         partials_(launch.take<float>(blocks_ > 1 ? 2 * blocks_ : 0)) {}
 
   template <class Args>
@@ -120,25 +172,52 @@ void with_dtype_of(const Segments& all, const Launch& launch, Body body) {
   with_constant<Dtype{LIGHTOP_FLOAT32}, Dtype{LIGHTOP_FLOAT16}, Dtype{LIGHTOP_BFLOAT16}>(all.logits.dtype, body);
 }
 
-// Several blocks on a multiprocessor hide each other's starts and ends. Few segments need larger teams to fill the
-// card.
-Teams streaming_teams(const Segments& all) { return Teams(all, 2 * kChunksAtOnce, all.count() < 512 ? kMaxTeam : 256); }
+// A thread's start and end cost as much as five chunks, so teams are small while the segments still fill the card.
+Teams streaming_teams(const Segments& all, const Launch& launch) {
+  const int64_t threads = int64_t{8} * kMaxTeam * device_of(launch).multiprocessors;
+  return Teams(all, 2 * kChunksAtOnce,
+               std::clamp<int64_t>(next_power_of_two(threads / all.count()) / 2, kWarpSize, kMaxTeam));
+}
 
-void measure_all(const Segments& all, const Measurements& results, const Launch& launch) {
+void measure_all(Segments all, const Measurements& results, const Launch& launch) {
+  all.needs_total = results.terms || results.objective.smoothing > 0;
   with_dtype_of(all, launch, [&](auto dtype) {
-    const Teams teams = streaming_teams(all);
+    const Teams teams = streaming_teams(all, launch);
     enqueue<measure<dtype.value>>(teams.grid(all), launch, all, teams, results);
   });
 }
 
 void differentiate_all(const Segments& all, const GradientSource& source, const Tensor& output, const Launch& launch) {
   with_dtype_of(all, launch, [&](auto dtype) {
-    const Teams teams = streaming_teams(all);
+    const Teams teams = streaming_teams(all, launch);
     enqueue<differentiate<dtype.value>>(teams.grid(all), launch, all, teams, source, StridedRows(output));
   });
 }
 
+// Dense rows move 32 bytes to a thread at once.
+__global__ void __launch_bounds__(kThreads)
+    scale(const __grid_constant__ StridedRows x, const float* factor, Divisor chunks_in_row, int64_t chunks,
+          int64_t width, char* y, Dtype dtype) {
+  constexpr int kSize = 8;
+  const Chunk<kSize> factors = filled<kSize>(*factor);
+  for_each_row_of_thread(chunks, [&](int64_t chunk) {
+    const auto [row, place] = chunks_in_row.divide(chunk);
+    const ElementSet elements = elements_within<kSize>(place * kSize, width);
+    Chunk<kSize> values = unpack(
+        load_some<kSize>(x.address(row, place * kSize), LIGHTOP_FLOAT32, elements, x.column_stride), LIGHTOP_FLOAT32);
+    multiply(values, factors);
+    store_some(y + (row * width + place * kSize) * float_bytes(dtype), dtype, elements, pack(values, dtype));
+  });
+}
+
 }  // namespace
+
+void cross_entropy_scale(const CrossEntropyScaleArgs& args, Launch& launch) {
+  if (launch.sizing()) return;
+  const int64_t width = args.x.width(), chunks_in_row = ceil_div(width, 8), chunks = args.x.rows() * chunks_in_row;
+  enqueue<scale>(task_grid(ceil_div(chunks, kThreads), kThreads), launch, StridedRows(args.x),
+                 args.factor.data<const float>(), Divisor(chunks_in_row), chunks, width, args.y.data(), args.y.dtype());
+}
 
 void cross_entropy(const CrossEntropyArgs& args, Launch& launch) {
   const Totals totals(args, launch);
@@ -152,15 +231,30 @@ void cross_entropy_backward(const CrossEntropyBackwardArgs& args, Launch& launch
 }
 
 void cross_entropy_in_place(const CrossEntropyInPlaceArgs& args, Launch& launch) {
-  const Segments all(args);
+  Segments all(args);
+  all.needs_total = args.label_smoothing > 0;
+  const Teams teams(all, 8 * kChunksAtOnce, kMaxResidentTeam);
+  const bool are_rows_aligned = all.logits.column_stride == 1 && is_aligned(all.logits.data, 16) &&
+                                all.logits.row_offset.congruent(0, 16 / float_bytes(all.logits.dtype));
+  Measurements results{Objective(args, all.classes), args.losses.data<float>(), nullptr, nullptr};
+  if (!are_rows_aligned || teams.size < kWarpSize) {
+    results.stats = launch.take<float>(all.rows, 2);
+    measure_all(all, results, launch);
+    return differentiate_all(all, GradientSource::of_unit_gradients(results), args.logits, launch);
+  }
   with_dtype_of(all, launch, [&](auto dtype) {
-    // A thread's share of shared memory is what lets a multiprocessor hold kMaxTeam threads, in blocks of any size.
-    const int room = device_of(launch).shared_bytes_for(2) / (kMaxTeam / 2 * 16);
-    const Teams teams(all, std::max(room, 1), kMaxTeam);
-    const KeptChunks kept{static_cast<int>(std::min<int64_t>(room, ceil_div(teams.chunks, teams.size)))};
-    const Measurements results{Objective(args, all.classes), args.losses.data<float>(), nullptr, nullptr};
-    Grid grid = teams.grid(all);
-    grid.shared_bytes = kept.count * teams.block_threads() * 16;
+    constexpr int kStaticBytes = 512;
+    const DeviceInfo& device = device_of(launch);
+    const int batch_bytes = teams.size * kChunksAtOnce * 16;
+    const int kept = std::min<int64_t>((device.max_shared_bytes - kStaticBytes) / batch_bytes,
+                                       ceil_div(teams.chunks, teams.size * kChunksAtOnce));
+    int resident = 1;
+    while (resident < std::min(2 * kMaxResidentTeam / teams.size, 16) &&
+           kept * batch_bytes + kStaticBytes <= device.shared_bytes_for(resident + 1)) {
+      ++resident;
+    }
+    const Grid grid{dim3(std::min<int64_t>(all.rows, resident * device.multiprocessors)), dim3(teams.size),
+                    kept * batch_bytes};
     enqueue<replace_with_gradient<dtype.value>>(grid, launch, all, teams, results, kept);
   });
 }

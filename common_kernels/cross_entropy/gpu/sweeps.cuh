@@ -13,7 +13,7 @@ namespace lightop::cross_entropy::gpu {
 
 using namespace lightop::gpu;
 
-constexpr int kMaxTeam = 1024, kChunksAtOnce = 4;
+constexpr int kMaxTeam = 1024, kChunksAtOnce = 4, kEveryBatch = INT32_MAX;
 
 LIGHTOP_DEVICE float load_float(const char* address, Dtype dtype) {
   return unpack(load_whole<1>(address, dtype), dtype)[0];
@@ -74,109 +74,125 @@ LIGHTOP_DEVICE Chunk<kSize> apply_cap(Chunk<kSize>& logits, float cap, float inv
   return tanh;
 }
 
-// Where a thread leaves its first chunks between the sweeps: in shared memory that no other thread touches.
-struct KeptChunks {
-  LIGHTOP_DEVICE char* slot(int step) const {
-    return ptx::dynamic_shared_memory() + (step * blockDim.x + threadIdx.x) * 16;
-  }
-
-  int count = 0;
-};
-
+// A thread's chunks come in batches, which it loads together and works on without a branch. A last batch that is short
+// is filled with repeats of its first chunk.
 template <Dtype kDtype>
 class Sweeps {
   static constexpr int kBytes = float_bytes(kDtype), kSize = 16 / kBytes;
 
  public:
+  struct Batch {
+    RawChunk<kSize> chunks[kChunksAtOnce];
+  };
+
   // Chunks are cut where they are aligned in `output`. One that cannot take chunks gets single elements throughout.
   LIGHTOP_DEVICE Sweeps(const Segments& all, const Segment& segment, const Teams& teams, const StridedRows& output)
-      : source_(all.logits.address(segment.row, segment.first)),
-        target_(output.address(segment.row, segment.first)),
-        stride_(all.logits.column_stride),
+      : all_(all),
         output_(output),
+        source_(all.logits.address(segment.row, segment.first)),
+        target_(&output == &all.logits ? source_ : output.address(segment.row, segment.first)),
         count_(segment.count),
         target_column_(segment.target_column),
-        is_ignored_(segment.is_ignored),
         team_(teams.size),
-        place_(teams.own_place()),
-        cap_(all.softcap),
-        inverse_cap_(cap_ != 0 ? 1 / cap_ : 0) {
+        place_(teams.own_place()) {
     const bool takes_chunks = output.dtype == kDtype && output.column_stride == 1;
     head_ = takes_chunks ? min(count_, static_cast<int>(-reinterpret_cast<uintptr_t>(target_) % 16 / kBytes)) : count_;
     chunks_ = (count_ - head_) / kSize;
+    loads_whole_ = all.logits.column_stride == 1 && is_aligned(source_ + head_ * kBytes, 16);
   }
 
-  // The whole block calls it, and each thread gets its team's terms.
-  LIGHTOP_DEVICE Terms measure(KeptChunks kept = {}) const {
-    Terms terms;
-    auto include = [&](auto logits) {
-      constexpr int kCount = sizeof logits / sizeof(float);
-      if (cap_ != 0) apply_cap(logits, cap_, inverse_cap_);
-      const float top = fmaxf(terms.largest, largest(logits));
-      float sum = Math::exp(logits[0] - top), total = logits[0];
-      unrolled<kCount - 1>([&](int i) { sum += Math::exp(logits[i + 1] - top), total += logits[i + 1]; });
-      terms.sum = terms.sum * Math::exp(terms.largest - top) + sum, terms.total += total, terms.largest = top;
-    };
-    if (!is_ignored_) {
-      Chunk<1> at_target{target_column_ >= 0 ? element(target_column_) : 0};
-      for_each_chunk({}, [&](int, int step, const RawChunk<kSize>& raw) {
-        if (step < kept.count) store_whole(kept.slot(step), kDtype, raw);
-        include(unpack(raw, kDtype));
+  // Calls body(batch) for those of this thread's that lie in [begin, end).
+  template <class Body>
+  LIGHTOP_DEVICE void for_each_batch(int begin, int end, Body body) const {
+#pragma unroll 1
+    for (int batch = begin; batch < end && exists(batch, 0); ++batch) body(batch);
+  }
+
+  // From the start of the segment.
+  LIGHTOP_DEVICE int64_t byte_offset(int batch, int i) const { return int64_t{column(batch, i)} * kBytes; }
+
+  LIGHTOP_DEVICE Batch load(int batch) const {
+    Batch raw;
+    if (loads_whole_) {
+      unrolled<kChunksAtOnce>(
+          [&](int i) { raw.chunks[i] = load_whole<kSize>(source_ + byte_offset(batch, i), kDtype); });
+    } else {
+      const int64_t stride = all_.logits.column_stride;
+      unrolled<kChunksAtOnce>([&](int i) {
+        raw.chunks[i] = load_each<kSize>(source_ + byte_offset(batch, i) * stride, kDtype, kAllElements<kSize>, stride);
       });
-      for_each_end([&](int column) { include(Chunk<1>{element(column)}); });
-      if (cap_ != 0) apply_cap(at_target, cap_, inverse_cap_);
-      terms.target = at_target[0];
     }
-    combine_over_team(terms);
-    return terms;
+    return raw;
   }
 
-  LIGHTOP_DEVICE void write(const Gradient& gradient, KeptChunks kept = {}) const {
-    auto end_at = [&](int column) { return target_ + column * output_.column_stride * float_bytes(output_.dtype); };
-    auto chunk_at = [&](int column) { return target_ + int64_t{column} * kBytes; };
-    if (is_ignored_) {
-      for (int chunk = place_; chunk < chunks_; chunk += team_) {
-        store_whole(chunk_at(head_ + chunk * kSize), kDtype, RawChunk<kSize>{});
-      }
-      for_each_end([&](int column) { store_float(end_at(column), output_.dtype, 0); });
-      return;
-    }
-    for_each_chunk(kept, [&](int column, int, const RawChunk<kSize>& raw) {
-      store_whole(chunk_at(column), kDtype, pack(differentiated(unpack(raw, kDtype), column, gradient), kDtype));
-    });
+  LIGHTOP_DEVICE void measure(int batch, const Batch& raw, Terms& terms) const {
+    Chunk<kSize> logits[kChunksAtOnce];
+    unrolled<kChunksAtOnce>([&](int i) { logits[i] = unpack(raw.chunks[i], kDtype); });
+    include(logits, terms, [&](int i) { return exists(batch, i); });
+  }
+
+  // The elements outside the chunks, and the target's.
+  LIGHTOP_DEVICE void measure_ends(Terms& terms) const {
+    Chunk<1> at_target{target_column_ >= 0 ? element(target_column_) : 0};
     for_each_end([&](int column) {
-      store_float(end_at(column), output_.dtype, differentiated(Chunk<1>{element(column)}, column, gradient)[0]);
+      Chunk<1> logits[] = {{element(column)}};
+      include(logits, terms, [](int) { return true; });
     });
+    if (all_.softcap != 0) apply_cap(at_target, all_.softcap, all_.inverse_cap);
+    terms.target = at_target[0];
+  }
+
+  // The whole block calls it, and each thread gets its team's terms. It orders the team's reads before its writes.
+  LIGHTOP_DEVICE void combine(Terms& terms) const {
+    __shared__ float of_warps[3][kMaxTeam / kWarpSize];
+    __syncwarp();
+    if (team_ <= kWarpSize) return combine_over_lanes(team_, terms);
+    combine_over_lanes(kWarpSize, terms);
+    const int warps = team_ / kWarpSize, own = threadIdx.x / kWarpSize, other = lane_id() & (warps - 1);
+    if (lane_id() == 0) of_warps[0][own] = terms.largest, of_warps[1][own] = terms.sum, of_warps[2][own] = terms.total;
+    __syncthreads();
+    terms.largest = of_warps[0][other], terms.sum = of_warps[1][other], terms.total = of_warps[2][other];
+    __syncthreads();  // for the block's next segment
+    combine_over_lanes(warps, terms);
+  }
+
+  LIGHTOP_DEVICE void write(int batch, const Batch& raw, const Gradient& gradient) const {
+    auto write_all = [&](auto is_capped) {
+      unrolled<kChunksAtOnce>([&](int i) {
+        const Chunk<kSize> result =
+            differentiated(is_capped, unpack(raw.chunks[i], kDtype), column(batch, i), gradient);
+        if (exists(batch, i)) store_whole(target_ + byte_offset(batch, i), kDtype, pack(result, kDtype));
+      });
+    };
+    all_.softcap != 0 ? write_all(std::true_type{}) : write_all(std::false_type{});
+  }
+
+  LIGHTOP_DEVICE void write_ends(const Gradient& gradient) const {
+    for_each_end([&](int column) {
+      store_end(column, differentiated(all_.softcap != 0, Chunk<1>{element(column)}, column, gradient)[0]);
+    });
+  }
+
+  LIGHTOP_DEVICE void write_zeros() const {
+#pragma unroll 1
+    for (int chunk = place_; chunk < chunks_; chunk += team_) {
+      store_whole(target_ + int64_t{head_ + chunk * kSize} * kBytes, kDtype, RawChunk<kSize>{});
+    }
+    for_each_end([&](int column) { store_end(column, 0); });
   }
 
  private:
-  LIGHTOP_DEVICE float element(int column) const { return load_float(source_ + column * stride_ * kBytes, kDtype); }
+  LIGHTOP_DEVICE int chunk_at(int batch, int i) const { return place_ + (batch * kChunksAtOnce + i) * team_; }
+  LIGHTOP_DEVICE bool exists(int batch, int i) const { return chunk_at(batch, i) < chunks_; }
+  LIGHTOP_DEVICE int column(int batch, int i) const {
+    return head_ + (i == 0 || exists(batch, i) ? chunk_at(batch, i) : chunk_at(batch, 0)) * kSize;
+  }
 
-  // Calls body(first column, how many of this thread's chunks came before, its values).
-  template <class Body>
-  LIGHTOP_DEVICE void for_each_chunk(KeptChunks kept, Body body) const {
-    const bool loads_whole = stride_ == 1 && is_aligned(source_ + head_ * kBytes, 16);
-#pragma unroll 1
-    for (int step = 0, first = place_; first < chunks_; step += kChunksAtOnce, first += kChunksAtOnce * team_) {
-      auto column = [&](int i) { return head_ + (first + i * team_) * kSize; };
-      auto exists = [&](int i) { return first + i * team_ < chunks_; };
-      RawChunk<kSize> raws[kChunksAtOnce] = {};
-      if (loads_whole) {
-        unrolled<kChunksAtOnce>([&](int i) {
-          if (exists(i) && step + i >= kept.count)
-            raws[i] = load_whole<kSize>(source_ + int64_t{column(i)} * kBytes, kDtype);
-          if (exists(i) && step + i < kept.count) raws[i] = load_whole<kSize>(kept.slot(step + i), kDtype);
-        });
-      } else {
-        unrolled<kChunksAtOnce>([&](int i) {
-          if (exists(i))
-            raws[i] = load_each<kSize>(source_ + column(i) * stride_ * kBytes, kDtype, kAllElements<kSize>, stride_);
-        });
-      }
-      unrolled<kChunksAtOnce>([&](int i) {
-        if (exists(i)) body(column(i), step + i, raws[i]);
-      });
-    }
+  LIGHTOP_DEVICE float element(int column) const {
+    return load_float(source_ + column * all_.logits.column_stride * kBytes, kDtype);
+  }
+  LIGHTOP_DEVICE void store_end(int column, float value) const {
+    store_float(target_ + column * output_.column_stride * float_bytes(output_.dtype), output_.dtype, value);
   }
 
   template <class Body>
@@ -186,22 +202,35 @@ class Sweeps {
     for (int at = place_; at < count_ - middle; at += team_) body(at < head_ ? at : at + middle);
   }
 
-  template <int kCount>
-  LIGHTOP_DEVICE Chunk<kCount> differentiated(Chunk<kCount> logits, int column, const Gradient& gradient) const {
-    auto before_cap = [&] {
-      Chunk<kCount> result;
-      unrolled<kCount>([&](int i) {
-        result[i] = Math::exp(logits[i] - gradient.largest) * gradient.slopes.sum + gradient.slopes.total;
+  template <int kCount, int kChunks, class Counts>
+  LIGHTOP_DEVICE void include(Chunk<kCount> (&logits)[kChunks], Terms& terms, Counts counts) const {
+    if (all_.softcap != 0) unrolled<kChunks>([&](int i) { apply_cap(logits[i], all_.softcap, all_.inverse_cap); });
+    auto add_up = [&](float& sum, auto term) {
+      unrolled<kChunks>([&](int i) {
+        float own = term(logits[i][0]);
+        unrolled<kCount - 1>([&](int j) { own += term(logits[i][j + 1]); });
+        sum += counts(i) ? own : 0;
       });
-      if (const unsigned place = target_column_ - column; place < kCount) {
-        unrolled<kCount>([&](int i) { result[i] += place == static_cast<unsigned>(i) ? gradient.slopes.target : 0; });
-      }
-      return result;
     };
-    if (cap_ == 0) return before_cap();
-    const Chunk<kCount> tanh = apply_cap(logits, cap_, inverse_cap_);
-    Chunk<kCount> result = before_cap();
-    unrolled<kCount>([&](int i) { result[i] *= 1 - tanh[i] * tanh[i]; });
+    if (all_.needs_total) add_up(terms.total, [](float logit) { return logit; });
+    float top = terms.largest, sum = 0;
+    unrolled<kChunks>([&](int i) { top = fmaxf(top, largest(logits[i])); });
+    add_up(sum, [&](float logit) { return Math::exp(logit - top); });
+    terms.sum = terms.sum * Math::exp(terms.largest - top) + sum, terms.largest = top;
+  }
+
+  template <int kCount>
+  LIGHTOP_DEVICE Chunk<kCount> differentiated(bool is_capped, Chunk<kCount> logits, int column,
+                                              const Gradient& gradient) const {
+    const Chunk<kCount> tanh = is_capped ? apply_cap(logits, all_.softcap, all_.inverse_cap) : Chunk<kCount>{};
+    Chunk<kCount> result;
+    unrolled<kCount>([&](int i) {
+      result[i] = Math::exp(logits[i] - gradient.largest) * gradient.slopes.sum + gradient.slopes.total;
+    });
+    if (const unsigned place = target_column_ - column; __builtin_expect(place < kCount, 0)) {
+      unrolled<kCount>([&](int i) { result[i] += place == static_cast<unsigned>(i) ? gradient.slopes.target : 0; });
+    }
+    if (is_capped) unrolled<kCount>([&](int i) { result[i] *= 1 - tanh[i] * tanh[i]; });
     return result;
   }
 
@@ -211,29 +240,11 @@ class Sweeps {
     sum_over_lanes(lanes, terms.sum, terms.total);
   }
 
-  // It also orders the team's reads before its writes.
-  LIGHTOP_DEVICE void combine_over_team(Terms& terms) const {
-    __shared__ float of_warps[3][kMaxTeam / kWarpSize];
-    __syncwarp();
-    combine_over_lanes(min(team_, kWarpSize), terms);
-    if (team_ <= kWarpSize) return;
-    const int warps = team_ / kWarpSize, own = threadIdx.x / kWarpSize, other = lane_id() & (warps - 1);
-    if (lane_id() == 0) of_warps[0][own] = terms.largest, of_warps[1][own] = terms.sum, of_warps[2][own] = terms.total;
-    __syncthreads();
-    terms.largest = of_warps[0][other], terms.sum = of_warps[1][other], terms.total = of_warps[2][other];
-    __syncthreads();  // for the block's next segment
-    combine_over_lanes(warps, terms);
-  }
-
-  const char* source_;
-  char* target_;
-  int64_t stride_;
+  const Segments& all_;
   const StridedRows& output_;
-  int count_, target_column_;
-  bool is_ignored_;
-  int team_, place_;
-  float cap_, inverse_cap_;
-  int head_, chunks_;
+  char *source_, *target_;
+  int count_, target_column_, team_, place_, head_, chunks_;
+  bool loads_whole_;
 };
 
 }  // namespace lightop::cross_entropy::gpu

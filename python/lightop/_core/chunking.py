@@ -66,7 +66,3 @@ class Chunking:
     def column_sums(self, x: Any) -> Any:
         """In float32."""
         return self.stock.widened(x).sum(0)
-
-    def scaled(self, x: Any, factor: Any, dtype: Dtype) -> Any:
-        """Of a float32 tensor, whose memory it may take."""
-        return self.stock.cast(x * factor, dtype)

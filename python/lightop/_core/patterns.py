@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 Step = TypeVar("Step", bound=Callable[..., Any])
+# An attribute of a layer that was optimised with `keep_logits=False`.
+DROPS_LOGITS = "_lightop_drops_logits"
 
 
 @dataclass(eq=False)

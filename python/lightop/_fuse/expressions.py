@@ -177,7 +177,8 @@ class ExpressionLifter:
 
     def _UnaryOp(self, node: ast.UnaryOp) -> Value:
         operand = self.lift(node.operand)
-        meaning = (lambda: op("neg", operand)) if isinstance(node.op, ast.USub) else None
+        name = {ast.USub: "neg", ast.Invert: "invert"}.get(type(node.op))
+        meaning = (lambda: op(name, operand)) if name else None
         return self._operation(f"({ast.unparse(ast.UnaryOp(node.op, _FIRST))})", [operand], meaning)
 
     def _Compare(self, node: ast.Compare) -> Value | None:
@@ -247,6 +248,14 @@ class ExpressionLifter:
         reads = [*([owner] if owner else []), callee, *operands, *named]
         if is_method and name in ("view", "reshape") and not named and (shape := _unpacked_shape(prefixes, operands)):
             return self.compute(text, "pure", reads, op("reshape", owner, shape))
+        if (
+            owner
+            and owner.is_constant
+            and "*" not in prefixes
+            and (member := self.kit.member_meaning(owner.value, name))
+        ):
+            given = {keyword.arg or "others": value for keyword, value in zip(node.keywords, named, strict=True)}
+            return self.described(text, reads, lambda: member(callee, *operands, **given), "opaque")
         if any(prefix.startswith("*") for prefix in prefixes):
             return self.compute(text, "opaque", reads)
         options = {str(keyword.arg): value for keyword, value in zip(node.keywords, named, strict=True)}
@@ -256,6 +265,8 @@ class ExpressionLifter:
             return self.described(text, reads, method and (lambda: method(owner, *operands, **options)), "opaque")
         if callee.is_constant and not options and (value := self._builtin(callee, operands, text)):
             return value
+        if any(callee.value is cls for cls in self.kit.STATELESS) and (layer := self._made(callee, operands, options)):
+            return layer
         if inlined := self.inline(node, callee, owner, operands, options):
             return inlined
         function = callee.value
@@ -277,6 +288,18 @@ class ExpressionLifter:
         assert value.instruction is not None
         value.instruction.guards += self.program.guard_on(callee) if meaning else []
         return value
+
+    def _made(self, callee: Value, arguments: list[Value], options: dict[str, Value]) -> Value | None:
+        """One layer stands for all that the code makes with these settings."""
+        settings = [*arguments, *options.values()]
+        if not all(each.is_constant and isinstance(each.value, int | float | str | None) for each in settings):
+            return None
+        try:
+            layer = callee.value(*(each.value for each in arguments), **{n: v.value for n, v in options.items()})
+        except Exception:  # it is raised again when the code runs
+            return None
+        self.program.guards += [guard for each in (callee, *settings) for guard in self.program.guard_on(each)]
+        return self.literal(layer)
 
     def _builtin(self, callee: Value, arguments: list[Value], text: str) -> Value | None:
         function = callee.value

@@ -36,6 +36,7 @@ class Kit:
     CHILDREN: str  # the attribute that holds a layer's children
     # Tools look these layers up by their exact class, so only the layers round them are changed.
     KEPT_CLASSES: tuple[type, ...] = ()
+    STATELESS: tuple[type, ...] = ()  # layers that code makes afresh on each call, and that hold only their settings
     CONSTANT_FUNCTIONS: tuple[Any, ...] = ()  # those whose results hold for every call
     AUTOCASTS: tuple[Any, ...] = ()  # the context managers that switch autocast off, given False
     SHOWS_STOCK_SOURCE = False
@@ -96,6 +97,10 @@ class Kit:
 
     def find_rule(self, stock: type, layer: Any) -> Swap | str | None:
         """The rule for a layer whose class was `stock`. Text says why it is left."""
+        return None
+
+    def member_meaning(self, owner: Any, name: str) -> Meaning | None:
+        """For a call of `owner.name`, whose code cannot be read. It gets the callee first, and `**` as `others`."""
         return None
 
     def stand_in_for(self, layer: Any, function: FunctionType, value: Any) -> StandIn | None:

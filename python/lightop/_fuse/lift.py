@@ -13,13 +13,14 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from lightop._core.abi import dtype_name
-from lightop._core.patterns import Node, op
+from lightop._core.patterns import DROPS_LOGITS, Node, op
 
 from . import source, vocabulary
 from .constants import descendants
 from .expressions import ExpressionLifter
 from .if_given import lifted_if_given
 from .kit import METHODS, STOCK_CLASS, Kit, stock_class
+from .logits import OnlyReturned, with_labels_first
 from .program import Call, Program, Value
 from .rules import RULE
 from .scope import Scope
@@ -78,15 +79,16 @@ class _Lifter(ExpressionLifter):
         scope.held.update(others)
         scope.values[own] = itself = Value("constant", value=layer, code=own, path="self")
         self.emit([f"_layer = {positional[0].arg}"], "pure")
+        body = with_labels_first(tree) if DROPS_LOGITS in vars(layer) else tree.body
         if meaning := self.kit.meanings.get(id(function)):
             callee, x = self.literal(function), self.lift(ast.Name(others[0]))
             text = f"{callee.code}({', '.join([own, x.code, *others[1:]])})"
             result = self.layer_call(text, itself, meaning, [x, *(self.lift(ast.Name(name)) for name in others[1:])])
             self.emit([f"return {result.code}"], "opaque", [result])
         elif self.absent:
-            self._with_and_without(tree.body)
+            self._with_and_without(body)
         else:
-            self.statements(tree.body, ())
+            self.statements(body, ())
         return self.program
 
     def _with_and_without(self, body: Statements) -> None:
@@ -126,6 +128,11 @@ class _Lifter(ExpressionLifter):
 
     def _Pass(self, node: ast.Pass, later: Statements) -> None:
         pass
+
+    def _OnlyReturned(self, node: OnlyReturned, later: Statements) -> None:
+        for name in node.names:
+            if name in self.scope.pending and not (value := self.scope.values[name]).is_constant:
+                self.assign(name, self.compute(value.code, "pure", [value], op("only_returned", value)))
 
     def _Expr(self, node: ast.Expr, later: Statements) -> None:
         value = self.lift(node.value)

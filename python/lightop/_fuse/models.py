@@ -8,10 +8,13 @@ from typing import Any
 
 from lightop import teller
 from lightop._core.abi import device_kind
+from lightop._core.patterns import DROPS_LOGITS
+from lightop._ops.cross_entropy.patterns import WITHOUT_LOGITS
 
-from .classes import fused_class
+from .classes import fused_class, variants_in_force
 from .kit import EXCLUDED, HAS_CUDA_KERNELS, METHODS, Kit, stock_class
 from .layers import has_rules_class, is_changed, layers_of, original_class, rule_for
+from .logits import set_dropping
 from .pickling import pickle_as_stock
 from .report import explain
 from .rules import Swap, become
@@ -20,7 +23,7 @@ from .source import Unreadable
 Exclusions = Iterable[str | type] | str | type
 
 
-def optimize(kit: Kit, model: Any, verbose: bool, exclude: Exclusions) -> None:
+def optimize(kit: Kit, model: Any, verbose: bool, exclude: Exclusions, keep_logits: bool) -> None:
     layers = layers_of(kit, "optimize", model)
     excluded = _excluded(kit, layers, exclude)
     if not HAS_CUDA_KERNELS and any(
@@ -31,6 +34,7 @@ def optimize(kit: Kit, model: Any, verbose: bool, exclude: Exclusions) -> None:
     with kit.unwrapped(model):
         for _, layer in layers:
             vars(layer).pop(EXCLUDED, None)
+            set_dropping(layer, not keep_logits and id(layer) not in excluded)
             if id(layer) in excluded:
                 _unfuse(kit, layer)
                 vars(layer)[EXCLUDED] = True
@@ -42,10 +46,14 @@ def optimize(kit: Kit, model: Any, verbose: bool, exclude: Exclusions) -> None:
         for layer in wanted:
             _recognise(kit, layer, have_nothing)
         found = any(is_changed(layer) or _has_rule_applied(kit, layer) for layer in wanted)
+        drops_logits = any(map(_drops_logits, wanted))
     if verbose:
         print(explain(kit, model))
     if not found:
         message = "lightop.optimize found nothing to fuse in this model. `explain(model)` says what it left, and why"
+        warnings.warn(message, stacklevel=3)
+    elif not keep_logits and not drops_logits:
+        message = "lightop.optimize keeps the logits: it found no plain linear head that only a cross-entropy reads"
         warnings.warn(message, stacklevel=3)
 
 
@@ -55,6 +63,7 @@ def restore(kit: Kit, model: Any) -> None:
         for _, layer in layers:
             _unfuse(kit, layer)
             vars(layer).pop(EXCLUDED, None)
+            set_dropping(layer, False)
 
 
 def fuse_again(kit: Kit, layer: Any) -> None:
@@ -90,6 +99,12 @@ def _excluded(kit: Kit, layers: list[tuple[str, Any]], exclude: Exclusions) -> s
             )
         excluded |= {id(part) for layer in named for _, part in kit.named_layers(layer)}
     return excluded
+
+
+def _drops_logits(layer: Any) -> bool:
+    if DROPS_LOGITS not in vars(layer) or stock_class(type(layer)) is type(layer):
+        return False
+    return any(WITHOUT_LOGITS in variant.fusions for variant in variants_in_force(layer).values())
 
 
 def _follow_rule(kit: Kit, layer: Any) -> None:

@@ -14,6 +14,7 @@ from .vocabulary import PRODUCTS
 
 # These may return their input itself, so writing to their result may change what others read.
 _MAY_ALIAS = frozenset({"cast", "same", "dropout", "reshape", "item", "chunk", "unsqueeze"})
+_MAY_ALIAS |= {"rows", "contiguous", "expand", "bool", "moved", "only_returned"}
 _MAY_ALIAS |= {"add_if_given", "masked_fill_if_given"}
 _MAY_ALIAS |= {"transpose", "permute", "flatten", "unbind", "as_complex", "as_real"}
 _UNKNOWN_MEMORY = frozenset({"unknown", "constant", "piece", "attribute", "tuple"})
@@ -101,6 +102,8 @@ def _site(
     if not all(_has_float_dtype(node.args[1], covered, inputs) for node in found.covered if node.op == "cast"):
         return None
     facts: dict[str, Any] = {pattern.value: node for pattern, node in found.bound} | dict(found.options)
+    for node, name in shared.items():
+        facts[f"{name}_readers"] = [user for user in getattr(node, "users", list)() if user not in absorbed - checks]
     facts["operators"] = sum(value.op not in ("same", "cast", "reshape") for value in covered)
     facts["is_stateful"] = any(instruction.effect == "stateful" for instruction in absorbed)
     values = [node for node in inputs if isinstance(node, Value)]
@@ -121,6 +124,8 @@ def _is_kept(value: Value, absorbed: set[Instruction], positions: dict[Instructi
 
 def _is_private_memory(value: Any, absorbed: set[Instruction]) -> bool:
     """Whether writing to it can change nothing outside the match."""
+    if value.op in ("piece", "item") and value.args[0].op == "topk":
+        return all(user in absorbed or user.effect == "removable" for user in value.users())
     if value.op in _UNKNOWN_MEMORY or not all(user in absorbed or user.effect == "removable" for user in value.users()):
         return False
     source = value.instruction.overwrites or (value.args[0] if value.op in _MAY_ALIAS else None)

@@ -237,9 +237,9 @@ def stored_attributes(code: CodeType) -> frozenset[str]:
 @functools.lru_cache(maxsize=4096)
 def changing_attributes(cls: type) -> frozenset[str]:
     """Those that one of the class's own methods sets after construction, perhaps in the middle of a call."""
-    methods = [
-        member for name, member in vars(cls).items() if name not in ("__init__", "__setstate__", "__post_init__")
-    ]
+    # transformers calls the last when it ties or resizes a model's head.
+    building = "__init__", "__setstate__", "__post_init__", "set_output_embeddings"
+    methods = [member for name, member in vars(cls).items() if name not in building]
     codes = [decorators_of(method)[-1].__code__ for method in methods if isinstance(method, FunctionType)]
     return frozenset().union(*map(stored_attributes, codes))
 

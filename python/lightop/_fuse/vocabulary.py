@@ -71,6 +71,8 @@ def _mean(x: Node, dim: Any = None, keepdim: Any = False, *, axis: Any = None) -
 
 
 def _sum(x: Node, dim: Any = None, *, keepdim: Any = False, axis: Any = None) -> Node:
+    if known(keepdim) is False:
+        return autocast_as("sum", op("total", x, _axis(dim, axis, True)))
     return autocast_as("sum", op("sum", x, _axis(dim, axis, keepdim)))
 
 
@@ -88,11 +90,22 @@ def _variance(
 
 
 def _cast(x: Node, dtype: Any) -> Node:
+    if dtype.op == "device":
+        return op("moved", x)
     require(dtype.op == "dtype" or dtype.is_constant)  # matching makes sure of a float's
     return op("cast", x, dtype)
 
 
+def _is_width_of(extent: Node, x: Node) -> bool:
+    if extent.op != "item" or extent.args[0].op != "shape" or known(extent.args[1]) != -1:
+        return False
+    return extent.args[0].args[0] is x or (x.op == "cast" and _is_width_of(extent, x.args[0]))
+
+
 def _reshape(x: Node, *shape: Any) -> Node:
+    extents = shape[0].args if len(shape) == 1 and shape[0].op == "tuple" else shape
+    if len(extents) == 2 and _is_width_of(extents[1], x) and known(extents[0]) == -1:
+        return op("rows", x)
     return op("reshape", x, shape[0] if len(shape) == 1 else tuple(map(known, shape)))
 
 
@@ -147,6 +160,23 @@ def matmul(x: Node, other: Any, transpose_x: Any = False, transpose_y: Any = Fal
 def softmax(x: Node, dim: Any = None, _stacklevel: Any = 3, *, dtype: Any = None, axis: Any = None) -> Node:
     weights = autocast_as("softmax", op("softmax", x, axis if dim is None else dim))
     return weights if is_none(dtype) else _cast(weights, dtype)
+
+
+def _topk(x: Node, k: Any, dim: Any = -1, largest: Any = True, sorted: Any = True, *, axis: Any = None) -> Node:
+    require(known(largest) is True)
+    return op("topk", x, k, dim if axis is None else axis)
+
+
+def gather(input: Node, dim: Any, index: Any) -> Node:
+    return op("gather", input, dim, index)
+
+
+def cross_entropy(
+    logits: Node, targets: Any, weight: Any, ignore_index: Any, reduction: Any, smoothing: Any, is_paddles: bool = False
+) -> Node:
+    require(is_none(weight))
+    loss = op("cross_entropy", logits, targets, ignore_index, reduction, smoothing, is_paddles)
+    return autocast_as("cross_entropy", loss)
 
 
 def _add(x: Node, other: Any) -> Node:
@@ -211,6 +241,8 @@ OPERATORS: dict[str, Meaning] = {
     "chunk": _chunk,
     **dict.fromkeys(("matmul", "bmm"), matmul),
     "softmax": lambda x, dim=None, *, dtype=None, axis=None: softmax(x, dim, dtype=dtype, axis=axis),
+    "topk": _topk,
+    "zeros_like": _unary("zeros_like"),
     "masked_fill": lambda x, mask, value: op("masked_fill", x, mask, value),
     "unbind": lambda x, dim=0, *, axis=None: op("unbind", x, known(dim if axis is None else axis)),
     "flatten": _flatten,
@@ -231,6 +263,10 @@ def _overwriting(meaning: Meaning) -> Meaning:
 METHODS: dict[str, Meaning] = {
     **OPERATORS,
     **{f"{name}_": _overwriting(OPERATORS[name]) for name in ("add", "mul", "div", "relu", "floor", "rsqrt", "pow")},
+    **{name: _unary(name) for name in ("contiguous", "bool")},
+    "expand": lambda x, *shape: op("expand", x, shape[0] if len(shape) == 1 else tuple(map(known, shape))),
+    "gather": gather,
+    "scatter_": lambda x, dim, index, value: in_place(op("scatter", x, dim, index, value), x),
     "masked_fill_": _overwriting(OPERATORS["masked_fill"]),
     **dict.fromkeys(("to", "type"), _cast),
     "type_as": lambda x, other: op("cast", x, op("dtype", other)),

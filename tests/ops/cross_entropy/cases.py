@@ -115,7 +115,13 @@ CROSS_ENTROPY = _LossSpec(
     likely_attributes=_LIKELY,
 )
 # No function is just one of these. test_c_abi.py checks them against the cases above.
-_STEPS = ("cross_entropy_in_place", "cross_entropy_terms", "cross_entropy_of_terms", "cross_entropy_terms_in_place")
+_STEPS = (
+    "cross_entropy_in_place",
+    "cross_entropy_terms",
+    "cross_entropy_of_terms",
+    "cross_entropy_terms_in_place",
+    "cross_entropy_scale",
+)
 SPECS = (CROSS_ENTROPY, *(Spec(name, None, None, generic=False, likely_attributes=_LIKELY) for name in _STEPS))
 
 

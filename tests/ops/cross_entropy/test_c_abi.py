@@ -7,7 +7,7 @@ import pytest
 
 from lightop._ops import OPS
 from tests.ops.cross_entropy.cases import CROSS_ENTROPY, EVERYTHING, attributes
-from tests.oracle.arrays import FLOATS, Array
+from tests.oracle.arrays import FLOATS, Array, random_array
 from tests.oracle.comparison import Result, assert_matches, expected
 
 OPTIONS = pytest.mark.parametrize("options", [{}, EVERYTHING], ids=["plain", "everything"])
@@ -23,8 +23,14 @@ def check_in_place(c_abi, case):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_logits_become_their_gradient(c_abi, dtype, options):
     # The last no longer fits in a multiprocessor's shared memory.
-    for shape in (*CROSS_ENTROPY.shapes, *[(1, 120_001)] * (dtype == "bfloat16")):
+    for shape in ((3, 5, 40), (5, 2311), (40, 4200), (3, 20_000), *[(2, 120_008)] * (dtype == "bfloat16")):
         check_in_place(c_abi, CROSS_ENTROPY.case(shape, dtype, **options))
+
+
+def test_a_block_takes_rows_in_turn_and_their_ends_may_be_odd(c_abi):
+    case = CROSS_ENTROPY.case((4500 if c_abi.device == "cuda" else 70, 2200), "float32")
+    check_in_place(c_abi, case)
+    check_in_place(c_abi, CROSS_ENTROPY.case((1, 9003), "float16"))
 
 
 @pytest.mark.parametrize("layout", ["transposed", "every_other", "padded_rows", "misaligned", "reversed"])
@@ -72,6 +78,14 @@ def test_the_terms_of_parts_give_the_whole(c_abi, shape, cuts, parts, options):
     last = ranks[-1] | {"terms": terms[-1], "grad_terms": Array(slopes[..., -parts:, :])}
     overwritten = c_abi.call(OPS["cross_entropy_terms_in_place"], last, {"softcap": own["softcap"]})["logits"]
     np.testing.assert_array_equal(overwritten.values, gradients[-1]["grad_logits"].values)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_scaled_gradient_is_rounded_once(c_abi, dtype):
+    for shape, layout in [((33, 64), "dense"), ((5, 9001), "misaligned"), ((3, 4, 21), "transposed"), ((), "dense")]:
+        x = random_array(np.random.default_rng(0), shape).laid_out(layout)
+        y = c_abi.call(OPS["cross_entropy_scale"], {"x": x, "factor": Array.of(-0.375)}, {"out_dtype": dtype})["y"]
+        np.testing.assert_array_equal(y.values, Array.of(x.values * -0.375, dtype).values)
 
 
 def test_a_gradient_may_have_another_dtype_than_its_logits(c_abi):

@@ -6,7 +6,7 @@ A mean is `loss / count`. The division is the caller's, because on split tensors
 from typing import NamedTuple
 
 from lightop._core.declaration import FOR_BACKWARD, Attr, Axes, Backward, Check, Input, Op, Output
-from lightop._ops.common import ROWS
+from lightop._ops.common import ALL, OUT_DTYPE, ROWS
 
 IGNORE_INDEX = Attr("ignore_index", "int", -100)
 LABEL_SMOOTHING, SOFTCAP, Z_LOSS = (Attr(name, "float", 0.0) for name in ("label_smoothing", "softcap", "z_loss"))
@@ -71,6 +71,14 @@ OPS = (
         outputs=(Output("losses", (ROWS,), ("float32",)),),
         attrs=_OBJECTIVE,
         checks=(_SMOOTHING_IS_A_SHARE, _CAP_IS_USABLE, _Z_LOSS_IS_USABLE),
+    ),
+    # Scales and rounds, in one pass, a gradient that was made before the incoming one was known.
+    Op(
+        name="cross_entropy_scale",
+        kernel="cross_entropy_scale",
+        inputs=(Input("x", (ALL,), ("float32",)), Input("factor", (), ("float32",))),
+        outputs=(Output("y", (ALL,), (OUT_DTYPE, "float32")),),
+        attrs=(OUT_DTYPE,),
     ),
     # These two are the first op in halves, for logits that are never in one place.
     Op(

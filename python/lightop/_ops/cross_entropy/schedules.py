@@ -106,8 +106,14 @@ class ByTokens(NamedTuple):
 
     def backward(self, tensors: Sequence[Any], wanted: Sequence[bool], result: Any, held: list[Any], grad: Any) -> Any:
         held = held or self.forward(tensors, wanted)[1]
-        scaled = backend_of(grad).chunking.scaled
-        return [scaled(held.pop(0), grad, t.dtype) if w else None for t, w in zip(tensors[:3], wanted, strict=True)]
+        backend = backend_of(grad)
+
+        def scaled(total: Any, dtype: Any) -> Any:
+            if dtype == backend.FLOAT32:
+                return total.mul_(grad)
+            return backend.call("cross_entropy_scale", total, grad, dtype)[0]
+
+        return [scaled(held.pop(0), t.dtype) if w else None for t, w in zip(tensors[:3], wanted, strict=True)]
 
 
 class ByClasses(NamedTuple):
