@@ -5,6 +5,7 @@ python benchmarks/architectures.py --csv my.csv --only 'llama*' bert  # these, a
 """
 
 import argparse
+import contextlib
 import copy
 import csv
 import fnmatch
@@ -13,6 +14,7 @@ import importlib.metadata
 import os
 import random
 import re
+import signal
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,6 +33,7 @@ from torch import Tensor
 import lightop.torch
 
 TOLERANCE, MOST_ROUNDING = 1e-3, 0.05
+MOST_SECONDS = 60.0  # of the processor, to build a model and again to compare it
 BUILDERS: dict[str, Any] = {
     "transformers": tiny_transformers.candidates,
     "timm": tiny_vision.of_timm,
@@ -61,6 +64,24 @@ class Step(NamedTuple):
     gradients: list[Tensor]
     norms: Counter[str]
     activations: Counter[str]
+
+
+class TooSlow(BaseException):
+    """No `except Exception` stops it, in a model's code or in the search for one that runs."""
+
+
+@contextlib.contextmanager
+def _in_limited_time() -> Iterator[None]:
+    def stop(*_: object) -> None:
+        raise TooSlow(f"more than {MOST_SECONDS:g} s")
+
+    before = signal.signal(signal.SIGPROF, stop)
+    signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS * torch.get_num_threads())
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, before)
 
 
 def architectures() -> list[tuple[str, str]]:
@@ -172,20 +193,25 @@ def _is_rounding(model: Any, batch: dict[str, Any], stock: Step, error: float) -
     return False
 
 
-def _summary(error: Exception) -> str:
+def _summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {re.sub(r'[(]?(https?:)?/[^ ]+/[^ ]+', '', ' '.join(str(error).split()))}"[:100]
 
 
 def survey(library: str, name: str) -> Row:
     key = library, importlib.metadata.version(library), name
-    found = _first_that_runs(library, name)
-    if isinstance(found, Exception):
+    try:
+        with _in_limited_time():
+            found: tuple[Any, dict[str, Any], Step] | BaseException = _first_that_runs(library, name)
+    except TooSlow as failure:
+        found = failure
+    if isinstance(found, BaseException):
         return Row(*key, "unbuilt", detail=_summary(found))
     model, batch, stock = found
     try:
-        fused = step(lightop.torch.optimize(copy.deepcopy(model)), batch)
+        with _in_limited_time():
+            fused = step(lightop.torch.optimize(copy.deepcopy(model)), batch)
         error = distance(fused, stock)
-    except Exception as failure:
+    except (Exception, TooSlow) as failure:
         return Row(*key, "raises", detail=_summary(failure))
     if error <= TOLERANCE:
         outcome = "equal"

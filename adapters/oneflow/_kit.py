@@ -1,7 +1,7 @@
 """What the recogniser knows of OneFlow. In nn.Graph a layer is a proxy, and its guards run on the layer behind it."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -14,7 +14,7 @@ from oneflow.nn.graph.proxy import ProxyModule
 from lightop._core.break_evens import ALWAYS, break_evens
 from lightop._core.patterns import Node, op
 from lightop._fuse import vocabulary as means
-from lightop._fuse.kit import BREAK_EVENS, HAS_CUDA_KERNELS, Kit
+from lightop._fuse.kit import BREAK_EVENS, HAS_CUDA_KERNELS, Kit, Watch
 from lightop._fuse.rules import Swap
 
 from . import _backend
@@ -91,7 +91,7 @@ def _bias_dropout(a: Node, b: Node, *, p: Any = 0.5, axis: Node) -> Node:
     return means.dropout(_add_bias(a, b, axis), p, True)
 
 
-_ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.SiLU, nn.GELU, nn.CELU, nn.Hardswish)
+_ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.SiLU, nn.GELU, nn.CELU, nn.ELU, nn.Hardswish)
 
 
 class OneFlowKit(Kit):
@@ -127,6 +127,9 @@ class OneFlowKit(Kit):
                 ),
                 flow._C.rms_layer_norm: _rms_layer_norm,
                 flow._C.matmul: _matmul,
+                flow._C.elu: means.elu,
+                flow._C.softplus: means.softplus,
+                F.normalize: means.normalize,
                 F.glu: means.glu,
                 flow._C.cross_entropy: _cross_entropy,
                 flow.gather: means.gather,
@@ -147,6 +150,17 @@ class OneFlowKit(Kit):
 
     def has_hooks(self, layer: Any) -> bool:
         return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks)
+
+    def is_traced(self) -> bool:
+        return False  # a graph is built by running the code
+
+    def may_keep(self, inputs: Sequence[Any]) -> bool:
+        return not flow._oneflow_internal.lazy_mode.is_enabled() and super().may_keep(inputs)
+
+    def watch(self, tensor: Any, copy: Any) -> Watch:
+        """Its tensors have no versions, and its backward would read what was written."""
+        now, before = tensor.detach(), copy.detach()
+        return Watch(lambda: bool((now != before).any()))
 
     def outside_graphs(self) -> AbstractContextManager[Any]:
         guard: AbstractContextManager[Any] = flow._oneflow_internal.lazy_mode.guard(False)

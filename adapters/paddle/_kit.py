@@ -13,7 +13,7 @@ from paddle.jit.dy2static.parameter_recorder import _global_parameter_recorder
 
 from lightop._core.patterns import Node, op
 from lightop._fuse import vocabulary as means
-from lightop._fuse.kit import Kit
+from lightop._fuse.kit import Kit, Watch
 from lightop._fuse.rules import Swap
 
 from . import _backend
@@ -121,7 +121,7 @@ def _plain(name: str) -> means.Meaning:
     return lambda x, name_=None: op(name, x)
 
 
-_ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.Silu, nn.Swish, nn.GELU, nn.CELU, nn.Hardswish)
+_ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.Silu, nn.Swish, nn.GELU, nn.CELU, nn.ELU, nn.Hardswish)
 
 
 class PaddleKit(Kit):
@@ -155,6 +155,9 @@ class PaddleKit(Kit):
                 paddle.matmul: lambda x, y, *flags, **named: means.matmul(x, y, *flags, **named),
                 F.leaky_relu: lambda x, negative_slope=0.01, name=None: op("leaky_relu", x, negative_slope),
                 F.celu: lambda x, alpha=1.0, name=None: op("celu", x, alpha),
+                F.elu: lambda x, alpha=1.0, name=None: means.elu(x, alpha),
+                F.softplus: means.softplus,
+                F.normalize: lambda x, p=2, axis=1, epsilon=1e-12, name=None: means.normalize(x, p, axis, epsilon),
                 F.swiglu: _swiglu,
                 paddle.incubate.nn.functional.swiglu: _swiglu,
                 paddle.in_dynamic_mode: lambda: op("is_eager"),
@@ -194,6 +197,13 @@ class PaddleKit(Kit):
 
     def has_hooks(self, layer: Any) -> bool:
         return bool(layer._forward_pre_hooks or layer._forward_post_hooks)
+
+    def is_traced(self) -> bool:
+        return not paddle.in_dynamic_mode()
+
+    def watch(self, tensor: Any, copy: Any) -> Watch:
+        alias, version = tensor.detach(), tensor.inplace_version
+        return Watch(lambda: alias.inplace_version != version)
 
     def outside_graphs(self) -> AbstractContextManager[Any]:
         guard: AbstractContextManager[Any] = paddle.base.dygraph.guard()

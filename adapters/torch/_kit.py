@@ -5,6 +5,7 @@ import importlib
 import inspect
 import itertools
 import sys
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,49 +20,17 @@ from lightop._core.abi import dtype_name
 from lightop._core.break_evens import break_evens
 from lightop._core.patterns import Node, op
 from lightop._fuse import vocabulary as means
-from lightop._fuse.kit import Kit
+from lightop._fuse.attempts import DECLINED, RAN, TRUSTED
+from lightop._fuse.kit import Kit, Watch
 from lightop._fuse.program import StandIn
-from lightop._fuse.rules import Swap, become
+from lightop._fuse.rules import Swap, become, qualified_name
 
-from . import _backend, _registries
+from . import _backend, _eager, _late_biases, _registries
 from ._backend.calls import FLOATS
+from ._backend.native import replaying
 from ._rules import find_stand_in, find_swap
 from ._rules.common.joined import joined_projection
 from ._rules.common.support import has_kernels
-
-
-def _product(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor | None]:
-    """A linear layer's result, and a bias that is still to be added, whose gradient a fused op makes for free.
-
-    Without gradients the bias costs nothing inside the product.
-    """
-    if not torch.is_grad_enabled() or type(weight) not in _PLAIN or type(x) not in _PLAIN:
-        return F.linear(x, weight, bias), None
-    y = F.linear(x, weight)
-    return y, bias if bias.dtype == y.dtype else bias.to(y.dtype)
-
-
-def _matrix_product(bias: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor | None]:
-    if not torch.is_grad_enabled() or type(weight) not in _PLAIN or type(x) not in _PLAIN or bias.dim() != 1:
-        return torch.addmm(bias, x, weight), None
-    y = x @ weight
-    return y, bias if bias.dtype == y.dtype else bias.to(y.dtype)
-
-
-def _add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
-    return y if bias is None else y + bias
-
-
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if bias is None:
-        return F.linear(input, weight)
-    y, late_bias = _product(input, weight, bias)
-    return _add_bias(y, late_bias)
-
-
-def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor) -> Tensor:
-    y, late_bias = _matrix_product(input, mat1, mat2)
-    return _add_bias(y, late_bias)
 
 
 def _rms_norm(x: Node, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Node:
@@ -123,8 +92,19 @@ def _has_no_hub_kernel(wrapper: Any, caller: Any) -> bool:
 
 
 _LONE_ACTIVATIONS = {dtype: break_evens("lone_activation", "torch", dtype=dtype_name(dtype)) for dtype in FLOATS}
-_PLAIN = (Tensor, nn.Parameter)
-_ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.SiLU, nn.GELU, nn.CELU, nn.Hardswish, nn.Hardsigmoid, nn.Mish)
+_ACTIVATIONS = (
+    nn.ReLU,
+    nn.ReLU6,
+    nn.LeakyReLU,
+    nn.SiLU,
+    nn.GELU,
+    nn.CELU,
+    nn.Hardswish,
+    nn.Hardsigmoid,
+    nn.Mish,
+    nn.ELU,
+    nn.Softplus,
+)
 
 
 class TorchKit(Kit):
@@ -138,17 +118,21 @@ class TorchKit(Kit):
 
     def __init__(self) -> None:
         super().__init__(torch, _backend)
-        self.expand(F.linear, _linear)
-        self.expand(torch.addmm, _addmm)
+        self.expand(F.linear, _late_biases.linear)
+        self.expand(torch.addmm, _late_biases.addmm)
+        for convolve in (F.conv1d, F.conv2d, F.conv3d):
+            self.expand(convolve, _late_biases.convolution(convolve))
         self.define(
             {getattr(F, name): means.activation(name) for name in ("relu", "relu6", "silu", "hardswish", "mish")}
         )
         self.define(
             {
                 F.linear: lambda input, weight, bias=None: means.linear(input, weight, bias, False),
-                _product: lambda x, weight, bias: means.product(x, weight, bias, False),
-                _matrix_product: lambda bias, x, weight: means.product(x, weight, bias, True),
-                _add_bias: lambda y, bias: op("add_bias", y, bias),
+                _late_biases.product: lambda x, weight, bias: means.product(x, weight, bias, False),
+                _late_biases.matrix_product: lambda bias, x, weight: means.product(x, weight, bias, True),
+                _late_biases.add_bias: lambda y, bias: op("add_bias", y, bias),
+                _late_biases.convolved: lambda convolve, x, *others: op("convolution", x),
+                _late_biases.add_channel_bias: lambda y, bias: op("add_channel_bias", y, bias),
                 F.sigmoid: means.OPERATORS["sigmoid"],
                 F.tanh: means.OPERATORS["tanh"],
                 F.gelu: means.gelu,
@@ -158,6 +142,12 @@ class TorchKit(Kit):
                     op("leaky_relu", x, negative_slope), x, inplace
                 ),
                 F.celu: lambda x, alpha=1.0, inplace=False: means.in_place(op("celu", x, alpha), x, inplace),
+                F.elu: means.elu,
+                F.softplus: means.softplus,
+                F.normalize: means.normalize,
+                torch.linalg.vector_norm: lambda x, ord=2, dim=None, keepdim=False: means.OPERATORS["norm"](
+                    x, ord, dim, keepdim
+                ),
                 F.dropout: means.dropout,
                 F.glu: means.glu,
                 F.softmax: means.softmax,
@@ -233,6 +223,16 @@ class TorchKit(Kit):
                 members = {name: value for name, value in vars(wrapper).items() if name != "forward"}
                 become(wrapper if now is before else type(wrapper.__name__, (mixin, now), members))(layer)
 
+    def made_by_lookup(self, table: Any, key: Any) -> Any:
+        if qualified_name(type(table)) != "transformers.activations.ClassInstantier" or key not in table:
+            return None
+        return None if (layer := table[key]).state_dict() else layer
+
+    hastened = staticmethod(_eager.hastened)
+
+    def replaying(self, attempt: Any) -> Any:
+        return replaying(attempt, attempt.history, RAN | TRUSTED, DECLINED)
+
     def has_hooks(self, layer: Any) -> bool:
         return bool(
             layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks
@@ -248,6 +248,8 @@ class TorchKit(Kit):
             return True
         return not is_dynamo_compiling() and (torch._C._is_tracing() or is_fx_symbolic_tracing())
 
+    is_traced = staticmethod(is_compiling)
+
     def can_read_again(self) -> bool:
         return not is_compiling()
 
@@ -257,8 +259,18 @@ class TorchKit(Kit):
     def pays(self, fusion: str, layer: Any, x: Tensor) -> bool:
         if fusion == "lone_activation":  # torch.compile would fuse it with its neighbours
             return not is_compiling() and x.numel() >= _LONE_ACTIVATIONS[x.dtype][layer.training][x.is_cuda]
-        # With nothing to fuse, the gain is in the batch's statistics, and on the CPU only in those of planes.
-        return fusion != "lone_batch_norm" or x.is_cuda or (x.dim() > 2 and x.is_contiguous())
+        return True
+
+    def may_be_written(self, value: Any) -> bool:
+        return super().may_be_written(value) and not isinstance(value, nn.Parameter)
+
+    def watch(self, tensor: Tensor, copy: Tensor) -> Watch:
+        if tensor.is_inference():  # it has no version, and backward may not keep it
+            return Watch(lambda: True)
+        alias, version, kept = tensor.detach(), tensor._version, weakref.ref(copy)
+        if type(alias) is Tensor and alias.layout is torch.strided and not alias.is_nested:
+            alias.data = alias.new_empty(0)  # it goes on sharing the version, and lets the memory go
+        return Watch(lambda: alias._version != version, lambda: kept() is not None)
 
     def may_overlap(self, tensor: Any, other: Any) -> bool:
         if is_dynamo_compiling() or not isinstance(tensor, Tensor):

@@ -4,6 +4,7 @@
 //   y = act(z),   z = n * weight + bias + residual.
 // With d = grad_y * act'(z), which is also the residual's gradient, and g = d * weight, backward is
 //   grad_x = rstd * (g - mean(g) - n * mean(g * n)) * du/dx,     without the means if the statistics are frozen.
+// A ReLU's slope also follows from y, so some ops keep that in place of the residual, or of a frozen norm's x.
 // Both means, and the parameters' gradients, follow from each channel's sums of d and d * n.
 #pragma once
 
@@ -17,15 +18,14 @@ namespace lightop::channel_norm {
 //   interleaved  [samples, line_size, channels]
 struct ChannelShape {
   template <class Args>
-  explicit ChannelShape(const Args& args)
-      : samples(args.across_batch ? 1 : args.x.size(0)),
-        planes(args.across_batch ? args.x.size(0) : 1),
-        channels(args.x.size(args.channel_axis)),
+  ChannelShape(const Args& args, const Tensor& x)
+      : samples(args.across_batch ? 1 : x.size(0)),
+        planes(args.across_batch ? x.size(0) : 1),
+        channels(x.size(args.channel_axis)),
         groups(args.across_batch ? channels : args.num_groups),
         group_channels(groups > 0 ? channels / groups : 0),
         moves_channels(args.channels_last) {
-    for (int axis = 2; axis < args.x.rank(); ++axis)
-      plane_size *= args.x.size(args.channel_axis == 1 ? axis : axis - 1);
+    for (int axis = 2; axis < x.rank(); ++axis) plane_size *= x.size(args.channel_axis == 1 ? axis : axis - 1);
     line_size = planes * plane_size;
     // Where the orders are the same, the one with longer runs wins.
     interleaved = plane_size == 1 || (channels > 1 && (args.channel_axis != 1 || args.channels_last));
@@ -40,6 +40,15 @@ struct ChannelShape {
 
   int64_t samples, planes, channels, groups, group_channels, plane_size = 1, line_size;
   bool moves_channels, interleaved;
+};
+
+// What backward reads in the places of x and of the residual. It has y in the last of them that is present.
+struct SavedActivations {
+  template <class Args>
+  explicit SavedActivations(const Args& args)
+      : x(args.x ? args.x : args.y), residual(args.x && args.y ? args.y : args.residual) {}
+
+  Tensor x, residual;
 };
 
 // How a batch's statistics enter the running ones.

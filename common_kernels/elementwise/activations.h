@@ -1,4 +1,4 @@
-// The activations of a feed-forward block: those of runtime/activation.h, and three more.
+// The activations of a feed-forward block: those of runtime/activation.h, and some more.
 #pragma once
 
 #include "generated/mlp_act_enum.h"
@@ -23,6 +23,12 @@ LIGHTOP_KERNEL_CODE Activated<typename Math::Real> mlp_activated(typename Math::
     const Real e = Math::exp(Math::at_most(x, kLimit)), n = e * (e + 2.f), inverse = Math::reciprocal(n + 2.f);
     const Real gate = n * inverse, slope = x > kLimit ? Math::splat(0) : (n - e) * inverse * inverse * 4.f;
     return {x * gate, x * slope + gate};
+  } else if constexpr (kAct == MlpAct::kElu) {
+    const Real below = Math::expm1(Math::at_most(x, 0)) * parameter;
+    return {x <= 0.f ? below : x, x > 0.f ? Math::splat(1) : Math::exp(x) * parameter};
+  } else if constexpr (kAct == MlpAct::kSoftcap) {
+    const Activated<Real> unit = Shared::template apply<Act::kTanh>(x * (1 / parameter), 0);
+    return {unit.value * parameter, unit.slope};
   } else {
     return Shared::template apply<static_cast<Act>(kAct)>(x, parameter);
   }

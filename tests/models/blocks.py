@@ -64,7 +64,7 @@ def user_models(library):
         )
 
     return {
-        "residual": (residual, (4, 4, 6, 6), {"bn_act": 2}),
+        "residual": (residual, (4, 4, 6, 6), {"bn_act": 1, "bn_add_relu": 1}),
         "encoder": (encoder, (4, 6, 8), {"ln_add_dropout_bias": 2, "bias_gelu": 1}),
         "sequence": (sequence, (4, 4, 6, 6), {"bn_act": 2, "gn_silu": 1, "celu_gn": 1, "groupnorm": 1, "bias_gelu": 1}),
     }

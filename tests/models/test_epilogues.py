@@ -57,6 +57,22 @@ def spellings(library):
     def lone_mish(self, x, c):
         return F.mish(x)
 
+    @runs("bias_act")
+    def softplus(self, x, c):
+        return F.softplus(x + self.mix.bias)
+
+    @runs("bias_act")
+    def lone_elu(self, x, c):
+        return F.elu(x, 0.5)
+
+    @runs("bias_act")
+    def soft_cap(self, x, c):
+        return 2.0 * library.tanh(x / 2.0)
+
+    @runs("l2_normalize_columns")
+    def normalize(self, x, c):
+        return F.normalize(x)
+
     @runs()
     def lone_silu(self, x, c):
         return F.silu(x)

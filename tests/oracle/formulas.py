@@ -50,6 +50,8 @@ _ACTIVATIONS = {
     "squared_relu": lambda x, a: _above_zero(x) * _above_zero(x),
     "quick_gelu": lambda x, a: x * (x * 1.702).apply("sigmoid"),
     "mish": lambda x, a: x * x.apply("softplus").apply("tanh"),
+    "elu": lambda x, a: _above_zero(x) + _up_to_zero(x).apply("expm1") * a,
+    "softcap": lambda x, a: (x * (1 / a)).apply("tanh") * a,
     "hardsigmoid": lambda x, a: (x * a + 0.5).clip(0, 1),
 }
 

@@ -74,12 +74,18 @@ struct Target {
   int dtype_attr;  // the gradient op's attribute that asks for it
 };
 
+// A forward input that affects no other output.
+struct SolePath {
+  int input, output;
+};
+
 struct GradientSpec {
   int op;  // a row of the table, or kNone
   std::vector<Source> sources;
   std::vector<SharedAttr> attrs;
   std::vector<Target> targets;
   int addend;  // the forward input whose gradient equals the gradient op's first input, or kNone
+  std::vector<SolePath> sole_paths;
 };
 
 // Where a tensor has some axes.

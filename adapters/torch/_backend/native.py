@@ -17,7 +17,8 @@ fake.register("lightop", OPS.values())
 
 # Shortcuts past the dispatcher's parsing of arguments. Each returns None for a call that it does not take.
 try_call, try_draw_seed = _module.try_call, _module.try_draw_seed
-set_formulas = _module.set_formulas
+set_formulas, replaying = _module.set_formulas, _module.replaying
+member, is_plain = _module.member, _module.is_plain
 
 OP_INDICES = {name: index for index, name in enumerate(OPS)}
 _OVERLOADS = {name: getattr(torch.ops.lightop, name).default for name in OPS}

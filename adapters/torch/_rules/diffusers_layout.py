@@ -1,6 +1,6 @@
 """Runs diffusers' UNets and VAE halves channels last, from their first convolution to their last.
 
-The blocks between keep the layout they are given. These models keep their classes, whose modules pipelines record.
+The blocks between keep the layout they are given. The rule gives the model no class of its own.
 """
 
 import functools
@@ -22,7 +22,7 @@ from lightop._fuse.proof import Proof
 from lightop._fuse.rules import Swap, become, qualified_name
 
 from . import SWAPS
-from .common.channels_last import FirstConv2d, LastConv2d
+from .common.channels_last import FirstConv2d, LastConv2d, note_model
 from .common.probes import Case, call, difference, noise
 
 # These only chain their layers, so they take any layout.
@@ -65,8 +65,11 @@ def _objection(model: Any) -> str | None:
 
 
 def _run_channels_last(model: Any) -> None:
-    become(FirstConv2d)(model.conv_in)
-    become(LastConv2d)(model.conv_out)
+    if not _ends(model):  # a copy has them already
+        become(FirstConv2d)(model.conv_in)
+        become(LastConv2d)(model.conv_out)
+    for conv in _ends(model):
+        note_model(model, conv)
 
 
 def _ends(model: Any) -> list[Module]:

@@ -85,6 +85,10 @@ variable_list RecordedCall::run_gradient_op(Tensors operands, ArgumentSet wanted
   c10::Stack stack(gradient.argument_count());
   for (size_t i = 0; i < operands.size(); ++i) {
     const Source& source = op.gradient.sources[i];
+    for (const SolePath path : op.gradient.sole_paths) {
+      if (source.kind == Source::kOutputGrad && source.index == path.output && !operands[i].defined())
+        wanted[path.input] = false;
+    }
     const int layout = source.kind == Source::kOutputGrad ? op.outputs[source.index].channels_last : kNone;
     if (layout != kNone) operands[i] = in_layout(std::move(operands[i]), attrs[layout].toBool());
     stack[gradient.input_place(i)] = or_none(std::move(operands[i]));

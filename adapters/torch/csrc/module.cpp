@@ -1,7 +1,6 @@
 // A short cut from Python to the dispatcher. Models are bound by the host as often as by the GPU, and
 // parsing arguments in torch.ops costs more than the rest of a call.
 #include <ATen/PythonTorchFunctionTLS.h>
-#include <ATen/ops/randint.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/Exceptions.h>
@@ -10,6 +9,8 @@
 
 #include "adapter.h"
 #include "formulas.h"
+#include "layers.h"
+#include "replay.h"
 #include "splits.h"
 
 namespace lightop {
@@ -69,6 +70,7 @@ PyObject* try_call(PyObject*, PyObject* const* args, Py_ssize_t count) {
       Py_RETURN_NONE;
     }
   }
+  note_call(target, stack);
   {
     const pybind11::gil_scoped_release unlocked;
     target.handle().callBoxed(&stack);
@@ -80,6 +82,7 @@ PyObject* try_call(PyObject*, PyObject* const* args, Py_ssize_t count) {
     if (!output) return nullptr;
     PyTuple_SET_ITEM(outputs.get(), i, output);
   }
+  note_outputs(outputs.get());
   return outputs.release();
   END_HANDLE_TH_ERRORS
 }
@@ -91,8 +94,9 @@ PyObject* try_draw_seed(PyObject*, PyObject* x) {
   at::Tensor seed;
   {
     const pybind11::gil_scoped_release unlocked;
-    seed = at::randint(int64_t{1} << 31, {2}, at::TensorOptions(THPVariable_Unpack(x).device()).dtype(at::kLong));
+    seed = draw_seed(THPVariable_Unpack(x).device());
   }
+  note_seed(seed);
   return THPVariable_Wrap(std::move(seed));
   END_HANDLE_TH_ERRORS
 }
@@ -125,6 +129,9 @@ PyObject* describe_splits(PyObject*, PyObject* args) {
 
 PyMethodDef methods[] = {{"try_call", reinterpret_cast<PyCFunction>(try_call), METH_FASTCALL, nullptr},
                          {"try_draw_seed", try_draw_seed, METH_O, nullptr},
+                         {"replaying", replaying, METH_VARARGS, nullptr},
+                         {"member", reinterpret_cast<PyCFunction>(member), METH_FASTCALL, nullptr},
+                         {"is_plain", reinterpret_cast<PyCFunction>(is_plain), METH_FASTCALL, nullptr},
                          {"splits", describe_splits, METH_VARARGS, nullptr},
                          {"set_formulas", set_formulas, METH_O, nullptr},
                          {}};

@@ -1,6 +1,7 @@
 // Group norm and batch norm on the CPU, backward. channel_norm/problem.h has the formulas, and
 // channel_norm/cpu/strips.h the way that the work is split. It works z out again from x.
 #include "channel_norm/cpu/affine.h"
+#include "channel_norm/cpu/frozen_planes.h"
 #include "generated/channel_norm_backward_args.h"
 #include "simd/activation.h"
 #include "simd/math.h"
@@ -8,23 +9,31 @@
 namespace lightop::channel_norm::LIGHTOP_ISA {
 namespace {
 
+// Those of a standard normal, for an op that has none.
+const float* statistics(const Tensor& saved, int64_t sets, Launch& launch) {
+  if (saved) return Dense(saved, launch).read(0, 2 * sets, nullptr);
+  float* stats = launch.take<float>(2 * sets);
+  for (int64_t set = 0; set < sets && !launch.sizing(); ++set) stats[2 * set] = 0, stats[2 * set + 1] = 1;
+  return stats;
+}
+
 class Backward {
  public:
   Backward(const ChannelNormBackwardArgs& args, Launch& launch)
       : args_(args),
-        shape_(args),
+        shape_(args, args.grad_y),
         schedule_(shape_),
-        x_(dense_activation(shape_, args.x, launch)),
-        residual_(dense_activation(shape_, args.residual, launch)),
+        x_(dense_activation(shape_, SavedActivations(args).x, launch)),
+        residual_(dense_activation(shape_, SavedActivations(args).residual, launch)),
         grad_y_(dense_activation(shape_, args.grad_y, launch)),
         grad_x_(dense_activation(shape_, args.grad_x, launch)),
         grad_residual_(dense_activation(shape_, args.grad_residual, launch)),
-        stats_(Dense(args.stats, launch).read(0, 2 * shape_.sets(), nullptr)),
+        stats_(statistics(args.stats, shape_.sets(), launch)),
         weight_(args.weight, shape_.channels, 1, launch),
         bias_(args.bias, shape_.channels, 0, launch),
         needs_sums_(!args.frozen || args.grad_weight || args.grad_bias),
         records_(launch.take<Sums>(needs_sums_ ? shape_.samples * schedule_.parts() * shape_.channels : 0)),
-        keeps_d_(needs_sums_ && args.act == Act::kRelu && grad_residual_ && grad_residual_.is_float32()),
+        keeps_d_(!args.frozen && args.act == Act::kRelu && grad_residual_ && grad_residual_.is_float32()),
         means_(launch.take<Sums>(shape_.sets())) {}
 
   void run(const Launch& launch) const {
@@ -48,11 +57,12 @@ class Backward {
     const float *u, *residual;
     const float* incoming;  // d, unless a ReLU is still to be applied
     bool rectifies;
+    const float* y = nullptr;
 
     template <class Step, class Strip>
     LIGHTOP_INLINE Vec d(Step s, const Affine<Strip>& affine) const {
       if (!rectifies) return s.load(incoming);
-      return s.load(incoming) * activated<Act::kRelu>(affine.z(s, u, residual)).slope;
+      return s.load(incoming) * activated<Act::kRelu>(y ? s.load(y) : affine.z(s, u, residual)).slope;
     }
   };
 
@@ -67,11 +77,12 @@ class Backward {
                Buffers& buffers) const {
     const float* u = read_u(offset, count, buffers);
     if (second_sweep && keeps_d_) return {u, nullptr, grad_residual_.read(offset, count, nullptr), false};
-    float* d = grad_x_.destination(offset, buffers.d.values);
+    float* d = args_.frozen ? buffers.d.values : grad_x_.destination(offset, buffers.d.values);
     if (needs_own_pass(args_.act) && second_sweep && grad_x_.is_float32()) return {u, nullptr, d, false};
 
     const float* residual = residual_.read(offset, count, buffers.residual.values);
     const float* grad_y = grad_y_.read(offset, count, buffers.d.values);
+    if (args_.y) return {u, nullptr, grad_y, true, residual ? residual : u};
     if (!needs_own_pass(args_.act)) return {u, residual, grad_y, args_.act == Act::kRelu};
     float* z = buffers.result.values;
     strip.sweep(count, [=](auto s) { s.store(z, affine.z(s, u, residual)); });
@@ -97,7 +108,10 @@ class Backward {
       const Affine affine(strip, stats_, weight_.at({}), bias_.at({}), buffers.affine);
       auto terms = [&](int64_t offset, int64_t count) {
         float* kept = keeps_d_ ? grad_residual_.destination(offset, nullptr) : nullptr;
-        return [=, run = read_run(strip, affine, offset, count, false, buffers)](auto s) {
+        const Run run = read_run(strip, affine, offset, count, false, buffers);
+        if (args_.frozen)
+          write_gradients(strip, affine, run, offset, count, buffers, [](auto, Vec grad) { return grad; });
+        return [=](auto s) {
           const Vec d = run.d(s, affine);
           if (kept) s.store(kept, d);
           return TermPair{d, d * (s.load(run.u) - affine.mean(s))};
@@ -124,6 +138,7 @@ class Backward {
   }
 
   void apply(const Piece& piece) const {
+    if (args_.frozen && needs_sums_) return;  // the gradients needed no means, so measuring wrote them
     if (!grad_x_ && !grad_residual_) return;
     for_each_strip(shape_, piece, [&](const auto& strip) {
       Buffers buffers;
@@ -136,20 +151,27 @@ class Backward {
       const bool frozen = args_.frozen;
       strip.for_each_run(piece.range, [&](int64_t offset, int64_t count) {
         const Run run = read_run(strip, affine, offset, count, needs_sums_, buffers);
-        float* grad_x = grad_x_.destination(offset, buffers.result.values);
-        float* grad_residual =
-            grad_residual_ && !keeps_d_ ? grad_residual_.destination(offset, buffers.d.values) : nullptr;
-        strip.sweep(count, [=](auto s) {
-          const Vec d = run.d(s, affine);
-          Vec grad = d * affine.gain(s);
+        write_gradients(strip, affine, run, offset, count, buffers, [=](auto s, Vec grad) {
           if (!frozen) grad = grad - shift(s) - (s.load(run.u) - affine.mean(s)) * tilt(s);
-          s.store(grad_x, slope ? grad * s.load(slope) : grad);
-          if (grad_residual) s.store(grad_residual, d);
+          return slope ? grad * s.load(slope) : grad;
         });
-        grad_x_.write(offset, count, grad_x);
-        if (grad_residual) grad_residual_.write(offset, count, grad_residual);
       });
     });
+  }
+
+  // x's gradient is finish(step, d * gain).
+  template <class Strip, class Finish>
+  LIGHTOP_INLINE void write_gradients(const Strip& strip, const Affine<Strip>& affine, const Run& run, int64_t offset,
+                                      int64_t count, Buffers& buffers, Finish finish) const {
+    float* grad_x = grad_x_.destination(offset, buffers.result.values);
+    float* grad_residual = grad_residual_ && !keeps_d_ ? grad_residual_.destination(offset, buffers.d.values) : nullptr;
+    strip.sweep(count, [=](auto s) {
+      const Vec d = run.d(s, affine);
+      s.store(grad_x, finish(s, d * affine.gain(s)));
+      if (grad_residual) s.store(grad_residual, d);
+    });
+    grad_x_.write(offset, count, grad_x);
+    if (grad_residual) grad_residual_.write(offset, count, grad_residual);
   }
 
   void write_parameter_gradient(const Tensor& output, float Sums::* field) const {
@@ -182,6 +204,7 @@ class Backward {
 }  // namespace
 
 void channel_norm_backward(const ChannelNormBackwardArgs& args, Launch& launch) {
+  if (run_frozen_planes(args, launch)) return;
   const Backward backward(args, launch);
   if (!launch.sizing()) backward.run(launch);
 }

@@ -1,6 +1,7 @@
 // Group norm and batch norm on the CPU, forward. channel_norm/problem.h has the formulas, and
 // channel_norm/cpu/strips.h the way that the work is split.
 #include "channel_norm/cpu/affine.h"
+#include "channel_norm/cpu/frozen_planes.h"
 #include "generated/channel_norm_args.h"
 #include "runtime/moments.h"
 #include "simd/activation.h"
@@ -21,7 +22,7 @@ class Forward {
  public:
   Forward(const ChannelNormArgs& args, Launch& launch)
       : args_(args),
-        shape_(args),
+        shape_(args, args.x),
         measured_(measured_shape(shape_)),
         schedule_(shape_),
         x_(dense_activation(shape_, args.x, launch)),
@@ -101,7 +102,7 @@ class Forward {
     };
     float mean, variance;
     if (args_.frozen) {
-      mean = running(running_mean_), variance = running(running_var_);
+      mean = running_mean_ ? running(running_mean_) : 0, variance = running_var_ ? running(running_var_) : 0;
     } else {
       const int64_t first = group * measured_.group_channels;
       Moments<double> total{records(sample, 0)[first].pivot, 0, 0, 0};
@@ -114,7 +115,7 @@ class Forward {
       if (running_var_) replace(running_var_, update_.variance(running(running_var_), variance));
     }
     float* stats = stats_ + 2 * (sample * shape_.groups + group);
-    stats[0] = mean, stats[1] = 1 / std::sqrt(variance + args_.eps);
+    stats[0] = mean, stats[1] = args_.frozen && !running_var_ ? 1 : 1 / std::sqrt(variance + args_.eps);
   }
 
   void apply(const Piece& piece) const {
@@ -151,6 +152,7 @@ class Forward {
 }  // namespace
 
 void channel_norm(const ChannelNormArgs& args, Launch& launch) {
+  if (run_frozen_planes(args, launch)) return;
   const Forward forward(args, launch);
   if (!launch.sizing()) forward.run(launch);
 }

@@ -18,7 +18,8 @@ Matrix dense_activation(const ChannelShape& shape, const Tensor& tensor, Launch&
 }
 
 template <class Args>
-ChannelNorm common_part(const Args& args, const ChannelShape& shape, float* stats, Launch& launch) {
+ChannelNorm common_part(const Args& args, const ChannelShape& shape, const Tensor& x, const Tensor& residual,
+                        float* stats, Launch& launch) {
   return {shape,
           static_cast<float>(1.0 / shape.set_size()),
           args.frozen,
@@ -26,8 +27,8 @@ ChannelNorm common_part(const Args& args, const ChannelShape& shape, float* stat
           args.act,
           args.act_param,
           args.alpha,
-          dense_activation(shape, args.x, launch),
-          dense_activation(shape, args.residual, launch),
+          dense_activation(shape, x, launch),
+          dense_activation(shape, residual, launch),
           Vector(args.weight),
           Vector(args.bias),
           stats};
@@ -36,10 +37,10 @@ ChannelNorm common_part(const Args& args, const ChannelShape& shape, float* stat
 }  // namespace
 
 void channel_norm(const ChannelNormArgs& args, Launch& launch) {
-  const ChannelShape shape(args);
+  const ChannelShape shape(args, args.x);
   if (shape.is_empty()) return fill_zero(args.stats, launch);
-  float* stats = args.stats ? args.stats.data<float>() : launch.take<float>(2 * shape.sets());
-  const ChannelNormForward p{common_part(args, shape, stats, launch),
+  float* stats = args.stats || args.frozen ? args.stats.data<float>() : launch.take<float>(2 * shape.sets());
+  const ChannelNormForward p{common_part(args, shape, args.x, args.residual, stats, launch),
                              args.eps,
                              dense_activation(shape, args.y, launch),
                              Vector(args.running_mean),
@@ -49,7 +50,7 @@ void channel_norm(const ChannelNormArgs& args, Launch& launch) {
 }
 
 void channel_norm_backward(const ChannelNormBackwardArgs& args, Launch& launch) {
-  const ChannelShape shape(args);
+  const ChannelShape shape(args, args.grad_y);
   if (shape.is_empty()) {
     fill_zero(args.grad_weight, launch), fill_zero(args.grad_bias, launch);
     return;
@@ -57,12 +58,19 @@ void channel_norm_backward(const ChannelNormBackwardArgs& args, Launch& launch) 
   if (!args.grad_x && !args.grad_residual && !args.grad_weight && !args.grad_bias) return;
   const AsMatrix stats(args.stats, launch, AsMatrix::kDense);
   if (!launch.sizing()) stats.prepare(launch);
-  const ChannelNormBackward p{common_part(args, shape, reinterpret_cast<float*>(stats.matrix().data), launch),
-                              dense_activation(shape, args.grad_y, launch),
-                              dense_activation(shape, args.grad_x, launch),
-                              dense_activation(shape, args.grad_residual, launch),
-                              Vector(args.grad_weight),
-                              Vector(args.grad_bias)};
+  const SavedActivations saved(args);
+  // Frozen planes are swept once, by blocks that each have part of a channel.
+  const bool sets_are_channels =
+      shape.samples == 1 && shape.group_channels == 1 && (!args.frozen || runs_interleaved(shape));
+  const ChannelNormBackward p{
+      common_part(args, shape, saved.x, saved.residual, reinterpret_cast<float*>(stats.matrix().data), launch),
+      dense_activation(shape, args.grad_y, launch),
+      dense_activation(shape, args.grad_x, launch),
+      dense_activation(shape, args.grad_residual, launch),
+      Vector(args.grad_weight),
+      Vector(args.grad_bias),
+      static_cast<bool>(args.y),
+      sets_are_channels};
   runs_interleaved(shape) ? run_interleaved(p, launch) : run_planar(p, launch);
 }
 

@@ -54,15 +54,26 @@ struct Elements {
   LIGHTOP_DEVICE static void write_y(const ChannelNormForward& p, Spot<1> spot, const ForwardInputs& inputs,
                                      const Affine<kSize>& affine) {
     const Values deviation = minus_mean(u(p, inputs[0]).value, affine);
-    Build::store(p.y, spot[0], activation(p, deviation, inputs[1], affine).value);
+    Build::store(p.y, spot[0], activated(Acts{}, p.act, z(p, deviation, inputs[1], affine), p.act_param).value);
   }
 
   LIGHTOP_DEVICE static Terms terms(const ChannelNormBackward& p, const BackwardInputs& inputs,
                                     const Affine<kSize>& affine) {
     const Activated<Values> before = u(p, inputs[0]);
     Terms terms{minus_mean(before.value, affine), Build::unpack(p.grad_y, inputs[1]), before.slope};
-    multiply(terms.d, activation(p, terms.deviation, inputs[2], affine).slope);
+    const Values at = !p.has_y     ? z(p, terms.deviation, inputs[2], affine)
+                      : p.residual ? Build::unpack(p.residual, inputs[2])
+                                   : before.value;
+    multiply(terms.d, activated(Acts{}, p.act, at, p.act_param).slope);
     return terms;
+  }
+
+  // They need no sums, so the sweep that takes those writes them too.
+  LIGHTOP_DEVICE static void write_frozen_gradients(const ChannelNormBackward& p, Spot<1> spot, Values d,
+                                                    const Affine<kSize>& affine) {
+    Build::store(p.grad_residual, spot[0], d);
+    multiply(d, affine.gain);
+    Build::store(p.grad_x, spot[0], d);
   }
 
   // `shift` and `tilt` are those of finish_set.
@@ -84,12 +95,12 @@ struct Elements {
   }
 
   // Backward must find z on the same side of a kink as forward did, hence the explicit fmaf.
-  LIGHTOP_DEVICE static Activated<Values> activation(const ChannelNorm& p, const Values& deviation, const Raw& residual,
-                                                     const Affine<kSize>& affine) {
+  LIGHTOP_DEVICE static Values z(const ChannelNorm& p, const Values& deviation, const Raw& residual,
+                                 const Affine<kSize>& affine) {
     Values z;
     unrolled<kSize>([&](int i) { z[i] = fmaf(deviation[i], affine.gain[i], affine.bias[i]); });
     if (p.residual) add(z, Build::unpack(p.residual, residual));
-    return activated(Acts{}, p.act, z, p.act_param);
+    return z;
   }
 };
 
@@ -139,7 +150,7 @@ LIGHTOP_DEVICE void absorb(Moments<float>& total, const Moments<float>& record) 
 }
 
 LIGHTOP_DEVICE float2 saved_statistics(const ChannelNorm& p, int64_t set) {
-  return {p.stats[2 * set], p.stats[2 * set + 1]};
+  return p.stats ? float2{p.stats[2 * set], p.stats[2 * set + 1]} : float2{0, 1};
 }
 
 // Loading is apart from use, so that a kernel need not wait for it.
@@ -157,8 +168,8 @@ LIGHTOP_DEVICE float2 finish_set(const ChannelNormForward& p, int64_t set, const
   const float old_mean = p.running_mean.value(running.mean), old_variance = p.running_var.value(running.variance);
   const float mean = p.frozen ? old_mean : moments.mean(p.inverse_set_size);
   const float variance = p.frozen ? old_variance : moments.variance(p.inverse_set_size);
-  const float rstd = rsqrtf(variance + p.eps);
-  if (recorder) p.stats[2 * set] = mean, p.stats[2 * set + 1] = rstd;
+  const float rstd = p.frozen && !p.running_var ? 1 : rsqrtf(variance + p.eps);
+  if (recorder && p.stats) p.stats[2 * set] = mean, p.stats[2 * set + 1] = rstd;
   if (recorder && !p.frozen) {
     p.running_mean.set(set, p.update.mean(old_mean, mean));
     p.running_var.set(set, p.update.variance(old_variance, variance));
@@ -168,15 +179,15 @@ LIGHTOP_DEVICE float2 finish_set(const ChannelNormForward& p, int64_t set, const
 
 // Over some of a set: the sums of g and g * n or, where sets are channels, of d and d * n.
 LIGHTOP_DEVICE float2 set_sums(const ChannelNormBackward& p, float d, float dn, float weight) {
-  return p.sets_are_channels() ? float2{d, dn} : float2{d * weight, dn * weight};
+  return p.sets_are_channels ? float2{d, dn} : float2{d * weight, dn * weight};
 }
 
 // The shift and the tilt in  grad_u = d * gain - shift - (u - mean) * tilt. `weight` is that of one of the set's
 // channels.
 LIGHTOP_DEVICE float2 finish_set(const ChannelNormBackward& p, int64_t set, float2 sums, float rstd, float weight,
                                  bool recorder) {
-  if (recorder && p.sets_are_channels()) p.grad_bias.set(set, sums.x), p.grad_weight.set(set, sums.y);
-  const float factor = (p.sets_are_channels() ? weight : 1) * p.inverse_set_size * rstd;
+  if (recorder && p.sets_are_channels) p.grad_bias.set(set, sums.x), p.grad_weight.set(set, sums.y);
+  const float factor = (p.sets_are_channels ? weight : 1) * p.inverse_set_size * rstd;
   return {sums.x * factor, sums.y * factor * rstd};
 }
 

@@ -2,7 +2,8 @@
 // the split.
 //
 // One sweep sums d and d * n, which give both the sets' means and the parameters' gradients. A second writes the
-// input gradients. Both work z out again from x, so forward saves nothing but the statistics.
+// input gradients. Both work z out again from x, so forward saves nothing but the statistics. With frozen ones the
+// first sweep does it all.
 #include "channel_norm/gpu/interleaved_walk.cuh"
 
 namespace lightop::channel_norm::gpu {
@@ -20,7 +21,7 @@ template <class AnyMerger>
 LIGHTOP_DEVICE void merge_set(const ChannelNormBackward& p, const Scratch& scratch, const AnyMerger& merger) {
   const int64_t set = merger.has_set ? merger.set : 0;
   const float rstd = saved_statistics(p, set).y;
-  const RawChunk<1> weight = p.weight.load_one(p.sets_are_channels() ? set : 0);
+  const RawChunk<1> weight = p.weight.load_one(p.sets_are_channels ? set : 0);
   float2 sums{};
   merger.for_each_record(scratch.records, [&](float2 record) { sums.x += record.x, sums.y += record.y; });
   merger.sum(sums.x, sums.y);
@@ -46,8 +47,9 @@ __global__ void __launch_bounds__(kColumnThreads, kInterleavedBlocks)
         affine_of(p, plan, walk, board, [&](int64_t set, int64_t) { return saved_statistics(p, set); });
     if (phases != Phases::kApply) {
       Chunk<kSize> own_d{}, own_dn{};
-      queue.sweep([&](Spot<1>, const auto& inputs) {
+      queue.sweep([&](Spot<1> spot, const auto& inputs) {
         const auto terms = E::terms(p, inputs, affine);
+        if (p.frozen) E::write_frozen_gradients(p, spot, terms.d, affine);
         unrolled<kSize>([&](int i) { own_d[i] += terms.d[i], own_dn[i] += terms.d[i] * terms.deviation[i]; });
       });
       queue.turn();
@@ -66,6 +68,7 @@ __global__ void __launch_bounds__(kColumnThreads, kInterleavedBlocks)
       });
       if (phases == Phases::kMeasure) return;
       merge_own_sets(plan, walk, [&](const auto& merger) { merge_set(p, scratch, merger); });
+      if (p.frozen) return;
     }
 
     if (!p.grad_x && !p.grad_residual) return await_copies<0>(0);

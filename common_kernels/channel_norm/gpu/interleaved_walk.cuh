@@ -138,7 +138,7 @@ void enqueue_interleaved(const Problem& p, const InterleavedPlan& plan, int ahea
   if (plan.has_whole_sets) return sweep(Phases::kBoth);
   sweep(Phases::kMeasure);
   enqueue<kMerge>(task_grid(p.shape.sets(), plan.merging_lanes), launch, p, plan, scratch);
-  sweep(Phases::kApply);
+  if (!p.frozen) sweep(Phases::kApply);
 }
 
 }  // namespace lightop::channel_norm::gpu

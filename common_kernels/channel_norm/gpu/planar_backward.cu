@@ -1,7 +1,8 @@
 // Group norm and batch norm on the GPU in planar (NCHW) order, backward. channel_norm/gpu/planar_plan.h has the split.
 //
 // One sweep sums d and d * n, which give both the set's means and the parameters' gradients. A second writes the
-// input gradients. Both work z out again from x, so forward saves nothing but the statistics.
+// input gradients. Both work z out again from x, so forward saves nothing but the statistics. With frozen ones the
+// first sweep does it all.
 #include "channel_norm/gpu/planar_walk.cuh"
 
 namespace lightop::channel_norm::gpu {
@@ -25,12 +26,13 @@ __global__ void __launch_bounds__(kPlanarThreads, E::kIsUnusual ? 1 : kPlanarBlo
 
   float2 sums{};
   if (p.needs_sums()) {
-    if (sweep.phases == Phases::kApply) {
+    if (sweep.phases == Phases::kApply && !p.frozen) {
       walk.for_each_record(plan, records, [&](float2 record) { sums.x += record.x, sums.y += record.y; });
     } else {
       float d = 0, dn = 0;
-      walk.sweep(p, sweep.queue, queue, [&](auto elements, Spot<1>, const auto& inputs) {
+      walk.sweep(p, sweep.queue, queue, [&](auto elements, Spot<1> spot, const auto& inputs) {
         const auto terms = elements.terms(p, inputs, affine.for_chunks(elements));
+        if (p.frozen) elements.write_frozen_gradients(p, spot, terms.d, affine.for_chunks(elements));
         float chunk_d = 0, chunk_dn = 0;
         unrolled<decltype(elements)::kSize>(
             [&](int i) { chunk_d += terms.d[i], chunk_dn += terms.d[i] * terms.deviation[i]; });
@@ -43,6 +45,7 @@ __global__ void __launch_bounds__(kPlanarThreads, E::kIsUnusual ? 1 : kPlanarBlo
         if (walk.leads_segment) channel_sums.leave(walk.partial_row, walk.channel, p.shape.channels, d, dn);
       }
     }
+    if (p.frozen) return;
     sums = reducer.sum(0, sums.x, sums.y);
   }
   if (sweep.phases == Phases::kMeasure) {

@@ -100,7 +100,7 @@ void with_planar_build(const ChannelNorm& p, const PlanarPlan& plan, Body body) 
 
 template <class Problem>
 PlanarPlan plan_planar(const Problem& p, int chunk_size, const Launch& launch) {
-  return {p.shape, chunk_size, input_count(p, Phases::kBoth), p.needs_sums(), device_of(launch)};
+  return {p.shape, chunk_size, input_count(p, Phases::kBoth), !p.frozen, device_of(launch)};
 }
 
 // The most that `need(plan)` can be, whatever the addresses.
@@ -115,7 +115,7 @@ int64_t most_over_planar_plans(const Problem& p, const Launch& launch, Need need
 template <class Record, class Problem>
 Record* take_planar_records(const Problem& p, Launch& launch) {
   const int64_t parts = most_over_planar_plans(p, launch, [](const PlanarPlan& plan) { return plan.parts; });
-  return launch.take<Record>(parts > 1 && p.needs_sums() ? p.shape.sets() * parts : 0);
+  return launch.take<Record>(parts > 1 && !p.frozen ? p.shape.sets() * parts : 0);
 }
 
 template <auto kKernel, class Problem, class... Args>
@@ -136,8 +136,8 @@ void enqueue_planar(const Problem& p, const PlanarPlan& plan, int ahead, const L
       enqueue<kKernel>(grid, launch, p, plan, sweep, args...);
     }
   };
-  if (p.needs_sums()) run(plan.parts == 1 ? Phases::kBoth : Phases::kMeasure);
-  if (!p.needs_sums() || plan.parts > 1) run(Phases::kApply);
+  if (!p.frozen) run(plan.parts == 1 ? Phases::kBoth : Phases::kMeasure);
+  if (p.frozen || plan.parts > 1) run(Phases::kApply);
 }
 
 }  // namespace lightop::channel_norm::gpu

@@ -19,7 +19,7 @@ struct ChannelNorm {
   float act_param, alpha;
   Matrix x, residual;
   Vector weight, bias;
-  float* stats;  // [sets, 2]
+  float* stats;  // [sets, 2]. Frozen ones may be absent, and are then 0 and 1
 
   // Whether the kernel needs code for more than the usual activations.
   bool is_unusual() const { return celu || (act != Act::kIdentity && act != Act::kRelu && act != Act::kSilu); }
@@ -37,11 +37,11 @@ struct ChannelNormForward : ChannelNorm {
 struct ChannelNormBackward : ChannelNorm {
   Matrix grad_y, grad_x, grad_residual;
   Vector grad_weight, grad_bias;
+  bool has_y;              // as in SavedActivations
+  bool sets_are_channels;  // so their merged sums are the parameters' gradients
 
-  // Where a set is a whole channel, its sums are the parameters' gradients.
-  LIGHTOP_HOST_DEVICE bool sets_are_channels() const { return shape.samples == 1 && shape.group_channels == 1; }
   LIGHTOP_HOST_DEVICE bool needs_sums() const { return !frozen || grad_weight || grad_bias; }
-  LIGHTOP_HOST_DEVICE bool leaves_partial_rows() const { return (grad_weight || grad_bias) && !sets_are_channels(); }
+  LIGHTOP_HOST_DEVICE bool leaves_partial_rows() const { return (grad_weight || grad_bias) && !sets_are_channels; }
 };
 
 // Each channel's sums of d and of d * n, in partial rows.

@@ -16,7 +16,8 @@ namespace {
 // A kernel carries the code of one of these lists, so the long one costs the usual activations nothing.
 using UsualActs = Choices<MlpAct::kSilu, MlpAct::kGelu, MlpAct::kGeluTanh>;
 using OtherActs = Choices<MlpAct::kRelu, MlpAct::kQuickGelu, MlpAct::kSquaredRelu, MlpAct::kSigmoid, MlpAct::kLeakyRelu,
-                          MlpAct::kHardswish, MlpAct::kMish, MlpAct::kTanh, MlpAct::kRelu6, MlpAct::kIdentity>;
+                          MlpAct::kHardswish, MlpAct::kMish, MlpAct::kTanh, MlpAct::kRelu6, MlpAct::kSoftrelu,
+                          MlpAct::kElu, MlpAct::kSoftcap, MlpAct::kIdentity>;
 static_assert(UsualActs::kCount + OtherActs::kCount == EveryMlpAct::kCount);
 
 template <MlpAct... kActs>

@@ -5,6 +5,7 @@
 // Threads take bands of rows. One sweep over a row gathers the two means and the band's share of the
 // parameter gradients; a second, from cache, writes the input gradients.
 #include "generated/row_norm_backward_args.h"
+#include "row_norm/problem.h"
 #include "runtime/dropout.h"
 #include "simd/dropout.h"
 #include "simd/row_bands.h"
@@ -20,6 +21,7 @@ class Backward {
   Backward(const RowNormBackwardArgs& args, const Tensor& saved, Launch& launch)
       : args_(args),
         width_(saved.size(-1)),
+        scaling_(args, width_),
         bands_(saved.rows(), width_),
         saved_(saved),
         stats_(args.stats),
@@ -74,8 +76,8 @@ class Backward {
 
     for_each_tile(row, width_, [&](const Tile& tile) {
       if (width_ > kTileWidth) operands = gather(tile, buffers);
-      const double inverse_width = 1.0 / width_;
-      const float mean_g = args_.centered ? total_g * inverse_width : 0, mean_gn = total_gn * inverse_width;
+      const float mean_g = args_.centered ? total_g * scaling_.inverse_width : 0,
+                  mean_gn = scaling_.projection(total_gn, rstd);
       const float *z = operands.z, *grad_y = operands.grad_y, *weight = weight_.at(tile);
       float* grad = destination(grad_x_, tile, buffers.result.values);
       for_each_step(tile.count, [=](auto s) {
@@ -117,6 +119,7 @@ class Backward {
 
   const RowNormBackwardArgs& args_;
   int64_t width_;
+  Scaling scaling_;
   RowBands bands_;
   StridedRows saved_, stats_, grad_y_, grad_sum_, grad_x_, grad_residual_;
   FloatParameter weight_;

@@ -6,6 +6,7 @@
 #include <functional>
 
 #include "generated/row_norm_args.h"
+#include "row_norm/problem.h"
 #include "runtime/dropout.h"
 #include "runtime/moments.h"
 #include "simd/dropout.h"
@@ -41,7 +42,8 @@ class Forward {
   Forward(const RowNormArgs& args, Launch& launch)
       : args_(args),
         width_(args.x.size(-1)),
-        inverse_width_(1.0 / std::max<int64_t>(width_, 1)),
+        inverse_width_(args.unit_length ? 1 : 1.0 / std::max<int64_t>(width_, 1)),
+        scaling_(args, width_),
         x_(args.x),
         residual_(args.residual),
         y_(args.y),
@@ -79,7 +81,7 @@ class Forward {
     });
     const double exact_mean = moments.mean(inverse_width_);
     const float mean = exact_mean, variance = moments.variance(inverse_width_);
-    return {z, mean, 1 / std::sqrt(variance + args_.eps), static_cast<float>(mean - exact_mean)};
+    return {z, mean, 1 / std::sqrt(scaling_.clamped(variance + args_.eps)), static_cast<float>(mean - exact_mean)};
   }
 
   void write_row(int64_t row, const Measured& measured, float* buffer, float* scratch) const {
@@ -121,6 +123,7 @@ class Forward {
   const RowNormArgs& args_;
   int64_t width_;
   double inverse_width_;
+  Scaling scaling_;
   StridedRows x_, residual_, y_, sum_;
   FloatParameter input_bias_, weight_, bias_;
   Masks masks_;

@@ -3,6 +3,7 @@
 
 #include "gpu/column_sums.cuh"
 #include "gpu/row_plan.h"
+#include "row_norm/problem.h"
 #include "runtime/dropout.h"
 
 namespace lightop::row_norm::gpu {
@@ -11,7 +12,8 @@ using namespace lightop::gpu;
 
 struct RowNormForward {
   int64_t rows, width;
-  float inverse_width, eps;
+  Scaling scaling;
+  float eps;
   bool centered;
   float weight_offset;
   Matrix x, residual, y, sum;
@@ -22,7 +24,7 @@ struct RowNormForward {
 
 struct RowNormBackward {
   int64_t rows, width;
-  float inverse_width;
+  Scaling scaling;
   bool centered;
   bool saved_before_dropout;  // `saved` is x, not the sum
   Matrix saved, stats, grad_y, grad_sum, grad_x, grad_residual;

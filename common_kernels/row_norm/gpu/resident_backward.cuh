@@ -73,7 +73,8 @@ __global__ void __launch_bounds__(Config::kShare.max_threads, 1)
       });
     });
     const float2 totals = kCentered ? reducer.sum(step, sum_g, sum_gn) : float2{0, reducer.sum(step, sum_gn)};
-    const float mean_g = totals.x * p.inverse_width, mean_gn = totals.y * p.inverse_width;
+    const float mean_g = totals.x * p.scaling.inverse_width;
+    const float mean_gn = kCentered ? totals.y * p.scaling.inverse_width : p.scaling.projection(totals.y, rstd);
 
     unrolled<kChunks>([&](int c) {
       // Three sets of column sums leave no registers to keep n across the reduction.

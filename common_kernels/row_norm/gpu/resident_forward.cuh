@@ -91,12 +91,12 @@ __global__ void __launch_bounds__(Config::kShare.max_threads, 1)
     });
     if (kCentered) {
       const Moments<float> row = reducer.merge(step, {pivot, sum, squares, warp_count}, inverse_warp_count);
-      offset = row.pivot - pivot + row.sum * p.inverse_width;
-      variance = row.variance(p.inverse_width);
+      offset = row.pivot - pivot + row.sum * p.scaling.inverse_width;
+      variance = row.variance(p.scaling.inverse_width);
     } else {
-      variance = reducer.sum(step, squares) * p.inverse_width;
+      variance = reducer.sum(step, squares) * p.scaling.inverse_width;
     }
-    const float rstd = rsqrtf(variance + p.eps);
+    const float rstd = rsqrtf(kCentered ? variance + p.eps : p.scaling.clamped(variance + p.eps));
     if (p.stats && group.is_leader() && group.has_row(step)) {
       float* stats = p.stats + 2u * group.row(step);
       stats[0] = pivot + offset, stats[1] = rstd;

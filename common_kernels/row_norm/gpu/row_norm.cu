@@ -34,7 +34,7 @@ void row_norm(const RowNormArgs& args, Launch& launch) {
   const AsMatrix x(args.x, launch), residual(args.residual, launch);
   const RowNormForward problem{rows,
                                width,
-                               1.f / width,
+                               Scaling(args, width),
                                args.eps,
                                args.centered,
                                args.weight ? args.weight_offset : 0,
@@ -72,7 +72,7 @@ void row_norm_backward(const RowNormBackwardArgs& args, Launch& launch) {
   const Matrix zeros{launch.take<char>(zero_bytes), 0, saved_tensor.dtype()};
   RowNormBackward problem{rows,
                           width,
-                          1.f / width,
+                          Scaling(args, width),
                           args.centered,
                           !args.sum,
                           saved.matrix(),

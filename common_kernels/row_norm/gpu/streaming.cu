@@ -96,14 +96,15 @@ __global__ void __launch_bounds__(kThreads) merge_moments(const __grid_constant_
     // The first round finds the mean, which is then the second's pivot.
     Moments<float> total{records[0].pivot};
     for (int round = 0; round < 2; ++round) {
-      total = {total.mean(p.inverse_width)};
+      total = {total.mean(p.scaling.inverse_width)};
       for (int64_t i = lane_id(); i < scratch.segments; i += kWarpSize) {
         if (records[i].count > 0) total.add(records[i]);  // a row's last segment may be empty
       }
       sum_over_lanes(kWarpSize, total.sum, total.squares);
     }
     if (lane_id() != 0) return;
-    const float2 stats{total.mean(p.inverse_width), rsqrtf(total.variance(p.inverse_width) + p.eps)};
+    const float2 stats{total.mean(p.scaling.inverse_width),
+                       rsqrtf(p.scaling.clamped(total.variance(p.scaling.inverse_width) + p.eps))};
     scratch.row_results[row] = stats;
     if (p.stats) p.stats[2 * row] = stats.x, p.stats[2 * row + 1] = stats.y;
   });
@@ -166,7 +167,9 @@ __global__ void __launch_bounds__(kThreads)
       sum_g += records[i].sum, sum_gn += records[i].squares;
     }
     sum_over_lanes(kWarpSize, sum_g, sum_gn);
-    if (lane_id() == 0) scratch.row_results[row] = {p.centered ? sum_g * p.inverse_width : 0, sum_gn * p.inverse_width};
+    if (lane_id() != 0) return;
+    const float rstd = *reinterpret_cast<const float*>(p.stats.address(row, 1));
+    scratch.row_results[row] = {p.centered ? sum_g * p.scaling.inverse_width : 0, p.scaling.projection(sum_gn, rstd)};
   });
 }
 

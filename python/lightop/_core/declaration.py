@@ -178,6 +178,8 @@ class Backward:
     # A second derivative runs the op's formula on the saved inputs, with zeros for the other differentiable ones. Where
     # that would change the gradient, this gives arguments that do not, from the saved tensors by name.
     restores: Callable[[Known], Known] | None = None
+    # Inputs that affect just one of several differentiable outputs. They get no gradient, not zeros, if it gets none.
+    only_through: Mapping[Input, Output] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

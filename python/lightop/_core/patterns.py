@@ -103,22 +103,34 @@ class Fusion:
     step: Callable[..., Any]
     # Sees what the wildcards and tags matched, once, and may decline.
     where: Callable[[Mapping[str, Any]], bool]
+    replays: bool = False
+    keeps_as_stock: bool = False
 
 
 FUSIONS: list[Fusion] = []
 
 
 def fusion(
-    name: str, pattern: Node, where: Callable[[Mapping[str, Any]], bool] = lambda found: True
+    name: str,
+    pattern: Node,
+    where: Callable[[Mapping[str, Any]], bool] = lambda found: True,
+    replays: bool = False,
+    keeps_as_stock: bool = False,
 ) -> Callable[[Step], Step]:
     """Makes `step(kit, layer, dtype, **found)` run in place of the code that matches.
 
     `kit` is a `lightop._fuse.kit.Kit`, and `dtype` that of the stock code's result. The step returns that result, with
     the wanted outputs after it if there are any, or else None to let the stock code run.
+
+    A step `replays` if it has no effect but its ops', and depends only on its tensors' shapes, strides, dtypes and
+    devices, its other arguments, and the modes: training, gradients and autocast. Where it declines, or just gives its
+    tensors to one op, PyTorch's adapter then does the same for like calls without running it.
+
+    Unless a step `keeps_as_stock` for backward, a layer's first training step gives it copies of its tensors.
     """
 
     def register(step: Step) -> Step:
-        FUSIONS.append(Fusion(name, pattern, step, where))
+        FUSIONS.append(Fusion(name, pattern, step, where, replays, keeps_as_stock))
         return step
 
     return register

@@ -36,6 +36,8 @@ def activations_of(library: Any) -> dict[str, Callable[[Any, float], Any]]:
         "squared_relu": lambda x, _: functional.relu(x).square(),
         "quick_gelu": lambda x, _: x * (1.702 * x).sigmoid(),
         "mish": lambda x, _: functional.mish(x),
+        "elu": lambda x, alpha: functional.elu(x, alpha),
+        "softcap": lambda x, cap: (x / cap).tanh() * cap,
         "hardsigmoid": lambda x, slope: functional.hardtanh(
             (x if x.dtype == library.float64 else x.float()) * slope + 0.5, 0.0, 1.0
         ),

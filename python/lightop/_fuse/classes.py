@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import inspect
-import re
 from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any, NamedTuple
 
 from . import source
+from .emit import redecorated
+from .functions import TELLTALE
 from .kit import EXCLUDED, METHODS, STOCK_CLASS, Kit, stock_class
 from .pickling import pickle_as_stock
 from .recognise import Variant, recognise
@@ -18,8 +19,6 @@ from .rules import quiet_subclass
 _MOST_VARIANTS = 6
 _OUTLINE_DEPTH = 3
 _classes: dict[Any, list[Any]] = {}
-# A method that names none of these, and none of its layer's parts, is not worth reading.
-_TELLTALE = re.compile(r"sqrt|sigmoid|tanh|erf|lu$|_norm$")
 
 
 class Method(NamedTuple):
@@ -82,7 +81,7 @@ def _other_entries(kit: Kit, layer: Any, stock: Any) -> Iterator[str]:
             continue
         code = method.__code__
         is_in_lightop = method.__globals__.get("__name__", "").startswith("lightop.")
-        if code.co_argcount > 1 and not is_in_lightop and any(n in parts or _TELLTALE.search(n) for n in code.co_names):
+        if code.co_argcount > 1 and not is_in_lightop and any(n in parts or TELLTALE.search(n) for n in code.co_names):
             yield name
 
 
@@ -131,9 +130,13 @@ def _method(kit: Kit, stock: Any, name: str, variants: list[Variant]) -> Method:
         layer = kit.origin(self)
         if layer is None or kit.is_watched():
             return original(self, *arguments, **options)
+        is_traced = kit.is_traced()
         for variant in variants:
-            if variant.holds(layer):
-                return kit.traceable(variant.forward)(self, *arguments, **options)
+            if is_traced:
+                if variant.holds(layer):
+                    return kit.traceable(variant.forward)(self, *arguments, **options)
+            elif (eager := variant.hastened or variant).holds(layer):
+                return eager.forward(self, *arguments, **options)
         return kit.traceable(read_again(layer).forward)(self, *arguments, **options)
 
     def forward(self: Any, *arguments: Any, **options: Any) -> Any:
@@ -143,7 +146,7 @@ def _method(kit: Kit, stock: Any, name: str, variants: list[Variant]) -> Method:
     forward.__name__ = name  # a bound method is pickled by it
     stand_in = in_the_likeness(kit, forward, replaced)
     # A decorator may hook the layer's parts, so the guards run inside it.
-    decorated = source.decorated_like(replaced, choose, stand_in)  # type: ignore[arg-type]
+    decorated = redecorated(kit, replaced, choose, stand_in)
     return Method(stand_in, variants, variant_for)
 
 

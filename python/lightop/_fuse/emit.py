@@ -1,17 +1,20 @@
 """Writes a program as Python again, with each site's step before the stock code that it may decline to."""
 
 import ast
+import functools
 import hashlib
 import itertools
 import linecache
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
 from lightop._core.abi import dtype_name
 from lightop._core.patterns import Fusion, Node
 
+from . import source
+from .attempts import Attempt
 from .kit import Kit
 from .program import Instruction, Program, Value
 from .sites import Site, choose_sites
@@ -27,6 +30,7 @@ class Writer:
     def __init__(self, kit: Kit, program: Program) -> None:
         self.kit, self.program, self.guards = kit, program, list(program.guards)
         self.sites: list[Site] = []  # those that run if no step declines
+        self.attempts: list[tuple[Site, Attempt]] = []  # of the others too
 
     def block(
         self, block: Sequence[Instruction], fusions: Sequence[Fusion], kept: frozenset[str] = frozenset()
@@ -78,11 +82,15 @@ class Writer:
         arguments = [f"{name}={program.name_for(option)}" for name, option in dict(found.options).items()]
         tensors: dict[Node, str] = {}
         checks = []
+        floats = [node for wildcard, node in found.bound if wildcard.op in ("tensor", "vector", "optional")]
+        inputs = ", ".join(node.code for node in floats if isinstance(node, Value))
         for wildcard, node in sorted(found.bound, key=lambda pair: pair[0].op != "tensor"):
             if wildcard.args:
                 continue
             code = node.code if isinstance(node, Value) else program.name_for(node.value)
-            arguments.append(f"{wildcard.value}={f'_kit.for_backward({code})' if node in site.overwritten else code}")
+            arguments.append(
+                f"{wildcard.value}={f'_kit.for_backward({code}, {inputs})' if node in site.overwritten else code}"
+            )
             if wildcard.op in ("tensor", "vector"):
                 tensors[node] = code
             elif wildcard.op == "optional" and code != "None":
@@ -97,24 +105,37 @@ class Writer:
         condition = " and ".join([*sizes, f"_kit.takes({', '.join(tensors.values())})", *checks])
         results = [result, *(value.code for value in site.outputs.values())]
         stock = self.block(site.absorbed, [each for each in fusions if each is not site.fusion], frozenset(results))
+        attempt = f"{step}, {', '.join(arguments)}) if {condition} else None"
         return [
-            f"{result} = {step}, {', '.join(arguments)}) if {condition} else None",
+            f"{result} = ({attempt}) if _kit.is_traced() else {self._eagerly(site, attempt)}",
             f"if {result} is None:",
             *_indented(stock),
             *(["else:", f"    {', '.join(results)} = {result}"] if site.outputs else []),
             *_indented([str(line) for check in site.checks for line in check.lines]),
         ]
 
+    def _eagerly(self, site: Site, expression: str) -> str:
+        """The same through an `Attempt`, which no tracer could follow."""
+        names = [name for name in self._variables(expression) if name != "_layer"]
+        arguments = f"({', '.join(['_layer', *names])})"
+        function = compiled(self.kit, self.program, "step", arguments, [f"return {expression}"], site.fusion.name)
+        exposed = sorted({names.index(value.code) for value in site.exposed()})
+        at_risk = not site.fusion.keeps_as_stock
+        attempt = Attempt(self.kit, function, exposed * at_risk, at_risk and bool(site.outputs))
+        self.attempts.append((site, attempt))
+        return self.program.name_for(self.kit.replaying(attempt) if site.fusion.replays else attempt) + arguments
+
+    def _variables(self, code: str) -> list[str]:
+        """Those that it reads and does not set."""
+        tree = ast.parse(code)
+        known = {*self.program.namespace, "_kit", "type", "int", "float"}
+        return sorted(names_in(tree) - names_in(tree, context=ast.Store) - known)
+
     def _as_call(self, site: Site, lines: list[str]) -> str:
         """For a tracer that must see a site as one operator."""
         results = ", ".join(value.code for value in (site.result, *site.outputs.values()))
-        tree = ast.parse("\n".join(lines))
-        given = (
-            names_in(tree)
-            - names_in(tree, context=ast.Store)
-            - {*self.program.namespace, "_kit", "type", "int", "float"}
-        )
-        arguments = f"({', '.join(sorted(given))})"
+        given = self._variables("\n".join(lines))
+        arguments = f"({', '.join(given)})"
         function = compiled(self.kit, self.program, "site", arguments, [*lines, f"return {results}"], site.fusion.name)
         return f"{results} = {self.program.name_for(self.kit.as_one_operator(function))}{arguments}"
 
@@ -168,3 +189,19 @@ def compiled(kit: Kit, program: Program, name: str, parameters: str, body: Seque
     exec(compile(text, file, "exec", dont_inherit=True), namespace)
     function: FunctionType = namespace[name]
     return function
+
+
+def redecorated(kit: Kit, function: FunctionType, core: Callable[..., Any], stand_in: Any) -> Any:
+    """The function's decorators round another core. They may ask for the name and the variables of what they wrap."""
+    *decorators, original = source.decorators_of(function)
+    if not decorators:
+        return core
+    signature = source.signature_of(original)
+    parameters = [each.replace(default=each.empty) for each in signature.parameters.values()]
+    passed = [f"{each}={each}" if each.kind is each.KEYWORD_ONLY else str(each) for each in parameters]
+    program, variables = Program(kit.FUNCTION_COMPARISON), original.__code__.co_varnames[len(parameters) :]
+    body = [f"return {program.name_for(core)}({', '.join(passed)})"]
+    body += [f"{name} = None" for name in variables if name.isidentifier()]
+    shim = compiled(kit, program, "core", str(signature.replace(parameters=parameters)), body, original.__qualname__)
+    shim.__defaults__, shim.__kwdefaults__ = original.__defaults__, original.__kwdefaults__
+    return source.decorated_like(function, functools.update_wrapper(shim, original), stand_in)  # type: ignore[arg-type]

@@ -13,7 +13,7 @@ from .constants import MISSING, PURE_FUNCTIONS, attribute_of, is_changing, is_da
 from .kit import Kit
 from .program import Effect, Instruction, Program, Unknown, Value
 from .scope import Scope
-from .source import Unreadable, names_in
+from .source import Unreadable, defined_names, names_in
 
 _MEANINGS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow", ast.MatMult: "matmul"}
 _MEANINGS |= {ast.FloorDiv: "//"}
@@ -119,7 +119,7 @@ class ExpressionLifter:
     def opaque(self, node: ast.AST) -> str:
         if self.scope.calls and any(isinstance(each, ast.Try) for each in ast.walk(node)):
             raise Unreadable("has a `try`, so it stays a call")
-        self.store(names_in(node))
+        self.store(names_in(node) | defined_names(ast.walk(node)))
         self.scope.forget(names_in(node, context=ast.Store))
         return self.scope.text(node)
 
@@ -211,11 +211,24 @@ class ExpressionLifter:
 
     def _Subscript(self, node: ast.Subscript) -> Value:
         owner, index = self.lift(node.value), self.lift(node.slice)
+        if isinstance(node.value, ast.Name) and (made := self._made_by_lookup(node.value.id, index)):
+            return made
         if isinstance(owner.value, self.kit.Layer) and not (
             isinstance(owner.value, self.kit.SEQUENCES) and type(index.value) is int
         ):
             return self.compute(f"{owner.code}[{index.code}]", "pure", [owner, index])
         return self._operation("{0}[{1}]", [owner, index], lambda: op("item", owner, index))
+
+    def _made_by_lookup(self, name: str, key: Value) -> Value | None:
+        """One layer stands for all that a global table makes of this key."""
+        if name in self.scope.locals or not key.is_constant:
+            return None
+        (code, table), name_for = self.scope.outer(name), self.program.name_for
+        if (layer := self.kit.made_by_lookup(table, key.value)) is None:
+            return None
+        is_unchanged = f"{code}.get({name_for(key.value)}) is {name_for(table.get(key.value))}"
+        self.program.guards += [*self.program.guard_on(key), is_unchanged]
+        return self.literal(layer)
 
     def _BoolOp(self, node: ast.BoolOp) -> Value:
         first, *others = node.values
@@ -257,7 +270,7 @@ class ExpressionLifter:
             given = {keyword.arg or "others": value for keyword, value in zip(node.keywords, named, strict=True)}
             return self.described(text, reads, lambda: member(callee, *operands, **given), "opaque")
         if any(prefix.startswith("*") for prefix in prefixes):
-            return self.compute(text, "opaque", reads)
+            return _calling(callee, self.compute(text, "opaque", reads))
         options = {str(keyword.arg): value for keyword, value in zip(node.keywords, named, strict=True)}
 
         if is_method:
@@ -273,7 +286,7 @@ class ExpressionLifter:
         if type(function) is functools.partial and not function.args:
             options = {name: self.literal(value) for name, value in function.keywords.items()} | options
             function = function.func
-        return self.call(text, reads, callee, self.kit.meanings.get(id(function)), operands, options)
+        return _calling(callee, self.call(text, reads, callee, self.kit.meanings.get(id(function)), operands, options))
 
     def call(
         self,
@@ -324,6 +337,12 @@ def _unpacked_shape(prefixes: Sequence[str], extents: Sequence[Value]) -> Node |
     """For arguments such as `*x.shape[:-1], -1, 2`."""
     parts = [op("starred", each) if prefix else each for prefix, each in zip(prefixes, extents, strict=True)]
     return op("unpacked", *parts) if any(prefixes) else None
+
+
+def _calling(callee: Value, result: Value) -> Value:
+    if result.instruction is not None:
+        result.instruction.callee = callee
+    return result
 
 
 def _is_of_extents(node: Node) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightop import teller
 from lightop._core.backend import Backend
@@ -26,6 +26,13 @@ def stock_class(cls: type) -> type:
     """The class that a recognised one stands in for. Any other is its own."""
     stock: type = vars(cls).get(STOCK_CLASS, cls)
     return stock
+
+
+class Watch(NamedTuple):
+    """On a tensor, of which backward has been given a copy."""
+
+    was_written: Callable[[], bool]
+    is_kept: Callable[[], bool] = lambda: False  # whether backward is known to hold the copy still
 
 
 class Kit:
@@ -111,6 +118,18 @@ class Kit:
         """While it lasts, the layers are without the classes that the framework has put on top of theirs."""
         return nullcontext()
 
+    def made_by_lookup(self, table: Any, key: Any) -> Any:
+        """For a table that makes a new layer each time it is indexed: that layer, if it holds no state. Else None."""
+        return None
+
+    def hastened(self, layer: Any, function: FunctionType) -> Callable[..., Any]:
+        """A faster equal, where nothing `is_traced`, of code that was written for layers like this one."""
+        return function
+
+    def replaying(self, attempt: Any) -> Any:
+        """A faster stand-in for the `Attempt` of a step that `replays`."""
+        return attempt
+
     def has_hooks(self, layer: Any) -> bool:
         raise NotImplementedError
 
@@ -127,6 +146,10 @@ class Kit:
     def is_watched(self) -> bool:
         """Whether something must see the stock code, such as a tracer or a hook on every layer."""
         return False
+
+    def is_traced(self) -> bool:
+        """Whether a compiler is reading the code, or a graph is being built, instead of tensors being computed."""
+        raise NotImplementedError
 
     def can_read_again(self) -> bool:
         return True
@@ -170,9 +193,20 @@ class Kit:
                 return tensor.clone() if self.backend.is_tensor(tensor) else tensor
         return tensor
 
-    def for_backward(self, tensor: Any) -> Any:
-        """For an input that later code overwrites."""
-        return tensor.clone() if self.backend.wants_gradient(tensor) else tensor
+    def for_backward(self, tensor: Any, *inputs: Any) -> Any:
+        """For one of a step's inputs that later code overwrites."""
+        return tensor.clone() if self.may_keep(inputs) else tensor
+
+    def may_keep(self, inputs: Sequence[Any]) -> bool:
+        """Whether an op on these is recorded for backward."""
+        return any([self.backend.wants_gradient(each) for each in inputs])
+
+    def may_be_written(self, value: Any) -> bool:
+        """Whether it is a tensor that code may write to between forward and backward, as it may not to a parameter."""
+        return bool(self.backend.is_tensor(value) and not (value.is_leaf and self.backend.wants_gradient(value)))
+
+    def watch(self, tensor: Any, copy: Any) -> Watch:
+        raise NotImplementedError
 
     def may_overlap(self, tensor: Any, other: Any) -> bool:
         return True

@@ -18,6 +18,7 @@ from lightop._core.patterns import DROPS_LOGITS, Node, op
 from . import source, vocabulary
 from .constants import descendants
 from .expressions import ExpressionLifter
+from .functions import NoLayer
 from .if_given import lifted_if_given
 from .kit import METHODS, STOCK_CLASS, Kit, stock_class
 from .logits import OnlyReturned, with_labels_first
@@ -38,6 +39,8 @@ def lift(
 ) -> Program:
     """`inlines` says, by its key, whether a call may give way to its body. Raises `source.Unreadable`.
 
+    For a function that is no method, the layer is a `NoLayer`.
+
     Calls that leave the `absent` arguments at their defaults get code of their own, without the branches for those.
     """
     lifter = _Lifter(kit, training, inlines, absent)
@@ -50,10 +53,13 @@ def lift(
     return lift(kit, layer, method, training, lambda key: key != unreadable and inlines(key), absent)
 
 
-def optional_branches(method: Any) -> list[str]:
-    """The forward's arguments that are None or False by default, and that one of its own statements branches on."""
+def optional_branches(method: Any, in_loops: bool) -> list[str]:
+    """The forward's arguments that are None or False by default, and that it or else its loops' bodies branch on."""
     function = source.decorators_of(method)[-1]
-    tests = [statement.test for statement in source.tree_of(function).body if isinstance(statement, ast.If)]
+    body = source.tree_of(function).body
+    if in_loops:
+        body = [statement for loop in body if isinstance(loop, ast.For) for statement in loop.body]
+    tests = [statement.test for statement in body if isinstance(statement, ast.If)]
     parameters = source.signature_of(function).parameters
     defaults = {name: parameters[name].default for name in sorted(names_in(*tests)) if name in parameters}
     return [name for name, default in defaults.items() if default is None or default is False]
@@ -69,16 +75,18 @@ class _Lifter(ExpressionLifter):
             raise source.Unreadable("is no Python function")
         function, self.layer = source.decorators_of(method)[-1], layer
         tree = source.tree_of(function)
-        if not (positional := tree.args.posonlyargs + tree.args.args):
+        is_method = not isinstance(layer, NoLayer)
+        if is_method and not tree.args.posonlyargs + tree.args.args:
             raise source.Unreadable("does not name its layer")
         self.program.parameters = _parameters(function, self.program)
         self.program.stand_in_for = functools.partial(self.kit.stand_in_for, layer)
         self.scope = scope = Scope(self.program, function, tree, (), "")
         self.stored_attributes |= source.stored_attributes(function.__code__)
-        own, *others = source.signature_of(function).parameters
+        names = list(source.signature_of(function).parameters)
+        own, *others = names if is_method else [self.program.name_for(layer), *names]
         scope.held.update(others)
         scope.values[own] = itself = Value("constant", value=layer, code=own, path="self")
-        self.emit([f"_layer = {positional[0].arg}"], "pure")
+        self.emit([f"_layer = {own}"], "pure")
         body = with_labels_first(tree) if DROPS_LOGITS in vars(layer) else tree.body
         if meaning := self.kit.meanings.get(id(function)):
             callee, x = self.literal(function), self.lift(ast.Name(others[0]))
@@ -272,7 +280,7 @@ class _Lifter(ExpressionLifter):
         """A statement whose blocks only the call chooses between. Each is lifted by itself."""
         scope, outer = self.scope, self.block
         leaves_early = any(isinstance(each, ast.Break | ast.Continue) for each in ast.walk(node))
-        self.store(scope.locals if leaves_early else names_in(node))
+        self.store(scope.locals if leaves_early else names_in(node) | _bound_by(node))
         changed, (values, pending, held) = _bound_by(node), (scope.values, scope.pending, scope.held)
         lines: list[Any] = []
         for opening, body in ((header, node.body), ("else:", node.orelse)):
@@ -389,7 +397,7 @@ class _Lifter(ExpressionLifter):
             found = [owner], list(same)
         elif id(target) in kit.expansions and not self._is_in_expansion():
             return kit.expansions[id(target)], [], self.program.guard_on(callee)
-        elif isinstance(target, FunctionType) and not kit.is_own(target):
+        elif isinstance(target, FunctionType) and (target.__name__ == "forward" or not kit.is_own(target)):
             function, found = target, ([], self.program.guard_on(callee))
         if not isinstance(function, FunctionType):
             return None

@@ -132,9 +132,10 @@ def is_transparent(node: Node) -> bool:
 
 
 def _is_same_constant(one: Node, other: Node) -> bool:
-    """Two reads of one attribute, or two equal arguments that the vocabulary has worked out."""
+    """Two reads of one attribute or literal number, or two equal arguments that the vocabulary has worked out."""
     if isinstance(one, Value) and isinstance(other, Value):
-        return bool(one.path) and one.path == other.path
+        are_numbers = one.is_constant and type(one.value) in (int, float) and one.code == other.code
+        return one.path == other.path and (bool(one.path) or are_numbers)
     are_worked_out = not isinstance(one, Value) and not isinstance(other, Value) and one.op == other.op == "constant"
     return are_worked_out and type(one.value) is type(other.value) and bool(one.value == other.value)
 

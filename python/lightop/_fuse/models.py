@@ -69,7 +69,7 @@ def restore(kit: Kit, model: Any) -> None:
 def fuse_again(kit: Kit, layer: Any) -> None:
     """For the copy of a layer that was fused. It stays stock if its library's code has changed since."""
     rule = rule_for(kit, layer)
-    if isinstance(rule, Swap) and not rule.objection_to_code():
+    if isinstance(rule, Swap) and (rule.is_applied(layer) or rule.objection_to(layer) is None):
         _apply(kit, rule, layer)
     _recognise(kit, layer, set())
 

@@ -54,6 +54,7 @@ class Instruction:
     calls: tuple[Call, ...]  # those that it is inside, outermost first
     results: list[Value] = field(default_factory=list)
     overwrites: Value | None = None
+    callee: Value | None = None  # of a call whose body is not in its place
     contexts: tuple[str, ...] = ()  # the managers that it runs under, which may be entered any number of times
     # What its meaning depends on. That matters only if it is fused.
     guards: list[str] = field(default_factory=list)

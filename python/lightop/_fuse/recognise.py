@@ -1,15 +1,19 @@
 """Makes a fused form of one layer's forward, and the guard that says when it may stand in for the stock one."""
 
+import contextlib
 import importlib
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from types import FunctionType
+from typing import Any, NamedTuple
 
 from lightop._core.patterns import FUSIONS
 
 from . import source
+from .attempts import RAN, Attempt
 from .emit import Writer, compiled
+from .functions import NoLayer, function_in, is_worth_reading, stand_in
 from .kit import Kit
 from .lift import lift, optional_branches
 from .program import Call, Instruction, Program
@@ -21,52 +25,139 @@ _PLAIN_PART = re.compile(r"_kit\.is_plain\((\w+(?:\.\w+|\[\d+\])+),")
 
 
 @dataclass(frozen=True)
+class Fused:
+    """One place at which a step is tried."""
+
+    name: str
+    attempt: Attempt | None = None
+    is_first_choice: bool = True  # else it is in the stock code that another step declines to
+    parts: tuple[Callable[[Any], Any], ...] = ()  # each finds a part of the layer whose work the step does
+    runner: Any = None  # what the attempt knows its caller by, if not the layer
+
+    def outcomes(self, layer: Any) -> int:
+        return self.attempt.outcomes(self.runner or layer) if self.attempt else 0
+
+    def runs(self, layer: Any) -> bool:
+        """Whether it has run, or will be tried."""
+        return bool(self.outcomes(layer) & RAN) or (self.is_first_choice and not self.outcomes(layer))
+
+
+@dataclass(frozen=True)
 class Variant:
     holds: Callable[[Any], bool]
     forward: Callable[..., Any]
-    fusions: tuple[str, ...] = ()
-    parts: tuple[Callable[[Any], Any], ...] = ()  # each finds a part of the layer whose work a step does
+    fusions: tuple[Fused, ...] = ()
     depends_on_mode: bool = False
+    hastened: "Variant | None" = None  # for eager calls
+
+
+class _Copy(NamedTuple):
+    function: Callable[..., Any]
+    fusions: tuple[Fused, ...]
+
+
+_copies: dict[tuple[Kit, FunctionType], _Copy | None] = {}
 
 
 def recognise(kit: Kit, layer: Any, stock: Any, name: str, training: bool | None = None) -> Variant:
-    """For the method of that name. With `training`, as the layer would be in that mode. Raises `source.Unreadable`.
+    """For the method of that name. With `training`, as the layer would be in that mode. Raises `source.Unreadable`."""
+    return _variant(kit, layer, getattr(stock, name), f"{stock.__name__}.{name}", training)
 
-    The forward is read twice: with every small part inlined, to see which of them a pattern reaches into, and then with
+
+def _variant(kit: Kit, layer: Any, method: Any, label: str, training: bool | None) -> Variant:
+    """The code is read twice: with every small part inlined, to see which of them a pattern reaches into, and then with
     those alone. If nothing is found beyond what the parts fuse themselves, the variant is the stock code.
     """
-    method = getattr(stock, name)
     survey, sites = _survey(kit, layer, method, training)
     # A branch ends a run of instructions, so one on an optional argument is taken at the start if that joins two runs.
-    absent = [
-        each for each in optional_branches(method) if sites and _joins_runs(kit, layer, method, training, each, sites)
-    ]
+    branches = {
+        *optional_branches(method, in_loops=True),
+        *(optional_branches(method, in_loops=False) if sites else ()),
+    }
+    absent = [each for each in sorted(branches) if _joins_runs(kit, layer, method, training, each, sites)]
     if absent:
         survey, sites = _survey(kit, layer, method, training, absent)
     original = source.decorators_of(method)[-1]
-    inlined = _calls_to_inline(kit, sites)
+    runs = [(site.absorbed, bool(site.overwritten)) for site in sites]
+    inlined = _calls_to_inline(kit, runs + [([call], False) for call, _ in _calls_of_copies(kit, survey)])
     # One inside a part is left to that part.
     if own := [calls for _, calls in survey.stand_ins if all(call.layer is None for call in calls)]:
         inlined = (inlined or set()) | {call.key for calls in own for call in calls}
     if inlined is not None:
         inlined |= _checking_helpers(survey, inlined)
         program = lift(kit, layer, method, training, inlined.__contains__, absent)
+        in_copies = _call_copies(kit, program, layer)
         writer = Writer(kit, program)
         body = writer.block(program.body, FUSIONS)
-        if writer.sites or program.stand_ins:
-            forward = compiled(kit, program, "forward", program.parameters, body, f"{stock.__name__}.{name}")
-            names = tuple(dict.fromkeys(site.fusion.name for site in reversed(writer.sites)))
-            names += tuple(dict.fromkeys(stand_in.fusion for stand_in, _ in program.stand_ins))
-            calls = (call for site in writer.sites for each in site.absorbed for call in each.calls)
-            paths = sorted({call.path for call in calls if call.layer is not None})
-            parts = tuple(compiled(kit, program, "part", "(self)", [f"return {path}"], "part") for path in paths)
-            holds = _guard(kit, program, writer.guards, stock)
-            return Variant(holds, forward, names, parts, _depends_on_mode(writer.guards))
+        stand_ins = [Fused(stand_in.fusion) for stand_in, _ in program.stand_ins]
+        if fusions := (*_fusions(kit, writer), *in_copies, *stand_ins):
+            forward = compiled(kit, program, "forward", program.parameters, body, label)
+            holds = _guard(kit, program, writer.guards, label)
+            is_layer = isinstance(layer, kit.Layer)
+            eager = Variant(kit.hastened(layer, holds), kit.hastened(layer, forward)) if is_layer else None
+            return Variant(holds, forward, fusions, _depends_on_mode(writer.guards), eager)
     guards = [*survey.guards, *(guard for block in _blocks(survey.body) for each in block for guard in each.guards)]
     on_mode = _depends_on_mode(guards)
     return Variant(
-        _guard(kit, survey, [guard for guard in guards if _depends_on_mode([guard])], stock), original, (), (), on_mode
+        _guard(kit, survey, [guard for guard in guards if _depends_on_mode([guard])], label), original, (), on_mode
     )
+
+
+def _fusions(kit: Kit, writer: Writer) -> Iterator[Fused]:
+    first_choices = {id(site) for site in writer.sites}
+    for site, attempt in reversed(writer.attempts):
+        paths = sorted({call.path for each in site.absorbed for call in each.calls if call.layer is not None} - {""})
+        parts = tuple(compiled(kit, writer.program, "part", "(self)", [f"return {path}"], "part") for path in paths)
+        yield Fused(site.fusion.name, attempt, id(site) in first_choices, parts)
+
+
+def _copy_of(kit: Kit, callee: Any) -> _Copy | None:
+    if (function := function_in(kit, callee)) is None:
+        return None
+    if (kit, function) not in _copies:
+        _copies[kit, function] = None  # it may call itself
+        with contextlib.suppress(source.Unreadable):
+            runner = NoLayer(kit, callee)
+            if (
+                is_worth_reading(kit, function)
+                and (variant := _variant(kit, runner, function, function.__name__, None)).fusions
+            ):
+                fusions = tuple(replace(each, parts=(), runner=each.runner or runner) for each in variant.fusions)
+                runner.copy = stand_in(kit, function, variant.holds, variant.forward)
+                _copies[kit, function] = _Copy(runner.copy, fusions)
+    return _copies[kit, function]
+
+
+def _calls_of_copies(kit: Kit, program: Program) -> Iterator[tuple[Instruction, _Copy]]:
+    for call in (each for block in _blocks(program.body) for each in block):
+        if call.callee and call.callee.is_constant and (copy := _copy_of(kit, call.callee.value)):
+            yield call, copy
+
+
+def _call_copies(kit: Kit, program: Program, caller: Any) -> list[Fused]:
+    """Has the program call each function's fused copy, and returns what those fuse."""
+    fusions: list[Fused] = []
+    for call, copy in _calls_of_copies(kit, program):
+        callee, name_for, receiver = call.callee, program.name_for, ""
+        assert callee is not None
+        program.guards += program.guard_on(callee)
+        if isinstance(callee.value, kit.Layer):
+            layer, cls = name_for(callee.value), type(callee.value)
+            is_same = f"{name_for(cls)}.forward is {name_for(function_in(kit, callee.value))}"
+            program.guards += [f"_kit.is_plain({layer}, {name_for(cls)})", is_same]
+            receiver = f"{layer}, "
+        _redirect(call, f"{name_for(copy.function)}({receiver}")
+        fusions += copy.fusions
+    if isinstance(caller, NoLayer) and caller.passer:
+        for call in (each for block in _blocks(program.body) for each in block):
+            if call.callee and not call.callee.is_constant and call.callee.code.isidentifier():
+                _redirect(call, f"_layer.fused_if_alike({call.callee.code})(")
+    return fusions
+
+
+def _redirect(call: Instruction, opening: str) -> None:
+    assert call.callee is not None
+    call.lines = [str(call.lines[0]).replace(f"= {call.callee.code}(", f"= {opening}", 1)]
 
 
 def _survey(
@@ -91,7 +182,7 @@ def _depends_on_mode(guards: Sequence[str]) -> bool:
     return any(".training" in guard for guard in guards)
 
 
-def _guard(kit: Kit, program: Program, guards: Sequence[str], stock: type) -> Callable[[Any], bool]:
+def _guard(kit: Kit, program: Program, guards: Sequence[str], label: str) -> FunctionType:
     guards, lookups = list(dict.fromkeys(guards)), []
     # Looking a part up is slow, so each is looked up once. Its own parts then have paths from its name.
     for index in range(len(guards)):
@@ -102,7 +193,7 @@ def _guard(kit: Kit, program: Program, guards: Sequence[str], stock: type) -> Ca
     conditions = [f"        {'and ' * (index > 0)}{guard}" for index, guard in enumerate(guards)]
     body = ["try:", *lookups, "    return bool(", *(conditions or ["        True"]), "    )"]
     body += ["except (AttributeError, LookupError, TypeError):", "    return False"]  # a part has gone
-    return compiled(kit, program, "holds", "(self)", body, f"guard of {stock.__name__}")
+    return compiled(kit, program, "holds", "(self)", body, f"guard of {label}")
 
 
 def _blocks(block: list[Instruction]) -> Iterator[list[Instruction]]:
@@ -111,23 +202,24 @@ def _blocks(block: list[Instruction]) -> Iterator[list[Instruction]]:
         yield from _blocks(line)
 
 
-def _calls_to_inline(kit: Kit, sites: list[Site]) -> set[Any] | None:
+def _calls_to_inline(kit: Kit, runs: list[tuple[list[Instruction], bool]]) -> set[Any] | None:
     """A site inside one part is left to that part, unless the part is inlined for another site's sake.
 
-    Only the caller can see that it overwrites an input, so such a site is its own.
+    Only the caller can see that it overwrites an input, so such a site is its own. `runs` has each site's
+    instructions, and whether that is so.
     """
 
-    def home(site: Site) -> Call | None:
-        common = [call for call in site.absorbed[0].calls if all(call in each.calls for each in site.absorbed)]
+    def home(run: list[Instruction], is_overwritten: bool) -> Call | None:
+        common = [call for call in run[0].calls if all(call in each.calls for each in run)]
         layers = [call for call in common if call.layer is not None and not kit.keeps_class(type(call.layer))]
-        return layers[-1] if layers and not site.overwritten else None
+        return layers[-1] if layers and not is_overwritten else None
 
     keys: set[Any] = set()
-    waiting = [(home(site), site) for site in sites]
-    while wanted := [site for call, site in waiting if call is None or call.key in keys]:
-        waiting = [(call, site) for call, site in waiting if call is not None and call.key not in keys]
-        keys |= {call.key for site in wanted for each in site.absorbed for call in each.calls}
-    return keys if len(waiting) < len(sites) else None
+    waiting = [(home(run, is_overwritten), run) for run, is_overwritten in runs]
+    while wanted := [run for call, run in waiting if call is None or call.key in keys]:
+        waiting = [(call, run) for call, run in waiting if call is not None and call.key not in keys]
+        keys |= {call.key for run in wanted for each in run for call in each.calls}
+    return keys if len(waiting) < len(runs) else None
 
 
 def _checking_helpers(survey: Program, inlined: set[Any]) -> set[Any]:

@@ -10,6 +10,7 @@ from typing import Any
 from lightop import teller
 from lightop._core.table import aligned
 
+from .attempts import DECLINED
 from .classes import fused_class, variants_in_force
 from .kit import EXCLUDED, STOCK_CLASS, Kit, stock_class
 from .layers import has_rules_class, is_changed, layers_of, original_class, rule_for
@@ -20,6 +21,7 @@ Outcome = tuple[bool, str]
 # The layers that a report accounts for even if they are left.
 _NORM_OR_ACTIVATION = re.compile(r"Norm(Act)?(\d[dD])?$|LU\d?$|GELU|Activation$|[sS]wish$|Silu$|Mish$")
 _NOT_OPTIMISED = "`optimize` has not been called since it could be fused"
+_DECLINED = "no gain or no kernel for its calls so far"
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,8 @@ def _absorbed_parts(kit: Kit, layer: Any) -> Iterable[Any]:
     if not is_changed(layer) or not _runs_own_forward(layer):
         return ()
     if STOCK_CLASS in vars(type(layer)):
-        return [part(layer) for variant in variants_in_force(layer).values() for part in variant.parts]
+        fusions = [each for variant in variants_in_force(layer).values() for each in variant.fusions]
+        return [part(layer) for each in fusions if each.runs(layer) for part in each.parts]
     rule = rule_for(kit, layer)
     return rule.parts(layer) if isinstance(rule, Swap) and rule.objection_to(layer) is None else ()
 
@@ -131,15 +134,24 @@ def _by_recognition(kit: Kit, layer: Any, is_notable: bool, have_nothing: set[An
     stock = stock_class(type(layer))
     if stock is not type(layer):
         variants = variants_in_force(layer)
-        fusions = [
-            fusion if name == "forward" else f"{fusion} in {name}"
+        named = [
+            (each.name if name == "forward" else f"{each.name} in {name}", each)
             for name, variant in variants.items()
-            for fusion in variant.fusions
+            for each in variant.fusions
         ]
+        fused = dict.fromkeys(name for name, each in named if each.runs(layer))
+        declined = dict.fromkeys(
+            name for name, each in named if each.outcomes(layer) == DECLINED and each.is_first_choice
+        )
         if "forward" not in variants:
             yield False, "its class's forward has been replaced"
-        elif fusions or is_notable:
-            yield bool(fusions), "; ".join(fusions) or "no pattern matches its code in this mode"
+            return
+        if fused:
+            yield True, "; ".join(fused)
+        if declined:
+            yield False, f"{'; '.join(declined)}: {_DECLINED}"
+        if is_notable and not fused and not declined:
+            yield False, "no pattern matches its code in this mode"
     elif kit.keeps_class(stock) or is_changed(layer):
         if is_notable and not kit.is_plain(layer, stock):
             yield False, "it has a hook or another forward, so the layer round it must call it"

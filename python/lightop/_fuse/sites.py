@@ -34,6 +34,12 @@ class Site:
     # Inputs that the step reads later than the stock code did, with each call that comes between.
     delayed: list[tuple[Value, Instruction]] = field(default_factory=list)
 
+    def exposed(self) -> list[Value]:
+        """The inputs that code which was not read may write to."""
+        inputs = [node for wildcard, node in self.found.bound if wildcard.op == "tensor" and isinstance(node, Value)]
+        variables = [each for each in inputs if not each.is_constant and each not in self.overwritten]
+        return [each for each in variables if not _is_private_memory(each, set(self.absorbed))]
+
 
 def choose_sites(
     kit: Kit, block: Sequence[Instruction], fusions: Iterable[Fusion], minds_order: bool = True
@@ -124,9 +130,11 @@ def _is_kept(value: Value, absorbed: set[Instruction], positions: dict[Instructi
 
 def _is_private_memory(value: Any, absorbed: set[Instruction]) -> bool:
     """Whether writing to it can change nothing outside the match."""
+    if not all(user in absorbed or user.effect == "removable" for user in value.users()):
+        return False
     if value.op in ("piece", "item") and value.args[0].op == "topk":
-        return all(user in absorbed or user.effect == "removable" for user in value.users())
-    if value.op in _UNKNOWN_MEMORY or not all(user in absorbed or user.effect == "removable" for user in value.users()):
+        return True
+    if value.op in _UNKNOWN_MEMORY and not (value.op == "piece" and value.args[0].op in PRODUCTS):
         return False
     source = value.instruction.overwrites or (value.args[0] if value.op in _MAY_ALIAS else None)
     return source is None or _is_private_memory(source, absorbed)

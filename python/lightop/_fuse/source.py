@@ -64,7 +64,7 @@ def _tree_or_reason(code: CodeType, text: str) -> ast.FunctionDef | str:
     own = {*code.co_varnames, *code.co_cellvars}
     for node in (node for statement in tree.body for node in ast.walk(statement)):
         name = getattr(node, "attr", getattr(node, "id", ""))
-        if isinstance(node, _NEVER) or (isinstance(node, ast.Import | ast.ImportFrom) and not _can_move(node, tree)):
+        if isinstance(node, _NEVER) or (isinstance(node, ast.Import | ast.ImportFrom) and not _can_move(node)):
             return f"has a statement that is not followed: {ast.unparse(node)[:40]}"
         if (name.startswith("__") and not name.endswith("__")) or (
             isinstance(node, ast.Name) and name in _READS_ITS_FRAME
@@ -83,11 +83,9 @@ def _tree_or_reason(code: CodeType, text: str) -> ast.FunctionDef | str:
     return tree
 
 
-def _can_move(statement: ast.Import | ast.ImportFrom, tree: ast.FunctionDef) -> bool:
-    """Whether an import means the same in another module under another name, which nothing else sets."""
-    variables = names_in(tree, context=ast.Store | ast.Del) | {n.arg for n in ast.walk(tree) if isinstance(n, ast.arg)}
-    names = defined_names(statement.names)
-    return not getattr(statement, "level", 0) and all(map(str.isidentifier, names)) and not names & variables
+def _can_move(statement: ast.Import | ast.ImportFrom) -> bool:
+    """Whether an import means the same in another module under another name."""
+    return not getattr(statement, "level", 0) and all(map(str.isidentifier, defined_names(statement.names)))
 
 
 def _behaviour(code: CodeType) -> tuple[Any, ...]:
@@ -247,7 +245,7 @@ def changing_attributes(cls: type) -> frozenset[str]:
 def decorators_of(function: FunctionType) -> list[FunctionType]:
     """The function, and then each that the one before wraps and holds in its closure."""
     inner = getattr(function, "__wrapped__", None)
-    is_held = isinstance(inner, FunctionType) and any(_contents(cell) is inner for cell in function.__closure__ or ())
+    is_held = isinstance(inner, FunctionType) and any(contents_of(cell) is inner for cell in function.__closure__ or ())
     return [function, *decorators_of(inner)] if is_held else [function]  # type: ignore[arg-type]
 
 
@@ -259,12 +257,12 @@ def decorated_like(function: FunctionType, core: FunctionType, stand_in: Any) ->
     wrappers = decorators_of(function)
     for wrapper, inner in zip(wrappers[-2::-1], wrappers[:0:-1], strict=True):
         swaps = {id(inner): CellType(core), id(function): CellType(stand_in)}
-        cells = tuple(swaps.get(id(_contents(cell)), cell) for cell in wrapper.__closure__ or ())
+        cells = tuple(swaps.get(id(contents_of(cell)), cell) for cell in wrapper.__closure__ or ())
         core = FunctionType(wrapper.__code__, wrapper.__globals__, wrapper.__name__, wrapper.__defaults__, cells)
         core.__kwdefaults__ = wrapper.__kwdefaults__
         functools.update_wrapper(core, wrapper)
     return core
 
 
-def _contents(cell: CellType) -> Any:
+def contents_of(cell: CellType) -> Any:
     return None if cell == CellType() else cell.cell_contents

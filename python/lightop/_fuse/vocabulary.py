@@ -118,6 +118,20 @@ def gelu(x: Node, approximate: Any = "none", name: Any = None) -> Node:
     return op("gelu_tanh" if known(approximate) in ("tanh", True) else "gelu", x)
 
 
+def softplus(x: Node, beta: Any = 1, threshold: Any = 20, name: Any = None) -> Node:
+    require(known(beta) == 1 and known(threshold) >= 20)  # beyond that it is x, to float32's precision
+    return autocast_as("softrelu", op("softrelu", x))
+
+
+def elu(x: Node, alpha: Any = 1.0, inplace: Any = False, *, name: Any = None) -> Node:
+    return in_place(op("elu", x, alpha), x, inplace)
+
+
+def normalize(x: Node, p: Any = 2, dim: Any = 1, eps: Any = 1e-12) -> Node:
+    require(known(p) == 2 and type(known(dim)) is int)
+    return autocast_as("norm", op("normalize", x, dim, eps))
+
+
 def hardtanh(x: Node, min_val: Any = -1.0, max_val: Any = 1.0, inplace: Any = False) -> Node:
     require((known(min_val), known(max_val)) == (0, 6))
     return in_place(op("relu6", x), x, inplace)
@@ -278,5 +292,5 @@ METHODS: dict[str, Meaning] = {
     "bernoulli_": lambda x, p: in_place(op("bernoulli", x, p), x),
 }
 # Autocast gives them a dtype of its own, and backward keeps their inputs.
-PRODUCTS = frozenset({"linear", "product", "matmul", "attention"})
+PRODUCTS = frozenset({"linear", "product", "convolution", "matmul", "attention"})
 ATTRIBUTES = frozenset({"dtype", "shape", "ndim", "device"})

@@ -32,6 +32,8 @@ PARAMETER_DEFAULTS: dict[str, float | None] = {
     "leaky_relu": 0.01,
     "power": None,
     "hardsigmoid": 1 / 6,
+    "elu": 1.0,
+    "softcap": None,
 }
 
 ACT = Attr("act", "int", choices=Act, spelling=lambda op: named(Act(op["act"]).name, op["act_param"]))

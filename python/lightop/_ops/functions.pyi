@@ -4,8 +4,12 @@ from lightop._ops.attention.ops import fused_self_attention as fused_self_attent
 from lightop._ops.attention.varlen import attention_varlen as attention_varlen
 from lightop._ops.cast.ops import cast_together as cast_together
 from lightop._ops.channel_norm.batch_norm import bn_act as bn_act
+from lightop._ops.channel_norm.batch_norm import bn_add_relu as bn_add_relu
 from lightop._ops.channel_norm.batch_norm import bn_relu as bn_relu
+from lightop._ops.channel_norm.channel_affine import channel_affine_relu as channel_affine_relu
+from lightop._ops.channel_norm.channel_affine import channel_bias_act as channel_bias_act
 from lightop._ops.channel_norm.group_norm import celu_gn as celu_gn
+from lightop._ops.channel_norm.group_norm import gn_act as gn_act
 from lightop._ops.channel_norm.group_norm import gn_silu as gn_silu
 from lightop._ops.channel_norm.group_norm import groupnorm as groupnorm
 from lightop._ops.conv.ops import conv2d_bias_act as conv2d_bias_act
@@ -52,6 +56,7 @@ from lightop._ops.row_norm.rms_norm import rmsnorm as rmsnorm
 from lightop._ops.row_norm.rms_norm import rn_add_dropout as rn_add_dropout
 from lightop._ops.row_norm.rms_norm import rn_add_dropout_bias as rn_add_dropout_bias
 from lightop._ops.row_norm.rms_norm import rn_dropout as rn_dropout
+from lightop._ops.row_norm.unit_length import l2_normalize as l2_normalize
 from lightop._ops.softmax.ops import log_softmax as log_softmax
 from lightop._ops.softmax.ops import scale_mask_softmax_dropout as scale_mask_softmax_dropout
 from lightop._ops.softmax.ops import softmax as softmax

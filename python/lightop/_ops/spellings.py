@@ -1,6 +1,7 @@
 """The parts of patterns that several families share, each in the ways that models spell it."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from lightop._core.patterns import Node, anything, either, number, op, optional, shared, tagged, tensor, vector
@@ -32,13 +33,13 @@ def gelu(x: Node) -> Node:
 
 def activated(x: Node) -> Node:
     """Any that `bias_act` has. Gives the step `act`, or `approximate` for a GELU, and perhaps `act_param`."""
-    plain = ("relu", "relu6", "sigmoid", "tanh", "hardswish", "mish")
+    plain = ("relu", "relu6", "sigmoid", "tanh", "hardswish", "mish", "softrelu")
     return either(
         gelu(x),
         tagged(silu(x), act="silu"),
         tagged(x * op("sigmoid", 1.702 * x), act="quick_gelu"),
         tagged(square(shared("rectified", op("relu", x))), act="squared_relu"),
-        tagged(op("leaky_relu", x, number("act_param")), act="leaky_relu"),
+        *(tagged(op(act, x, number("act_param")), act=act) for act in ("leaky_relu", "elu")),
         *(tagged(op(act, x), act=act) for act in plain),
     )
 
@@ -62,6 +63,17 @@ def biased(x: Node) -> Node:
     """Perhaps with `input_bias`, and then perhaps a `view`. `with_view` undoes the latter."""
     total = either(op("add_bias", x, optional("input_bias")), x + vector("input_bias"))
     return either(op("reshape", total, anything("view")), total, x)
+
+
+def by_channel(parameter: Node) -> Node:
+    """A vector, shaped for the channels of a batch of images."""
+    return either(
+        op("item", parameter, (slice(None), None, None)),
+        op("item", parameter, (None, slice(None), None, None)),
+        op("item", parameter, (..., None, None)),
+        op("reshape", parameter, either((-1, 1, 1), (1, -1, 1, 1))),
+        op("unsqueeze", op("unsqueeze", parameter, either(-1, 1)), either(-1, 1, 2)),
+    )
 
 
 def dropout(x: Node) -> Node:
@@ -91,6 +103,23 @@ def with_view(x: Any, input_bias: Any, view: Any) -> Any:
         return x
     viewed = x.reshape(view)
     return viewed if list(viewed.shape)[-1:] == width else None
+
+
+def no_wider(kit: Any, bias: Any, dtype: Any) -> Any:
+    """A linear layer's bias comes uncast, and under autocast a function would widen its sum to that."""
+    return bias if dtype == kit.FLOAT32 else kit.cast(bias, dtype)
+
+
+def before_casts(node: Node) -> Node:
+    return before_casts(node.args[0]) if node.op in ("cast", "same") else node
+
+
+def in_memory_order(kit: Any, x: Any, function: Callable[[Any], Any]) -> Any:
+    """Elementwise code keeps the order of its input's axes in memory, and a later view may count on that."""
+    if not kit.is_permuted(x):
+        return function(x)
+    order = kit.memory_order(x)
+    return function(x.permute(order)).permute([order.index(axis) for axis in range(len(order))])
 
 
 def are_in_rows(kit: Any, x: Any, residual: Any) -> bool:

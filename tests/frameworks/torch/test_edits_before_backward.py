@@ -18,7 +18,9 @@ def gradients_after_an_edit(function, inputs):
 @pytest.mark.parametrize("make", FORMS)
 def test_a_result_may_be_edited_unless_it_is_that_of_a_softmax_or_a_relu(device, make):
     call = make(device)
-    if call.formula.name == "bias_relu" or ("softmax" in call.formula.name and not call.arguments.get("p")):
+    if call.formula.name in ("bias_relu", "bn_add_relu", "channel_affine_relu") or (
+        "softmax" in call.formula.name and not call.arguments.get("p")
+    ):
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):  # as PyTorch's own raise
             gradients_after_an_edit(call, call.inputs)
     else:
@@ -53,3 +55,11 @@ def test_training_may_update_statistics_that_a_pending_batch_norm_used(device, f
         return torch.autograd.grad(y.square().sum(), x)
 
     assert_near(gradient(fused if first_is_fused else stock, fused), gradient(stock, stock))
+
+
+@pytest.mark.parametrize("function", [ops.ln_add_dropout, ops.rn_add_dropout])
+def test_a_norms_weight_has_no_gradient_if_only_the_sum_is_used(device, function):
+    x, residual, weight = (torch.randn(shape, device=device, requires_grad=True) for shape in ((3, 8), (3, 8), 8))
+    function(x, residual, weight, p=0.0, return_sum=True)[1].sum().backward()
+    assert weight.grad is None
+    assert torch.equal(x.grad, torch.ones_like(x))

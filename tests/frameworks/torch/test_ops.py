@@ -68,7 +68,7 @@ def test_backward_keeps_no_more_than_it_must(device, spec):
 
 @pytest.mark.parametrize("spec", row_norm.SPECS, ids=str)
 def test_a_row_norm_keeps_exactly_one_activation_and_no_mask(device, spec):
-    activation, statistics, weight, seed = 50 * 64 * 2, 50 * 8, 64 * 2, 16
+    activation, statistics, weight, seed = 50 * 64 * 2, 50 * 8, 64 * 2 * ("weight" in spec.optional), 16
     kept = bytes_kept(spec.case((50, 64), "bfloat16"), device)
     assert kept == activation + statistics + weight + (seed if spec.mask_probe else 0)
 

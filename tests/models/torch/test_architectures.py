@@ -1,5 +1,6 @@
 """A sample of benchmarks/architectures.py: results stay, and no less runs in lightop than its table records."""
 
+import contextlib
 import csv
 import importlib
 from pathlib import Path
@@ -16,6 +17,7 @@ RECORDED = {(row["library"], row["architecture"]): row for row in TABLE}
 OF_TRANSFORMERS = ["clip", "distilbert", "gemma3_text", "gpt2", "mixtral", "phi3", "qwen3", "roberta", "vit", "whisper"]
 SAMPLE = [
     *(("transformers", name) for name in OF_TRANSFORMERS),
+    *(("transformers", name) for name in ("mamba2", "qwen3_5_text", "parakeet_encoder")),
     ("timm", "eva02_tiny_patch14_224"),
     ("diffusers", "FluxTransformer2DModel"),
     ("diffusers", "SanaTransformer2DModel"),
@@ -48,3 +50,16 @@ def test_a_wrong_fusion_is_seen_and_a_missing_one_is_counted(survey, monkeypatch
     monkeypatch.setattr(ops, "optimize", with_another_epsilon)
     row = survey("transformers", "gpt2")
     assert (row.outcome, row.norms, row.norms_left, row.activations, row.activations_left) == ("differs", 5, 5, 2, 2)
+
+
+def test_a_model_that_never_ends_is_given_up(survey, monkeypatch):
+    def endless(name):
+        while True:
+            with contextlib.suppress(Exception):
+                torch.ones(1)
+
+    script = importlib.import_module("architectures")
+    monkeypatch.setitem(script.BUILDERS, "timm", endless)
+    monkeypatch.setattr(script, "MOST_SECONDS", 0.01)
+    row = survey("timm", "resnet18")
+    assert (row.outcome, row.detail) == ("unbuilt", "TooSlow: more than 0.01 s")

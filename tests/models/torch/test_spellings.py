@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from transformers.activations import ACT2FN
 
 import lightop.torch as ops
 from tests.models.torch.family import called_ops
@@ -19,7 +20,7 @@ pytestmark = [
     pytest.mark.usefixtures("pytorch"),
     pytest.mark.filterwarnings("ignore:lightop.optimize found nothing"),
 ]
-WIDTH = 8
+WIDTH, GELU = 8, nn.GELU()
 
 
 class Spelled(nn.Module):
@@ -49,6 +50,11 @@ def unsqueezed_in_front(x, w):
     return x * (x.square().mean(1, keepdim=True) + 0.1).rsqrt() * w.unsqueeze(0).unsqueeze(-1)
 
 
+def across_memory(x, w):
+    x = x.transpose(1, 3)
+    return (x * (x.square().mean(-1, keepdim=True) + 0.1).rsqrt() * (1 + w)).transpose(1, 3).view(-1)
+
+
 def importing(x, w):
     if x.is_meta:
         import a_vendors_kernels
@@ -62,8 +68,22 @@ def importing(x, w):
 SPELLINGS = {
     "sum / size": (lambda x, w: x * (x.pow(2).sum(-1, keepdim=True) / x.size(-1) + 0.1).rsqrt() * w, "rmsnorm"),
     "sum / another count": (lambda x, w: x * (x.pow(2).sum(-1, keepdim=True) / 3 + 0.1).rsqrt() * w, "rmsnorm"),
-    "unit vectors": (lambda x, w: x / torch.sqrt((x * x).sum(dim=-1, keepdim=True) + 0.1), "rmsnorm"),
-    "norm()": (lambda x, w: x / x.norm(dim=-1, keepdim=True), "rmsnorm"),
+    "unit vectors": (lambda x, w: x / torch.sqrt((x * x).sum(dim=-1, keepdim=True) + 0.1), "l2_normalize"),
+    "norm()": (lambda x, w: x / x.norm(dim=-1, keepdim=True), "l2_normalize"),
+    "normalize, which clamps": (lambda x, w: F.normalize(x, dim=-1, eps=30.0), "l2_normalize"),
+    "normalize the channels": (lambda x, w: F.normalize(x), "l2_normalize_columns"),
+    "normalize in memory's order": (
+        lambda x, w: F.normalize(x.transpose(1, 3)).transpose(1, 3).view(-1),
+        "l2_normalize",
+    ),
+    "RMS across memory": (across_memory, "l2_normalize_columns"),
+    "GELU in memory's order": (lambda x, w: F.gelu(x.transpose(1, 3)).transpose(1, 3).view(-1), "bias_act"),
+    "soft cap": (lambda x, w: torch.tanh(x / 1.5) * 1.5, "bias_act"),
+    "a base's forward": (lambda x, w: nn.GELU.forward(GELU, x), "bias_act"),
+    "an activation by its name": (lambda x, w: ACT2FN["silu"](x * 2) * x, "swiglu"),
+    "tanh with two scales": (lambda x, w: torch.tanh(x / 1.5) * 2.5, None),
+    "a steeper softplus": (lambda x, w: F.softplus(x + w, beta=2), None),
+    "normalize by another norm": (lambda x, w: F.normalize(x, p=1), None),
     "last axis from the front": (lambda x, w: x * (x.square().mean(3, keepdim=True) + 0.1).rsqrt() * w, "rmsnorm"),
     "group norm": (group_norm, "layernorm"),
     "unsqueezed weight": (unsqueezed, "rmsnorm"),
@@ -72,7 +92,6 @@ SPELLINGS = {
     "sum / tensor": (lambda x, w: x * (x.pow(2).sum(-1, keepdim=True) / w.exp() + 0.1).rsqrt(), None),
     "sum over another axis": (lambda x, w: x / torch.sqrt((x * x).sum(dim=2, keepdim=True) + 0.1), None),
     "norm(1)": (lambda x, w: x / x.norm(1, dim=-1, keepdim=True), None),
-    "normalize, which clamps": (lambda x, w: F.normalize(x, dim=-1, eps=3.0), None),
     "middle axis": (lambda x, w: x * (x.square().mean(2, keepdim=True) + 0.1).rsqrt() * w, None),
     "mean and variance disagree": (over_other_axes, None),
 }

@@ -32,6 +32,10 @@ SHAPE_STRATEGY = st.builds(
 )
 FORMATS = ({}, {"data_format": "NHWC"})
 AFFINE = ("weight", "bias")
+_STATISTICS = {
+    "running_mean": lambda normal: normal,
+    "running_var": lambda normal: Array.of(np.abs(normal.values) + 0.25, normal.dtype),
+}
 
 
 def _as_lines(tensor, data_format):
@@ -54,13 +58,25 @@ def _affine(n, weight, bias):
 
 
 def _group_norm(
-    mask, x, weight=None, bias=None, *, act, celu, num_groups, alpha=1.0, eps=1e-5, data_format="NCHW", out_dtype=None
+    mask,
+    x,
+    weight=None,
+    bias=None,
+    *,
+    act,
+    celu,
+    num_groups,
+    alpha=1.0,
+    eps=1e-5,
+    data_format="NCHW",
+    out_dtype=None,
+    act_param=None,
 ):
     lines = _as_lines(formulas.celu(x, alpha) if celu else x, data_format)
     samples, channels, positions = lines.shape
     sets = lines.reshape((samples, num_groups, channels // num_groups * positions))
     z = _affine(formulas.normalised(sets, (-1,), eps).reshape(lines.shape), weight, bias)
-    return [(_from_lines(formulas.activation(z, act), x.shape, data_format), out_dtype or x.dtype)]
+    return [(_from_lines(formulas.activation(z, act, act_param), x.shape, data_format), out_dtype or x.dtype)]
 
 
 def _batch_norm(mask, x, running_mean=None, running_var=None, weight=None, bias=None, residual=None, **options):
@@ -72,6 +88,16 @@ def _batch_norm(mask, x, running_mean=None, running_var=None, weight=None, bias=
         n = (lines - _per_channel(running_mean)) * (_per_channel(running_var) + eps) ** -0.5
     z = _from_lines(_affine(n, weight, bias), x.shape, data_format)
     y = formulas.activation(z if residual is None else z + residual, act, act_param_of(options))
+    return [(y, options.get("out_dtype") or (x if residual is None else residual).dtype)]
+
+
+def _channel_affine(mask, x, bias=None, residual=None, weight=None, running_mean=None, running_var=None, **options):
+    data_format = options.get("data_format")
+    n = _as_lines(x, data_format)
+    n = n if running_mean is None else n - _per_channel(running_mean)
+    n = n if running_var is None else n * (_per_channel(running_var) + options.get("eps", 1e-5)) ** -0.5
+    z = _from_lines(_affine(n, weight, bias), x.shape, data_format)
+    y = formulas.activation(z if residual is None else z + residual, options.get("act", "relu"), act_param_of(options))
     return [(y, options.get("out_dtype") or (x if residual is None else residual).dtype)]
 
 
@@ -117,12 +143,12 @@ def _spec(name, reference, tensors, **fields):
     )
 
 
-def _group_spec(name, layer_name, *, act="identity", celu=False):
+def _group_spec(name, layer_name, *, act="identity", celu=False, options=None, variants=()):
     def fit_options(shape, options):
         channels, groups = shape[1], options["num_groups"]
         return {"num_groups": next(count for count in range(groups, 0, -1) if channels % count == 0)}
 
-    variants = [{"eps": 0.5}, {"out_dtype": "float16"}, {"num_groups": 1}, {"num_groups": 6}]
+    variants = [*variants, {"eps": 0.5}, {"out_dtype": "float16"}, {"num_groups": 1}, {"num_groups": 6}]
     settings = {"eps": 0.25} | ({"alpha": 2.0} if celu else {})
     layer = Layer(layer_name, ("x",), (3, 6, *settings.values()), options=settings | {"num_groups": 3}, state=AFFINE)
     return _spec(
@@ -130,17 +156,17 @@ def _group_spec(name, layer_name, *, act="identity", celu=False):
         functools.partial(_group_norm, act=act, celu=celu),
         ("x", "weight", "bias"),
         optional=AFFINE,
-        options={"num_groups": 2},
+        options={"num_groups": 2} | (options or {}),
         variants=(*variants, *([{"alpha": -3.0}, {"alpha": 0.5}] if celu else []), FORMATS[1]),
         forms=(*FORMATS, *(form | {"num_groups": 32} for form in FORMATS)),
         fit_options=fit_options,
         bad_options={"eps": BAD_EPSILONS, "num_groups": (4, 0, -2, 12)} | ({"alpha": (0, *NOT_FINITE)} if celu else {}),
-        layers=(layer,),
+        layers=(layer,) if layer_name else (),
         split_axes=lambda options: (0,),
     )
 
 
-def _batch_spec(name, layers, options, variants=()):
+def _batch_spec(name, layers, options, variants=(), optional=(*AFFINE, "residual")):
     def fit_options(shape, options):
         return {"unbiased_running_var": False} if math.prod(shape) == shape[1] else {}
 
@@ -148,11 +174,8 @@ def _batch_spec(name, layers, options, variants=()):
         name,
         _batch_norm,
         ("x", "running_mean", "running_var", "weight", "bias", "residual"),
-        optional=("weight", "bias", "residual"),
-        constants={
-            "running_mean": lambda normal: normal,
-            "running_var": lambda normal: Array.of(np.abs(normal.values) + 0.25, normal.dtype),
-        },
+        optional=optional,
+        constants=_STATISTICS,
         updated=("running_mean", "running_var"),
         updates=_running_statistics,
         options={"training": True} | options,
@@ -189,4 +212,27 @@ SPECS = (
     _group_spec("celu_gn", "CeluGN", celu=True),
     _batch_spec("bn_act", _ACT_LAYERS, {"act": "hardswish"}, _EVERY_ACTIVATION + _OTHER_PARAMETERS),
     _batch_spec("bn_relu", _RELU_LAYERS, {}),
+    _batch_spec("bn_add_relu", (), {}, optional=AFFINE),
+    _group_spec("gn_act", None, options={"act": "relu"}, variants=({"act": "gelu"}, _LEAKY)),
+    _spec(
+        "channel_bias_act",
+        _channel_affine,
+        ("x", "bias"),
+        optional=("bias",),
+        options={"act": "silu"},
+        variants=({"act": "gelu"}, {"act": "identity"}, _LEAKY, {"out_dtype": "float16"}, FORMATS[1]),
+        forms=FORMATS,
+        split_axes=lambda options: (0,),
+    ),
+    _spec(
+        "channel_affine_relu",
+        _channel_affine,
+        ("x", "bias", "residual", "weight", *_STATISTICS),
+        optional=("bias", "residual", "weight", *_STATISTICS),
+        constants=_STATISTICS | {"weight": lambda normal: normal},
+        variants=({"eps": 0.5}, {"out_dtype": "float16"}, FORMATS[1]),
+        forms=FORMATS,
+        bad_options={"eps": BAD_EPSILONS},
+        split_axes=lambda options: (),
+    ),
 )

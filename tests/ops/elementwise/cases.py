@@ -153,7 +153,8 @@ _DROPS_PATHS = {
 _ANY_ACT = {
     "options": {"act": "quick_gelu"},
     "variants": (
-        *({"act": act.name} for act in MlpAct),
+        *({"act": act.name} for act in MlpAct if act.name not in ("elu", "softcap")),
+        *({"act": "elu", "act_param": 0.7}, {"act": "softcap", "act_param": 2.0}),
         {"act": "leaky_relu", "act_param": -0.3},
         {"out_dtype": "float16"},
     ),

@@ -10,6 +10,8 @@ import transformers
 from torch import nn
 
 from lightop import W8A8Linear
+from lightop.torch import ExpertWeights
+from lightop.torch.nn import FusedExperts
 from tests import ROOT
 
 quantize = runpy.run_path(str(ROOT / "examples" / "quantize.py"))["quantize"]
@@ -89,3 +91,17 @@ def test_a_write_to_the_weight_is_refused():
     for write in (lambda weight: weight.data.zero_(), nn.init.normal_, nn.init.zeros_, nn.init.kaiming_uniform_):
         with pytest.raises(RuntimeError, match="weight is read-only"):
             write(layer.weight)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_from_pretrained_refuses_a_model_with_fused_experts_and_its_state_loads(tmp_path, family):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "moe_intermediate_size": 32, "num_local_experts": 2}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_experts_per_tok": 1}
+    config = transformers.AutoConfig.for_model(family, vocab_size=16, num_hidden_layers=1, **sizes, **heads)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    weights = (ExpertWeights.empty(2, outs, 32, bits=8, scale_dtype=torch.float32) for outs in (64, 32))
+    model.model.layers[0].mlp.experts = FusedExperts(*weights)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="mismatch"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    model.load_state_dict(model.state_dict())

@@ -111,7 +111,36 @@ def _spec(name, *layers, centered, dropout=False, droppath=False, adds=()):
     )
 
 
+def _unit_length(mask, x, *, axis=-1, eps=0.0, min_length=1e-12, out_dtype=None):
+    squares = (x * x).mean(axis) * x.shape[axis] + eps
+    return [(x * squares.clip(min_length**2, np.inf) ** -0.5, out_dtype or x.dtype)]
+
+
+def _lower_unit_length(case):
+    attrs = dict(case.options)
+    return "l2_normalize" if attrs.pop("axis", -1) == -1 else "l2_normalize_columns", attrs
+
+
 SPECS = (
+    Spec(
+        name="l2_normalize",
+        reference=_unit_length,
+        tensor_shapes=lambda shape, options=None: {"x": shape},
+        options={"eps": 0.0, "min_length": 1e-12},
+        # About half of the first shape's rows are shorter than 7.
+        variants=(
+            {"eps": 0.5, "min_length": 0.0},
+            {"min_length": 7.0},
+            {"out_dtype": "float16"},
+            {"axis": -2, "min_length": 2.5},
+        ),
+        forms=({}, {"min_length": 1000.0}, {"axis": -2}),
+        lower=_lower_unit_length,
+        shape_strategy=row_shapes(2),
+        bad_options={"eps": BAD_EPSILONS, "min_length": (*BAD_EPSILONS, 1e-30)},
+        shapes=(*SHAPES[:7], (3, 8193)),
+        large_shapes={"cpu": ((2, 100_000),), "cuda": ((601, 100, 96), (2_500, 3072), (3, 100_003))},
+    ),
     _spec("layernorm", "LayerNorm", centered=True),
     _spec("ln_dropout", "LnDropout", centered=True, dropout=True),
     _spec("ln_add_dropout", "LnAddDropout", "AddLn", centered=True, dropout=True, adds=("residual",)),

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from lightop._fuse.kit import EXCLUDED, STOCK_CLASS
-from lightop.torch import functional, nn
+from lightop.torch import _eager, functional, nn
+from lightop.torch._kit import KIT
 
 from .support import has_kernels as has_kernels
 
@@ -23,8 +25,7 @@ GROUP_NORM = (torch.nn.GroupNorm, nn.GroupNorm)
 
 def is_plain(layer: Module) -> bool:
     """Whether calling it would run its class's forward and nothing else."""
-    hooks = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks
-    return not hooks and "forward" not in layer.__dict__ and EXCLUDED not in layer.__dict__
+    return bool((KIT.is_plain if is_dynamo_compiling() else _eager.is_plain)(layer, type(layer)))
 
 
 def objection_to_part(name: str, part: Any, classes: tuple[type, ...]) -> str | None:

@@ -15,7 +15,7 @@ def _attr_index(op: Op, wanted: object) -> int | str:
 
 def _gradient(op: Op) -> str:
     if op.gradient is None or op.backward is None:
-        return braces([_NONE, "{}", "{}", "{}", _NONE])
+        return braces([_NONE, "{}", "{}", "{}", _NONE, "{}"])
     sources = {t.name: braces(["Source::kInput", i]) for i, t in enumerate(op.inputs)}
     sources |= {t.name: braces(["Source::kOutput", i]) for i, t in enumerate(op.outputs)}
     sources |= {f"grad_{t.name}": braces(["Source::kOutputGrad", i]) for i, t in enumerate(op.outputs)}
@@ -27,6 +27,7 @@ def _gradient(op: Op) -> str:
             braces(braces([op.attrs.index(attr), attrs[attr.name]]) for attr in op.backward.attrs),
             braces(braces([i, attrs[f"grad_{t.name}_dtype"]]) for i, t in enumerate(op.inputs) if t.differentiable),
             op.inputs.index(op.backward.addend) if op.backward.addend else _NONE,
+            braces(braces([op.inputs.index(x), op.outputs.index(y)]) for x, y in op.backward.only_through.items()),
         ]
     )
 

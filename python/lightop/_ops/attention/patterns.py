@@ -94,7 +94,9 @@ def _hides(kit: Any, hidden: Any, fill: Any, scores: tuple[int, ...]) -> bool:
 _OPTIONS = ("mask", "p", "training", "causal", "scale", "may_group", "layout")
 
 
-@fusion("attention, where it beats the framework's", op("attention", Q, K, V, *map(anything, _OPTIONS)))
+@fusion(
+    "attention, where it beats the framework's", op("attention", Q, K, V, *map(anything, _OPTIONS)), keeps_as_stock=True
+)
 def _fused_attention(
     kit: Any,
     layer: Any,

@@ -27,10 +27,11 @@ from .common import (
     example,
     layout_arguments,
     per_channel,
+    require_frozen,
     with_channels_first,
 )
 
-__all__ = ["bn_act", "bn_relu"]
+__all__ = ["bn_act", "bn_add_relu", "bn_relu"]
 
 MOMENTUM = Attr("momentum", "float", 0.1)
 UNBIASED = Attr("unbiased_running_var", "bool", True)
@@ -54,38 +55,46 @@ TRAINING_CHECKS = (
 )
 
 
-def _running_statistics(saved: Known) -> Known:
+def running_statistics(saved: Known) -> Known:
     """Those that evaluation used, which training may have changed since."""
     mean, inverse_deviation = saved["stats"].unbind(1)
     return {"running_mean": mean, "running_var": inverse_deviation**-2, "eps": 0.0}
 
 
-def _batch_norm(name: str, *, training: bool, act: str | None) -> Op:
+def _with_slopes_of_y(training: bool, saved: Known) -> Known:
+    """A residual that puts every sum on the side of the ReLU's kink where it was."""
+    return ({} if training else running_statistics(saved)) | {"residual": (saved["y"].sign() - 0.5) * 1e30}
+
+
+def _batch_norm(name: str, *, training: bool, act: str | None, keeps_y: bool) -> Op:
     attrs = (*(() if act else (ACT, ACT_PARAM)), *LAYOUT)
     running = [replace(tensor, optional=training, mutable=training) for tensor in (RUNNING_MEAN, RUNNING_VAR)]
+    residual = replace(RESIDUAL, optional=not keeps_y)
+    y = replace(Y, dtype=(OUT_DTYPE, residual, X))
+    if keeps_y:
+        backward = Backward((X, BATCH_STATS, WEIGHT, y), attrs, restores=functools.partial(_with_slopes_of_y, training))
+    else:
+        restores = None if training else running_statistics
+        backward = Backward((X, BATCH_STATS, WEIGHT, BIAS, residual), attrs, restores=restores)
     return Op(
         name=name,
         kernel="channel_norm",
-        inputs=(X, *running, WEIGHT, BIAS, RESIDUAL),
-        outputs=(replace(Y, dtype=(OUT_DTYPE, RESIDUAL, X)), BATCH_STATS),
+        inputs=(X, *running, WEIGHT, BIAS, residual),
+        outputs=(y, BATCH_STATS),
         attrs=(*attrs, EPS, OUT_DTYPE, *((MOMENTUM, UNBIASED) if training else ())),
         checks=(*COMMON_CHECKS, *(() if act else ACT_CHECKS), *(TRAINING_CHECKS if training else ())),
         switches={"across_batch": True, "frozen": not training} | ({"act": Act[act]} if act else {}),
-        backward=Backward(
-            saves=(X, BATCH_STATS, WEIGHT, BIAS, RESIDUAL),
-            attrs=attrs,
-            restores=None if training else _running_statistics,
-        ),
+        backward=backward,
     )
 
 
-def _batch_norms(name: str, act: str | None = None) -> tuple[Op, Op]:
+def _batch_norms(name: str, act: str | None = None, keeps_y: bool = False) -> tuple[Op, Op]:
     """Evaluation is an op of its own, so that frameworks can see that it updates nothing."""
-    evaluation = _batch_norm(f"{name}_eval", training=False, act=act)
-    return replace(_batch_norm(name, training=True, act=act), evaluation=evaluation), evaluation
+    evaluation = _batch_norm(f"{name}_eval", training=False, act=act, keeps_y=keeps_y)
+    return replace(_batch_norm(name, training=True, act=act, keeps_y=keeps_y), evaluation=evaluation), evaluation
 
 
-OPS = (*_batch_norms("bn_act"), *_batch_norms("bn_relu", "relu"))
+OPS = (*_batch_norms("bn_act"), *_batch_norms("bn_relu", "relu"), *_batch_norms("bn_add_relu", "relu", keeps_y=True))
 
 
 def bn_act(
@@ -144,13 +153,33 @@ def bn_relu(
     )
 
 
+def bn_add_relu(
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    residual: Tensor,
+    training: bool,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    unbiased_running_var: bool = True,
+    data_format: str = "NCHW",
+    out_dtype: Dtype | None = None,
+) -> Tensor:
+    """As `bn_relu`, but backward keeps the result, as the framework's ReLU does, where that keeps the residual."""
+    out_dtype = backend_of(x).autocast_dtype("relu", x, residual) if out_dtype is None else out_dtype
+    tensors = x, running_mean, running_var, weight, bias, residual
+    options = *layout_arguments("bn_add_relu", x, data_format), eps, out_dtype
+    return _call_batch_norm("bn_add_relu", tensors, options, (momentum, unbiased_running_var) if training else None)
+
+
 def _call_batch_norm(
     op: str, tensors: tuple[Tensor | None, ...], options: tuple[object, ...], update: tuple[float, bool] | None
 ) -> Tensor:
     backend = backend_of(tensors[0])
-    for name, running in (("running_mean", tensors[1]), ("running_var", tensors[2])):
-        if backend.wants_gradient(running):
-            raise ValueError(f"lightop.{op}: {name} must not require a gradient, since it gets none")
+    require_frozen(op, tensors[0], running_mean=tensors[1], running_var=tensors[2])
     return (
         backend.call(f"{op}_eval", *tensors, *options)[0]
         if update is None
@@ -215,6 +244,11 @@ _bn_formula = functools.partial(Formula, results=("residual x",), updates=("runn
 FORMULAS = (
     _bn_formula(bn_act, _bn_act_formula, example(functools.partial(_batch, act="silu"), timed=(4, 10, 128, 128))),
     _bn_formula(bn_relu, _bn_act_formula, example(_batch, timed=(4, 10, 128, 128))),
+    _bn_formula(
+        bn_add_relu,
+        _bn_act_formula,
+        example(lambda make, shape: _batch(make, shape, residual=make.normal(shape)), timed=(4, 10, 128, 128)),
+    ),
 )
 OP_FORMULAS = {
     each.name + suffix: functools.partial(each.of_op, training=training)

@@ -1,4 +1,4 @@
-"""What group norm and batch norm share. They are seven ops on one kernel."""
+"""What group norm and batch norm share. They are ops on one kernel."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ CHANNEL_AXIS = Attr(
 CHANNELS_LAST = Attr("channels_last", "bool", False)
 
 SAMPLES = Axes("samples")
-X = Input("x", (SAMPLES, Axes("features", variadic=True)), differentiable=True)
+FEATURES = Axes("features", variadic=True)
+X = Input("x", (SAMPLES, FEATURES), differentiable=True)
 CHANNELS = Axes("channels", derived=X.extent(CHANNEL_AXIS))
 WEIGHT = Input("weight", (CHANNELS,), optional=True, differentiable=True)
 BIAS = Input("bias", (CHANNELS,), optional=True, differentiable=True)
@@ -41,6 +42,13 @@ COMMON_CHECKS = (
 def layout_arguments(op: str, x: Tensor, data_format: str) -> tuple[int, bool]:
     axis = channel_axis(op, data_format)
     return axis, axis == 1 and backend_of(x).is_channels_last(x)
+
+
+def require_frozen(op: str, x: Tensor, **tensors: Tensor | None) -> None:
+    backend = backend_of(x)
+    for name, tensor in tensors.items():
+        if backend.wants_gradient(tensor):
+            raise ValueError(f"lightop.{op}: {name} must not require a gradient, since it gets none")
 
 
 def with_channels_first(stock: Stock, norm: Callable[[Any], Any], x: Any, data_format: str) -> Any:

@@ -9,7 +9,7 @@ from lightop._core.backend import Dtype, Tensor, backend_of
 from lightop._core.declaration import FOR_BACKWARD, Attr, Axes, Backward, Check, Op, Output
 from lightop._core.formula import Arguments, Extents, Formula, Maker
 from lightop._core.stock import Stock
-from lightop._ops.activation import Act
+from lightop._ops.activation import ACT, ACT_CHECKS, ACT_PARAM, Act, activation_arguments
 from lightop._ops.common import EPS, OUT_DTYPE, scaled_and_shifted
 from lightop._ops.row_norm.layer_norm import layer_norm_formula
 
@@ -28,7 +28,7 @@ from .common import (
     with_channels_first,
 )
 
-__all__ = ["celu_gn", "gn_silu", "groupnorm"]
+__all__ = ["celu_gn", "gn_act", "gn_silu", "groupnorm"]
 
 NUM_GROUPS = Attr("num_groups", "int")
 ALPHA = Attr("alpha", "float", 1.0)
@@ -47,22 +47,28 @@ GROUP_CHECKS = (
 ALPHA_IS_USABLE = Check(ALPHA.is_finite() & ALPHA.differs_from(0), "alpha", "be finite and not zero", ALPHA)
 
 
-def _group_norm(name: str, *, act: str = "identity", celu: bool = False) -> Op:
-    attrs = (NUM_GROUPS, *((ALPHA,) if celu else ()), *LAYOUT)
+def _group_norm(name: str, *, act: str | None = "identity", celu: bool = False) -> Op:
+    """Without `act`, the call chooses it."""
+    attrs = (NUM_GROUPS, *((ALPHA,) if celu else ()), *(() if act else (ACT, ACT_PARAM)), *LAYOUT)
     return Op(
         name=name,
         kernel="channel_norm",
         inputs=(X, WEIGHT, BIAS),
         outputs=(Y, GROUP_STATS),
         attrs=(*attrs, EPS, OUT_DTYPE, FOR_BACKWARD),
-        checks=(*COMMON_CHECKS, *GROUP_CHECKS, *((ALPHA_IS_USABLE,) if celu else ())),
-        switches={"act": Act[act], "celu": celu},
+        checks=(*COMMON_CHECKS, *GROUP_CHECKS, *((ALPHA_IS_USABLE,) if celu else ()), *(() if act else ACT_CHECKS)),
+        switches=({"act": Act[act]} if act else {}) | {"celu": celu},
         shardable=(SAMPLES,),
         backward=Backward(saves=(X, GROUP_STATS, WEIGHT, BIAS), attrs=attrs),
     )
 
 
-OPS = (_group_norm("groupnorm"), _group_norm("gn_silu", act="silu"), _group_norm("celu_gn", celu=True))
+OPS = (
+    _group_norm("groupnorm"),
+    _group_norm("gn_silu", act="silu"),
+    _group_norm("celu_gn", celu=True),
+    _group_norm("gn_act", act=None),
+)
 
 
 def groupnorm(
@@ -105,6 +111,25 @@ def gn_silu(
     )[0]
 
 
+def gn_act(
+    x: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    act: str,
+    act_param: float | None = None,
+    eps: float = 1e-5,
+    data_format: str = "NCHW",
+    out_dtype: Dtype | None = None,
+) -> Tensor:
+    """`act(groupnorm(x))`. `act` is as for `bn_act`."""
+    backend = backend_of(x)
+    out_dtype = backend.autocast_dtype("group_norm", x) if out_dtype is None else out_dtype
+    options = *activation_arguments("gn_act", act, act_param), *layout_arguments("gn_act", x, data_format)
+    return backend.call("gn_act", x, weight, bias, num_groups, *options, eps, out_dtype)[0]
+
+
 def celu_gn(
     x: Tensor,
     num_groups: int,
@@ -142,6 +167,11 @@ def _gn_silu_formula(stock: Stock, **arguments: Any) -> Any:
     return stock.functional.silu(_group_norm_formula(stock, **arguments))
 
 
+def _gn_act_formula(stock: Stock, act: str, act_param: float | None, **others: Any) -> Any:
+    _, parameter = activation_arguments("gn_act", act, act_param)
+    return stock.activations[act](_group_norm_formula(stock, **others), parameter)
+
+
 def _celu_gn_formula(stock: Stock, x: Any, alpha: float, **others: Any) -> Any:
     return _group_norm_formula(stock, stock.functional.celu(x, alpha=alpha), **others)
 
@@ -155,5 +185,6 @@ _GROUPS = example(_groups, timed=(2, 640, 8, 8))
 FORMULAS = (
     Formula(groupnorm, _group_norm_formula, _GROUPS),
     Formula(gn_silu, _gn_silu_formula, _GROUPS),
+    Formula(gn_act, _gn_act_formula, example(lambda *given: _groups(*given) | {"act": "gelu"}, timed=_GROUPS.timed)),
     Formula(celu_gn, _celu_gn_formula, _GROUPS),
 )

@@ -20,12 +20,13 @@ __all__ = ["bias_act", "bias_gelu", "bias_glu", "bias_relu", "bias_swiglu", "geg
 
 
 class MlpAct(IntEnum):
-    """The activations of a feed-forward block. The last three are its own, so no other kernel carries their code."""
+    """The activations of a feed-forward block. Those from 32 are its own, so no other kernel carries their code."""
 
     identity = Act.identity
     relu = Act.relu
     relu6 = Act.relu6
     leaky_relu = Act.leaky_relu
+    softrelu = Act.softrelu
     sigmoid = Act.sigmoid
     tanh = Act.tanh
     silu = Act.silu
@@ -35,6 +36,8 @@ class MlpAct(IntEnum):
     squared_relu = 32
     quick_gelu = 33
     mish = 34
+    elu = 35
+    softcap = 36
 
 
 MLP_ACT_CODES = {act.name: act.value for act in MlpAct}
@@ -54,6 +57,9 @@ def _activation(name: str, inputs: tuple[Input, ...], act: MlpAct | None, *attrs
     y = Output("y", shape, (OUT_DTYPE, inputs[0]), differentiable=True)
     is_even = Check((WIDTH.extent % 2).equals(0), "the last axis of x", "have an even extent", WIDTH.extent)
     is_finite = Check(ACT_PARAM.is_finite(), "act_param", "be finite", ACT_PARAM)
+    has_a_cap = Check(
+        ACT.differs_from(MlpAct.softcap) | (ACT_PARAM > 0), "act_param", "be above 0 for softcap", ACT_PARAM
+    )
     # The next layer keeps a ReLU's result anyway.
     from_result = Backward(saves=(y,), restores=lambda saved: {"x": saved["y"]})
     return Op(
@@ -62,7 +68,7 @@ def _activation(name: str, inputs: tuple[Input, ...], act: MlpAct | None, *attrs
         inputs=inputs,
         outputs=(y,),
         attrs=(*attrs, OUT_DTYPE),
-        checks=(*((is_even,) if packed else ()), *((is_finite,) if act is None else ())),
+        checks=(*((is_even,) if packed else ()), *((is_finite, has_a_cap) if act is None else ())),
         switches={"packed": packed, **({} if act is None else {"act": act})},
         shardable=tuple(axes for axes in shape if isinstance(axes, Axes) and not axes.derived),
         backward=from_result if act is MlpAct.relu else Backward(saves=inputs, attrs=attrs),
@@ -90,7 +96,8 @@ def bias_act(
     """`act(x + bias)`, in `out_dtype`, else in x's dtype.
 
     `act` is `identity`, `relu`, `relu6`, `leaky_relu`, `squared_relu`, `sigmoid`, `tanh`, `silu`, `gelu`, `gelu_tanh`,
-    `quick_gelu`, `hardswish` or `mish`. `act_param` is the slope of `leaky_relu`, by default 0.01.
+    `quick_gelu`, `hardswish`, `mish`, `softrelu` (softplus), `elu` or `softcap`. `act_param` is the slope of
+    `leaky_relu`, by default 0.01, the alpha of `elu`, by default 1, or the `c` of `softcap`: `c * tanh(x / c)`.
     """
     backend, activation = backend_of(x), activation_arguments("bias_act", act, act_param, MLP_ACT_CODES)
     return backend.call("bias_act", x, bias, *activation, _result_dtype(out_dtype, act, x, bias))[0]

@@ -4,13 +4,27 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightop._core.patterns import Node, either, fusion, number, op, shared, tagged, tensor
-from lightop._ops.spellings import RESIDUAL, X, activated, are_in_rows, biased, dropped, path_dropped, with_view
+from lightop._ops.spellings import (
+    RESIDUAL,
+    X,
+    activated,
+    are_in_rows,
+    before_casts,
+    biased,
+    dropped,
+    in_memory_order,
+    no_wider,
+    path_dropped,
+    with_view,
+)
 
-from .activation import bias_act, bias_gelu, bias_glu, bias_relu, bias_swiglu, geglu, glu, swiglu
+from .activation import bias_act, bias_glu, geglu, glu, swiglu
 from .dropout_add import add_dropout, add_droppath, bias_dropout_add, droppath
 
 GATE, UP = tensor("gate"), tensor("up")
 _SUM = shared("sum", biased(X))
+# The frameworks' own wait on arithmetic instead of memory.
+_FASTER_ALONE = ("gelu", "mish", "softrelu", "elu")
 
 
 def _gains(found: Mapping[str, Any]) -> bool:
@@ -18,8 +32,8 @@ def _gains(found: Mapping[str, Any]) -> bool:
     return found.get("act") not in ("sigmoid", "tanh") and ("input_bias" in found or found["operators"] > 1)
 
 
-@fusion("bias + GELU", activated(_SUM), lambda found: "approximate" in found and _gains(found))
-@fusion("bias + activation", activated(_SUM), lambda found: "act" in found and _gains(found))
+@fusion("bias + GELU", activated(_SUM), lambda found: "approximate" in found and _gains(found), replays=True)
+@fusion("bias + activation", activated(_SUM), lambda found: "act" in found and _gains(found), replays=True)
 def _bias_act(
     kit: Any,
     layer: Any,
@@ -31,35 +45,61 @@ def _bias_act(
     input_bias: Any = None,
     view: Any = None,
 ) -> Any:
-    if input_bias is None and act in ("relu", "relu6", "leaky_relu", "hardswish", "mish"):
+    if input_bias is None and act in ("relu", "relu6", "leaky_relu", "hardswish", *_FASTER_ALONE[1:]):
         return None  # the product has taken the bias in, which leaves one operator
     x = with_view(x, input_bias, view)
-    if x is None or kit.is_permuted(x) or not kit.pays("gelu", layer, x):
+    if x is None or not kit.pays("gelu", layer, x):
         return None
+    if kit.is_permuted(x):
+        act = "gelu_tanh" if approximate == "tanh" else act
+        return _alone(kit, x, act, act_param, dtype) if input_bias is None else None
     if act == "gelu":
-        return kit.cast(bias_gelu(x, input_bias, approximate=approximate), dtype)
+        return kit.backend.call("bias_gelu", x, input_bias, approximate == "tanh", dtype)[0]
     if act == "relu":
-        return kit.cast(bias_relu(x, input_bias), dtype)
+        return kit.backend.call("bias_relu", x, input_bias, dtype)[0]
     return bias_act(x, input_bias, act=act, act_param=act_param, out_dtype=dtype)
 
 
-@fusion(
-    "activation", activated(X), lambda found: found.get("act", "gelu") in ("gelu", "mish") and found["operators"] == 1
-)
-def _lone(kit: Any, layer: Any, dtype: Any, x: Any, act: str = "gelu", approximate: str = "none") -> Any:
-    if kit.is_permuted(x) or not kit.pays("lone_activation", layer, x):
+def _alone(kit: Any, x: Any, act: str, act_param: float | None, dtype: Any) -> Any:
+    return in_memory_order(kit, x, lambda rows: bias_act(rows, act=act, act_param=act_param, out_dtype=dtype))
+
+
+def _is_faster_alone(found: Mapping[str, Any]) -> bool:
+    return found.get("act", "gelu") in _FASTER_ALONE and found["operators"] == 1
+
+
+@fusion("activation", activated(X), _is_faster_alone, replays=True)
+def _lone(
+    kit: Any,
+    layer: Any,
+    dtype: Any,
+    x: Any,
+    act: str = "gelu",
+    approximate: str = "none",
+    act_param: float | None = None,
+) -> Any:
+    if not kit.pays("lone_activation", layer, x):
         return None
-    return bias_act(x, act="gelu_tanh" if approximate == "tanh" else act, out_dtype=dtype)
+    return _alone(kit, x, "gelu_tanh" if approximate == "tanh" else act, act_param, dtype)
+
+
+@fusion("soft cap", op("tanh", X / number("cap")) * number("cap"), replays=True)
+def _soft_cap(kit: Any, layer: Any, dtype: Any, x: Any, cap: float) -> Any:
+    return _alone(kit, x, "softcap", float(cap), dtype) if 0 < cap < 1e30 and kit.pays("gelu", layer, x) else None
+
+
+def _is_other_gate(found: Mapping[str, Any]) -> bool:
+    """Two kinds mostly broadcast, and take in a bias instead: softplus, and a sigmoid after a convolution."""
+    excites = found.get("act") == "sigmoid" and before_casts(found["gate"]).op == "add_channel_bias"
+    return found.get("act", "silu") not in ("silu", "softrelu") and found["gate"] is not found["up"] and not excites
 
 
 _GATED = activated(GATE) * UP
 
 
-@fusion("SwiGLU", _GATED, lambda found: found.get("act") == "silu")
-@fusion("GeGLU", _GATED, lambda found: "approximate" in found)
-@fusion(
-    "gated activation", _GATED, lambda found: found.get("act", "silu") != "silu" and found["gate"] is not found["up"]
-)
+@fusion("SwiGLU", _GATED, lambda found: found.get("act") == "silu", replays=True)
+@fusion("GeGLU", _GATED, lambda found: "approximate" in found, replays=True)
+@fusion("gated activation", _GATED, _is_other_gate, replays=True)
 def _gated(
     kit: Any,
     layer: Any,
@@ -91,7 +131,7 @@ _OF_HALVES = either(
 
 
 # Backward writes both halves' gradients in place, where the stock code joins them by a copy.
-@fusion("gated halves", _OF_HALVES, lambda found: "input_bias" in found or found["operators"] > 1)
+@fusion("gated halves", _OF_HALVES, lambda found: "input_bias" in found or found["operators"] > 1, replays=True)
 def _gated_halves(
     kit: Any,
     layer: Any,
@@ -111,12 +151,12 @@ def _gated_halves(
     if kit.is_permuted(x) or not kit.pays("gelu", layer, x):
         return None
     if act == "silu" and not gate_last and dtype == x.dtype:
-        return kit.cast(bias_swiglu(x, input_bias), dtype)
+        return kit.backend.call("bias_swiglu", x, input_bias, dtype)[0]
     act = "gelu_tanh" if approximate == "tanh" else act
     return bias_glu(x, input_bias, act=act, act_param=act_param, gate_last=gate_last, out_dtype=dtype)
 
 
-@fusion("dropout + residual", dropped(biased(X)) + RESIDUAL, lambda found: "p" in found)
+@fusion("dropout + residual", dropped(biased(X)) + RESIDUAL, lambda found: "p" in found, replays=True)
 def _add_dropout(
     kit: Any,
     layer: Any,
@@ -136,11 +176,11 @@ def _add_dropout(
     residual = kit.cast(residual, dtype)
     if input_bias is None:
         return kit.cast(add_dropout(x, residual, p=p), dtype)
-    return kit.cast(bias_dropout_add(x, input_bias, residual, p=p), dtype)
+    return kit.cast(bias_dropout_add(x, no_wider(kit, input_bias, dtype), residual, p=p), dtype)
 
 
-@fusion("drop path", path_dropped(X))
-@fusion("drop path + residual", path_dropped(X) + RESIDUAL)
+@fusion("drop path", path_dropped(X), replays=True)
+@fusion("drop path + residual", path_dropped(X) + RESIDUAL, replays=True)
 def _droppath(kit: Any, layer: Any, dtype: Any, x: Any, keep: float, scale_by_keep: bool, residual: Any = None) -> Any:
     if not 0 < keep <= 1 or not kit.pays("dropout", layer, x):
         return None

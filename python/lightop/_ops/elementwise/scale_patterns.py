@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lightop._core.patterns import Node, either, fusion, shared, tensor, vector
-from lightop._ops.spellings import RESIDUAL, X, are_in_rows, path_dropped
+from lightop._core.patterns import either, fusion, shared, tensor, vector
+from lightop._ops.spellings import RESIDUAL, X, are_in_rows, before_casts, path_dropped
 
 from .scale_add import gate_add, scale_add
 
@@ -13,18 +13,14 @@ LAYER_SCALE_SUM = either(path_dropped(shared("scaled", _LAYER_SCALED)), _LAYER_S
 GATE_SUM = X * tensor("gate") + RESIDUAL
 
 
-def _before_casts(node: Node) -> Node:
-    return _before_casts(node.args[0]) if node.op in ("cast", "same") else node
-
-
 def is_layer_scale(found: Mapping[str, Any]) -> bool:
     """A norm's weight is left to that norm. A handwritten one ends in a product."""
-    return _before_casts(found["x"]).op not in ("layer_norm", "rms_norm", "mul")
+    return before_casts(found["x"]).op not in ("layer_norm", "rms_norm", "mul")
 
 
 def is_gate(found: Mapping[str, Any]) -> bool:
     """Much code adds a product to something. A gate has been given an axis for the tokens, or is one of many chunks."""
-    gate = _before_casts(found["gate"])
+    gate = before_casts(found["gate"])
     if gate.op == "piece":
         source = gate.args[0]
         is_by_sample = source.op == "chunk" and source.args[1].value in range(3, 13)
@@ -47,7 +43,7 @@ def by_sample(parameter: Any, x: Any) -> Any:
     return parameter
 
 
-@fusion("layer scale + residual", LAYER_SCALE_SUM, is_layer_scale)
+@fusion("layer scale + residual", LAYER_SCALE_SUM, is_layer_scale, replays=True)
 @fusion("gate + residual", GATE_SUM, is_gate)
 def scaled_sum(
     kit: Any,

@@ -1,4 +1,4 @@
-"""What the nine row norms share. They are ops on one kernel, over the last axis."""
+"""What the row norms share. They are ops on one kernel, over the last axis."""
 
 from __future__ import annotations
 
@@ -56,6 +56,7 @@ def declared(
             saves=(SUM if adds else X, STATS, WEIGHT, *seed),
             attrs=(*mask_attrs, *offset),
             restores=(lambda saved: {"residual": saved["sum"]}) if adds else None,
+            only_through=dict.fromkeys((WEIGHT, BIAS) if centered else (WEIGHT,), Y),
         ),
     )
 

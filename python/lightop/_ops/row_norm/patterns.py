@@ -25,10 +25,23 @@ from lightop._ops.elementwise.scale_patterns import (
     is_layer_scale,
     scaled_sum,
 )
-from lightop._ops.spellings import RESIDUAL, X, biased, dropout, dropped, reciprocal_root, square, with_view
+from lightop._ops.spellings import (
+    RESIDUAL,
+    X,
+    biased,
+    by_channel,
+    dropout,
+    dropped,
+    in_memory_order,
+    no_wider,
+    reciprocal_root,
+    square,
+    with_view,
+)
 
 from .layer_norm import layernorm, ln_add_dropout, ln_add_dropout_bias, ln_dropout
 from .rms_norm import rmsnorm, rn_add_dropout, rn_add_dropout_bias, rn_dropout
+from .unit_length import LONGEST, SHORTEST, l2_normalize
 
 EPS, WEIGHT, BIAS = number("eps"), vector("weight"), vector("bias")
 
@@ -80,7 +93,7 @@ def _normalise(
     return rmsnorm(x, weight, eps=eps, weight_offset=weight_offset, out_dtype=dtype)
 
 
-@fusion("norm", _norm(X))
+@fusion("norm", _norm(X), replays=True)
 def _plain(
     kit: Any,
     layer: Any,
@@ -99,12 +112,14 @@ def _plain(
         return _over_several_axes(kit, x, centered, _extents(shape or ()), weight, bias, eps, dtype, weight_offset)
     if (shape is not None and centered) or not kit.is_permuted(x):
         return _normalise(x, centered, weight, bias, eps, dtype, weight_offset)
-    # Elementwise code keeps the order of its input's axes in memory, and a later view may count on that.
-    order = kit.memory_order(x)
-    if order[-1] != len(order) - 1:
+    if kit.memory_order(x)[-1] == len(x.shape) - 1:
+        return in_memory_order(kit, x, lambda rows: _normalise(rows, centered, weight, bias, eps, dtype, weight_offset))
+    width = x.shape[-1]
+    if centered or shape is not None or weight is None or eps < 0 or width <= 0:
         return None
-    y = _normalise(x.permute(order), centered, weight, bias, eps, dtype, weight_offset)
-    return y.permute([order.index(axis) for axis in range(len(order))])
+    # An RMS norm that is written out, across memory. It is a unit vector but for a constant.
+    unit = _unit_length(kit, layer, dtype, x, -1, 0.0, eps * width)
+    return unit * kit.cast((kit.cast(weight, kit.FLOAT32) + weight_offset) * width**0.5, dtype)
 
 
 def _over_several_axes(
@@ -128,17 +143,7 @@ def _over_several_axes(
     return bases.split_last_axis(_normalise(x, centered, weight, bias, eps, dtype, weight_offset), shape)
 
 
-def _by_channel(parameter: Node) -> Node:
-    return either(
-        op("item", parameter, (slice(None), None, None)),
-        op("item", parameter, (None, slice(None), None, None)),
-        op("item", parameter, (..., None, None)),
-        op("reshape", parameter, either((-1, 1, 1), (1, -1, 1, 1))),
-        op("unsqueeze", op("unsqueeze", parameter, either(-1, 1)), either(-1, 1, 2)),
-    )
-
-
-@fusion("norm over channels", _handwritten(X, 1, _by_channel(WEIGHT), _by_channel(BIAS)))
+@fusion("norm over channels", _handwritten(X, 1, by_channel(WEIGHT), by_channel(BIAS)))
 def _over_channels(
     kit: Any, layer: Any, dtype: Any, x: Any, centered: bool, eps: float, weight: Any = None, bias: Any = None
 ) -> Any:
@@ -181,9 +186,31 @@ _INVERSE_LENGTH = either(
 )
 
 
-@fusion("norm by a sum of squares", either(X * _INVERSE_LENGTH * WEIGHT, X * _INVERSE_LENGTH))
+@fusion("unit length", op("normalize", X, anything("axis"), number("min_length")), replays=True)
+def _unit_length(kit: Any, layer: Any, dtype: Any, x: Any, axis: int, min_length: float, eps: float = 0.0) -> Any:
+    rank = len(x.shape)
+    if not -rank <= axis < rank or not (min_length == 0 or SHORTEST <= min_length <= LONGEST):
+        return None
+    if not kit.pays("row_norm", layer, x):
+        return None
+    options = {"eps": float(eps), "min_length": float(min_length), "out_dtype": dtype}
+    after = rank - 1 - (kit.memory_order(x).index(axis % rank) if kit.is_permuted(x) else axis % rank)
+
+    def normalise(ordered: Any) -> Any:
+        if after <= 1:
+            return l2_normalize(ordered, axis=-1 - after, **options)
+        bases = kit.backend.layer_bases
+        y = l2_normalize(bases.merge_last_axes(ordered, after), axis=-2, **options)
+        return bases.split_last_axis(y, list(ordered.shape)[-after:])
+
+    return in_memory_order(kit, x, normalise) if after <= 1 or all([extent > 0 for extent in x.shape]) else None
+
+
+@fusion("norm by a sum of squares", either(X * _INVERSE_LENGTH * WEIGHT, X * _INVERSE_LENGTH), replays=True)
 def _by_sum(kit: Any, layer: Any, dtype: Any, x: Any, eps: float = 0.0, count: Any = 1, weight: Any = None) -> Any:
     """An RMS norm but for a constant. With a count of one it makes unit vectors."""
+    if weight is None and isinstance(count, int) and count == 1 and eps >= 0:
+        return _unit_length(kit, layer, dtype, x, -1, 0.0, eps)
     if not _fits(x, None, weight, None) or kit.is_permuted(x) or not kit.pays("row_norm", layer, x):
         return None
     width = x.shape[-1]
@@ -198,7 +225,7 @@ def _by_sum(kit: Any, layer: Any, dtype: Any, x: Any, eps: float = 0.0, count: A
     return rmsnorm(x, weight, eps=eps * count / width, out_dtype=dtype)
 
 
-@fusion("dropout + norm", _norm(shared("kept", dropout(X))))
+@fusion("dropout + norm", _norm(shared("kept", dropout(X))), replays=True)
 def _after_dropout(
     kit: Any,
     layer: Any,
@@ -222,7 +249,7 @@ def _after_dropout(
     return rn_dropout(x, weight, p=p, eps=eps, weight_offset=weight_offset, out_dtype=dtype)
 
 
-@fusion("residual + norm", _norm(output("total", dropped(biased(X)) + RESIDUAL)))
+@fusion("residual + norm", _norm(output("total", dropped(biased(X)) + RESIDUAL)), replays=True)
 def _after_residual(
     kit: Any,
     layer: Any,
@@ -258,6 +285,7 @@ def _after_residual(
         return ln_add_dropout(x, residual, weight, bias, **options)
     if input_bias is None:
         return rn_add_dropout(x, residual, weight, weight_offset=weight_offset, **options)
+    input_bias = no_wider(kit, input_bias, total_dtype)
     if centered:
         return ln_add_dropout_bias(x, residual, input_bias, weight, bias, **options)
     return rn_add_dropout_bias(x, residual, input_bias, weight, weight_offset=weight_offset, **options)

@@ -1,0 +1,82 @@
+"""Runs a site's step in an eager call, and remembers for each layer what came of it.
+
+A kernel may keep a tensor for backward where the stock code kept a copy or nothing, and code that was not read may then
+write to it. So a layer's first calls use copies, and watch the originals. If none is written the copying ends.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .kit import Kit, Watch
+
+# The bits of a layer's history.
+RAN, DECLINED, TRUSTED, WRITTEN = 1, 2, 4, 8
+
+
+class Attempt:
+    def __init__(self, kit: Kit, function: Callable[..., Any], exposed: Sequence[int], has_outputs: bool) -> None:
+        """`function(layer, *arguments)` gives what the step does. Other code can reach the arguments at `exposed`."""
+        self._kit, self._function, self._exposed, self._has_outputs = kit, function, exposed, has_outputs
+        self.history: dict[int, int] = {}  # by the layer's id
+        self._watches: dict[int, list[Watch]] = {}
+        self._declined_kind: list[Any] | None = None  # no copies are wasted on the next such call
+
+    def outcomes(self, layer: Any) -> int:
+        return self.history.get(id(layer), 0) & (RAN | DECLINED)
+
+    def __call__(self, layer: Any, *arguments: Any) -> Any:
+        origin = self._kit.origin(layer)
+        seen = self.history.get(id(origin), 0)
+        if not seen & TRUSTED and (self._exposed or self._has_outputs) and self._needs_copies(origin, arguments):
+            result = self._on_copies(layer, arguments)
+        else:
+            result = self._function(layer, *arguments)
+        if not seen & (outcome := DECLINED if result is None else RAN):
+            self._note(origin, outcome)
+        return result
+
+    def _note(self, layer: Any, bit: int) -> None:
+        if id(layer) not in self.history:
+            weakref.finalize(layer, self._forget, id(layer)).atexit = False
+        self.history[id(layer)] = self.history.get(id(layer), 0) | bit
+
+    def _forget(self, key: int) -> None:
+        self.history.pop(key, None)
+        self._watches.pop(key, None)
+
+    def _needs_copies(self, layer: Any, arguments: Sequence[Any]) -> bool:
+        if not self._kit.may_keep(arguments) or self._kind(layer, arguments) == self._declined_kind:
+            return False
+        watches = self._watches.pop(id(layer), [])
+        if any(watch.was_written() for watch in watches):
+            self._note(layer, WRITTEN)
+        elif pending := [watch for watch in watches if watch.is_kept()]:
+            self._watches[id(layer)] = pending
+        elif watches and not self.history[id(layer)] & WRITTEN:
+            self._note(layer, TRUSTED)
+            return False
+        return True
+
+    def _kind(self, layer: Any, arguments: Sequence[Any]) -> list[Any]:
+        return [layer.training, *(getattr(each, "shape", None) for each in arguments)]
+
+    def _on_copies(self, layer: Any, arguments: Sequence[Any]) -> Any:
+        kit, given, watches = self._kit, list(arguments), []
+        for place in self._exposed:
+            if kit.may_be_written(original := arguments[place]):
+                given[place] = original.clone()
+                watches.append(kit.watch(original, given[place]))
+        result = self._function(layer, *given)
+        if result is None:
+            self._declined_kind = self._kind(layer, arguments)
+            return None
+        if self._has_outputs:
+            result = list(result)
+            for place, output in enumerate(result[1:], 1):
+                if kit.may_be_written(output):
+                    result[place] = output.clone()
+                    watches.append(kit.watch(result[place], output))
+        self._note(layer, RAN if watches else RAN | TRUSTED)
+        self._watches.setdefault(id(layer), []).extend(watches)
+        return result

@@ -1,0 +1,86 @@
+"""Code that optimize does not read may write to a tensor that a kernel keeps, and the stock code does not."""
+
+import pytest
+
+from tests.models import blocks
+from tests.models.blocks import assert_close, is_paddle, random_tensor
+
+pytestmark = pytest.mark.cpu
+
+
+def norms(library):
+    """Their stock code keeps only what is left of its input once the mean is taken away."""
+    nn = blocks.layers_of(library)
+
+    def normalise(x):
+        centred = x - x.mean(-1, keepdim=True)
+        return centred * library.rsqrt((centred * centred).mean(-1, keepdim=True) + 0.1)
+
+    class OfInput(nn.Module):
+        def forward(self, x):
+            return normalise(x) * self.linear.bias, x
+
+    class OfSum(nn.Module):
+        def forward(self, x):
+            total = x + library.tanh(x)
+            return normalise(total) * self.linear.bias, total
+
+    return {cls.__name__: lambda cls=cls: blocks.block(cls, linear=nn.Linear(8, 8)) for cls in (OfInput, OfSum)}
+
+
+def gradients(library, model, x_wants_gradient, run=lambda model, x: model(x)):
+    leaf = random_tensor(library, (4, 8))
+    setattr(
+        leaf, *(("stop_gradient", not x_wants_gradient) if is_paddle(library) else ("requires_grad", x_wants_gradient))
+    )
+    y, kept = run(model, leaf * 2)
+    kept.add_(random_tensor(library, (4, 8), 2))
+    (y * y * random_tensor(library, (4, 8), 3) + kept).sum().backward()
+    return [model.linear.bias.grad, *[leaf.grad] * x_wants_gradient]
+
+
+@pytest.mark.parametrize("x_wants_gradient", [True, False])
+@pytest.mark.parametrize("name", ["OfInput", "OfSum"])
+def test_a_write_by_the_caller_changes_no_gradient(eager_framework, monkeypatch, name, x_wants_gradient):
+    library, api = eager_framework.library, eager_framework.api
+    if eager_framework.framework != "torch":
+        blocks.fuse_at_any_size(api, monkeypatch)
+    stock, model = blocks.twins(api, library, norms(library)[name])
+    for _ in range(4):
+        for got, want in zip(*(gradients(library, each, x_wants_gradient) for each in (model, stock)), strict=True):
+            assert_close(got, want)
+    assert all(entry.fused for entry in api.explain(model))
+
+
+def test_a_write_inside_a_checkpoint_changes_no_gradient(pytorch):
+    """There PyTorch does not check what backward reads."""
+    torch = pytorch.library
+    from torch.utils.checkpoint import checkpoint
+
+    def block(model, x):
+        y, kept = model(x * 1)
+        return y * kept.mul_(3).sin(), x * 1
+
+    def run(model, x):
+        return checkpoint(block, model, x, use_reentrant=False)
+
+    stock, model = blocks.twins(pytorch.api, torch, norms(torch)["OfInput"])
+    for _ in range(3):
+        torch.testing.assert_close(*(gradients(torch, each, True, run) for each in (model, stock)))
+
+
+def test_copying_ends_for_a_layer_whose_input_is_left_alone_and_not_for_another(pytorch):
+    torch = pytorch.library
+    make = norms(torch)["OfInput"]
+    (stock, model), other = blocks.twins(pytorch.api, torch, make), pytorch.api.optimize(make())
+
+    def keeps_its_input():
+        x, kept = torch.randn(4, 8), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.data_ptr()) or t, lambda t: t):
+            other(x)[0].sum().backward()
+        return x.data_ptr() in kept
+
+    assert [keeps_its_input() for _ in range(3)] == [False, True, True]
+    assert type(other) is type(model)
+    for _ in range(3):
+        torch.testing.assert_close(*(gradients(torch, each, False) for each in (model, stock)))
