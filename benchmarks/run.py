@@ -32,6 +32,7 @@ TABLES = {
     "convolutions": Table("convolutions"),
     "losses": Table("losses"),
     "quantised": Table("quantised"),
+    "quantised_linear": Table("quantised_linear"),
     "permute": Table("products"),
     "einsum": Table("products"),
     "einsum_backward": Table("products"),

@@ -4,6 +4,8 @@
 #include "generated/dense_gemm_args.h"
 #include "generated/fused_experts_args.h"
 #include "generated/moe_gemm_args.h"
+#include "generated/quantized_linear_args.h"
+#include "generated/quantized_linear_backward_args.h"
 #include "runtime/gpu_features.h"
 
 namespace lightop::quant_gemm {
@@ -15,6 +17,8 @@ Verdict judge_product(const Args&, int32_t device) {
 }
 
 const Rule<DenseGemmArgs> kDense(judge_product);
+const Rule<QuantizedLinearArgs> kLinear(judge_product);
+const Rule<QuantizedLinearBackwardArgs> kLinearBackward(judge_product);
 const Rule<MoeGemmArgs> kGrouped(judge_product);
 const Rule<FusedExpertsArgs> kExperts(judge_product);
 

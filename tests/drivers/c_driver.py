@@ -191,7 +191,9 @@ class CDriver(Driver):
         ]
         result = Result([produced[name] for name in visible], {}, {name: produced[name] for name in case.updated})
         if case.wanted:
-            known = case.tensors | produced | {f"grad_{n}": g for n, g in zip(visible, case.grads, strict=True)}
+            known = (
+                packed | case.tensors | produced | {f"grad_{n}": g for n, g in zip(visible, case.grads, strict=True)}
+            )
             backward_attrs = {a.name: attrs[a.name] for a in op.gradient.attrs if a.name in attrs}
             backward_attrs |= {f"grad_{name}_dtype": case.tensors[name].dtype for name in case.wanted}
             grads = self.call(

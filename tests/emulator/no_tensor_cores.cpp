@@ -21,5 +21,8 @@ template void enqueue_warpgroup_tiles<Form::kW4A8>(const Product&, int, int, con
 template void enqueue_warpgroup_tiles<Form::kW4A8Grouped>(const Product&, int, int, const Launch&);
 template void enqueue_warpgroup_tiles<Form::kW4Float16>(const Product&, int, int, const Launch&);
 template void enqueue_warpgroup_tiles<Form::kW4Bfloat16>(const Product&, int, int, const Launch&);
+template void enqueue_warpgroup_tiles<Form::kFp8>(const Product&, int, int, const Launch&);
+template void enqueue_warpgroup_tiles<Form::kFloat16>(const Product&, int, int, const Launch&);
+template void enqueue_warpgroup_tiles<Form::kBfloat16>(const Product&, int, int, const Launch&);
 
 }  // namespace lightop::quant_gemm::gpu

@@ -5,7 +5,7 @@ import pytest
 from lightop import teller
 from lightop._core import abi
 from lightop._ops import OPS
-from tests.ops.quant_gemm.cases import FORMS, block_case, dense_case, laid_out, moe_case, quantize_case
+from tests.ops.quant_gemm.cases import FORMS, block_case, dense_case, laid_out, linear_case, moe_case, quantize_case
 from tests.oracle.arrays import LAYOUTS
 from tests.oracle.comparison import check
 
@@ -22,7 +22,10 @@ def tell(name, tensors, attrs):
 
 
 def test_quantised_gemms_are_declined_and_refused(gpu_c_abi):
-    for case in [dense_case(), *(make(forms[0]) for forms in FORMS.values() for make in (moe_case, block_case))]:
+    for case in [
+        dense_case(),
+        *(make(forms[0]) for forms in FORMS.values() for make in (linear_case, moe_case, block_case)),
+    ]:
         name, options = case.spec.lower(case)
         attrs = {attr.name: options[attr.name] for attr in OPS[name].attrs if attr.name in options}
         assert tell(name, options | case.tensors, attrs) == (False, False, NO_GEMMS)

@@ -92,7 +92,7 @@ class QuantizedBase(GuardedBuffers, flow.nn.Module):
 class QuantizedLinearBase(QuantizedBase):
     _TAKES_NESTED = False
 
-    def _take_dtype_of(self, linear: Any) -> None:
+    def _stand_for(self, dtype: Any) -> None:
         pass
 
 

@@ -42,6 +42,9 @@ def to_numpy(tensor: Tensor) -> Array:
     return array
 
 
+to_array = to_numpy  # whole weights are packed on the host
+
+
 def values_at_hand(tensor: Tensor) -> Array | None:
     """Those of a local eager CPU tensor. Others would have to be waited for, or do not exist yet."""
     is_eager = not flow._oneflow_internal.lazy_mode.is_enabled()

@@ -73,7 +73,7 @@ class QuantizedBase(paddle.nn.Layer):
 class QuantizedLinearBase(QuantizedBase):
     _TAKES_NESTED = False
 
-    def _take_dtype_of(self, linear: Any) -> None:
+    def _stand_for(self, dtype: Any) -> None:
         pass
 
     def _as_saved(self, codes: Tensor) -> Tensor:

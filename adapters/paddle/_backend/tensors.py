@@ -44,6 +44,9 @@ def to_numpy(tensor: Tensor) -> Array:
     return array
 
 
+to_array = to_numpy  # whole weights are packed on the host
+
+
 def values_at_hand(tensor: Tensor) -> Array | None:
     """Those of an eager CPU tensor. Others would have to be waited for, or do not exist yet."""
     return tensor.numpy() if paddle.in_dynamic_mode() and not tensor.is_cuda else None

@@ -79,25 +79,27 @@ class QuantizedBase(GuardedBuffers, torch.nn.Module):
     pass
 
 
-class QuantizedLinearBase(QuantizedBase):
-    """Stock code reads a linear layer's `weight`, so here that is the float matrix, and the buffer is `codes`."""
+class QuantizedLinearBase(QuantizedBase, torch.nn.Linear):
+    """Stock code reads a linear layer's `weight`, so here that is the float matrix, and the buffer is `codes`.
+
+    It is a Linear because tools such as PEFT put their adapters on nothing else.
+    """
 
     _CODES = "codes"
     _TAKES_NESTED = True
     codes: Tensor
-    scale: Tensor
-    bias: Tensor | None
+    _is_hf_initialized = True  # or transformers would try to draw new weights for it
 
     def __init__(self) -> None:
-        super().__init__()
+        torch.nn.Module.__init__(self)
         self._weight_dtype = torch.get_default_dtype()
 
     @property
-    def weight(self) -> QuantizedWeight:
-        return QuantizedWeight(self.codes, self.scale, self.bias, self._weight_dtype)
+    def weight(self) -> QuantizedWeight:  # type: ignore[override]
+        return QuantizedWeight(self)
 
-    def _take_dtype_of(self, linear: Linear) -> None:
-        self._weight_dtype = linear.weight.dtype
+    def _stand_for(self, dtype: torch.dtype) -> None:
+        self._weight_dtype = dtype
 
     def _on_each_part(self, x: Tensor) -> Tensor:
         """nn.TransformerEncoder nests a padded batch if its first layer is a float one."""

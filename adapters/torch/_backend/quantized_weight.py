@@ -17,15 +17,15 @@ class QuantizedWeight:
 
     requires_grad, ndim = False, 2
 
-    def __init__(
-        self, codes: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype, is_transposed: bool = False
-    ) -> None:
-        self.codes, self.dtype, self.is_transposed = codes, dtype, is_transposed
-        self._scale, self._bias = scale, bias
+    def __init__(self, layer: Any, is_transposed: bool = False) -> None:
+        self.codes: Tensor = layer.codes
+        self.dtype: torch.dtype = layer._weight_dtype
+        self.is_transposed, self._layer, self._bias = is_transposed, layer, layer.bias
 
     @property
     def shape(self) -> torch.Size:
-        return self.codes.shape[::-1] if self.is_transposed else self.codes.shape
+        outs, ins = self._layer.out_features, self._layer.in_features
+        return torch.Size((ins, outs) if self.is_transposed else (outs, ins))
 
     @property
     def device(self) -> torch.device:
@@ -33,17 +33,21 @@ class QuantizedWeight:
 
     @property
     def T(self) -> "QuantizedWeight":
-        return QuantizedWeight(self.codes, self._scale, self._bias, self.dtype, not self.is_transposed)
+        return QuantizedWeight(self._layer, not self.is_transposed)
 
     @property
     def data(self) -> "QuantizedWeight":
         return self  # so that a write through it is refused too
 
+    @data.setter
+    def data(self, value: object) -> None:
+        _refuse_write("copy_")
+
     def detach(self) -> "QuantizedWeight":
         return self
 
     def dequantize(self) -> Tensor:
-        matrix = (self.codes * self._scale[:, None]).to(self.dtype)
+        matrix: Tensor = self._layer._float_weight().to(self.dtype)
         return matrix.T if self.is_transposed else matrix
 
     @classmethod
@@ -78,8 +82,8 @@ def _refuse_write(name: str) -> None:
     """It would change a temporary matrix, and be lost."""
     if name.endswith("_") and not name.endswith("__"):
         raise RuntimeError(
-            f"lightop.W8A8Linear: weight is read-only, so {name} cannot change it. Write to the layer's codes and "
-            "scale, or make another layer with from_float"
+            f"lightop: a quantised layer's weight is read-only, so {name} cannot change it. Change the float layer, "
+            "or merge an adapter into that, and quantise it again"
         )
 
 

@@ -21,7 +21,7 @@ def scalar(value: float, beside: Tensor) -> Tensor:
 
 
 def from_numpy(array: Array, beside: Tensor) -> Tensor:
-    return torch.from_numpy(array).to(beside.device)
+    return torch.as_tensor(array, device=beside.device)
 
 
 def from_integers(values: Sequence[Any], beside: Tensor) -> Tensor:
@@ -35,6 +35,11 @@ def sent_from_host(tensor: Tensor, beside: Tensor) -> Tensor:
 
 def to_numpy(tensor: Tensor) -> Array:
     return (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True)
+
+
+def to_array(tensor: Tensor) -> Array:
+    """For the code that packs whole weights, which takes PyTorch's on their own device."""
+    return tensor.detach().view(torch.int8) if tensor.dtype == torch.float8_e4m3fn else tensor.detach()
 
 
 def values_at_hand(tensor: Tensor) -> Array | None:

@@ -8,6 +8,8 @@ namespace lightop::quant_gemm::LIGHTOP_ISA {
 
 // Returns the row's scale.
 float quantize_row(const StridedRows& x, int64_t row, int64_t width, int8_t* target);
+// The same to FP8, whose values it gives as float32.
+float quantize_row_to_fp8(const StridedRows& x, int64_t row, int64_t width, float* target);
 
 // The most rows that share one reading of a slab.
 constexpr int kBlockRows = 96;
@@ -34,6 +36,6 @@ struct Form {
   void (*multiply)(const Matrix& matrix, int64_t slab, const void* block, int rows, SlabSums& sums);
 };
 
-extern const Form kW8A8, kW4A8, kW4A16;
+extern const Form kW8A8, kW4A8, kW4A16, kFp8;
 
 }  // namespace lightop::quant_gemm::LIGHTOP_ISA

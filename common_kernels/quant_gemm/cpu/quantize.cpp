@@ -28,7 +28,7 @@ float largest_magnitude(const StridedRows& x, int64_t row, int64_t width, TileBu
 
 float quantize_row(const StridedRows& x, int64_t row, int64_t width, int8_t* target) {
   TileBuffer buffer;
-  const float scale = token_scale(largest_magnitude(x, row, width, buffer));
+  const float scale = token_scale(largest_magnitude(x, row, width, buffer), kLargestQuantum);
   if (!(scale > 0)) {
     std::fill_n(target, width, 0);
     return scale;
@@ -40,6 +40,26 @@ float quantize_row(const StridedRows& x, int64_t row, int64_t width, int8_t* tar
       constexpr float kRounder = 0x1.8p23f;
       const Vec limited = smaller(larger(s.load(values) / scale, splat(-kLargestQuantum)), splat(kLargestQuantum));
       s.store(target + tile.column, __builtin_convertvector(narrow((Words)(limited + kRounder) & 0xFF), Bytes));
+    });
+  });
+  return scale;
+}
+
+float quantize_row_to_fp8(const StridedRows& x, int64_t row, int64_t width, float* target) {
+  TileBuffer buffer;
+  const float scale = token_scale(largest_magnitude(x, row, width, buffer), kLargestFp8);
+  if (!(scale > 0)) {
+    std::fill_n(target, width, 0);
+    return scale;
+  }
+  for_each_tile(row, width, [&](const Tile& tile) {
+    const float* values = read(x, tile, buffer.values);
+    for_each_step(tile.count, [=](auto s) {
+      // The sum's last place is that of the FP8, so the addition rounds.
+      const Vec quotient = s.load(values) / scale, magnitude = smaller(Math::abs(quotient), splat(kLargestFp8));
+      const Words power = (Words)larger(magnitude, splat(kSmallestNormalFp8)) & 0x7F800000;
+      const Vec rounder = (Vec)(power + (kFp8DroppedBits << 23));
+      s.store(target + tile.column, (Vec)((Words)(magnitude + rounder - rounder) | ((Words)quotient & 0x80000000)));
     });
   });
   return scale;

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "quant_gemm/cpu/kernels.h"
+#include "quant_gemm/rounding.h"
 #include "simd/integer.h"
 #include "simd/registers.h"
 #include "simd/tile.h"
@@ -43,6 +44,12 @@ LIGHTOP_INLINE Vec scales_of(const uint8_t* record, Dtype dtype, int v) {
   if (dtype == LIGHTOP_FLOAT32) return step.load(record);
   const Shorts stored = step.load<Shorts>(record);
   return dtype == LIGHTOP_FLOAT16 ? Float16::to_float(stored) : BFloat16::to_float(stored);
+}
+
+// Of the FP8 in each word's low byte. A subnormal, read as if it had a leading 1, is worth less by the second term.
+LIGHTOP_INLINE Vec fp8_values(Words words) {
+  const Vec normal = (Vec)(((words & 0x7F) << kFp8DroppedBits) + (kFp8Rebias << 23));
+  return (Vec)((Words)smaller(normal, 2 * normal - kSmallestNormalFp8) | (words & 0x80) << 24);
 }
 
 // Cuts a block's rows into tiles for Kernel::multiply<rows>, of at most Kernel::kTileRows. They are nearly equal, since

@@ -5,28 +5,26 @@
 //               registers. That takes two instructions for each multiply-add of a single row, and bounds its speed.
 //   by channel  More rows. A step is transposed and expanded once, into the first-level cache, and a tile of sums with
 //               a channel in each lane then meets one broadcast value of each row after another.
+#include "quant_gemm/cpu/float_tiles.h"
 #include "quant_gemm/cpu/four_bit_slab.h"
 
 namespace lightop::quant_gemm::LIGHTOP_ISA {
 namespace {
 
+using Step = FloatStep;
+
 constexpr int kWordNibbles = 8, kLineVectors = kLineWords / kLanes;
 
-// In the order in which a line's nibbles come out of vectors of its words.
-struct Step {
-  static constexpr int place_of(int word, int nibble) {
-    return (word / kLanes * kWordNibbles + nibble) * kLanes + word % kLanes;
-  }
-
-  float values[kStepDepth];
-};
+// A row's step is in the order in which a line's nibbles come out of vectors of its words.
+constexpr int place_of(int word, int nibble) {
+  return (word / kLanes * kWordNibbles + nibble) * kLanes + word % kLanes;
+}
 
 void store_step(const void* values, void* target) {
   for (int word = 0; word < kLineWords; ++word) {
     for (int nibble = 0; nibble < kWordNibbles; ++nibble) {
-      const int position =
-          word % kStepRuns * kRunDepth + nibble % 2 * kRunDepth / 2 + word / kStepRuns * 4 + nibble / 2;
-      static_cast<Step*>(target)->values[Step::place_of(word, nibble)] = static_cast<const float*>(values)[position];
+      const int position = position_of_nibble(word, nibble);
+      static_cast<Step*>(target)->values[place_of(word, nibble)] = static_cast<const float*>(values)[position];
     }
   }
 }
@@ -101,7 +99,7 @@ struct ByDepth {
         const Words words = WholeStep{channel * kLineBytes + v() * kLanes * 4}.load<Words>(weights.lines);
         expander.for_each_nibble(words, [&](auto nibble, Vec factors) {
           unrolled<kRows>([&](auto r) {
-            const Vec row = WholeStep{Step::place_of(v() * kLanes, nibble)}.load(values[r].values);
+            const Vec row = WholeStep{place_of(v() * kLanes, nibble)}.load(values[r].values);
             Vec& sum = sums[r][nibble() % kChains];
             sum = opaque_vector(v() == 0 && nibble() < kChains ? factors * row : sum + factors * row);
           });
@@ -117,11 +115,8 @@ struct ByDepth {
   }
 };
 
-struct ByChannel {
-  static constexpr int kTileRows = 12 / kPairVectors;
-  using Totals = Vec[kSlabVectors];
-
-  struct Weights {
+struct ByChannel : FloatTiles {
+  struct Weights : ExpandedStep {
     LIGHTOP_INLINE Weights(FourBitSlab& slab, int64_t step) {
       Ints words[kLineWords][kSlabVectors];
       transpose_lines(slab.load(step), kLineBytes, words);
@@ -131,31 +126,13 @@ struct ByChannel {
           const Vec scale = slab.scales[run][v];
           for (int word = run; word < kLineWords; word += kStepRuns) {
             expander.for_each_nibble((Words)words[word][v], [&](auto nibble, Vec unscaled) {
-              scaled[Step::place_of(word, nibble)][v] = unscaled * scale;
+              scaled[place_of(word, nibble)][v] = unscaled * scale;
             });
           }
         }
       }
     }
-
-    Vec scaled[kStepDepth][kSlabVectors];
   };
-
-  template <int kRows>
-  [[gnu::flatten]] static void multiply(const Weights& weights, const Step* rows, Totals* totals) {
-    for (int first = 0; first < kSlabVectors; first += kPairVectors) {
-      Vec sums[kRows][kPairVectors] = {};
-      for (int at = 0; at < kStepDepth; ++at) {
-        Vec factors[kPairVectors];
-        unrolled<kPairVectors>([&](auto v) { factors[v] = weights.scaled[at][first + v]; });
-        unrolled<kRows>([&](auto r) {
-          const Vec value = splat(rows[r].values[at]);
-          unrolled<kPairVectors>([&](auto v) { multiply_add(sums[r][v], factors[v], value); });
-        });
-      }
-      unrolled<kRows>([&](auto r) { unrolled<kPairVectors>([&](auto v) { totals[r][first + v] += sums[r][v]; }); });
-    }
-  }
 };
 
 template <class Kernel>

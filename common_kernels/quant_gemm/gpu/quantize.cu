@@ -9,7 +9,7 @@ __global__ void __launch_bounds__(kMaxReducedThreads)
     quantize_rows(const __grid_constant__ StridedRows x, int64_t rows, int64_t width, char* quantized, float* scales) {
   for_each_block_task(rows, [&](int64_t row) {
     const SourceRow source{x.address(row, 0), x.dtype, width, x.column_stride, nullptr};
-    const float scale = quantize_row(
+    const float scale = quantize_row<Int8Codes>(
         width, [&](int64_t first) { return source.floats(first); },
         [&](int64_t first, const ByteRun& run) {
           store_byte_run(quantized + row * width + first, width - first, run);

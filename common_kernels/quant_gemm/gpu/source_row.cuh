@@ -74,22 +74,40 @@ struct SourceRow {
   }
 };
 
-static __device__ __noinline__ ByteRun quantized_slowly(FloatRun run, float scale) {
-  return make_byte_run([&](int i) { return quantized(run[i], scale); });
+// The two kinds of quantised value. `code` rounds a quotient that is within the limit, into the low byte of a word.
+struct Int8Codes {
+  static constexpr float kLimit = kLargestQuantum;
+  // The sum's last place is 1.
+  LIGHTOP_DEVICE static uint32_t code(float value) { return __float_as_uint(value + 0x1.8p23f); }
+};
+
+struct Fp8Codes {
+  static constexpr float kLimit = kLargestFp8;
+  // The sum's last place is that of the FP8, so its low bits are the mantissa, leading 1 included.
+  LIGHTOP_DEVICE static uint32_t code(float value) {
+    const uint32_t power = __float_as_uint(fmaxf(fabsf(value), kSmallestNormalFp8)) & 0x7F800000;
+    const uint32_t mantissa = __float_as_uint(fabsf(value) + __uint_as_float(power + (kFp8DroppedBits << 23)));
+    return ((power >> kFp8DroppedBits) - ((kFp8Rebias + 1) << 3) + mantissa) | (__float_as_uint(value) >> 24 & 0x80);
+  }
+};
+
+template <class Codes>
+__device__ __noinline__ ByteRun quantized_slowly(FloatRun run, float scale) {
+  return make_byte_run([&](int i) { return Codes::code(limited_quotient(run[i], scale, Codes::kLimit)); });
 }
 
-// The same bits, for a scale far from underflow and overflow. One correction makes the product the true quotient, and
-// adding 1.5 * 2^23 rounds that into the low byte.
+// The same bits, for a scale far from underflow and overflow. One correction makes the product the true quotient.
+template <class Codes>
 LIGHTOP_DEVICE ByteRun quantized_quickly(const FloatRun& run, float scale, float inverse) {
   return make_byte_run([&](int i) {
     const float estimate = run[i] * inverse;
-    return __float_as_uint(fmaf(fmaf(-estimate, scale, run[i]), inverse, estimate) + 0x1.8p23f);
+    return Codes::code(fmaf(fmaf(-estimate, scale, run[i]), inverse, estimate));
   });
 }
 
-// The whole block calls it. `run_at` reads the run at a position, and `store` gets the position and its int8 values.
+// The whole block calls it. `run_at` reads the run at a position, and `store` gets the position and its codes.
 // A thread keeps its first run, and reads any others again from the cache. Returns the scale.
-template <class RunAt, class Store>
+template <class Codes, class RunAt, class Store>
 LIGHTOP_DEVICE float quantize_row(int64_t positions, RunAt run_at, Store store) {
   const int64_t own_first = threadIdx.x * kRunLength, spacing = blockDim.x * kRunLength;
   // As integers, magnitudes keep their order and NaN is the largest.
@@ -101,13 +119,14 @@ LIGHTOP_DEVICE float quantize_row(int64_t positions, RunAt run_at, Store store) 
     run = run_at(first);
     unrolled<kRunLength>([&](int i) { largest = max(largest, __float_as_uint(run[i]) & 0x7FFFFFFFu); });
   }
-  const float scale = token_scale(max_over_block(__uint_as_float(min(largest, __float_as_uint(INFINITY)))));
+  const float scale =
+      token_scale(max_over_block(__uint_as_float(min(largest, __float_as_uint(INFINITY)))), Codes::kLimit);
   const bool is_ordinary = scale > 0x1p-60f && scale < 0x1p60f;
   const float inverse = 1 / scale;
 #pragma unroll 1
   for (int64_t first = own_first; first < positions; first += spacing) {
     if (first != own_first) run = run_at(first);
-    store(first, is_ordinary ? quantized_quickly(run, scale, inverse) : quantized_slowly(run, scale));
+    store(first, is_ordinary ? quantized_quickly<Codes>(run, scale, inverse) : quantized_slowly<Codes>(run, scale));
   }
   return scale;
 }

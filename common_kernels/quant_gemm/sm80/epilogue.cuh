@@ -49,7 +49,7 @@ class Epilogue {
     unrolled<kOwnRows>([&](int i) {
       const int row = i * kWarpgroupThreads + own_thread();
       if (row >= kRows) return;
-      memory.row_scales[row] = p_.row_scales.value(row_scales_[i]);
+      memory.row_scales[row] = p_.row_scales.value(row_scales_[i], 1);
       memory.row_offsets[row] = destinations_[i] * p_.y.row_bytes;
     });
     if (p_.y.dtype == LIGHTOP_BFLOAT16) return store<LIGHTOP_BFLOAT16>(totals, memory, slabs);

@@ -8,8 +8,8 @@ namespace {
 
 constexpr int kMostCopies = 16;
 
-// Even positions come first, as Nibbles::operand has them. Two lanes then trade halves, so that each has the same half
-// of both their runs, and every store fills whole sectors. The whole warp calls it.
+// Even positions come first, as Nibbles wants them. Two lanes then trade halves, so that each has the same half of both
+// their runs, and every store fills whole sectors. The whole warp calls it.
 struct NarrowRuns {
   LIGHTOP_DEVICE NarrowRuns(const FloatRun& run, Dtype dtype) {
     Chunk<kRunLength / 2> evens, odds;
@@ -48,7 +48,7 @@ LIGHTOP_DEVICE void fill_result(const Gather& g, int slot, float value) {
   }
 }
 
-enum class Conversion { kNone, kQuantize, kToFloats };
+enum class Conversion { kNone, kToInt8, kToFp8, kToFloats };
 
 template <Conversion kConversion>
 __global__ void __launch_bounds__(kMaxReducedThreads) gather_rows(const __grid_constant__ Gather g, int copies) {
@@ -67,8 +67,8 @@ __global__ void __launch_bounds__(kMaxReducedThreads) gather_rows(const __grid_c
   int own_target = kNoExpert;
   float own_scale = 0;
   if (threadIdx.x < count) {
-    const int choice = first_choice + threadIdx.x, expert = routing.expert_of(token, choice);
-    own_target = expert < 0 ? expert : routing.first_rows[expert] + routing.ranks[first_slot + threadIdx.x];
+    const int choice = first_choice + threadIdx.x;
+    own_target = routing.row_of(token, choice);
     own_scale = g.source_scales.factor(token, choice) * g.topk_weights.factor(token, choice);
     targets[threadIdx.x] = own_target;
   }
@@ -80,7 +80,8 @@ __global__ void __launch_bounds__(kMaxReducedThreads) gather_rows(const __grid_c
   }
   if (!has_target) return;
 
-  if (g.order) source.order = g.order + int64_t{g.positions} * routing.expert_of(token, first_choice);
+  if (g.order)
+    source.order = g.order + int64_t{g.positions} * (routing.is_dense() ? 0 : routing.expert_of(token, first_choice));
   auto for_each_target = [&](auto body) {
 #pragma unroll 1
     for (int copy = 0; copy < count; ++copy) {
@@ -90,9 +91,10 @@ __global__ void __launch_bounds__(kMaxReducedThreads) gather_rows(const __grid_c
   auto store_bytes = [&](int64_t first, const ByteRun& run) {
     for_each_target([&](char* row) { store_words<4>(row + first, run.words); });
   };
-  if constexpr (kConversion == Conversion::kQuantize) {
+  if constexpr (kConversion == Conversion::kToInt8 || kConversion == Conversion::kToFp8) {
+    using Codes = std::conditional_t<kConversion == Conversion::kToFp8, Fp8Codes, Int8Codes>;
     own_scale *=
-        quantize_row(g.positions, [&](int64_t first) { return source.floats(first, g.is_gated); }, store_bytes);
+        quantize_row<Codes>(g.positions, [&](int64_t first) { return source.floats(first, g.is_gated); }, store_bytes);
   } else if constexpr (kConversion == Conversion::kNone) {
 #pragma unroll 1
     for (int first = threadIdx.x * kRunLength; first < g.positions; first += blockDim.x * kRunLength) {
@@ -113,8 +115,9 @@ __global__ void __launch_bounds__(kMaxReducedThreads) gather_rows(const __grid_c
       }
     }
   }
-  if (own_target >= 0)
-    g.row_scales[own_target] = own_scale, routing.slots_by_row[own_target] = first_slot + threadIdx.x;
+  if (own_target < 0) return;
+  g.row_scales[own_target] = own_scale;
+  if (!routing.is_dense()) routing.slots_by_row[own_target] = first_slot + threadIdx.x;
 }
 
 }  // namespace
@@ -123,10 +126,11 @@ void Gather::enqueue_rows(const Launch& launch) const {
   const int copies = is_by_slot || order ? 1 : std::min(routing.top_k, kMostCopies);
   const Grid grid{dim3(routing.slots / routing.top_k * ceil_div(routing.top_k, copies)),
                   row_grid(1, positions).threads};
-  const Conversion conversion = source.dtype == LIGHTOP_INT8 ? Conversion::kNone
-                                : dtype == LIGHTOP_INT8      ? Conversion::kQuantize
-                                                             : Conversion::kToFloats;
-  with_constant<Conversion::kNone, Conversion::kQuantize, Conversion::kToFloats>(
+  const Conversion conversion = source.dtype == LIGHTOP_INT8     ? Conversion::kNone
+                                : dtype == LIGHTOP_INT8          ? Conversion::kToInt8
+                                : dtype == LIGHTOP_FLOAT8_E4M3FN ? Conversion::kToFp8
+                                                                 : Conversion::kToFloats;
+  with_constant<Conversion::kNone, Conversion::kToInt8, Conversion::kToFp8, Conversion::kToFloats>(
       conversion, [&](auto each) { enqueue<gather_rows<decltype(each)::value>>(grid, launch, *this, copies); });
 }
 

@@ -16,7 +16,7 @@ struct Gather {
   const int* order;
   SlotValues source_scales, topk_weights;  // both may be absent
 
-  Dtype dtype;  // int8 quantises float rows, and float32 stands for its bfloat16 terms
+  Dtype dtype;  // int8 and FP8 quantise float rows, and float32 stands for its bfloat16 terms
   int positions;
   char* rows;
   int64_t pitch;

@@ -1,71 +1,57 @@
-// Expands 4-bit weights in registers, into the exact integers (value - zero point). Scales apply to each group's sums
-// afterwards, in float32, so no weight is ever rounded.
+// Expands 4-bit weights in registers, into the exact integers (value - zero point).
+//
+// Lane t of a channel's four has its words 4 * t on, with positions 4 * t to 4 * t + 3 of each 16: what int8 fragments
+// want. A 16-bit fragment wants positions 2 * t and 8 + 2 * t, and the next of each. Gathered rows make up for that, by
+// having each 16 positions' even ones first. For rows in the caller's order a lane instead reads the words of two lanes
+// and picks its bytes, which costs up to 5%.
 #pragma once
 
-#include "gpu/ptx.cuh"
-#include "quant_gemm/sm80/product.cuh"
+#include "quant_gemm/sm80/records.cuh"
 
 namespace lightop::quant_gemm::gpu {
 
-// The fields of a Product that describe its records, as constants.
-template <Dtype kScaleDtype, bool kHasZeroPoints>
-struct FixedRecords {
-  static constexpr Dtype scale_dtype = kScaleDtype;
-  static constexpr bool has_zero_points = kHasZeroPoints;
-  static constexpr int record_bytes = kSlabChannels * (float_bytes(kScaleDtype) + kHasZeroPoints);
-};
-
 // A lane's share of its warp's slab: a quarter of each of two channels.
 template <Form kForm, int kRows>
-class Nibbles {
+class Nibbles : public Records<kForm, kRows> {
+  using Base = Records<kForm, kRows>;
   using S = Stage<kForm, kRows>;
-  static constexpr Dtype kDtype = row_dtype(kForm);
+  static constexpr int kWordSlices = row_planes(kForm), kLaneBytes = 16;
 
  public:
   struct Step {
     uint32_t words[2][4];
   };
-  struct Group {
-    float scales[2];
-    uint32_t zeros[2];  // as `expand` wants them
-  };
 
-  // The shuffles keep the compiler from working these out again at every step.
-  LIGHTOP_DEVICE Nibbles(const Product& p, int warp) : p_(p) {
-    const int record = S::kRecords + warp * p.step_record_bytes(), channel = lane_id() / 4;
-    const int scale_bytes = float_bytes(p.scale_dtype);
-    weights_ = own_lane_value(S::kWeights + warp * S::kSlabBytes + lane_id() * 16);
-    unrolled<2>([&](int half) { scales_[half] = own_lane_value(record + (channel + 8 * half) * scale_bytes / 4 * 4); });
-    zeros_ = own_lane_value(record + kSlabChannels * scale_bytes + channel);
-    selector_ = own_lane_value(scale_bytes == 4 ? 0x3210 : channel % 2 ? 0x3244 : 0x1044);
+  LIGHTOP_DEVICE Nibbles(const Product& p, int warp)
+      : Base(p, warp), picks_bytes_(kWordSlices == 2 && p.has_callers_order) {
+    const int lane = lane_id(), slab = S::kWeights + warp * S::kSlabBytes;
+    if (!picks_bytes_) {
+      weights_ = own_lane_value(slab + lane * kLaneBytes);
+    } else {
+      // Channels two apart share their banks, so they read their two sources in opposite orders.
+      const bool is_swapped = lane & 8;
+      const int source = lane / 4 * 4 + lane % 4 / 2 + 2 * is_swapped;
+      weights_ = own_lane_value(slab + source * kLaneBytes);
+      others_ = own_lane_value(slab + (source ^ 2) * kLaneBytes);
+      picks_ = own_lane_value((is_swapped ? 0x1504 : 0x5140) + lane % 2 * 0x2222);
+    }
   }
 
   LIGHTOP_DEVICE Step load_step(const char* stage) const {
     Step step;
     unrolled<2>([&](int half) { load_words<4>(stage + weights_ + half * S::kSlabBytes / 2, step.words[half]); });
+    if (picks_bytes_) {
+      unrolled<2>([&](int half) {
+        uint32_t others[4];
+        load_words<4>(stage + others_ + half * S::kSlabBytes / 2, others);
+        unrolled<4>([&](int i) { step.words[half][i] = __byte_perm(step.words[half][i], others[i], picks_); });
+      });
+    }
     return step;
   }
 
-  LIGHTOP_DEVICE Group load_group(const char* stage, int index) const { return load_group(p_, stage, index); }
-
-  template <class Records>
-  LIGHTOP_DEVICE Group load_group(const Records& records, const char* stage, int index) const {
-    const char* record = stage + index * records.record_bytes;
-    Group group;
-    unrolled<2>([&](int half) {
-      // A 16-bit scale goes to the top of the word, where a bfloat16 is a float32 already.
-      const uint32_t bits = __byte_perm(*reinterpret_cast<const uint32_t*>(record + scales_[half]), 0, selector_);
-      group.scales[half] =
-          records.scale_dtype == LIGHTOP_FLOAT16 ? unpack_pair(bits, LIGHTOP_FLOAT16).y : __uint_as_float(bits);
-      const uint32_t zero = records.has_zero_points ? static_cast<uint8_t>(record[zeros_ + 8 * half]) : kNibbleOffset;
-      group.zeros[half] = kDtype == LIGHTOP_INT8 ? kSignBits - zero * 0x01010101 : kExponents + zero * 0x00010001;
-    });
-    return group;
-  }
-
-  // The left operand for one slice of the step. In 16 bits it has each 16 positions' even ones first, as rows must too.
-  LIGHTOP_DEVICE static uint4 operand(const Step& step, const Group& group, int slice) {
-    constexpr int kWordSlices = row_planes(kForm);
+  // The left operand for one slice of the step.
+  LIGHTOP_DEVICE static uint4 operand(const Step& step, const typename Base::Group& group, int slice) {
     auto part = [&](int half, int which) {
       return expand(step.words[half][slice / kWordSlices] >> 4 * (which * kWordSlices + slice % kWordSlices),
                     group.zeros[half]);
@@ -73,31 +59,22 @@ class Nibbles {
     return {part(0, 0), part(1, 0), part(0, 1), part(1, 1)};
   }
 
-  template <int kCount>
-  LIGHTOP_DEVICE static void add_scaled(const Group& group, const Sum<kForm> (&sums)[kCount], float* totals) {
-    unrolled<kCount>([&](int i) { totals[i] += as_float(sums[i]) * group.scales[i / 2 % 2]; });
-  }
-
  private:
-  static constexpr uint32_t kSignBits = 0x80808080;
-  // Of the powers of two whose last place is 1, so that a nibble in the mantissa is added to them.
-  static constexpr uint32_t kExponents = kDtype == LIGHTOP_FLOAT16 ? 0x64006400 : 0x43004300;
-
   // Takes the low nibble of each byte, or of each half. Bytes are offset by 128 meanwhile, so that none borrows.
   LIGHTOP_DEVICE static uint32_t expand(uint32_t word, uint32_t zeros) {
-    if constexpr (kDtype == LIGHTOP_INT8) {
-      return ((word & 0x0F0F0F0F) + zeros) ^ kSignBits;
+    if constexpr (Base::kDtype == LIGHTOP_INT8) {
+      return ((word & 0x0F0F0F0F) + zeros) ^ Base::kSignBits;
     } else {
-      using Pair = std::conditional_t<kDtype == LIGHTOP_FLOAT16, __half2, __nv_bfloat162>;
-      const uint32_t values = ptx::masked_or(word, 0x000F000F, kExponents);
+      using Pair = std::conditional_t<Base::kDtype == LIGHTOP_FLOAT16, __half2, __nv_bfloat162>;
+      const uint32_t values = ptx::masked_or(word, 0x000F000F, Base::kExponents);
       const Pair difference = __hsub2(reinterpret_cast<const Pair&>(values), reinterpret_cast<const Pair&>(zeros));
       return reinterpret_cast<const uint32_t&>(difference);
     }
   }
 
-  const Product& p_;
-  int weights_, scales_[2], zeros_;
-  uint32_t selector_;
+  bool picks_bytes_;
+  int weights_, others_ = 0;
+  uint32_t picks_ = 0;
 };
 
 }  // namespace lightop::quant_gemm::gpu

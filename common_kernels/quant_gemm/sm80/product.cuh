@@ -20,23 +20,30 @@ constexpr int kMultiplyingThreads = kTileSlabs * kWarpSize;
 // The first of two named barriers, one for each warpgroup.
 constexpr int kEpilogueBarriers = 1, kTurnBarriers = 3;
 
-// The first two sum their whole depth in integers. The others scale each group's sums, or each step's, into floats.
-enum class Form { kW8A8, kW4A8, kW4A8Grouped, kW4Float16, kW4Bfloat16 };
+// The last two have 16-bit floats on both sides, for a gradient. Their steps are as many bytes as int8's.
+enum class Form { kW8A8, kW4A8, kW4A8Grouped, kW4Float16, kW4Bfloat16, kFp8, kFloat16, kBfloat16 };
 
-LIGHTOP_HOST_DEVICE constexpr bool scales_groups(Form form) { return form > Form::kW4A8; }
+LIGHTOP_HOST_DEVICE constexpr bool has_nibbles(Form form) { return form >= Form::kW4A8 && form <= Form::kW4Bfloat16; }
+LIGHTOP_HOST_DEVICE constexpr bool has_records(Form form) { return has_nibbles(form) || form == Form::kFp8; }
+// These scale each group's sums, or each step's, into floats. The others sum their whole depth on the tensor cores.
+LIGHTOP_HOST_DEVICE constexpr bool scales_groups(Form form) { return has_records(form) && form != Form::kW4A8; }
 
 LIGHTOP_HOST_DEVICE constexpr Dtype row_dtype(Form form) {
-  return form == Form::kW4Float16 ? LIGHTOP_FLOAT16 : form == Form::kW4Bfloat16 ? LIGHTOP_BFLOAT16 : LIGHTOP_INT8;
+  if (form == Form::kW4Float16 || form == Form::kFloat16) return LIGHTOP_FLOAT16;
+  if (form == Form::kW4Bfloat16 || form == Form::kBfloat16) return LIGHTOP_BFLOAT16;
+  return form == Form::kFp8 ? LIGHTOP_FLOAT8_E4M3FN : LIGHTOP_INT8;
 }
 
 // How many swizzled rows one step of a row fills.
-LIGHTOP_HOST_DEVICE constexpr int row_planes(Form form) { return row_dtype(form) == LIGHTOP_INT8 ? 1 : 2; }
+LIGHTOP_HOST_DEVICE constexpr int row_planes(Form form) {
+  return form == Form::kW4Float16 || form == Form::kW4Bfloat16 ? 2 : 1;
+}
 
 // Integer sums are unsigned, as CUTLASS has them.
 template <Form kForm>
 using Sum = std::conditional_t<row_dtype(kForm) == LIGHTOP_INT8, uint32_t, float>;
 template <Form kForm>
-using Total = std::conditional_t<scales_groups(kForm), float, uint32_t>;
+using Total = std::conditional_t<scales_groups(kForm), float, Sum<kForm>>;
 
 LIGHTOP_DEVICE float as_float(uint32_t sum) { return static_cast<int>(sum); }
 LIGHTOP_DEVICE float as_float(float sum) { return sum; }
@@ -92,8 +99,9 @@ struct Product {
   ByteRows rows, weights, records;  // the last by slab
   int row_count, channels, expert_channels, weight_rows;
   int row_bytes, steps, terms = 1;
+  bool has_callers_order;  // and not that of gathered 16-bit rows; see Nibbles
 
-  // Of 4-bit weights.
+  // Of the forms that have records.
   bool is_grouped, has_zero_points;
   int step_groups, record_bytes;
   Dtype scale_dtype;
@@ -110,11 +118,11 @@ struct Product {
 template <Form kForm, int kRows>
 struct Stage {
   static constexpr int kPlaneBytes = kRows * kTileRowBytes, kSlices = row_planes(kForm) * kTileRowBytes / kSliceBytes;
-  static constexpr int kSlabBytes = kSlabChannels * kStepDepth / (kForm == Form::kW8A8 ? 1 : 2);
+  static constexpr int kSlabBytes = kSlabChannels * kStepDepth / (has_nibbles(kForm) ? 2 : 1);
   static constexpr int kWeights = row_planes(kForm) * kPlaneBytes, kRecords = kWeights + kTileSlabs * kSlabBytes;
 
   LIGHTOP_HOST_DEVICE static int filled_bytes(const Product& p) {
-    return kRecords + (kForm == Form::kW8A8 ? 0 : kTileSlabs * p.step_record_bytes());
+    return kRecords + (has_records(kForm) ? kTileSlabs * p.step_record_bytes() : 0);
   }
   LIGHTOP_HOST_DEVICE static int bytes(const Product& p) { return round_up(filled_bytes(p), kSwizzleBytes); }
   // Before swizzling.

@@ -30,6 +30,8 @@ struct Routing {
 
   // Takes its workspace.
   Routing(const Tensor& topk_ids, int64_t experts, Launch& launch);
+  // A dense product's, which needs no sort: each token is the row of its own number.
+  explicit Routing(int tokens) : top_k(1), slots(tokens), experts(1) {}
   void enqueue_sort(int rows_of_band, const Launch& launch);
 
   // An expert's number, kNoExpert or kBadId.
@@ -40,12 +42,20 @@ struct Routing {
     return id >= kNoExpert && id < experts ? id : kBadId;
   }
 
+  LIGHTOP_HOST_DEVICE bool is_dense() const { return ids.dtype == LIGHTOP_NONE; }
+  // Once sorted, a row of the product, kNoExpert or kBadId.
+  LIGHTOP_DEVICE int row_of(int token, int choice) const {
+    if (is_dense()) return token;
+    const int expert = expert_of(token, choice);
+    return expert < 0 ? expert : first_rows[expert] + ranks[token * top_k + choice];
+  }
+
   SlotValues ids;
   int top_k, slots, experts, band_rows = 0, bands = 0;
   // A slot's row is its expert's first plus its rank. Ranks vary from run to run, and no result depends on them.
-  int *first_rows, *ranks;
-  int* slots_by_row;  // written with the rows themselves
-  Panel* panels;
+  int *first_rows = nullptr, *ranks = nullptr;
+  int* slots_by_row = nullptr;  // written with the rows themselves
+  Panel* panels = nullptr;
 };
 
 }  // namespace lightop::quant_gemm::gpu

@@ -11,17 +11,20 @@ namespace {
 struct Tactic {
   const char* name;
   Tiling tiling;
-  int step_cycles[4];  // as measured on an H100, for each form; the 16-bit ones share the last
+  int step_cycles[5];  // as measured on an H100, for the forms in step_cycles()
 };
 
 constexpr Tactic kTactics[] = {
-    {"wgmma_16", {16, true}, {280, 450, 500, 600}},    {"wgmma_32", {32, true}, {310, 500, 600, 700}},
-    {"wgmma_64", {64, true}, {400, 550, 750, 950}},    {"wgmma_128", {128, true}, {640, 750, 1150, 1350}},
-    {"wgmma_256", {256, true}, {1100, 1200, 1950}},    {"mma_16", {16, false}, {1200, 1300, 1300, 1500}},
-    {"mma_64", {64, false}, {1500, 1700, 1900, 2800}}, {"mma_128", {128, false}, {1900, 2300}},
+    {"wgmma_16", {16, true}, {280, 450, 500, 600, 300}},     {"wgmma_32", {32, true}, {310, 500, 600, 700, 350}},
+    {"wgmma_64", {64, true}, {400, 550, 750, 950, 480}},     {"wgmma_128", {128, true}, {640, 750, 1150, 1350, 750}},
+    {"wgmma_256", {256, true}, {1100, 1200, 1950, 0, 1350}}, {"mma_16", {16, false}, {1200, 1300, 1300, 1500, 1500}},
+    {"mma_64", {64, false}, {1500, 1700, 1900, 2800, 2800}}, {"mma_128", {128, false}, {1900, 2300}},
 };
 
-int step_cycles(const Tactic& tactic, Form form) { return tactic.step_cycles[std::min(static_cast<int>(form), 3)]; }
+int step_cycles(const Tactic& tactic, Form form) {
+  const int column = form == Form::kFp8 ? 4 : has_nibbles(form) ? std::min(static_cast<int>(form), 3) : 0;
+  return tactic.step_cycles[column];
+}
 
 bool suits_copy_engine(const ByteRows& rows) { return is_aligned(rows.data, 16) && rows.pitch % 16 == 0; }
 
@@ -31,7 +34,7 @@ bool can_run(const Tactic& tactic, const Product& p, bool device_has_warpgroups)
     return !tiling.by_warpgroups && tiling.rows == kFewestBandRows;
   const bool suits_warpgroups =
       device_has_warpgroups && p.steps > 0 && suits_copy_engine(p.rows) && suits_copy_engine(p.weights);
-  return tiling.rows <= most_band_rows(p.form, tiling.by_warpgroups) && (suits_warpgroups || !tiling.by_warpgroups);
+  return has_kernel(p.form, tiling) && (suits_warpgroups || !tiling.by_warpgroups);
 }
 
 int expert_count(const Product& p) { return p.weight_rows / p.expert_channels; }
@@ -50,7 +53,7 @@ double expected_bands(const Product& p, int band_rows) {
 double reading_cycles(const Product& p, const DeviceInfo& device) {
   constexpr double kBytesPerCycle = 13;
   const double expert_bytes =
-      static_cast<double>(p.expert_channels) * (p.steps / p.terms) * kStepDepth / (p.form == Form::kW8A8 ? 1 : 2);
+      static_cast<double>(p.expert_channels) * (p.steps / p.terms) * kStepDepth / (has_nibbles(p.form) ? 2 : 1);
   return std::min(expert_count(p), p.row_count) * expert_bytes / (kBytesPerCycle * device.multiprocessors);
 }
 
@@ -63,7 +66,7 @@ double estimated_cycles(const Tactic& tactic, const Product& p, int splits, cons
   const double bands = expected_bands(p, rows);
   const double rounds =
       std::ceil(bands * p.columns() / (splits > 1 ? device.resident_clusters[splits] : device.multiprocessors));
-  const bool is_alone = p.form != Form::kW8A8 && warpgroup_blocks(p.form, rows) > rounds;
+  const bool is_alone = has_nibbles(p.form) && warpgroup_blocks(p.form, rows) > rounds;
   const double multiplying =
       rounds * ceil_div(p.steps, splits) * step_cycles(tactic, p.form) * (is_alone ? kLoneSlowness : 1);
   const double reading = reading_cycles(p, device) * (splits > 1 && bands > expert_count(p) ? kRereadingSlowness : 1);

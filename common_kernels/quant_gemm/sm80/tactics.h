@@ -35,8 +35,12 @@ void enqueue_product(const Product& product, Tiling tiling, const Launch& launch
 // Only such bands are split over a cluster: their sums travel through shared memory.
 constexpr int kMostSplitRows = 64;
 
-constexpr int most_band_rows(Form form, bool by_warpgroups) {
-  return by_warpgroups ? (row_dtype(form) == LIGHTOP_INT8 ? 256 : 128) : (scales_groups(form) ? 64 : 128);
+// Wider bands would run out of registers. A gradient has many rows, so its forms need no narrow ones.
+constexpr bool has_kernel(Form form, Tiling tiling) {
+  if (form == Form::kFloat16 || form == Form::kBfloat16) {
+    if (tiling.rows < 128) return false;
+  }
+  return tiling.rows <= (tiling.by_warpgroups ? 256 / row_planes(form) : scales_groups(form) ? 64 : 128);
 }
 
 // For how many blocks of the wgmma kernel a multiprocessor has registers.
@@ -48,7 +52,8 @@ void enqueue_warp_tiles(const Product& product, int rows, const Launch& launch);
 
 template <class Body>
 void with_form(Form form, Body body) {
-  with_constant<Form::kW8A8, Form::kW4A8, Form::kW4A8Grouped, Form::kW4Float16, Form::kW4Bfloat16>(form, body);
+  with_constant<Form::kW8A8, Form::kW4A8, Form::kW4A8Grouped, Form::kW4Float16, Form::kW4Bfloat16, Form::kFp8,
+                Form::kFloat16, Form::kBfloat16>(form, body);
 }
 
 }  // namespace lightop::quant_gemm::gpu

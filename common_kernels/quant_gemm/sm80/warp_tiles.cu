@@ -19,6 +19,23 @@ __device__ __noinline__ void copy_slowly(uint32_t target, const char* source, in
   store_words<4>(shared_at<char>(target), load_byte_run(source, count).words);
 }
 
+// sm_80 has no FP8 product. Moved into a float16, the FP8 at the top of each half stands for its value over this.
+constexpr float kFp8AsFloat16 = 256;
+LIGHTOP_DEVICE uint32_t odd_fp8s(uint32_t word) { return (word & 0x80008000) | (word >> 1 & 0x3F803F80); }
+LIGHTOP_DEVICE uint32_t even_fp8s(uint32_t word) { return odd_fp8s(word << 8); }
+
+template <Dtype kDtype, class Sum>
+LIGHTOP_DEVICE void multiply_add(Sum* sums, uint4 a, uint2 b) {
+  if constexpr (kDtype == LIGHTOP_FLOAT8_E4M3FN) {
+    ptx::multiply_add<LIGHTOP_FLOAT16>(sums, {even_fp8s(a.x), even_fp8s(a.y), even_fp8s(a.z), even_fp8s(a.w)},
+                                       {even_fp8s(b.x), even_fp8s(b.y)});
+    ptx::multiply_add<LIGHTOP_FLOAT16>(sums, {odd_fp8s(a.x), odd_fp8s(a.y), odd_fp8s(a.z), odd_fp8s(a.w)},
+                                       {odd_fp8s(b.x), odd_fp8s(b.y)});
+  } else {
+    ptx::multiply_add<kDtype>(sums, a, b);
+  }
+}
+
 template <Form kForm, int kRows>
 struct WarpTile {
   using S = Stage<kForm, kRows>;
@@ -53,13 +70,15 @@ struct WarpTile {
                         p.row_bytes, stage + plane * S::kPlaneBytes);
     });
     const int channels = p.channels - tile.first_channel;
-    if constexpr (kForm == Form::kW8A8) {
+    [[maybe_unused]] const int slab = p.weight_row(tile) / kSlabChannels + min(warp, (channels - 1) / kSlabChannels);
+    if constexpr (!has_nibbles(kForm)) {
       copy_plane<kTileChannels>(p.weights, p.weight_row(tile), channels, step * kTileRowBytes, p.row_bytes,
                                 stage + S::kWeights);
     } else {
-      const int slab = p.weight_row(tile) / kSlabChannels + min(warp, (channels - 1) / kSlabChannels);
       copy_slab(p.weights.data + slab * p.weights.pitch + int64_t{p.weight_step(step)} * S::kSlabBytes, S::kSlabBytes,
                 stage + S::kWeights + warp * S::kSlabBytes);
+    }
+    if constexpr (has_records(kForm)) {
       copy_slab(p.records.data + slab * p.records.pitch + p.record_offset(step), p.step_record_bytes(),
                 stage + S::kRecords + warp * p.step_record_bytes());
     }
@@ -75,8 +94,8 @@ struct WarpTile {
   LIGHTOP_DEVICE static void multiply_slice(uint4 weights, uint32_t stage, int slice, Sum<kForm>* sums) {
     unrolled<kRows / 16>([&](int i) {
       const uint4 rows = load_slice(stage + 16 * i * kTileRowBytes, slice);
-      ptx::multiply_add<row_dtype(kForm)>(sums + 8 * i, weights, {rows.x, rows.y});
-      ptx::multiply_add<row_dtype(kForm)>(sums + 8 * i + 4, weights, {rows.z, rows.w});
+      multiply_add<row_dtype(kForm)>(sums + 8 * i, weights, {rows.x, rows.y});
+      multiply_add<row_dtype(kForm)>(sums + 8 * i + 4, weights, {rows.z, rows.w});
     });
   }
 
@@ -117,7 +136,7 @@ __global__ void __launch_bounds__(kMultiplyingThreads, 2) multiply_by_warps(cons
 #pragma unroll 1
   for (int step = 0; step < T::kStages - 1; ++step) request(step, step);
   const Epilogue<kRows> epilogue(p, tile, warp);
-  const Nibbles<kForm, kRows> nibbles(p, warp);
+  const std::conditional_t<has_nibbles(kForm), Nibbles<kForm, kRows>, Records<kForm, kRows>> reader(p, warp);
 
   // While one stage is multiplied, the one before it is filled again.
   Sum<kForm> sums[T::kSums] = {};
@@ -127,13 +146,18 @@ __global__ void __launch_bounds__(kMultiplyingThreads, 2) multiply_by_warps(cons
     ptx::await_copy_batches<T::kStages - 2>();
     __syncthreads();
     request(step + T::kStages - 1, spent);
-    if constexpr (kForm == Form::kW8A8) {
+    if constexpr (kForm == Form::kFp8) {
+      T::multiply_bytes(stages + stage * stage_bytes, warp, sums);
+      unrolled<T::kSums>([&](int i) { sums[i] *= kFp8AsFloat16 * kFp8AsFloat16; });
+      reader.add_scaled(reader.load_group(shared_at<char>(stages + stage * stage_bytes), 0), sums, totals);
+      unrolled<T::kSums>([&](int i) { sums[i] = 0; });
+    } else if constexpr (!has_nibbles(kForm)) {
       T::multiply_bytes(stages + stage * stage_bytes, warp, sums);
       if (kRows == kFewestBandRows && (step + 1) % (kMostExactDepth / kStepDepth) == 0) {
         unrolled<T::kSums>([&](int i) { totals[i] += as_float(sums[i]), sums[i] = 0; });
       }
     } else {
-      T::multiply_nibbles(p, nibbles, stages + stage * stage_bytes, sums, totals);
+      T::multiply_nibbles(p, reader, stages + stage * stage_bytes, sums, totals);
     }
     spent = stage, stage = stage + 1 == T::kStages ? 0 : stage + 1;
   }
@@ -145,7 +169,7 @@ __global__ void __launch_bounds__(kMultiplyingThreads, 2) multiply_by_warps(cons
 
 template <Form kForm, int kRows>
 void enqueue_tiles(const Product& p, const Launch& launch) {
-  if constexpr (kRows <= most_band_rows(kForm, false)) {
+  if constexpr (has_kernel(kForm, {kRows, false})) {
     using T = WarpTile<kForm, kRows>;
     const Grid grid{dim3(p.bands * p.columns()), dim3(kMultiplyingThreads), T::kStages * T::S::bytes(p)};
     enqueue<multiply_by_warps<kForm, kRows>>(grid, launch, p);

@@ -8,6 +8,7 @@
 #include "gpu/sm90/mainloop.cuh"
 #include "gpu/sm90/roles.cuh"
 #include "quant_gemm/sm80/nibbles.cuh"
+#include "quant_gemm/sm90/fp8_wgmma.cuh"
 
 namespace lightop::quant_gemm::gpu {
 
@@ -19,7 +20,7 @@ LIGHTOP_HOST_DEVICE constexpr bool takes_turns(Form form, int rows) { return row
 
 // Groups shorter than a step have a kernel of their own where they overlap, for that loop leaves no registers over.
 LIGHTOP_HOST_DEVICE constexpr bool overlaps_groups(Form form, int rows) {
-  return scales_groups(form) && rows >= 64 && rows <= 128;
+  return has_nibbles(form) && scales_groups(form) && rows >= 64 && rows <= 128;
 }
 
 template <Form kForm, int kRows, int kWidth, bool kOverlaps>
@@ -27,7 +28,7 @@ class Mainloop {
   using S = Stage<kForm, kRows>;
   // Sums that are scaled group by group need registers beside the totals, so the widest tile takes two passes.
   static constexpr int kPassRows = scales_groups(kForm) ? std::min(kWidth, 128) : kWidth;
-  using Mma = sm90::Wgmma<row_dtype(kForm), kPassRows>;
+  using Mma = std::conditional_t<kForm == Form::kFp8, Fp8Wgmma<kPassRows>, sm90::Wgmma<row_dtype(kForm), kPassRows>>;
   using Weights = Nibbles<kForm, kRows>;
   static_assert(kWidth <= kRows && kWidth % kPassRows == 0);
   static_assert(std::is_same_v<Sum<kForm>, typename Mma::Accumulator>);
@@ -39,8 +40,10 @@ class Mainloop {
 
   // The totals begin as zeros.
   LIGHTOP_DEVICE void multiply(Total<kForm>* totals) {
-    if constexpr (kForm == Form::kW8A8) {
+    if constexpr (!has_records(kForm)) {
       sm90::multiply_stages<Mma, S::kWeights, 0>(pipeline_, steps_, warp_, totals);
+    } else if constexpr (kForm == Form::kFp8) {
+      multiply_fp8(totals);
     } else if constexpr (kForm == Form::kW4A8) {
       multiply_nibbles(totals);
     } else if constexpr (kOverlaps) {
@@ -55,6 +58,31 @@ class Mainloop {
   }
 
  private:
+  LIGHTOP_DEVICE void multiply_fp8(float* totals) {
+    constexpr int kPasses = kWidth / kPassRows;
+    const Records<kForm, kRows> records(p_, warp_);
+    float sums[kPassRows / 2];
+#pragma unroll 1
+    for (int step = 0; step < steps_; ++step) {
+      const sm90::FullStage stage = pipeline_.wait();
+      const auto group = records.load_group(stage.memory, 0);
+      const sm90::Descriptor tiles(stage.memory);
+      const auto weights = tiles + (S::kWeights + warp_ / kWarpgroupWarps * Mma::kM * kTileRowBytes);
+      unrolled<kPasses>([&](int pass) {
+        const auto rows = tiles + pass * kPassRows * kTileRowBytes;
+        Mma::pin(sums);
+        sm90::begin_batch();
+        unrolled<S::kSlices>(
+            [&](int i) { Mma::issue(weights + i * kSliceBytes, rows + i * kSliceBytes, sums, i > 0); });
+        sm90::commit_batch();
+        sm90::await_batches<0>();
+        Mma::pin(sums);
+        if (pass + 1 == kPasses) pipeline_.release(stage);
+        records.add_scaled(group, sums, totals + pass * kPassRows / 2);
+      });
+    }
+  }
+
   LIGHTOP_DEVICE void multiply_nibbles(uint32_t* sums) {
     const Weights nibbles(p_, warp_);
 #pragma unroll 1
@@ -111,8 +139,8 @@ class Mainloop {
 
   // A short group is over before the other warpgroup has scaled its own, so turns would leave the tensor cores idle.
   // Instead each group is issued, into a second set of sums, before the last is scaled.
-  template <int kGroups, class Records>
-  LIGHTOP_DEVICE void overlap_groups(const Records& records, float* totals) {
+  template <int kGroups, class Layout>
+  LIGHTOP_DEVICE void overlap_groups(const Layout& layout, float* totals) {
     constexpr int kSlices = S::kSlices / kGroups;
     const Weights nibbles(p_, warp_);
     Sum<kForm> sums[2][kWidth / 2];
@@ -123,7 +151,7 @@ class Mainloop {
       const sm90::Descriptor rows(stage.memory);
       typename Weights::Group groups[kGroups];
       uint4 weights[kGroups][kSlices];
-      unrolled<kGroups>([&](int index) { groups[index] = nibbles.load_group(records, stage.memory, index); });
+      unrolled<kGroups>([&](int index) { groups[index] = nibbles.load_group(layout, stage.memory, index); });
       auto scale = [&](int index) {
         Mma::pin(sums[index % 2]);
         unrolled<kSlices>([&](int i) { Mma::pin(weights[index][i]); });

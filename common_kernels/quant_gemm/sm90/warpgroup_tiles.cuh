@@ -34,7 +34,7 @@ struct WarpgroupTile {
   static_assert(kSums < Roles::kConsumerRegisters, "the totals must stay in registers");
   static_assert(S::kPlaneBytes % kSwizzleBytes == 0, "each plane begins where the swizzle's pattern does");
   static_assert(S::kRecords % 128 == 0, "TMA writes to multiples of 128 bytes");
-  static_assert(kRows <= 256 && S::kSlabBytes / (kForm == Form::kW8A8 ? kSlabChannels : 4) <= 256,
+  static_assert(kRows <= 256 && S::kSlabBytes / (has_nibbles(kForm) ? 4 : kSlabChannels) <= 256,
                 "a box has at most 256 elements along an axis");
   // An expert's last band often has only a few rows, and then takes narrower copies and instructions.
   static constexpr int kNarrowRows = std::max(kRows / 4, kFewestBandRows);
@@ -71,14 +71,14 @@ struct WarpgroupTile {
   LIGHTOP_DEVICE static void load_step(const Product& p, const OperandMaps& maps, const RowBox& box, const Tile& tile,
                                        int step, Pipeline& pipeline) {
     const auto stage = pipeline.acquire(S::filled_bytes(p) - (kRows - box.rows) * row_planes(kForm) * kTileRowBytes);
-    if constexpr (kForm == Form::kW8A8) {
-      stage.load(S::kWeights, maps.weights, step * kTileRowBytes, p.weight_row(tile));
-    } else {
-      // These maps count in words, for a box has at most 256 elements.
-      const int slab = p.weight_row(tile) / kSlabChannels;
+    // The maps of slabs count in words, for a box has at most 256 elements.
+    [[maybe_unused]] const int slab = p.weight_row(tile) / kSlabChannels;
+    if constexpr (has_nibbles(kForm)) {
       stage.load(S::kWeights, maps.weights, p.weight_step(step) * (S::kSlabBytes / 4), slab);
-      stage.load(S::kRecords, maps.records, p.record_offset(step) / 4, slab);
+    } else {
+      stage.load(S::kWeights, maps.weights, step * kTileRowBytes, p.weight_row(tile));
     }
+    if constexpr (has_records(kForm)) stage.load(S::kRecords, maps.records, p.record_offset(step) / 4, slab);
     unrolled<row_planes(kForm)>([&](int plane) {
       stage.load(plane * S::kPlaneBytes, box.map, (step * row_planes(kForm) + plane) * kTileRowBytes, tile.first_row);
     });
@@ -128,7 +128,7 @@ __global__ void __launch_bounds__((WarpgroupTile<kForm, kRows>::Roles::kThreads)
   }
   if (T::Roles::is_first_producer_thread()) {
     sm90::prefetch_maps(maps.weights, maps.wide.map);
-    if (kForm != Form::kW8A8) sm90::prefetch_maps(maps.records);
+    if (has_records(kForm)) sm90::prefetch_maps(maps.records);
   }
   sm90::publish_barriers();
   const bool is_split = kRows <= kMostSplitRows && splits > 1;
@@ -179,12 +179,9 @@ OperandMaps operand_maps(const Product& p) {
         {{source.pitch / 4, 4, step_bytes / 4}, {p.weight_rows / kSlabChannels, source.pitch, kTileSlabs}});
   };
   OperandMaps maps{{}, {}, row_box(kRows), row_box(WarpgroupTile<kForm, kRows>::kNarrowRows)};
-  if (kForm == Form::kW8A8) {
-    maps.weights = swizzled_map(p.weights, p.weight_rows, kTileChannels);
-  } else {
-    maps.weights = slab_map(p.weights, Stage<kForm, kRows>::kSlabBytes);
-    maps.records = slab_map(p.records, p.step_record_bytes());
-  }
+  maps.weights = has_nibbles(kForm) ? slab_map(p.weights, Stage<kForm, kRows>::kSlabBytes)
+                                    : swizzled_map(p.weights, p.weight_rows, kTileChannels);
+  if (has_records(kForm)) maps.records = slab_map(p.records, p.step_record_bytes());
   return maps;
 }
 
@@ -213,7 +210,7 @@ template <Form kForm>
 void enqueue_warpgroup_tiles(const Product& p, int rows, int splits, const Launch& launch) {
   with_constant<16, 32, 64, 128, 256>(rows, [&](auto count) {
     constexpr int kRows = decltype(count)::value;
-    if constexpr (kRows <= most_band_rows(kForm, true)) enqueue_warpgroup_bands<kForm, kRows>(p, splits, launch);
+    if constexpr (has_kernel(kForm, {kRows, true})) enqueue_warpgroup_bands<kForm, kRows>(p, splits, launch);
   });
 }
 

@@ -57,7 +57,7 @@ class QuantizedBase(Layer):
 
 
 class QuantizedLinearBase(QuantizedBase):
-    """`_take_dtype_of(linear)` tells it which float layer it stands for."""
+    """`_stand_for(dtype)` gives it the dtype of the float layer that it replaces."""
 
 
 def bind(written: type, backend: Backend, module: str) -> type:

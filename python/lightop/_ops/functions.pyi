@@ -41,9 +41,11 @@ from lightop._ops.quant_gemm.dense import quantize_per_token as quantize_per_tok
 from lightop._ops.quant_gemm.expert_weights import ExpertWeights as ExpertWeights
 from lightop._ops.quant_gemm.expert_weights import pack_experts as pack_experts
 from lightop._ops.quant_gemm.experts import fused_experts as fused_experts
+from lightop._ops.quant_gemm.experts import moe_gemm_fp8 as moe_gemm_fp8
 from lightop._ops.quant_gemm.experts import moe_gemm_w4a16 as moe_gemm_w4a16
 from lightop._ops.quant_gemm.experts import moe_gemm_w4a8 as moe_gemm_w4a8
 from lightop._ops.quant_gemm.experts import moe_gemm_w8a8 as moe_gemm_w8a8
+from lightop._ops.quant_gemm.linear import quantized_linear as quantized_linear
 from lightop._ops.rope.ops import rmsnorm_rope as rmsnorm_rope
 from lightop._ops.rope.ops import rope as rope
 from lightop._ops.router.route import moe_route as moe_route

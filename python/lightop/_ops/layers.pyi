@@ -20,6 +20,7 @@ from lightop._ops.lattice.layers import CTCLoss as CTCLoss
 from lightop._ops.lattice.layers import RNNTLoss as RNNTLoss
 from lightop._ops.quant_gemm.layers import FusedExperts as FusedExperts
 from lightop._ops.quant_gemm.layers import MoEGemm as MoEGemm
+from lightop._ops.quant_gemm.layers import QuantizedLinear as QuantizedLinear
 from lightop._ops.quant_gemm.layers import W8A8Linear as W8A8Linear
 from lightop._ops.row_norm.layers import AddLn as AddLn
 from lightop._ops.row_norm.layers import LayerNorm as LayerNorm

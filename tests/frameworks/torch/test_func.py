@@ -119,7 +119,7 @@ def test_the_transducers_clamp_holds_through_vmap(device):
     assert_near([got], torch.autograd.grad(call(logits.requires_grad_()), logits))
 
 
-@pytest.mark.parametrize("name", QUANTISED)
+@pytest.mark.parametrize("name", [name for name in QUANTISED if name != "quantized_linear"])
 def test_a_quantised_op_refuses_derivatives(device, name):
     call = of_example(name, device)
     with pytest.raises(RuntimeError, match="has no gradient"):

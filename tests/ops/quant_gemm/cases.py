@@ -36,10 +36,14 @@ class Form(NamedTuple):
     activation_bits: int
     kind: Kind
 
+    @property
+    def scheme(self):
+        return "fp8" if self.kind.fp8 else f"w{self.kind.bits}a{self.activation_bits}"
+
     def __str__(self):
         kind = self.kind
         words = [f"g{kind.group}"] * bool(kind.group) + ["zeros"] * kind.has_zeros + ["order"] * kind.shuffled
-        return "-".join([f"w{kind.bits}a{self.activation_bits}", *words, kind.scale_dtype])
+        return "-".join([self.scheme, *words, kind.scale_dtype])
 
 
 ROW_SHAPES = ((5, 48), (1, 1), (3, 7), (2, 3, 129), (33,), (9, 1000), (3, 4096), (2, 8200), (70, 64))
@@ -94,6 +98,9 @@ FORMS = {
     "w8a8": tuple(Form(8, kind) for kind in _WIDE_KINDS),
     "w4a8": tuple(Form(8, kind) for kind in _NARROW_KINDS),
     "w4a16": tuple(Form(16, kind) for kind in _NARROW_KINDS),
+    "fp8": tuple(
+        Form(8, kind._replace(group=group, fp8=True)) for kind, group in zip(_WIDE_KINDS, (128, 0, 128), strict=True)
+    ),
 }
 
 
@@ -123,16 +130,31 @@ def _float_rows(mask, x, experts, topk_ids, topk_weights=None):
     return [(Variable(oracle.routed(x.data, None, experts, _values(topk_ids), _values(topk_weights))), x.dtype)]
 
 
-def _block(mask, x, w1, w2, topk_weights, topk_ids, activation_bits):
-    y = oracle.block(_values(x), x.dtype, w1, w2, _values(topk_weights), _values(topk_ids), activation_bits)
+def _fp8_rows(mask, x, experts, topk_ids, topk_weights=None, on_gpu=False):
+    y = oracle.routed(*oracle.quantize(_values(x), True), experts, _values(topk_ids), _values(topk_weights), on_gpu)
+    return [(Variable(y), x.dtype)]
+
+
+def _packed_linear(mask, x, weight, activation_bits, bias=None, on_gpu=False):
+    y = oracle.linear(_values(x), weight, _values(bias), activation_bits, on_gpu)
+    to_x = functools.partial(oracle.linear_gradient, weights=weight, weight_dtype=x.dtype if on_gpu else "float32")
+    return [(Variable(y, [(x, to_x)]), x.dtype)]
+
+
+def _block(mask, x, w1, w2, topk_weights, topk_ids, activation_bits, on_gpu=False):
+    y = oracle.block(_values(x), x.dtype, w1, w2, _values(topk_weights), _values(topk_ids), activation_bits, on_gpu)
     return [(Variable(y), x.dtype)]
 
 
 def _lower(case):
     arguments = {}
     for name, value in case.options.items():
-        prefix = "" if name == "experts" else f"{name}_"
+        prefix = "" if name in ("experts", "weight") else f"{name}_"
         arguments |= value.lowered(prefix) if isinstance(value, Weights) else {name: value}
+    if case.spec.name != "moe_gemm_fp8" and any(
+        isinstance(each, Weights) and each.kind.fp8 for each in case.options.values()
+    ):
+        arguments["fp8"] = True
     return case.spec.name, arguments
 
 
@@ -142,26 +164,41 @@ _LIKELY = {"activation_bits": (8, 16), "bits": (4, 4, 8), "group_size": (0, 32, 
 def _meet_checks_of_experts(drawer, known):
     (depth,) = known["depth"]
     if "bits" in known:
-        known |= {"in_channels": depth, "own_slots": drawer.rng.choice([(), known["top_k"]])}
+        known |= {"in_channels": depth, "own_slots": drawer.rng.choice([(), known.get("top_k")])}
     else:
         known |= {"w1_in_channels": depth, "w2_out_channels": depth, "w1_out_channels": 2 * known["w2_in_channels"]}
+    is_fp8 = known.get("fp8") or drawer.forward.switches.get("fp8")
     for prefix in ("", "w1_", "w2_"):
-        if known.get(f"{prefix}bits") == 8:
-            known |= {f"{prefix}group_size": 0, f"{prefix}has_zero_points": False, "activation_bits": 8}
+        if f"{prefix}bits" in known and (is_fp8 or known[f"{prefix}bits"] == 8):
+            group_size = drawer.rng.choice([0, 128]) if is_fp8 else 0
+            known |= {
+                f"{prefix}bits": 8,
+                f"{prefix}group_size": group_size,
+                f"{prefix}has_zero_points": False,
+                "activation_bits": 8,
+            }
 
 
 # The functions below make the calls.
 _spec = functools.partial(Spec, tensor_shapes=None, generic=False, lower=_lower)
-_experts_spec = functools.partial(_spec, likely_attributes=_LIKELY, meet_checks=_meet_checks_of_experts)
+
+
+def _experts_spec(name, reference, layer):
+    has_own_errors = reference not in (_int8_rows, _float_rows)
+    gpu_reference = functools.partial(reference, on_gpu=True) if has_own_errors else None
+    hints = {"likely_attributes": _LIKELY, "meet_checks": _meet_checks_of_experts}
+    return _spec(name, reference, gpu_reference=gpu_reference, layers=(Layer(layer),), **hints)
+
 
 QUANTIZE, GEMM = _spec("quantize_per_token", _quantize), _spec("gemm_w8a8", _dense)
 LINEAR = _spec("linear_w8a8", _linear, layers=(Layer("W8A8Linear"),))
-BLOCK = _experts_spec("fused_experts", _block, layers=(Layer("FusedExperts"),))
+PACKED_LINEAR = _experts_spec("quantized_linear", _packed_linear, "QuantizedLinear")
+BLOCK = _experts_spec("fused_experts", _block, "FusedExperts")
 MOE = {
-    name: _experts_spec(f"moe_gemm_{name}", _float_rows if name == "w4a16" else _int8_rows, layers=(Layer("MoEGemm"),))
+    name: _experts_spec(f"moe_gemm_{name}", {"w4a16": _float_rows, "fp8": _fp8_rows}.get(name, _int8_rows), "MoEGemm")
     for name in FORMS
 }
-SPECS = QUANTIZE, GEMM, LINEAR, *MOE.values(), BLOCK
+SPECS = QUANTIZE, GEMM, LINEAR, PACKED_LINEAR, *MOE.values(), BLOCK
 
 
 def _generator(*seeds):
@@ -209,17 +246,27 @@ def as_linear(case):
     return replace(case.with_tensors(b=Array(case.tensors["b"].values.T, "int8")), spec=LINEAR)
 
 
+def linear_case(form, problem=PRODUCTS[0], dtype="float32", bias_dtype="float32", leading=None):
+    """`leading` is the axes that stand for the tokens. There is no bias if its dtype is None."""
+    rng, (tokens, depth, channels) = _generator(problem, form), problem
+    leading = (tokens,) if leading is None else leading
+    options = {"weight": Weights.random(rng, (1, channels, depth), form.kind), "activation_bits": form.activation_bits}
+    tensors = {"x": random_array(rng, (*leading, depth), dtype)}
+    tensors |= {"bias": random_array(rng, (channels,), bias_dtype)} if bias_dtype else {}
+    return Case(PACKED_LINEAR, tensors, options, (random_array(rng, (*leading, channels), dtype),), ("x",))
+
+
 def moe_case(form, problem=ROUTED[0], dtype="float32", own_rows=False, id_dtype="int32", weight_dtype="float32"):
     """With `own_rows` each slot has a row. There are no topk_weights if their dtype is None."""
     rng = _generator(problem, form)
     options = {"experts": Weights.random(rng, (problem.experts, problem.channels, problem.depth), form.kind)}
     leading = problem[: 2 if own_rows else 1]
-    if form.activation_bits == 8:
+    if form.activation_bits == 8 and not form.kind.fp8:
         scale_a = _scales(rng, (*leading, 1), 1 / 64, weight_dtype or "float32")
         tensors, options["out_dtype"] = {"a": _int8(rng, (*leading, problem.depth)), "scale_a": scale_a}, dtype
     else:
         tensors = {"x": Array.of(rng.standard_normal((*leading, problem.depth)), dtype)}
-    spec = MOE[f"w{form.kind.bits}a{form.activation_bits}"]
+    spec = MOE[form.scheme]
     return Case(spec, tensors | _routing(rng, problem, id_dtype, weight_dtype), options, (None,), ())
 
 

@@ -4,24 +4,38 @@ import math
 
 import numpy as np
 
-from tests.oracle.arrays import round_to
+from tests.ops.quant_gemm.weights import FP8_MAGNITUDES
+from tests.oracle.arrays import last_place, round_to
 from tests.oracle.autodiff import ARITHMETIC_ERROR, Bounded
 
 NO_EXPERT = -1
 LARGEST_QUANTUM = 127
 STEEPEST_SILU = 1.1
+# Hopper's FP8 product cuts each of a step's terms off 13 bits below the largest. Their errors have either sign.
+FP8_TERM_ERROR, FP8_STEP = 2.0**-13, 128
 
 
 def _quanta(ratios):
     return np.rint(np.clip(ratios, -LARGEST_QUANTUM, LARGEST_QUANTUM))
 
 
-def quantize(x):
+def nearest_fp8(ratios):
+    """A tie goes to the even code."""
+    middles, magnitudes = (FP8_MAGNITUDES[1:] + FP8_MAGNITUDES[:-1]) / 2, np.abs(ratios)
+    lower, upper = (np.searchsorted(middles, magnitudes, side) for side in ("left", "right"))
+    return np.copysign(FP8_MAGNITUDES[np.where(lower % 2, upper, lower)], ratios)
+
+
+def _grid(fp8):
+    return (FP8_MAGNITUDES[-1], nearest_fp8) if fp8 else (LARGEST_QUANTUM, _quanta)
+
+
+def quantize(x, fp8=False):
     """In float32, whose divisions every device rounds alike, so that the result is exact."""
-    x = np.float32(x)
+    x, (limit, rounded) = np.float32(x), _grid(fp8)
     largest = np.abs(x).max(-1, initial=0, keepdims=True)
-    scale = np.where(np.isfinite(largest), largest / np.float32(LARGEST_QUANTUM), np.float32(np.nan))
-    return Bounded(np.where(scale > 0, _quanta(x / scale), 0)), Bounded(scale)
+    scale = np.where(np.isfinite(largest), largest / np.float32(limit), np.float32(np.nan))
+    return Bounded(np.where(scale > 0, rounded(x / scale), 0)), Bounded(scale)
 
 
 def dense(a, b, scale_a, scale_b, bias):
@@ -29,10 +43,10 @@ def dense(a, b, scale_a, scale_b, bias):
     return product if bias is None else product + Bounded(bias)
 
 
-def routed(rows, scale_a, weights, ids, topk_weights):
-    """`rows` is Bounded, [M, K] or [M, top_k, K]. It holds integers unless `scale_a` is None."""
+def routed(rows, scale_a, weights, ids, topk_weights, on_gpu=False):
+    """`rows` is Bounded, [M, K] or [M, top_k, K]. It holds integers or FP8s unless `scale_a` is None."""
     experts, channels, depth = weights.values.shape
-    is_exact = scale_a is not None and not weights.kind.group
+    is_exact = scale_a is not None and not weights.kind.group and not weights.kind.fp8
 
     def by_slot(array):
         array = np.broadcast_to(array, (*rows.value.shape[:-1], np.shape(array)[-1] if np.ndim(array) else 1))
@@ -48,6 +62,8 @@ def routed(rows, scale_a, weights, ids, topk_weights):
         values, sizes = rows.value[chosen], rows.size[chosen]
         if not is_exact:  # two roundings of each term, and then a sum with the bound of a pairwise one
             sizes = sizes + (2 + math.log2(depth)) * np.abs(values)
+        if weights.kind.fp8 and on_gpu:
+            sizes = sizes + math.sqrt(min(depth, FP8_STEP)) * FP8_TERM_ERROR / ARITHMETIC_ERROR * np.abs(values)
         sums = Bounded.rounded(values @ matrix.T, sizes @ np.abs(matrix.T) if sizes.any() else 0)
         result = sums * Bounded(channel_scales) * Bounded(factors.value[chosen], factors.size[chosen])
         y.value[chosen], y.size[chosen] = result.value, result.size
@@ -76,22 +92,40 @@ def _swiglu(halves):
     return Bounded(product.value, product.size + inherited)
 
 
-def _quantize_inexact(rows):
+def _quantize_inexact(rows, fp8):
+    limit, rounded = _grid(fp8)
     magnitudes, errors = np.abs(rows.value), ARITHMETIC_ERROR * rows.size
     largest = _stepped(lambda value: value.max(-1, keepdims=True), magnitudes, errors)
     scale = Bounded(np.where(np.isfinite(largest.value), largest.value, np.nan), largest.size)
-    scale = scale.scaled(1 / LARGEST_QUANTUM)
+    scale = scale.scaled(1 / limit)
     scale_error, divides = ARITHMETIC_ERROR * scale.size, scale.value > 0
     ratios = np.where(divides, rows.value / scale.value, 0)
     spread = (errors + np.abs(ratios) * scale_error) / np.abs(scale.value - scale_error)
-    quanta = _stepped(_quanta, ratios, np.where(divides, spread + ARITHMETIC_ERROR * np.abs(ratios), 0))
+    quanta = _stepped(rounded, ratios, np.where(divides, spread + ARITHMETIC_ERROR * np.abs(ratios), 0))
     # The scale's error also multiplies that of the quanta.
     return Bounded(quanta.value, quanta.size * np.where(divides, 1 + scale_error / scale.value, 1)), scale
 
 
-def block(x, dtype, w1, w2, topk_weights, ids, activation_bits):
-    rows = quantize(x) if activation_bits == 8 else (Bounded(x), None)
-    gated = _swiglu(_rounded_to(routed(*rows, w1, ids, None), dtype))
-    rows = _quantize_inexact(gated) if activation_bits == 8 else (_rounded_to(gated, dtype), None)
-    results = _rounded_to(routed(*rows, w2, ids, topk_weights), dtype)
+def block(x, dtype, w1, w2, topk_weights, ids, activation_bits, on_gpu=False):
+    rows = quantize(x, w1.kind.fp8) if activation_bits == 8 else (Bounded(x), None)
+    gated = _swiglu(_rounded_to(routed(*rows, w1, ids, None, on_gpu), dtype))
+    rows = _quantize_inexact(gated, w2.kind.fp8) if activation_bits == 8 else (_rounded_to(gated, dtype), None)
+    results = _rounded_to(routed(*rows, w2, ids, topk_weights, on_gpu), dtype)
     return Bounded(results.value.sum(1), (results.size + ids.shape[1] * np.abs(results.value)).sum(1))
+
+
+def linear(x, weights, bias, activation_bits, on_gpu):
+    rows = x.reshape(-1, x.shape[-1])
+    rows = quantize(rows, weights.kind.fp8) if activation_bits == 8 else (Bounded(rows), None)
+    y = routed(*rows, weights, np.zeros((len(rows[0].value), 1), int), None, on_gpu)
+    y = y.rearranged(lambda array: array.reshape(*x.shape[:-1], array.shape[-1]))
+    return y if bias is None else y + Bounded(bias)
+
+
+def linear_gradient(incoming, weights, weight_dtype):
+    """The scaled weights are rounded to float32, and then to `weight_dtype`."""
+    matrix = weights.dequantized()[0]
+    sizes = (2 + math.log2(len(matrix))) * np.abs(matrix)
+    if weight_dtype != "float32":
+        sizes = sizes + last_place(np.abs(matrix), weight_dtype) / 2 / ARITHMETIC_ERROR
+    return Bounded.rounded(incoming.value @ matrix, np.abs(incoming.value) @ sizes)

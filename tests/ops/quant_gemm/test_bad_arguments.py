@@ -9,7 +9,7 @@ from tests.ops.quant_gemm.cases import FORMS, Form, Routed, block_case, dense_ca
 from tests.ops.quant_gemm.weights import Kind
 from tests.oracle.arrays import Array
 
-WIDE, NARROW, FLOAT_ROWS = (forms[0] for forms in FORMS.values())
+WIDE, NARROW, FLOAT_ROWS = (FORMS[name][0] for name in ("w8a8", "w4a8", "w4a16"))
 FLOAT_NAMES = "float32, float16 or bfloat16"
 
 

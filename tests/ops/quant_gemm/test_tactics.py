@@ -1,6 +1,7 @@
 """Shapes that reach every path of the quantised kernels. On a GPU, each runs with every tactic that it offers."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from tests.ops.quant_gemm.cases import (
     Routed,
     block_case,
     dense_case,
+    linear_case,
     moe_case,
     quantize_case,
     with_values,
@@ -32,7 +34,7 @@ def check_every_tactic(driver, case):
     if driver.device == "cpu":  # which has only one
         check(driver, case)
         return
-    answers, shapes = expected(case), {name: array.shape for name, array in case.tensors.items()}
+    answers, shapes = expected(case, device=driver.device), {name: array.shape for name, array in case.tensors.items()}
     with on_trial(""):
         accepted = driver.run(case)
     key, tactics = last_trial()
@@ -41,7 +43,8 @@ def check_every_tactic(driver, case):
     for tactic in tactics[1:]:
         with on_trial(tactic):
             result = driver.run(case)
-        if not np.array_equal(result.outputs[0].values, accepted.outputs[0].values):  # much quicker than the bounds
+        pairs = zip(result.named().values(), accepted.named().values(), strict=True)
+        if not all(np.array_equal(own.values, other.values) for own, other in pairs):  # much quicker than the bounds
             assert_matches(result, answers, f"{tactic} with {shapes} and {case.options}")
 
 
@@ -74,6 +77,31 @@ def test_short_groups_whose_scales_have_the_rows_dtype(gpu_c_abi, dtype, has_zer
     """Hopper's widest tile has a loop for each such form."""
     case = moe_case(Form(16, Kind(4, 32, has_zeros, False, dtype)), Routed(70, 1, 1, 400, 24), dtype)
     check_every_tactic(gpu_c_abi, case)
+
+
+@each_width
+@pytest.mark.quantised_gemms
+def test_every_form_of_a_linear_layer(gpu_c_abi, forms):
+    """Its last step is short, and its rows are read in place where their form allows."""
+    for index, form in enumerate(forms):
+        case = linear_case(form, Product(70, 272, 40), FLOATS[1 + index % 2])
+        check_every_tactic(gpu_c_abi, replace(case, wanted=()))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.quantised_gemms
+def test_every_tactic_of_a_gradient(gpu_c_abi, dtype):
+    """Forward must have each of backward's tactics, which it does in int8."""
+    check_every_tactic(gpu_c_abi, linear_case(FORMS["w8a8"][0], Product(140, 136, 72), dtype))
+
+
+@each_width
+@pytest.mark.quantised_gemms
+def test_large_linear_layers(device_kernels, forms):
+    """The forms take the shapes in turn."""
+    problems = large(LARGE_PRODUCTS, device_kernels)
+    for index, problem in enumerate(problems if forms is FORMS["w4a16"] else problems[1::3]):
+        check(device_kernels, linear_case(forms[index % len(forms)], problem, FLOATS[-index % 3]))
 
 
 def test_large_rows(device_kernels):

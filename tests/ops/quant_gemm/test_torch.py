@@ -179,14 +179,11 @@ def test_what_the_compressed_tensors_package_writes(device, format, options):
     np.testing.assert_array_equal(read_back(CPU, experts), wanted.numpy())
 
 
-def test_the_example_on_a_small_untrained_model(device, capsys):
-    example = runpy.run_path(str(ROOT / "examples" / "quantize.py"))
+def test_the_table_of_perplexities_on_a_small_untrained_model(device, capsys):
+    compare = runpy.run_path(str(ROOT / "benchmarks" / "perplexity.py"))["compare"]
     sizes = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2}
     torch.manual_seed(0)
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=1))
-    example["compare"](model.to(device).eval(), torch.randint(64, (2, 32), device=device))
-    first, _, _, *table = capsys.readouterr().out.splitlines()
-    rows = {name: (float(before), float(after)) for name, before, after in (row.rsplit(maxsplit=2) for row in table)}
-    assert first.startswith("Quantised 7 linear layers")
-    assert rows["perplexity"][1] == pytest.approx(rows["perplexity"][0], rel=0.01)
-    assert rows["size, MB"][1] < 0.4 * rows["size, MB"][0]
+    compare(model.to(device).eval(), torch.randint(64, (2, 32), device=device))
+    stock, *others = (float(row.split("|")[2]) for row in capsys.readouterr().out.splitlines()[2:])
+    assert others == pytest.approx([stock] * 6, rel=0.03)

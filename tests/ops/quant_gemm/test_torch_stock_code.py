@@ -1,7 +1,6 @@
 """W8A8Linear in code that was written for a float layer."""
 
 import copy
-import runpy
 
 import pytest
 import safetensors.torch
@@ -12,9 +11,6 @@ from torch import nn
 from lightop import W8A8Linear
 from lightop.torch import ExpertWeights
 from lightop.torch.nn import FusedExperts
-from tests import ROOT
-
-quantize = runpy.run_path(str(ROOT / "examples" / "quantize.py"))["quantize"]
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +37,8 @@ def test_from_pretrained_refuses_a_quantised_model_and_its_state_loads(tmp_path,
     config = transformers.AutoConfig.for_model(family, **sizes, intermediate_size=32, d_ff=32, num_decoder_layers=1)
     maker = transformers.AutoModelForCausalLM if family == "llama" else transformers.AutoModelForSeq2SeqLM
     model, empty = (maker.from_config(config, dtype=torch.bfloat16).eval() for _ in range(2))
-    quantize(model), quantize(empty)
+    names = [name for name, layer in model.named_modules() if type(layer) is nn.Linear and name != "lm_head"]
+    model, empty = quantised(model, *names), quantised(empty, *names)
     model.save_pretrained(tmp_path)
     with pytest.raises(RuntimeError, match="mismatch"):
         maker.from_pretrained(tmp_path)

@@ -12,6 +12,9 @@ from lightop._ops.quant_gemm.checkpoints.layout import packed_scales, packed_wei
 from lightop._ops.quant_gemm.packed_format import STEP_DEPTH
 from tests.oracle.arrays import Array, round_to
 
+# By their bytes, up to the NaN.
+FP8_MAGNITUDES = np.array([(m + 8 * (e > 0)) * 2.0 ** (max(e, 1) - 10) for e in range(16) for m in range(8)][:-1])
+
 
 class Kind(NamedTuple):
     bits: int = 4
@@ -19,6 +22,7 @@ class Kind(NamedTuple):
     has_zeros: bool = False
     shuffled: bool = False
     scale_dtype: str = "float32"
+    fp8: bool = False
 
     @property
     def half(self):
@@ -30,7 +34,7 @@ class Weights:
     """They mean (values - zeros) * scales, with each input channel in the group that `g_idx` gives it."""
 
     kind: Kind
-    values: np.ndarray = field(repr=False)  # int8 [experts, channels, depth]
+    values: np.ndarray = field(repr=False)  # int8 [experts, channels, depth], which for FP8 are its bytes
     scales: np.ndarray = field(repr=False)  # [experts, channels, groups]
     zeros: np.ndarray = field(repr=False)  # int8, likewise
     g_idx: np.ndarray = field(repr=False)  # [experts, depth]
@@ -51,25 +55,30 @@ class Weights:
         g_idx = np.tile(np.arange(depth, dtype=np.int32) // (kind.group or depth), (experts, 1))
         per_group = experts, channels, math.ceil(depth / (kind.group or depth))
         scales = draw_scales(per_group)
+        values = rng.integers(-kind.half, kind.half, shape, np.int8)
         return cls(
             kind,
-            rng.integers(-kind.half, kind.half, shape, np.int8),
+            values - (values & 127 == 127) if kind.fp8 else values,
             scales,
             rng.integers(*zero_range, per_group, np.int8) * np.int8(kind.has_zeros),
             rng.permuted(g_idx, axis=1) if kind.shuffled else g_idx,
         )
 
+    @functools.cached_property
+    def numbers(self):
+        return np.copysign(FP8_MAGNITUDES[self.values & 127], self.values) if self.kind.fp8 else self.values
+
     def matrix(self, expert):
         """Float64 [channels, depth], and a factor for each channel. Without groups the first holds integers."""
         if not self.kind.group:
-            return np.subtract(self.values[expert], self.zeros[expert], dtype=np.float64), self.scales[expert, :, 0]
+            return np.subtract(self.numbers[expert], self.zeros[expert], dtype=np.float64), self.scales[expert, :, 0]
         groups = self.g_idx[expert]
-        return (self.values[expert] - self.zeros[expert].take(groups, 1)) * self.scales[expert].take(groups, 1), 1.0
+        return (self.numbers[expert] - self.zeros[expert].take(groups, 1)) * self.scales[expert].take(groups, 1), 1.0
 
     def dequantized(self):
         """Float64 [experts, channels, depth]."""
         scales, zeros = (np.take_along_axis(each, self.g_idx[:, None], 2) for each in (self.scales, self.zeros))
-        return (self.values.astype(np.float64) - zeros) * scales
+        return (self.numbers.astype(np.float64) - zeros) * scales
 
     @functools.cached_property
     def _lowered(self):
@@ -101,4 +110,5 @@ class Weights:
         if self.kind.shuffled:
             arrays["g_idx"] = Array(self.g_idx, "int32")
         tensors = {name: driver.tensor(array) for name, array in arrays.items()}
-        return driver.api.pack_experts(**tensors, bits=self.kind.bits, group_size=self.kind.group or None)
+        options = {"group_size": self.kind.group or None, "format": "fp8" if self.kind.fp8 else "plain"}
+        return driver.api.pack_experts(**tensors, bits=self.kind.bits, **options)

@@ -13,9 +13,9 @@ from lightop._ops.common import OUT_DTYPE
 from . import routed
 from .dense import DEPTH, HAS_OUT_DTYPE, TOKENS, as_scale
 from .expert_weights import ExpertWeights
-from .packed_format import INT8, PACK_VERSION, PACKED, VERSION, VERSION_CHECKS, one_of, packed_arguments
+from .packed_format import INT8, PACK_VERSION, VERSION, VERSION_CHECKS, one_of, packed_arguments
 
-__all__ = ["fused_experts", "moe_gemm_w4a8", "moe_gemm_w4a16", "moe_gemm_w8a8"]
+__all__ = ["fused_experts", "moe_gemm_fp8", "moe_gemm_w4a8", "moe_gemm_w4a16", "moe_gemm_w8a8"]
 
 
 SLOTS = Axes("top_k")
@@ -24,8 +24,8 @@ TOPK_IDS = Input("topk_ids", (TOKENS, SLOTS), ("int32", "int64"))
 _NO_EXPERT = -1
 
 
-def _moe_gemm_op(weight_bits: int, activation_bits: int) -> Op:
-    experts, own_slots = PACKED, Axes("own_slots", variadic=True)
+def _moe_gemm_op(weight_bits: int, activation_bits: int, fp8: bool = False) -> Op:
+    experts, own_slots = packed_arguments("", fp8), Axes("own_slots", variadic=True)
     bits, ins = experts.attr("bits"), experts.attr("in_channels")
     if is_quantized := activation_bits == 8:
         rows = Input("a", (TOKENS, own_slots, DEPTH), INT8)
@@ -38,8 +38,9 @@ def _moe_gemm_op(weight_bits: int, activation_bits: int) -> Op:
         operands = (rows,)
     shape = (TOKENS, SLOTS, Axes("channels", derived=experts.attr("out_channels")))
     return Op(
-        name=f"moe_gemm_w{weight_bits}a{activation_bits}",
+        name="moe_gemm_fp8" if fp8 else f"moe_gemm_w{weight_bits}a{activation_bits}",
         kernel="moe_gemm",
+        switches={"fp8": fp8},
         inputs=(*operands, TOPK_IDS, Input("topk_weights", TOPK_IDS.shape, optional=True), *experts.inputs),
         outputs=(Output("y", shape, (OUT_DTYPE if is_quantized else rows,)),),
         attrs=(*experts.attrs, VERSION, *[OUT_DTYPE] * is_quantized),
@@ -62,7 +63,8 @@ def _moe_gemm_op(weight_bits: int, activation_bits: int) -> Op:
 
 
 def _fused_experts() -> Op:
-    x, first, second = Input("x", (TOKENS, DEPTH)), packed_arguments("w1_"), packed_arguments("w2_")
+    fp8 = Attr("fp8", "bool", False, since=2)
+    x, first, second = Input("x", (TOKENS, DEPTH)), packed_arguments("w1_", fp8), packed_arguments("w2_", fp8)
     hidden, inner, both_halves = first.attr("in_channels"), second.attr("in_channels"), first.attr("out_channels")
     all_narrow = first.attr("bits").equals(4) & second.attr("bits").equals(4)
     return Op(
@@ -70,7 +72,7 @@ def _fused_experts() -> Op:
         kernel="fused_experts",
         inputs=(x, TOPK_IDS, Input("topk_weights", TOPK_IDS.shape), *first.inputs, *second.inputs),
         outputs=(Output("y", x.shape, (x,)),),
-        attrs=(*first.attrs, *second.attrs, ACTIVATION_BITS, VERSION),
+        attrs=(*first.attrs, *second.attrs, ACTIVATION_BITS, VERSION, fp8),
         checks=(
             *VERSION_CHECKS,
             *first.checks,
@@ -95,7 +97,7 @@ def _fused_experts() -> Op:
     )
 
 
-OPS = (_moe_gemm_op(8, 8), _moe_gemm_op(4, 8), _moe_gemm_op(4, 16), _fused_experts())
+OPS = (_moe_gemm_op(8, 8), _moe_gemm_op(4, 8), _moe_gemm_op(4, 16), _moe_gemm_op(8, 16, fp8=True), _fused_experts())
 
 
 def moe_gemm_w8a8(
@@ -131,7 +133,12 @@ def moe_gemm_w4a16(
     x: Tensor, experts: ExpertWeights, topk_ids: Tensor, *, topk_weights: Tensor | None = None
 ) -> Tensor:
     """`moe_gemm_w4a8` for float rows, which are not quantised. The result has their dtype."""
-    return _moe_gemm("moe_gemm_w4a16", (_autocast(x),), experts, topk_ids, topk_weights)
+    return _moe_gemm("moe_gemm_w4a16", (autocast_rows(x),), experts, topk_ids, topk_weights)
+
+
+def moe_gemm_fp8(x: Tensor, experts: ExpertWeights, topk_ids: Tensor, *, topk_weights: Tensor | None = None) -> Tensor:
+    """`moe_gemm_w4a16` for FP8 experts. It quantises the rows to FP8, per token."""
+    return _moe_gemm("moe_gemm_fp8", (autocast_rows(x),), experts, topk_ids, topk_weights)
 
 
 def fused_experts(
@@ -152,11 +159,13 @@ def fused_experts(
     require_experts(op, "w1", w1)
     require_experts(op, "w2", w2)
     first, second = w1._form, w2._form
+    if first.fp8 != second.fp8:
+        raise ValueError(f"lightop.{op}: w1 and w2 must both be FP8, or neither, got {w1} and {w2}")
     if activation_bits is None:
         activation_bits = 16 if first.bits == second.bits == 4 else 8
-    inputs = _autocast(x), topk_ids, topk_weights, *w1._tensors, *w2._tensors
+    inputs = autocast_rows(x), topk_ids, topk_weights, *w1._tensors, *w2._tensors
     y: Tensor = backend_of(x).call(
-        op, *inputs, *first.attributes(), *second.attributes(), activation_bits, PACK_VERSION
+        op, *inputs, *first.attributes(), *second.attributes(), activation_bits, PACK_VERSION, first.fp8 == 1
     )[0]
     _check_ids(op, topk_ids, first.num_experts)
     return y
@@ -172,6 +181,8 @@ def _moe_gemm(
 ) -> Tensor:
     require_experts(op, "experts", experts)
     form = experts._form
+    if form.fp8 != int(op == "moe_gemm_fp8"):
+        raise ValueError(f"lightop.{op}: experts must {'not ' * form.fp8}be FP8, got {experts}")
     y: Tensor = backend_of(ids).call(
         op, *rows, ids, weights, *experts._tensors, *form.attributes(), PACK_VERSION, *options
     )[0]
@@ -188,7 +199,7 @@ def _check_ids(op: str, topk_ids: Tensor, count: int) -> None:
                 raise ValueError(f"lightop.{op}: topk_ids must be from 0 to {count - 1}, or -1 for none, got {extreme}")
 
 
-def _autocast(x: Tensor) -> Tensor:
+def autocast_rows(x: Tensor) -> Tensor:
     backend = backend_of(x)
     narrow = backend.autocast_operand_dtype("matmul", x) if backend.is_tensor(x) else None
     return x if narrow is None or x.dtype not in backend.FLOATS else backend.cast(x, narrow)
@@ -198,6 +209,7 @@ FORMULAS = (
     Formula(moe_gemm_w8a8, routed.int8_product, routed.product_example(8, 8), results=()),
     Formula(moe_gemm_w4a8, routed.int8_product, routed.product_example(4, 8), results=()),
     Formula(moe_gemm_w4a16, routed.float_product, routed.product_example(4, 16), results=()),
+    Formula(moe_gemm_fp8, routed.float_product, routed.product_example(8, 16, fp8=True), results=()),
     Formula(fused_experts, routed.expert_block, routed.block_example(), results=()),
 )
 # Those formulas read the weights and the routing on the host, so none can stand in for an op in a graph.

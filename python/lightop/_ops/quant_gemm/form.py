@@ -24,16 +24,18 @@ class Form(NamedTuple):
     group_size: int  # 0 for a scale per channel
     scale_dtype: int  # as the core numbers it
     has_zero_points: int
-    has_g_idx: int
+    has_g_idx: int = 0
+    fp8: int = 0
 
     def attributes(self) -> tuple[int, int, int, int, int, bool]:
         """Those of the ops."""
-        _, _, bits, outs, ins, group_size, scale_dtype, has_zero_points, _ = self
+        _, _, bits, outs, ins, group_size, scale_dtype, has_zero_points = self[:8]
         return bits, outs, ins, group_size, scale_dtype, has_zero_points == 1
 
     def options(self) -> str:
         """As the arguments of ExpertWeights.empty."""
-        return ", ".join(field_text(*field) for field in zip(self._fields[1:], self[1:], strict=True))
+        names = self._fields[1 : None if self.fp8 else -1]
+        return ", ".join(field_text(*field) for field in zip(names, self[1:], strict=False))
 
     def tensors(self) -> list[tuple[tuple[int, ...], str] | None]:
         """The shape and dtype of the weight, the scales and, if there is one, the order."""
@@ -77,14 +79,21 @@ def form_of(
     scale_dtype: int,
     has_zero_points: bool,
     has_g_idx: bool,
+    fp8: bool = False,
 ) -> Form:
     """Of [experts, out, in] weights in a checkpoint's groups. A larger group than the kernels take is split."""
     experts, outs, ins = shape
     is_grouped = group_size < ins
-    if bits == 8 and is_grouped:
+    if fp8 and bits != 8:
+        raise ValueError(f"lightop.{caller}: bits must be 8 for FP8 weights, got {bits}")
+    if fp8 and is_grouped and group_size < STEP_DEPTH:
+        raise ValueError(
+            f"lightop.{caller}: the groups of FP8 weights must be multiples of {STEP_DEPTH}, got {group_size}"
+        )
+    if bits == 8 and is_grouped and not fp8:
         raise ValueError(f"lightop.{caller}: 8-bit weights must have one scale per channel, got groups of {group_size}")
     if bits == 8 and has_zero_points:
         raise ValueError(f"lightop.{caller}: 8-bit weights must be symmetric, got zero points")
     group = min(group_size, STEP_DEPTH) if is_grouped else 0
-    flags = int(has_zero_points), int(has_g_idx and is_grouped)
+    flags = int(has_zero_points), int(has_g_idx and is_grouped), int(fp8)
     return Form(PACK_VERSION, experts, bits, outs, ins, group, scale_dtype, *flags)

@@ -11,13 +11,15 @@ from lightop._core.layers import Layer, QuantizedBase, QuantizedLinearBase
 
 from . import dense
 from . import experts as ops
-from .expert_weights import ExpertWeights
+from .expert_weights import ExpertWeights, rounded_experts
 from .experts import require_experts
 from .form import Form
+from .linear import multiply, require_one_expert
 from .packed_format import PACK_VERSION
+from .schemes import scheme_named
 from .stored_form import header, require_form, require_version, stored_shapes
 
-__all__ = ["FusedExperts", "MoEGemm", "W8A8Linear"]
+__all__ = ["FusedExperts", "MoEGemm", "QuantizedLinear", "W8A8Linear"]
 
 
 class _Stored(QuantizedBase):
@@ -82,13 +84,12 @@ class W8A8Linear(_Stored, QuantizedLinearBase):
     @classmethod
     def from_float(cls, linear: Any) -> W8A8Linear:
         """On the device of `linear`, the framework's own linear layer, which stays as it is."""
-        if not isinstance(linear, cls._backend.layer_bases.Linear):
-            raise type_error(f"{cls.__name__}.from_float", "linear", "a Linear layer", linear)
+        _require_float_linear(cls, linear)
         weight, scale = dense.quantize_per_token(cls._backend.layer_bases.linear_weight(linear))
         bias = None if linear.bias is None else cls._backend.cast(linear.bias.detach().clone(), cls._backend.FLOAT32)
         layer = cls(weight.shape[1], weight.shape[0], bias is not None)
         layer._hold_weights(weight, scale.flatten(), bias)
-        layer._take_dtype_of(linear)
+        layer._stand_for(linear.weight.dtype)
         return layer
 
     def _hold_weights(self, weight: Tensor, scale: Tensor, bias: Tensor | None) -> None:
@@ -114,6 +115,70 @@ class W8A8Linear(_Stored, QuantizedLinearBase):
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+
+    def _float_weight(self) -> Any:
+        return getattr(self, self._CODES) * self.scale[:, None]
+
+
+class QuantizedLinear(_Stored, QuantizedLinearBase):
+    """A linear layer that holds a copy of packed weights of one expert, and passes a gradient to its input.
+
+    With `activation_bits=8`, which is the default for 8-bit weights, it quantises its input per token.
+    """
+
+    _FORM, _VERSION = Form, PACK_VERSION
+    scales: Any
+    order: Any
+    bias: Any
+
+    def __init__(self, weight: ExpertWeights, bias: Tensor | None = None, activation_bits: int | None = None) -> None:
+        super().__init__()
+        name, backend = type(self).__name__, self._backend
+        require_one_expert(name, weight)
+        self.in_features, self.out_features = weight.in_features, weight.out_features
+        self.activation_bits = _activation_bits(self, activation_bits, weight)
+        if bias is not None:
+            if not backend.is_tensor(bias):
+                raise type_error(name, "bias", "a tensor or None", bias)
+            if list(bias.shape) != [self.out_features]:
+                raise ValueError(f"lightop.{name}: bias must have shape [{self.out_features}], got {list(bias.shape)}")
+            bias = backend.cast(bias.detach().clone(), backend.FLOAT32)
+        codes, scales, order = (None if tensor is None else tensor.clone() for tensor in weight._tensors)
+        self._hold(weight._form, weight=codes, scales=scales, order=order, bias=bias)
+
+    @classmethod
+    def from_float(cls, linear: Any, scheme: str = "w4a16", *, group_size: int | None = 128) -> QuantizedLinear:
+        """Rounds the weights of `linear`, the framework's own linear layer, which stays as it is."""
+        _require_float_linear(cls, linear)
+        caller, weight = f"{cls.__name__}.from_float", cls._backend.layer_bases.linear_weight(linear)
+        bits, activation_bits, fp8 = scheme_named(caller, scheme)
+        layer = cls(rounded_experts(caller, weight, bits, group_size, fp8), linear.bias, activation_bits)
+        layer._stand_for(weight.dtype)
+        return layer
+
+    @property
+    def packed(self) -> ExpertWeights:
+        """For the functions. They share the layer's memory."""
+        return _experts_of(self)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self._backend.is_tensor(x):
+            raise type_error(type(self).__name__, "x", "a tensor", x)
+        if self._TAKES_NESTED and x.is_nested:
+            return self._on_each_part(x)
+        packed = getattr(self, self._CODES), self.scales, self.order
+        y: Tensor = multiply(ops.autocast_rows(x), packed, self.bias, Form(*self._numbers), self.activation_bits)
+        return y
+
+    def extra_repr(self) -> str:
+        options = Form(*self._numbers).options().removeprefix("num_experts=1, ")
+        return f"{options}, bias={self.bias is not None}, activation_bits={self.activation_bits}"
+
+    def _float_weight(self) -> Any:
+        from .checkpoints.unpacking import float_weight
+
+        order = None if self.order is None else self.order[0]
+        return float_weight(Form(*self._numbers), getattr(self, self._CODES)[0], self.scales[0], order)
 
 
 class MoEGemm(_Stored):
@@ -142,6 +207,8 @@ class MoEGemm(_Stored):
 
     def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor | None = None) -> Tensor:
         experts = _experts_of(self)
+        if experts.fp8:
+            return ops.moe_gemm_fp8(x, experts, topk_ids, topk_weights=topk_weights)
         if self.activation_bits == 16:
             return ops.moe_gemm_w4a16(x, experts, topk_ids, topk_weights=topk_weights)
         rows, scale = dense.quantize_per_token(x)
@@ -188,9 +255,14 @@ class FusedExperts(Layer):
         super()._load_from_state_dict(state, prefix, *others)
 
 
-def _experts_of(layer: MoEGemm) -> ExpertWeights:
+def _require_float_linear(cls: Any, linear: object) -> None:
+    if not isinstance(linear, cls._backend.layer_bases.Linear) or isinstance(linear, _Stored):
+        raise type_error(f"{cls.__name__}.from_float", "linear", "a Linear layer", linear)
+
+
+def _experts_of(layer: MoEGemm | QuantizedLinear) -> ExpertWeights:
     """Not a method: in a OneFlow graph the layer is a proxy, whose methods would see the eager tensors."""
-    return ExpertWeights._of(Form(*layer._numbers), layer.weight, layer.scales, layer.order)
+    return ExpertWeights._of(Form(*layer._numbers), getattr(layer, layer._CODES), layer.scales, layer.order)
 
 
 def _activation_bits(layer: object, given: int | None, *experts: ExpertWeights) -> int:

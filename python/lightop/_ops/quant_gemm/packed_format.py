@@ -10,6 +10,7 @@ SLAB_CHANNELS, STEP_DEPTH = 16, 128
 GROUP_SIZES = (32, 64, 128)
 _MOST_CHANNELS = 1 << 30
 INT8 = ("int8",)
+LARGEST_FP8 = 448
 
 VERSION = Attr("pack_version", "int", PACK_VERSION)
 
@@ -38,7 +39,8 @@ class PackedArguments:
         return next(attr for attr in self.attrs if attr.name.endswith(suffix))
 
 
-def packed_arguments(prefix: str) -> PackedArguments:
+def packed_arguments(prefix: str, fp8: Expr | bool = False) -> PackedArguments:
+    """`fp8` says whether 8-bit weights are FP8, or is the attribute that does."""
     names = ("bits", "out_channels", "in_channels", "group_size", "scale_dtype")
     bits, outs, ins, group, dtype = (Attr(prefix + name, "int") for name in names)
     has_zeros = Attr(prefix + "has_zero_points", "bool")
@@ -54,7 +56,21 @@ def packed_arguments(prefix: str) -> PackedArguments:
         Input(prefix + "scales", axes(slabs=slabs, records=records, record_bytes=record_bytes), ("uint8",)),
         Input(prefix + "order", axes(depth_order=steps * STEP_DEPTH), ("int32",), optional=True),
     )
-    is_narrow = bits.equals(4)
+    is_narrow, by_steps = bits.equals(4), group.equals(STEP_DEPTH)
+    if isinstance(fp8, Expr):
+        of_kind: tuple[Check, ...] = (
+            Check(bits.equals(8) | fp8.equals(False), bits.name, "be 8 for FP8 weights", bits),
+            Check(
+                is_narrow | group.equals(0) | fp8 & by_steps,
+                group.name,
+                "be 0 for 8-bit weights, or 128 for FP8",
+                group,
+            ),
+        )
+    elif fp8:
+        of_kind = (Check(is_narrow | group.equals(0) | by_steps, group.name, "be 0 or 128 for FP8 weights", group),)
+    else:
+        of_kind = (Check(is_narrow | group.equals(0), group.name, "be 0 for 8-bit weights", group),)
     checks = (
         Check(one_of(bits, 4, 8), bits.name, "be 4 or 8", bits),
         *(
@@ -63,7 +79,7 @@ def packed_arguments(prefix: str) -> PackedArguments:
         ),
         Check(one_of(group, 0, *GROUP_SIZES), group.name, "be 32, 64, 128, or 0 for a scale per channel", group),
         Check(one_of(dtype, 1, 2, 3), dtype.name, "be the number of float32, float16 or bfloat16", dtype),
-        Check(is_narrow | group.equals(0), group.name, "be 0 for 8-bit weights", group),
+        *of_kind,
         Check(is_narrow | has_zeros.equals(False), has_zeros.name, "be false for 8-bit weights", has_zeros),
     )
     return PackedArguments(inputs, (bits, outs, ins, group, dtype, has_zeros), checks)

@@ -15,6 +15,7 @@ from lightop._core.stock import Stock
 
 from .dense import GEMM_CHECKED, ROW_STEP, WEIGHT_STEP, dequantised, gemm_extents, quantised, small_integers, steps
 from .expert_weights import ExpertWeights, pack_experts
+from .packed_format import LARGEST_FP8
 
 EXPERTS, TOP_K, GROUP_SIZE = 8, 2, 128  # of the examples
 
@@ -46,8 +47,23 @@ def float_weights(stock: Stock, experts: Any, dtype: Dtype) -> Any:
     from .checkpoints import unpacking
 
     tensors = experts._backend.tensors
-    arrays = [None if packed is None else tensors.to_numpy(packed) for packed in experts._tensors]
-    return stock.cast(tensors.from_numpy(unpacking.float_weights(experts._form, *arrays), experts._tensors[0]), dtype)
+    arrays: list[Any] = [None if packed is None else tensors.to_array(packed) for packed in experts._tensors]
+    matrices = [
+        unpacking.float_weight(experts._form, arrays[0][e], arrays[1][e], None if arrays[2] is None else arrays[2][e])
+        for e in range(experts.num_experts)
+    ]
+    return stock.cast(stock.library.stack([tensors.from_numpy(each, experts._tensors[0]) for each in matrices]), dtype)
+
+
+def rounded_rows(stock: Stock, x: Any, fp8: bool) -> Any:
+    """What quantising per token leaves of them."""
+    if not fp8:
+        return dequantised(stock, *quantised(stock, x), x.dtype)
+    x = stock.widened(x.detach())
+    scale = stock.library.amax(x.abs(), [-1], True) / LARGEST_FP8
+    quotients = x / (scale + stock.cast(scale == 0, x.dtype))
+    step = stock.library.pow(x * 0 + 2, stock.library.log2(quotients.abs().clip(2**-6, LARGEST_FP8)).floor() - 3)
+    return (quotients / step).round() * step * scale
 
 
 def _routed(stock: Stock, rows: Any, routes: Routes, width: int, apply: Callable[[Any, int], Any]) -> Any:
@@ -69,6 +85,8 @@ def _float_rows(stock: Stock, x: Any, experts: Any) -> Any:
 
 def float_product(stock: Stock, x: Any, experts: Any, topk_ids: Any, topk_weights: Any) -> Any:
     rows = _float_rows(stock, x, experts)
+    if isinstance(experts, ExpertWeights) and experts.fp8:
+        rows = rounded_rows(stock, rows, fp8=True)
     weights = float_weights(stock, experts, rows.dtype)
     routes = routes_of(topk_ids, weights.shape[0])
     y = _routed(stock, rows, routes, weights.shape[1], lambda part, e: stock.matmul(part, weights[e], True))
@@ -87,7 +105,7 @@ def expert_block(
 
     def product(part: Any, weight: Any) -> Any:
         if bits == 8:
-            part = dequantised(stock, *quantised(stock, part), part.dtype)
+            part = rounded_rows(stock, part, isinstance(w1, ExpertWeights) and w1.fp8)
         return stock.matmul(part, weight, True)
 
     def expert(part: Any, index: int) -> Any:
@@ -112,10 +130,14 @@ def _topk_ids(make: Maker, tokens: int, beside: Any) -> Any:
     return make.stock.cast(backend_of(beside).tensors.from_integers(ids, beside), make.stock.library.int32)
 
 
-def _experts(make: Maker, outs: int, ins: int, bits: int) -> ExpertWeights:
+def example_experts(make: Maker, count: int, outs: int, ins: int, bits: int, fp8: bool = False) -> ExpertWeights:
     size = ins if bits == 8 else GROUP_SIZE
-    scale = make.stock.cast(steps(make, WEIGHT_STEP, (EXPERTS, outs, -(-ins // size))), make.dtype)
-    return pack_experts(small_integers(make, (EXPERTS, outs, ins), 7), scale, bits=bits, group_size=size)
+    scale = make.stock.cast(steps(make, WEIGHT_STEP, (count, outs, -(-ins // size))), make.dtype)
+    if not fp8:
+        return pack_experts(small_integers(make, (count, outs, ins), 7), scale, bits=bits, group_size=size)
+    draws = (make.constant((count, outs, ins), "float32") * 8).round().clip(-31, 31)
+    codes = draws.abs() + 48 - 128 * make.stock.cast(draws < 0, draws.dtype)  # of magnitudes from 1/2 to 7.5
+    return pack_experts(make.stock.cast(codes, make.stock.library.int8), scale, bits=8, format="fp8")
 
 
 def _for_peers(stock: Stock, given: Arguments) -> Arguments:
@@ -134,15 +156,20 @@ def _example(
     return Example(arguments, GEMM_CHECKED, timed, (2, 3), floor, needs_tensor_cores=True, for_peers=_for_peers)
 
 
-def product_example(weight_bits: int, activation_bits: int) -> Example:
+def product_example(weight_bits: int, activation_bits: int, fp8: bool = False) -> Example:
     def arguments(make: Maker, shape: Extents) -> Arguments:
         m, k, n = gemm_extents(shape)
         if activation_bits == 8:
             a, scale_a = small_integers(make, (m, k), 127), steps(make, ROW_STEP, (m, 1))
             rows = {"a": a, "scale_a": scale_a, "out_dtype": make.dtype}
+        elif fp8:  # nearly every row reaches 7, and is then quantised exactly
+            rows = {"x": (a := make.stock.cast((make.constant((m, k), "float32") * 8).round().clip(-7, 7), make.dtype))}
         else:
             rows = {"x": (a := make.constant((m, k)))}
-        return rows | {"experts": _experts(make, n, k, weight_bits), "topk_ids": _topk_ids(make, m, a)}
+        return rows | {
+            "experts": example_experts(make, EXPERTS, n, k, weight_bits, fp8),
+            "topk_ids": _topk_ids(make, m, a),
+        }
 
     def floor(shape: Extents, float_bytes: int) -> float:
         m, k, n = gemm_extents(shape)
@@ -155,7 +182,10 @@ def product_example(weight_bits: int, activation_bits: int) -> Example:
 def block_example() -> Example:
     def arguments(make: Maker, shape: Extents) -> Arguments:
         m, k, n = gemm_extents(shape)
-        x, weights = make.constant((m, k)), {"w1": _experts(make, 2 * n, k, 4), "w2": _experts(make, k, n, 4)}
+        x, weights = (
+            make.constant((m, k)),
+            {"w1": example_experts(make, EXPERTS, 2 * n, k, 4), "w2": example_experts(make, EXPERTS, k, n, 4)},
+        )
         routing = {"topk_weights": steps(make, 1 / TOP_K, (m, TOP_K)), "topk_ids": _topk_ids(make, m, x)}
         return {"x": x, **weights, **routing, "activation_bits": 16}
 

@@ -56,4 +56,4 @@ def field_text(name: str, number: int) -> str:
         return f"{name}={DTYPES[number]}"
     if name == "group_size":
         return f"{name}={number or None}"
-    return f"{name}={bool(number) if name.startswith('has_') else number}"
+    return f"{name}={bool(number) if name.startswith(('has_', 'fp8')) else number}"

@@ -8,17 +8,18 @@ import numpy as np
 
 from lightop._core.abi import dtype_name
 from lightop._core.arguments import choose, type_error
-from lightop._core.backend import Tensor, backend_of
+from lightop._core.backend import Array, Tensor, backend_of
 from lightop._core.declaration import FLOATS
 from lightop._ops.quant_gemm.form import checked_bits
 
-from .layout import Array
+from .arrays import dense, library_of, reinterpreted
 
 Extent = TypeVar("Extent")
 
 CALLER = "pack_experts"
 _WORD_BITS = 32
 _OUT, _IN = 0, 1
+FP8_BLOCK = 128
 _INTEGERS = ("int8", "int16", "int32", "int64")
 
 
@@ -29,7 +30,8 @@ class Stacked:
     name: str
     shape: tuple[int, ...]
     dtype: str
-    expert: Callable[[int], Array]  # floats come as float32
+    # Weights may stay on their device, and FP8s come as their bytes. All else is NumPy's, with floats as float32.
+    expert: Callable[[int], Array]
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class _Format:
     less_one_by: Literal["word", "field"] | None = None
     # There may be one scale for all of an expert.
     may_be_per_tensor: bool = False
+    # Its scales may each serve a block of channels.
+    is_fp8: bool = False
 
 
 _GPTQ_V2 = _Format(("int32",), ("int32",), _IN, transposed=True, needs_zero_point=True)
@@ -58,7 +62,12 @@ _FORMATS = {
     "awq": replace(_GPTQ_V2, packed_axis=_OUT, fields=(0, 4, 1, 5, 2, 6, 3, 7)),
     "compressed-tensors": _Format(("int32", "int8"), ("int32", "int8"), _IN, may_be_per_tensor=True),
     "gptq_per_field": replace(_GPTQ_V2, less_one_by="field"),
+    "fp8": _Format(("float8_e4m3fn", "uint8", "int8"), _INTEGERS, may_be_per_tensor=True, is_fp8=True),
 }
+
+
+class OtherGptqVersion(ValueError):
+    pass
 
 
 def refusal(argument: str, expectation: str, given: object) -> ValueError:
@@ -74,6 +83,7 @@ class Checkpoint:
         self.weight, self.scale, self.zero_point, self.g_idx = weight, scale, zero_point, g_idx
         self.bits, self._name = checked_bits(CALLER, bits), name
         self._format = layout = choose(CALLER, "format", name, _FORMATS)
+        self.is_fp8, self._scale_rows = layout.is_fp8, 1
         self._per_word = _WORD_BITS // self.bits
         if layout.fields and len(layout.fields) != self._per_word:
             raise refusal("bits", f"be {_WORD_BITS // len(layout.fields)} in the {name} format", bits)
@@ -95,7 +105,9 @@ class Checkpoint:
             self._require_shape(zero_point, (1,))
         else:
             self.groups = self._turned(scale.shape[1:])[1] if len(scale.shape) == 3 else 0
-            self._require_shape(scale, self._turned((self.outs, self.groups or "groups")))
+            if self.is_fp8 and self.groups and scale.shape[1] == -(-self.outs // FP8_BLOCK):
+                self._scale_rows = FP8_BLOCK
+            self._require_shape(scale, self._turned((-(-self.outs // self._scale_rows), self.groups or "groups")))
             rows = -(-self.outs // self._per_word) if zero_point and self._is_packed(zero_point) else self.outs
             self._require_shape(zero_point, self._turned((rows, self.groups)))
         self._require_shape(g_idx, (self.ins,))
@@ -103,7 +115,11 @@ class Checkpoint:
     def values(self, expert: int) -> Array:
         """int8 [out, in]."""
         values = self._integers(self.weight, expert, self._format.packed_axis)
-        if not self._is_packed(self.weight):
+        if self.is_fp8:
+            values = reinterpreted(values, "int8")
+            if int((values & 127).max()) == 127:
+                raise refusal("weight", "be finite", f"nan in expert {expert}")
+        elif not self._is_packed(self.weight):
             self._require_range(self.weight, expert, values, self._half_range - 1)
         return values
 
@@ -112,6 +128,7 @@ class Checkpoint:
         scales = self._read(self.scale, expert)
         if not (is_finite := np.isfinite(scales)).all():
             raise refusal("scale", "be finite", f"{scales[~is_finite][0]} in expert {expert}")
+        scales = scales.repeat(self._scale_rows, 0)[: self.outs]
         return np.broadcast_to(scales, (self.outs, self.groups))
 
     def zeros(self, expert: int) -> Array:
@@ -129,7 +146,7 @@ class Checkpoint:
         misread, true_format = (1, "gptq_v2") if self._format.less_one_by else (-1, "gptq")
         if all((self.zeros(expert) == misread).all() for expert in range(self.experts)):
             stored = self._half_range - (true_format == "gptq")
-            raise ValueError(
+            raise OtherGptqVersion(
                 f"lightop.{CALLER}: every stored zero point is {stored}, as in a symmetric checkpoint of the other "
                 f"GPTQ version, whatever its label says. Pass format='{true_format}' in place of '{self._name}'"
             )
@@ -162,17 +179,17 @@ class Checkpoint:
         stored = self._read(tensor, expert)
         if not self._is_packed(tensor):
             return stored
-        words = np.ascontiguousarray(stored.T if axis == _OUT else stored, "<i4")
+        words = dense(stored.T if axis == _OUT else stored)
         if less_one_by == "word":  # a zero point of 0 borrowed from the next, and this carries that back
             words = words.view("<u4") + np.uint32(0xFFFFFFFF // (2 * self._half_range - 1))
-        fields = words.view(np.uint8)
+        fields = reinterpreted(words, "uint8")
         if self.bits == 4:
-            fields = np.stack([fields & 15, fields >> 4], axis=-1)
+            fields = library_of(fields).stack([fields & 15, fields >> 4], -1)
         if self._format.fields:
-            fields = fields.reshape(*words.shape, -1)[..., self._format.fields]
+            fields = fields.reshape(*words.shape, -1)[..., list(self._format.fields)]
         if less_one_by == "field":
             fields = (fields + np.uint8(1)) & np.uint8(2 * self._half_range - 1)
-        values: Array = (fields.reshape(len(words), -1) - np.uint8(self._half_range)).view(np.int8)
+        values = reinterpreted(fields.reshape(len(words), -1) - self._half_range, "int8")
         return values.T if axis == _OUT else values
 
     def _require_dtype(self, tensor: Stacked | None, dtypes: tuple[str, ...]) -> None:
@@ -195,10 +212,9 @@ class Checkpoint:
                 raise refusal(tensor.name, f"hold values from {least} to {most}", f"{extreme} in expert {expert}")
 
 
-def stacked(name: str, tensor: Tensor) -> Stacked:
+def stacked(name: str, tensor: Tensor, on_device: bool = False) -> Stacked:
     backend = backend_of(tensor)
     if not backend.is_tensor(tensor):
         raise type_error(CALLER, name, "a tensor", tensor)
-    return Stacked(
-        name, tuple(tensor.shape), dtype_name(tensor.dtype), lambda index: backend.tensors.to_numpy(tensor[index])
-    )
+    read = backend.tensors.to_array if on_device else backend.tensors.to_numpy
+    return Stacked(name, tuple(tensor.shape), dtype_name(tensor.dtype), lambda index: read(tensor[index]))

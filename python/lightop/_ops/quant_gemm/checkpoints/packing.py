@@ -2,12 +2,14 @@
 
 import numpy as np
 
+from lightop._core.backend import Array
 from lightop._core.declaration import DTYPES
 from lightop._ops.quant_gemm.form import GROUP_SIZE_CHOICES, Form, checked_group_size, form_of, is_group_size
 from lightop._ops.quant_gemm.packed_format import GROUP_SIZES, STEP_DEPTH
 
+from .arrays import beside, zeros
 from .checkpoint import CALLER, Checkpoint, refusal
-from .layout import Array, packed_scales, packed_weight
+from .layout import packed_scales, packed_weight
 
 _PADDING = -1
 
@@ -26,24 +28,27 @@ def pack(checkpoint: Checkpoint, group_size: int | None) -> tuple[Form, list[Arr
         DTYPES.index(checkpoint.scale.dtype),
         has_zero_points=any(checkpoint.zeros(expert).any() for expert in experts),
         has_g_idx=any((np.diff(order) != 1).any() for order in orders),
+        fp8=checkpoint.is_fp8,
     )
     # The checkpoint's group that each packed one lies in.
     sources = np.arange(0, ins, form.group_size or ins) // size
 
     def packed(expert: int) -> list[Array]:
         values, order = checkpoint.values(expert), orders[expert]
-        values = values.take(order, axis=1) if form.has_g_idx else values
+        values = values[:, beside(order, values)] if form.has_g_idx else values
         scales = checkpoint.scales(expert)[:, sources]
-        zeros = checkpoint.zeros(expert)[:, sources] if form.has_zero_points else None
+        zero_points = checkpoint.zeros(expert)[:, sources] if form.has_zero_points else None
         return [
-            packed_weight(np.ascontiguousarray(values), form.bits),
-            packed_scales(scales, zeros, form.group_size, checkpoint.scale.dtype),
+            packed_weight(values, form.bits),
+            packed_scales(scales, zero_points, form.group_size, checkpoint.scale.dtype),
             np.pad(order, (0, -ins % STEP_DEPTH), constant_values=_PADDING),
         ]
 
-    tensors = [np.empty(*described) if described else None for described in form.tensors()]
+    tensors: list[Array | None] = []
     for expert in experts:
-        for tensor, part in zip(tensors, packed(expert), strict=True):
+        parts = packed(expert)
+        tensors = tensors or [each and zeros(*each, part) for each, part in zip(form.tensors(), parts, strict=True)]
+        for tensor, part in zip(tensors, parts, strict=True):
             if tensor is not None:
                 tensor[expert] = part
     return form, tensors

@@ -1,4 +1,7 @@
-"""Reads the packed form back as float weights, for the formulas. layout.py writes it."""
+"""Reads the packed form back. layout.py writes it.
+
+It uses only arithmetic, and never looks at bytes as another dtype, so that PyTorch's tracers and exporters can follow.
+"""
 
 import numpy as np
 
@@ -7,37 +10,48 @@ from lightop._core.declaration import DTYPES
 from lightop._ops.quant_gemm.form import Form
 from lightop._ops.quant_gemm.packed_format import SLAB_CHANNELS
 
+from .arrays import beside, cast, library_of, permuted
 from .layout import NIBBLE_OFFSET
 
-
-def float_weights(form: Form, weight: Array, scales: Array, order: Array | None) -> Array:
-    """As float32 [experts, out, in]."""
-    weights = np.empty((form.num_experts, form.out_features, form.in_features), np.float32)
-    for expert, own in enumerate(weights):
-        values, (scale, zero_point) = _values(weight[expert], form.bits), _scales(scales[expert], form)
-        groups = (values.reshape(*scale.shape, -1) - zero_point[..., None]) * scale[..., None]
-        channels = slice(None) if order is None else order[expert, : form.in_features]
-        own[:, channels] = groups.reshape(values.shape)[: form.out_features, : form.in_features]
-    return weights
+_FIELD_BITS = {"float32": (8, 23), "float16": (5, 10), "bfloat16": (8, 7), "fp8": (4, 3)}  # exponent, mantissa
 
 
-def _values(packed: Array, bits: int) -> Array:
+def float_weight(form: Form, weight: Array, scales: Array, order: Array | None) -> Array:
+    """One expert's, as float32 [out, in]."""
+    values, (scale, zero_point) = codes(weight, form.bits), records(scales, form)
+    values = beside(_FP8_VALUES, values)[values] if form.fp8 else cast(values, "float32")
+    groups = (values.reshape(*scale.shape, -1) - zero_point[..., None]) * scale[..., None]
+    matrix = groups.reshape(values.shape)[: form.out_features, : form.in_features]
+    return matrix if order is None else matrix[:, order[: form.in_features].argsort()]
+
+
+def codes(packed: Array, bits: int) -> Array:
+    """One expert's integers, or its FP8s' bytes, as int32 [channels, depth] with their padding."""
+    packed = cast(packed, "int32")
     if bits == 8:
         return packed
     # Axes: slab, channel, step, 32 positions, word, byte.
-    pairs = packed.view(np.uint8).reshape(len(packed) // SLAB_CHANNELS, -1, SLAB_CHANNELS, 4, 4, 4)
-    pairs = pairs.transpose(0, 2, 1, 4, 3, 5)
-    return np.stack([pairs & 15, pairs >> 4], 4).reshape(len(packed), -1).view(np.int8) - NIBBLE_OFFSET
+    pairs = (packed + 256 * (packed < 0)).reshape(packed.shape[0] // SLAB_CHANNELS, -1, SLAB_CHANNELS, 4, 4, 4)
+    pairs = permuted(cast(pairs, "int32"), 0, 2, 1, 4, 3, 5)
+    return library_of(packed).stack([pairs % 16, pairs // 16], 4).reshape(packed.shape[0], -1) - NIBBLE_OFFSET
 
 
-def _scales(records: Array, form: Form) -> tuple[Array, Array]:
-    """The scales and the zero points, each [channels, groups]."""
-    dtype = DTYPES[form.scale_dtype]
-    stored = np.ascontiguousarray(records[..., : SLAB_CHANNELS * (4 if dtype == "float32" else 2)])
-    if dtype == "bfloat16":
-        scale = (stored.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-    else:
-        scale = stored.view(dtype).astype(np.float32)
-    zeros = records[..., -SLAB_CHANNELS:].astype(np.float32) - NIBBLE_OFFSET if form.has_zero_points else scale * 0
-    by_channel = (-1, records.shape[1])
-    return scale.swapaxes(1, 2).reshape(by_channel), zeros.swapaxes(1, 2).reshape(by_channel)
+def records(stored: Array, form: Form) -> tuple[Array, Array]:
+    """One expert's scales and zero points, each float32 [channels, groups] with their padding."""
+    dtype, stored = DTYPES[form.scale_dtype], cast(stored, "int64")
+    size = 4 if dtype == "float32" else 2
+    scale = _decoded(sum(stored[..., at : SLAB_CHANNELS * size : size] * 256**at for at in range(size)), dtype)
+    zeros = cast(stored[..., -SLAB_CHANNELS:], "float32") - NIBBLE_OFFSET if form.has_zero_points else scale * 0
+    by_channel = -1, stored.shape[1]
+    return permuted(scale, 0, 2, 1).reshape(by_channel), permuted(zeros, 0, 2, 1).reshape(by_channel)
+
+
+def _decoded(bits: Array, dtype: str) -> Array:
+    """The finite floats that some integers are the bits of, as float32."""
+    exponents, mantissas = (2**count for count in _FIELD_BITS[dtype])
+    exponent, sign = bits // mantissas % exponents, 1 - 2 * (bits // (mantissas * exponents))
+    significand = cast(sign * (bits % mantissas + mantissas * (exponent > 0)), "float64") / mantissas
+    return cast(significand * 2.0 ** cast(exponent + (exponent == 0) - (exponents // 2 - 1), "float64"), "float32")
+
+
+_FP8_VALUES = _decoded(np.arange(256), "fp8")  # a negative int8 counts from the end

@@ -1,0 +1,127 @@
+"""A linear layer's product with packed weights, which has a gradient for its input."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from lightop._core.backend import Tensor, backend_of
+from lightop._core.declaration import Attr, Axes, Backward, Check, Input, Op, Output
+from lightop._core.formula import Arguments, Example, Extents, Formula, Maker
+from lightop._core.stock import Stock
+
+from . import routed
+from .dense import GEMM_CHECKED, gemm_extents
+from .expert_weights import ExpertWeights
+from .experts import ACTIVATION_BITS, autocast_rows, require_experts
+from .form import Form
+from .packed_format import PACK_VERSION, VERSION, VERSION_CHECKS, one_of, packed_arguments
+
+__all__ = ["quantized_linear"]
+
+
+def _declaration() -> Op:
+    fp8 = Attr("fp8", "bool", False)
+    packed = packed_arguments("", fp8)
+    weights = tuple(replace(tensor, shape=(1, *tensor.shape[1:])) for tensor in packed.inputs)
+    leading, channels = Axes("leading", variadic=True), Axes("channels", derived=packed.attr("out_channels"))
+    x = Input("x", (leading, Axes("depth", derived=packed.attr("in_channels"))), differentiable=True)
+    is_narrow = packed.attr("bits").equals(4)
+    return Op(
+        name="quantized_linear",
+        kernel="quantized_linear",
+        inputs=(x, *weights, Input("bias", (channels,), optional=True)),
+        outputs=(Output("y", (leading, channels), (x,), differentiable=True),),
+        attrs=(*packed.attrs, ACTIVATION_BITS, fp8, VERSION),
+        checks=(
+            *VERSION_CHECKS,
+            *packed.checks,
+            Check(one_of(ACTIVATION_BITS, 8, 16), "activation_bits", "be 8 or 16", ACTIVATION_BITS),
+            Check(is_narrow | ACTIVATION_BITS.equals(8), "activation_bits", "be 8 for 8-bit weights", ACTIVATION_BITS),
+        ),
+        shardable=(leading,),
+        backward=Backward(saves=weights, attrs=(*packed.attrs, fp8, VERSION), restores=lambda saved: {"bias": None}),
+    )
+
+
+OPS = (_declaration(),)
+
+
+def quantized_linear(
+    x: Tensor, weight: ExpertWeights, bias: Tensor | None = None, *, activation_bits: int | None = None
+) -> Tensor:
+    """`x @ weight.T + bias`, for float `x` [..., K] and a packed weight of one expert: 4-bit, int8 or FP8.
+
+    With `activation_bits=8` the rows are quantised per token, which is the default for 8-bit weights. The gradient of
+    `x` passes straight through that rounding.
+    """
+    require_one_expert("quantized_linear", weight)
+    backend, form = backend_of(x), weight._form
+    bits = (16 if form.bits == 4 else 8) if activation_bits is None else activation_bits
+    is_trained = backend.wants_gradient(bias)
+    y: Tensor = multiply(autocast_rows(x), weight._tensors, None if is_trained else bias, form, bits)
+    if not is_trained or bias is None:
+        return y
+    if list(bias.shape) != [form.out_features]:
+        raise ValueError(
+            f"lightop.quantized_linear: bias must have shape [{form.out_features}], got {list(bias.shape)}"
+        )
+    y = backend.cast(backend.cast(y, backend.FLOAT32) + backend.cast(bias, backend.FLOAT32), y.dtype)
+    return y
+
+
+def multiply(x: Any, packed: tuple[Any, ...], bias: Any, form: Form, activation_bits: int) -> Any:
+    options = *form.attributes(), activation_bits, form.fp8 == 1, PACK_VERSION
+    return backend_of(x).call("quantized_linear", x, *packed, bias, *options)[0]
+
+
+def require_one_expert(caller: str, weight: ExpertWeights) -> None:
+    require_experts(caller, "weight", weight)
+    if weight.num_experts != 1:
+        raise ValueError(f"lightop.{caller}: weight must pack one expert, got {weight.num_experts}")
+
+
+def _product(stock: Stock, x: Any, matrix: Any, bias: Any, activation_bits: int, fp8: bool) -> Any:
+    rows = x if activation_bits == 16 else routed.rounded_rows(stock, x, fp8) + (x - x.detach())
+    y = stock.matmul(rows, stock.cast(matrix, x.dtype), transpose_b=True)
+    return y if bias is None else y + stock.cast(bias, y.dtype)
+
+
+def _formula(stock: Stock, x: Any, weight: Any, bias: Any, activation_bits: int | None) -> Any:
+    if not isinstance(weight, ExpertWeights):  # a peer's
+        return _product(stock, x, weight, bias, 16, False)
+    rows, bits = stock.widened(x), activation_bits or (16 if weight.bits == 4 else 8)
+    return stock.cast(
+        _product(stock, rows, routed.float_weights(stock, weight, rows.dtype)[0], bias, bits, weight.fp8), x.dtype
+    )
+
+
+def _op_formula(stock: Stock, x: Any, weight: Any, scales: Any, order: Any, bias: Any, **attrs: Any) -> Any:
+    from .checkpoints.unpacking import float_weight
+
+    names = "bits", "out_channels", "in_channels", "group_size", "scale_dtype", "has_zero_points"
+    form = Form(PACK_VERSION, 1, *(attrs[name] for name in names))._replace(fp8=attrs["fp8"])
+    matrix = float_weight(form, weight[0], scales[0], None if order is None else order[0])
+    return _product(stock, x, matrix, bias, attrs["activation_bits"], attrs["fp8"])
+
+
+def _arguments(make: Maker, shape: Extents) -> Arguments:
+    m, k, n = gemm_extents(shape)
+    return {"x": make.normal((m, k)), "weight": routed.example_experts(make, 1, n, k, 4), "bias": make.constant((n,))}
+
+
+def _floor(shape: Extents, float_bytes: int) -> float:
+    """Forward and backward each read the weights and move a row of either width."""
+    m, k, n = gemm_extents(shape)
+    return 2 * (n * k / 2 + m * (k + n) * float_bytes)
+
+
+def _for_peers(stock: Stock, given: Arguments) -> Arguments:
+    return {"weight": routed.float_weights(stock, given["weight"], given["x"].dtype)[0]}
+
+
+_EXAMPLE = Example(
+    _arguments, GEMM_CHECKED, (32, 3072, 3072), (2, 3), _floor, needs_tensor_cores=True, for_peers=_for_peers
+)
+FORMULAS = (Formula(quantized_linear, _formula, _EXAMPLE, results=()),)
+OP_FORMULAS = {"quantized_linear": _op_formula}
