@@ -25,7 +25,7 @@ Exclusions = Iterable[str | type] | str | type
 
 def optimize(kit: Kit, model: Any, verbose: bool, exclude: Exclusions, keep_logits: bool) -> None:
     layers = layers_of(kit, "optimize", model)
-    excluded = _excluded(kit, layers, exclude)
+    excluded = excluded_layers(kit, "optimize", layers, exclude)
     if not HAS_CUDA_KERNELS and any(
         device_kind(kit.dtype_and_device(layer, model)[1]) == "cuda" for _, layer in layers
     ):
@@ -83,19 +83,19 @@ def follow_new_part(kit: Kit, part: Any, holders: Iterable[Any]) -> None:
             _recognise(kit, layer, set())
 
 
-def _excluded(kit: Kit, layers: list[tuple[str, Any]], exclude: Exclusions) -> set[int]:
+def excluded_layers(kit: Kit, caller: str, layers: list[tuple[str, Any]], exclude: Exclusions) -> set[int]:
     """The ids of the layers that it names, and of all beneath them."""
     excluded: set[int] = set()
     for each in [exclude] if isinstance(exclude, str | type) else exclude:
         if isinstance(each, str):
             named = [layer for name, layer in layers if name == each or fnmatch.fnmatchcase(name, each)]
             if not named:
-                raise ValueError(f"lightop.optimize: exclude has {each!r}, which names no layer of the model")
+                raise ValueError(f"lightop.{caller}: exclude has {each!r}, which names no layer of the model")
         elif isinstance(each, type):
             named = [layer for _, layer in layers if isinstance(layer, each)]
         else:
             raise TypeError(
-                f"lightop.optimize: exclude must hold names, patterns or classes, got {type(each).__name__}"
+                f"lightop.{caller}: exclude must hold names, patterns or classes, got {type(each).__name__}"
             )
         excluded |= {id(part) for layer in named for _, part in kit.named_layers(layer)}
     return excluded
