@@ -9,6 +9,7 @@ from torch import Tensor
 from lightop._fuse.layers import original_class
 from lightop._ops.quant_gemm.expert_weights import ExpertWeights
 from lightop._ops.quant_gemm.experts import fused_experts
+from lightop._ops.quant_gemm.guarded_buffers import RefusedByFloatExperts
 from lightop.torch import nn
 
 _SILUS = ("SiLU", "SiLUActivation")
@@ -37,7 +38,7 @@ def stacked_weight(stock: Any, name: str) -> Tensor:
     return weight.mT if stock.is_transposed else weight
 
 
-class QuantizedExperts(torch.nn.Module):
+class QuantizedExperts(RefusedByFloatExperts, torch.nn.Module):
     """Is called as the stock experts are. `w1` and `w2` are MoEGemm layers, and any biases keep their names."""
 
     _is_hf_initialized = True

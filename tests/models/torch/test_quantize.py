@@ -153,3 +153,12 @@ def test_a_float_model_that_shared_the_config_still_saves_as_one(tmp_path):
     stock = tiny("llama")
     ops.quantize(type(stock)(stock.config), "w8a8").save_pretrained(tmp_path)
     assert not hasattr(stock.config, "quantization_config")
+
+
+def test_a_float_model_refuses_the_state_of_a_part_that_was_quantised_alone(tmp_path):
+    model = tiny("mixtral")
+    ops.quantize(model.model.layers[0].mlp, "w4a16")
+    model.load_state_dict(model.state_dict())
+    model.save_pretrained(tmp_path, save_original_format=False)
+    with pytest.raises(RuntimeError, match="mismatch"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)

@@ -5,6 +5,9 @@ from typing import Any
 
 from .stored_form import flat_shape
 
+# transformers' names for a block's stacked weights.
+_FLOAT_EXPERTS = ("gate_up_proj", "down_proj")
+
 
 class GuardedBuffers:
     """Comes before the framework's module. Buffers keep their dtypes, and `_loaded` sees each new value."""
@@ -39,3 +42,21 @@ class GuardedBuffers:
         super()._load_from_state_dict(state, prefix, metadata, strict, missing, *others)  # type: ignore[misc]
         if prefix + self._CODES in missing:
             missing[missing.index(prefix + self._CODES)] = prefix + "weight"
+
+
+class RefusedByFloatExperts:
+    """Comes before the module of a block of experts."""
+
+    w1: Any
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """A float block that finds its keys missing may only warn, and stay random. At a wrong shape it raises."""
+        super()._save_to_state_dict(state, prefix, keep_vars)  # type: ignore[misc]
+        if not keep_vars:  # tracers ask for the variables
+            state.update({prefix + name: self.w1.format.new_zeros([1, 2, 1]) for name in _FLOAT_EXPERTS})
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        for key in (prefix + name for name in _FLOAT_EXPERTS):
+            if key in state and list(state[key].shape) == [1, 2, 1]:
+                del state[key]
+        super()._load_from_state_dict(state, prefix, *others)  # type: ignore[misc]

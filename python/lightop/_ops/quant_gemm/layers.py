@@ -14,6 +14,7 @@ from . import experts as ops
 from .expert_weights import ExpertWeights, rounded_experts
 from .experts import require_experts
 from .form import Form
+from .guarded_buffers import RefusedByFloatExperts
 from .linear import multiply, require_one_expert
 from .packed_format import PACK_VERSION
 from .schemes import scheme_named
@@ -220,11 +221,7 @@ class MoEGemm(_Stored):
         return f"{Form(*self._numbers).options()}, activation_bits={self.activation_bits}"
 
 
-# transformers' names for a block's stacked weights.
-_FLOAT_EXPERTS = ("gate_up_proj", "down_proj")
-
-
-class FusedExperts(Layer):
+class FusedExperts(RefusedByFloatExperts, Layer):
     """Holds the packed experts of `fused_experts`, as the MoEGemm layers `w1` and `w2`."""
 
     def __init__(self, w1: ExpertWeights, w2: ExpertWeights, activation_bits: int | None = None) -> None:
@@ -241,18 +238,6 @@ class FusedExperts(Layer):
     def forward(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         w1, w2 = _experts_of(self.w1), _experts_of(self.w2)
         return ops.fused_experts(x, w1, w2, topk_weights, topk_ids, activation_bits=self.activation_bits)
-
-    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        """A float block that finds its keys missing may only warn, and stay random. At a wrong shape it raises."""
-        super()._save_to_state_dict(state, prefix, keep_vars)
-        if not keep_vars:  # tracers ask for the variables
-            state.update({prefix + name: self.w1.format.new_zeros([1, 2, 1]) for name in _FLOAT_EXPERTS})
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
-        for key in (prefix + name for name in _FLOAT_EXPERTS):
-            if key in state and list(state[key].shape) == [1, 2, 1]:
-                del state[key]
-        super()._load_from_state_dict(state, prefix, *others)
 
 
 def _require_float_linear(cls: Any, linear: object) -> None:
