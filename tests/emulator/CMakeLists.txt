@@ -22,11 +22,15 @@ if(LIGHTOP_EMULATE_HIP)
   set_property(${api} ${api_definitions})
 else()
   list(FILTER sm80_sources EXCLUDE REGEX "/conv/sm80/")  # which is built on CUTLASS
-  set(cuda_sources ${gpu_sources} ${sm80_sources} no_tensor_cores.cpp)
+  list(FILTER sm90_sources INCLUDE REGEX "/attention/sm90/")
+  set_source_files_properties(${sm90_sources} PROPERTIES COMPILE_DEFINITIONS
+                              "__CUDA_ARCH_FEAT_SM90_ALL;has_warpgroups=has_emulated_warpgroups")
+  set(cuda_sources ${gpu_sources} ${sm80_sources} ${sm90_sources} no_tensor_cores.cpp)
   set(hiding_folder include)
   set(arch emulated)
 endif()
-add_library(emulated OBJECT ${cuda_sources} scheduler.cpp runtime.cpp)
+add_library(emulated OBJECT ${cuda_sources} scheduler.cpp runtime.cpp hopper.cpp)
+set_source_files_properties(hopper.cpp PROPERTIES COMPILE_OPTIONS -O2)
 set_target_properties(emulated PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden CXX_STANDARD 17)
 set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "-include;cuda_language.h")
 # Coming first, this folder hides gpu/ptx.cuh. HIP's plain equivalents run as they are.

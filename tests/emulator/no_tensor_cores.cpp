@@ -1,8 +1,17 @@
-// CUTLASS's kernels are not emulated, so dense convolutions take the baseline, and quantised GEMMs mma.sync.
+// Of the kernels built on CUTLASS only attention's are emulated, so dense convolutions take the baseline, and quantised
+// GEMMs mma.sync.
 #include "conv/tactic.h"
+#include "gpu/launch.cuh"
 #include "quant_gemm/sm80/tactics.h"
 
 bool lightop::gpu::has_warpgroups(const Launch&) { return false; }
+
+namespace lightop::gpu {
+
+// The name by which attention's kernels ask that.
+bool has_emulated_warpgroups(const Launch& launch) { return device_of(launch).resident_clusters[2] > 0; }
+
+}  // namespace lightop::gpu
 
 namespace lightop::conv::gpu {
 

@@ -57,6 +57,7 @@ CUresult cuCtxSetCurrent(CUcontext context) { return contexts.current = context 
 cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned, int) {
   if (std::strcmp(name, "cuCtxGetCurrent") == 0) *function = reinterpret_cast<void*>(cuCtxGetCurrent);
   if (std::strcmp(name, "cuCtxSetCurrent") == 0) *function = reinterpret_cast<void*>(cuCtxSetCurrent);
+  if (std::strcmp(name, "cuTensorMapEncodeTiled") == 0) *function = reinterpret_cast<void*>(cuTensorMapEncodeTiled);
   return cudaSuccess;
 }
 

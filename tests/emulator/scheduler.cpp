@@ -173,6 +173,11 @@ void sync_block(int barrier, int threads) {
   meet(running->block->barriers[barrier], threads);
 }
 
+void arrive_at_barrier(int number, int threads) {
+  Barrier& barrier = running->block->barriers[number];
+  if (++barrier.arrived == threads) barrier.arrived = 0, ++barrier.generation;
+}
+
 void sync_cluster() { meet(cluster_barrier, blockDim.x * blockDim.y * cluster.size()); }
 
 void wait_for_change(const uint32_t& word) {

@@ -1,5 +1,6 @@
 // Chooses attention's GPU kernels, and lays out their workspace.
 #include "attention/gpu/plan.h"
+#include "attention/sm90/entry.h"
 #include "gpu/chunk.cuh"
 #include "gpu/launch.cuh"
 
@@ -25,9 +26,11 @@ HeadRows take_scores(const int64_t* extents, const AttentionPlan& plan, Launch& 
 }
 
 // Copying a bias whose rows are not whole chunks costs less than reading it an element at a time for each sample.
-void pad_ragged_bias(AttentionPlan& plan, Launch& launch) {
+// Hopper's copy engine can read no other, so there it pays even for a few queries.
+void pad_ragged_bias(AttentionPlan& plan, bool is_on_hopper, Launch& launch) {
   const HeadRows& bias = plan.bias;
-  if (bias.dtype != plan.y.dtype || bias.column_bytes == 0 || plan.queries < kPatch || has_chunk_steps(bias)) return;
+  if (bias.dtype != plan.y.dtype || bias.column_bytes == 0 || has_chunk_steps(bias)) return;
+  if (plan.queries < kPatch && !is_on_hopper) return;
   const int64_t extents[3] = {bias.batch_bytes ? plan.batch : 1, bias.head_bytes ? plan.heads : 1,
                               bias.row_bytes ? round_up(plan.queries, kPatch) : 1};
   const HeadRows padded = take_scores(extents, plan, launch);
@@ -36,10 +39,10 @@ void pad_ragged_bias(AttentionPlan& plan, Launch& launch) {
   plan.bias_is_padded = true;
 }
 
-void prepare_tiles(AttentionPlan& plan, Launch& launch) {
+void prepare_tiles(AttentionPlan& plan, bool is_on_hopper, Launch& launch) {
   plan.operands_are_aligned = has_whole_chunks(plan.q, plan.depth) && has_whole_chunks(plan.k, plan.depth) &&
                               has_whole_chunks(plan.v, plan.value_depth);
-  pad_ragged_bias(plan, launch);
+  pad_ragged_bias(plan, is_on_hopper, launch);
   plan.bias_is_aligned = plan.bias.dtype == plan.y.dtype && has_whole_chunks(plan.bias, 0);
   if (!plan.relative_bias) return;
   plan.relative_table = launch.take<float>(plan.heads, plan.table_width());
@@ -63,7 +66,9 @@ BroadcastSum route_bias_gradient(AttentionBackwardPlan& plan, const Tensor& grad
     elements = extents[0] * extents[1] * extents[2] * round_up(plan.keys, kPatch);
   }
   // Hidden patches are never visited.
-  if (plan.causal || plan.window || plan.key_lengths) fill_zero(plan.grad_logits.data, 2 * elements, launch);
+  if (plan.causal || plan.window || plan.key_lengths || plan.masked_out) {
+    fill_zero(plan.grad_logits.data, 2 * elements, launch);
+  }
   return sum;
 }
 
@@ -82,15 +87,19 @@ int64_t blocks_for_relative_gradient(const AttentionPlan& plan, const Launch& la
 BroadcastSum route_relative_gradient(AttentionBackwardPlan& plan, const Tensor& grad_relative_bias, Launch& launch) {
   plan.blocks_per_head = grad_relative_bias ? blocks_for_relative_gradient(plan, launch) : plan.tiles_per_head();
   if (!grad_relative_bias) return {};
-  const int64_t rows = plan.blocks_per_head * kPatchWarps, row_bytes = plan.table_width() * sizeof(float);
-  char* partials = launch.take<char>(plan.heads, rows, row_bytes);
-  plan.relative_partials = reinterpret_cast<float*>(partials);
-  return {{partials, 0, rows * row_bytes, row_bytes, sizeof(float), LIGHTOP_FLOAT32},
-          rows_of_heads(grad_relative_bias),
-          {1, plan.heads, rows},
-          {1, plan.heads, 1},
-          plan.offsets(),
-          plan.padded_queries() - plan.queries};
+  const int64_t rows = plan.blocks_per_head * kPatchWarps;
+  plan.relative_partials = launch.take<float>(plan.heads, rows, plan.table_width());
+  return sum_of_relative_partials(plan, plan.relative_partials, rows, grad_relative_bias);
+}
+
+void enqueue_tiled_backward(AttentionBackwardPlan& plan, const Launch& launch) {
+  plan.operands_are_aligned &= has_whole_chunks(plan.grad.y, plan.value_depth);
+  if (plan.grad.k || plan.grad.v || plan.grad_logits) enqueue_key_gradients(plan, launch);
+  if (plan.relative_partials || (plan.grad.q && !plan.stores_score_gradient())) {
+    enqueue_query_gradients(plan, launch);
+  } else if (plan.grad.q) {
+    enqueue_query_product(plan, launch);
+  }
 }
 
 }  // namespace
@@ -99,7 +108,9 @@ void attention(const AttentionArgs& args, Launch& launch) {
   AttentionPlan plan(args, launch.context());
   prepare_spans(plan, TokenResults(plan), launch);
   if (plan.query_rows() == 0) return;
-  if (plan.uses_tensor_cores()) prepare_tiles(plan, launch);
+  const bool is_on_hopper = hopper::may_take(plan, launch);
+  if (is_on_hopper || plan.uses_tensor_cores()) prepare_tiles(plan, is_on_hopper, launch);
+  if (is_on_hopper && hopper::run_forward(plan, launch)) return;
   if (!launch.sizing()) (plan.uses_tensor_cores() ? enqueue_tiled_forward : enqueue_baseline_forward)(plan, launch);
 }
 
@@ -118,29 +129,27 @@ void attention_backward(const AttentionBackwardArgs& args, Launch& launch) {
   const Tensor grad_bias = bias_is_level ? Tensor() : args.grad_bias;
   plan.facts = launch.take<QueryFacts>(plan.heads, plan.facts_per_head());
   const bool is_tiled = plan.uses_tensor_cores() && plan.y.dtype == plan.q.dtype && plan.grad.y.dtype == plan.q.dtype;
-  BroadcastSum sums[2] = {};
-  if (is_tiled) {
-    sums[0] = route_relative_gradient(plan, args.grad_relative_bias, launch);
-    sums[1] = route_bias_gradient(plan, grad_bias, launch);
-    prepare_tiles(plan, launch);
+  const bool is_on_hopper = hopper::may_take(plan, launch);
+  BroadcastSum relative_sum{}, dense_sum{};
+  if (is_tiled) relative_sum = route_relative_gradient(plan, args.grad_relative_bias, launch);
+  if (is_tiled || is_on_hopper) {
+    dense_sum = route_bias_gradient(plan, grad_bias, launch);
+    prepare_tiles(plan, is_on_hopper, launch);
   }
+  const bool has_run = is_on_hopper && hopper::run_backward(plan, args.grad_relative_bias, launch);
   if (launch.sizing()) return;
 
-  enqueue_query_facts(plan, launch);
+  if (!has_run || bias_is_level || plan.grad.sinks) enqueue_query_facts(plan, launch);
   if (bias_is_level) enqueue_level_bias_gradient(plan, args.grad_bias, launch);
   if (plan.grad.sinks) enqueue_sink_gradient(plan, launch);
-  if (!is_tiled || !is_aligned(plan.grad_logits.data, 16))
-    return enqueue_baseline_backward(plan, grad_bias, args.grad_relative_bias, launch);
-  plan.operands_are_aligned &= has_whole_chunks(plan.grad.y, plan.value_depth);
-  if (plan.grad.k || plan.grad.v || grad_bias) enqueue_key_gradients(plan, launch);
-  if (args.grad_relative_bias || (plan.grad.q && !plan.stores_score_gradient())) {
-    enqueue_query_gradients(plan, launch);
-  } else if (plan.grad.q) {
-    enqueue_query_product(plan, launch);
+  if (!has_run) {
+    if (!is_tiled || !is_aligned(plan.grad_logits.data, 16)) {
+      return enqueue_baseline_backward(plan, grad_bias, args.grad_relative_bias, launch);
+    }
+    enqueue_tiled_backward(plan, launch);
+    if (relative_sum.target) enqueue_broadcast_sum(relative_sum, launch);
   }
-  for (const BroadcastSum& sum : sums) {
-    if (sum.target) enqueue_broadcast_sum(sum, launch);
-  }
+  if (dense_sum.target) enqueue_broadcast_sum(dense_sum, launch);
 }
 
 }  // namespace lightop::attention::gpu

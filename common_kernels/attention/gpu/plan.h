@@ -84,6 +84,18 @@ struct BroadcastSum {
   int64_t first_column = 0;  // where in the source its rows begin
 };
 
+// Of partial sums [heads, rows, table_width()], into a relative bias's gradient.
+inline BroadcastSum sum_of_relative_partials(const AttentionPlan& plan, float* partials, int64_t rows,
+                                             const Tensor& gradient) {
+  const int64_t row_bytes = plan.table_width() * sizeof(float);
+  return {{reinterpret_cast<char*>(partials), 0, rows * row_bytes, row_bytes, sizeof(float), LIGHTOP_FLOAT32},
+          rows_of_heads(gradient),
+          {1, plan.heads, rows},
+          {1, plan.heads, 1},
+          plan.offsets(),
+          plan.padded_queries() - plan.queries};
+}
+
 // Writes plan.spans, and those tokens of the results that the main kernels will not.
 void enqueue_spans(const AttentionPlan& plan, const TokenResults& results, const Launch& launch);
 void enqueue_relative_table(const AttentionPlan& plan, const Launch& launch);

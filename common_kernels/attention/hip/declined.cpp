@@ -1,5 +1,5 @@
 // No call suits tensor cores in a HIP build, so attention takes its baseline and never comes here.
-#include "attention/gpu/plan.h"
+#include "attention/sm90/entry.h"
 #include "runtime/error.h"
 
 namespace lightop::attention::gpu {
@@ -12,3 +12,11 @@ void enqueue_query_product(const AttentionBackwardPlan&, const Launch&) { fail(L
 void enqueue_key_gradients(const AttentionBackwardPlan&, const Launch&) { fail(LIGHTOP_UNSUPPORTED, kNoTiles); }
 
 }  // namespace lightop::attention::gpu
+
+namespace lightop::attention::hopper {
+
+bool may_take(const gpu::AttentionPlan&, const Launch&) { return false; }
+bool run_forward(const gpu::AttentionPlan&, Launch&) { return false; }
+bool run_backward(const gpu::AttentionBackwardPlan&, const Tensor&, Launch&) { return false; }
+
+}  // namespace lightop::attention::hopper

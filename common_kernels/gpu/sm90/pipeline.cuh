@@ -16,8 +16,7 @@
 #include <algorithm>
 #include <cute/arch/copy_sm90_tma.hpp>
 
-#include "gpu/sm90/support.h"
-#include "gpu/warp.cuh"
+#include "gpu/sm90/ptx.cuh"
 #include "runtime/error.h"
 
 namespace lightop::gpu::sm90 {
@@ -25,12 +24,6 @@ namespace lightop::gpu::sm90 {
 // An mbarrier. Its phase flips when its arrivals, and any bytes that they announced, have all come.
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 static_assert(sizeof(Barrier) == sizeof(uint64_t), "TMA takes a barrier as a plain word");
-
-// The block's dynamic shared memory, aligned for swizzled tiles. The kernel must have no static shared memory.
-LIGHTOP_DEVICE char* aligned_shared_memory() {
-  extern __shared__ __align__(kSwizzleBytes) char aligned_memory[];
-  return aligned_memory;
-}
 
 // The whole block calls it, once its barriers are initialised. TMA and the rest of the cluster may then use them.
 LIGHTOP_DEVICE void publish_barriers() {
@@ -57,6 +50,24 @@ class EmptyStage {
     constexpr auto kCachePolicy = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
     cute::SM90_TMA_LOAD::copy(&map, full_, kCachePolicy, memory_ + offset, coordinates...);
   }
+
+  // For a producer that has joined the stage in place of acquiring it.
+  LIGHTOP_DEVICE void announce(int bytes) const { Barrier::arrive_and_expect_tx(full_, bytes); }
+
+  // Consecutive bytes. Their address and their number are multiples of 16.
+  LIGHTOP_DEVICE void load_bytes(int offset, const char* source, int bytes) const {
+    cute::SM90_BULK_COPY_G2S::copy(source, full_, memory_ + offset, bytes);
+  }
+
+  // A box into every block of a cluster of `blocks`, each of which must announce the bytes.
+  LIGHTOP_DEVICE void multicast(int blocks, int offset, const CUtensorMap& map, int x, int y, int z) const {
+    constexpr auto kCachePolicy = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+    cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, full_, (1 << blocks) - 1, kCachePolicy, memory_ + offset, x, y, z);
+  }
+
+  // For threads that fill part of the stage with cp.async. Each arrives once, when its copies so far have landed.
+  LIGHTOP_DEVICE uint32_t shared_address(int offset) const { return __cvta_generic_to_shared(memory_ + offset); }
+  LIGHTOP_DEVICE void arrive_after_copies() const { cutlass::arch::cpasync_barrier_arrive_noinc(full_); }
 
   // From an im2col map of NHWC images: one tap of consecutive windows, of which the first has this corner.
   LIGHTOP_DEVICE void load_im2col(int offset, const CUtensorMap& map, int channel, int left, int top, int sample,
@@ -87,9 +98,10 @@ class Pipeline {
   // In shared memory.
   struct Barriers {
     // By one thread, before publish_barriers. A lane to a barrier would be no faster, and misleads racecheck.
-    LIGHTOP_DEVICE void init() {
+    // `copiers` threads join the producer, and the consumers of `blocks` blocks release each stage.
+    LIGHTOP_DEVICE void init(int copiers = 0, int blocks = 1) {
 #pragma unroll
-      for (int i = 0; i < kMostStages; ++i) full[i].init(1), empty[i].init(kConsumerWarps);
+      for (int i = 0; i < kMostStages; ++i) full[i].init(1 + copiers), empty[i].init(kConsumerWarps * blocks);
     }
 
     Barrier full[kMostStages], empty[kMostStages];
@@ -114,6 +126,19 @@ class Pipeline {
     return stage;
   }
 
+  // Waits for the stage and announces nothing, so that any number of threads may.
+  LIGHTOP_DEVICE EmptyStage join() {
+    barriers_.empty[index_].wait(phase_ ^ 1);
+    const EmptyStage stage(memory_ + index_ * stage_bytes_, barriers_.full[index_]);
+    advance();
+    return stage;
+  }
+
+  // A producer that multicasts ends with this, so that its block outlives the other blocks' releases.
+  LIGHTOP_DEVICE void drain() {
+    for (int i = 0; i < stages_; ++i) join();
+  }
+
   LIGHTOP_DEVICE FullStage wait() {
     const FullStage stage{memory_ + index_ * stage_bytes_, index_};
     barriers_.full[index_].wait(phase_);
@@ -125,6 +150,12 @@ class Pipeline {
   LIGHTOP_DEVICE void release(const FullStage& stage) const {
     __syncwarp();
     if (lane_id() == 0) barriers_.empty[stage.index].arrive();
+  }
+
+  // Where stages are multicast, every block's producer writes to this one.
+  LIGHTOP_DEVICE void release_in_cluster(const FullStage& stage, int blocks) const {
+    __syncwarp();
+    barriers_.empty[stage.index].arrive(lane_id(), lane_id() < blocks);
   }
 
  private:

@@ -18,7 +18,8 @@ struct MapAxis {
 
 // Axes come innermost first, and that one is dense. Whatever is outside the tensor reads as zero.
 inline CUtensorMap tiled_map(const char* data, CUtensorMapDataType type, CUtensorMapSwizzle swizzle,
-                             std::initializer_list<MapAxis> axes) {
+                             std::initializer_list<MapAxis> axes,
+                             CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B) {
   static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   constexpr int kMostAxes = 5;
   cuuint64_t extents[kMostAxes], strides[kMostAxes];
@@ -28,8 +29,7 @@ inline CUtensorMap tiled_map(const char* data, CUtensorMapDataType type, CUtenso
   }
   CUtensorMap map;
   check_map(encode(&map, type, rank, const_cast<char*>(data), extents, strides + 1, box, steps,
-                   CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+                   CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
   return map;
 }
 

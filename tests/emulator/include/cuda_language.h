@@ -53,6 +53,30 @@ inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, int shift) {
   return (uint64_t{high} << 32 | low) >> shift;
 }
+inline uint32_t __funnelshift_lc(uint32_t low, uint32_t high, int shift) {
+  return (uint64_t{high} << 32 | low) << min(shift, 32) >> 32;
+}
+inline int __clzll(uint64_t bits) { return __builtin_clzll(bits); }
+template <class T>
+T __ldg(const T* address) {
+  return *address;
+}
+
+// Calls `function` on each field of kBits in the words.
+template <int kBits, class Function, class... Words>
+uint32_t by_field(Function function, Words... words) {
+  constexpr uint32_t kField = (1u << kBits) - 1;
+  uint32_t fields = 0;
+  for (int shift = 0; shift < 32; shift += kBits) fields |= (function((words >> shift & kField)...) & kField) << shift;
+  return fields;
+}
+inline uint32_t __vsetne4(uint32_t a, uint32_t b) { return by_field<8>(std::not_equal_to(), a, b); }
+inline uint32_t __vneg2(uint32_t a) { return by_field<16>(std::negate(), a); }
+inline uint32_t __vmaxu2(uint32_t a, uint32_t b) { return by_field<16>(max<uint32_t>, a, b); }
+inline uint32_t __viaddmin_u16x2(uint32_t a, uint32_t b, uint32_t most) {
+  return by_field<16>(min<uint32_t>, by_field<16>(std::plus(), a, b), most);
+}
+
 inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
   uint32_t bytes = 0;
   for (int i = 0; i < 4; ++i) bytes |= ((uint64_t{high} << 32 | low) >> 8 * (selector >> 4 * i & 7) & 0xFF) << 8 * i;
@@ -62,6 +86,7 @@ inline int atomicAdd(int* total, int addend) { return (*total += addend) - adden
 inline void atomicAdd(float* total, float addend) { *total += addend; }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __frcp_rn(float x) { return 1 / x; }
+#define __log2f log2f  // whose name glibc has taken
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 [[gnu::noinline]] inline float __fmul_rn(float a, float b) { return a * b; }
 
@@ -80,6 +105,13 @@ inline bool __any_sync(unsigned, bool condition) {
 }
 inline void __syncwarp() { emulator::exchange(0, 0); }
 inline void __syncthreads() { emulator::sync_block(0, blockDim.x * blockDim.y); }
+inline bool __syncthreads_or(bool condition) {
+  static bool any;
+  any |= condition, __syncthreads();
+  const bool result = any;
+  __syncthreads(), any = false, __syncthreads();
+  return result;
+}
 
 inline size_t __cvta_generic_to_shared(const void* pointer) { return emulator::shared_address(pointer); }
 inline void* __cvta_shared_to_generic(uint32_t address) { return emulator::shared_pointer(address); }

@@ -30,6 +30,7 @@ const LaneWords* share(const LaneWords& own);
 inline uint32_t exchange(uint32_t value, int source_lane) { return share({value})[source_lane][0]; }
 int own_lane();
 void sync_block(int barrier, int threads);
+void arrive_at_barrier(int barrier, int threads);
 void sync_cluster();
 void wait_for_change(const uint32_t& word);
 

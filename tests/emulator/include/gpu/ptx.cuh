@@ -77,6 +77,11 @@ template <Dtype kDtype, class Sum>
 
 inline void sync_at_barrier(int number, int threads) { emulator::sync_block(number, threads); }
 
+template <int kThreads>
+void arrive_at_barrier(int number) {
+  emulator::arrive_at_barrier(number, kThreads);
+}
+
 struct ByteCounter {
   static constexpr int32_t kNotToldYet = 1 << 20;
 
