@@ -37,6 +37,7 @@ TABLES = {
     "einsum": Table("products"),
     "einsum_backward": Table("products"),
     "attention": Table("attention"),
+    "attention_biases": Table("attention_biases"),
     "models": Table("models", unit="ms"),
     "einsum_cpu": Table("products", "cpu", ("torch", "paddle", "oneflow")),
     "losses_cpu": Table("losses", "cpu", ("torch", "paddle")),
