@@ -117,6 +117,11 @@ def _cross_entropy(
     return means.cross_entropy(input, label, weight, ignore_index, reduction, label_smoothing, is_paddles=True)
 
 
+def _cross_entropy_layer(read: Callable[[str], Any], input: Node, label: Node) -> Node:
+    settings = "weight", "ignore_index", "reduction", "soft_label", "axis", "use_softmax", "label_smoothing"
+    return _cross_entropy(input, label, *map(read, settings))
+
+
 def _plain(name: str) -> means.Meaning:
     return lambda x, name_=None: op(name, x)
 
@@ -149,6 +154,7 @@ class PaddleKit(Kit):
                 F.gelu: means.gelu,
                 F.glu: means.glu,
                 F.cross_entropy: _cross_entropy,
+                nn.CrossEntropyLoss.forward: _cross_entropy_layer,
                 paddle.take_along_axis: lambda arr, indices, axis: means.gather(arr, axis, indices),
                 F.softmax: _softmax,
                 F.scaled_dot_product_attention: _attention,

@@ -169,7 +169,7 @@ def routers(library):
 
     @has()
     def softmax_of_the_best(self, x):
-        best, ids = self.gate(x).topk(self.k)
+        best, ids = self.gate(x).topk(self.k, -1)
         return F.softmax(best, 1), ids
 
     @has(is_fused=False)
