@@ -43,7 +43,8 @@ __global__ void __launch_bounds__(kMaxTeam)
     differentiate(const __grid_constant__ Segments all, Teams teams, const __grid_constant__ GradientSource source,
                   const __grid_constant__ StridedRows output) {
   teams.for_each_segment(all, [&](const Segment& segment, int64_t, bool) {
-    const Sweeps<kDtype> sweeps(all, segment, teams, output);
+    // A large team's stores cover whole cache lines.
+    const Sweeps<kDtype> sweeps(all, segment, teams, output, teams.size > kWarpSize ? 128 : 16);
     const Gradient gradient = source.at(segment, LoadFloat{});
     if (segment.is_ignored) return sweeps.write_zeros();
     sweeps.for_each_batch(0, kEveryBatch, [&](int batch) { sweeps.write(batch, sweeps.load(batch), gradient); });
@@ -51,54 +52,60 @@ __global__ void __launch_bounds__(kMaxTeam)
   });
 }
 
-// For rows that all begin at aligned addresses. A block stays resident and takes one row after another. Each thread
-// holds its first `kept` batches in shared memory that no other touches, and as it writes one it starts to fetch the
-// next row's into its place. So reads and writes overlap. The rest of a longer row is read again, mostly from L2.
+// For rows that all begin at aligned addresses. A block stays resident, and writes one row's gradient while it measures
+// the next, so memory never waits for arithmetic. Each thread holds its first `kept` batches in shared memory that no
+// other touches: as it writes one, it starts to fetch the next row's into its place, and it measures that one a few
+// batches later. The rest of a longer row is read again, mostly from L2.
 template <Dtype kDtype>
-__global__ void __launch_bounds__(kMaxResidentTeam, 2)
+__global__ void __launch_bounds__(kMaxResidentTeam)
     replace_with_gradient(const __grid_constant__ Segments all, Teams teams, Measurements results, int kept) {
-  using Batch = typename Sweeps<kDtype>::Batch;
+  constexpr int kLag = 3;
   const uint32_t slots = pinned_address(ptx::dynamic_shared_memory() + threadIdx.x * 16);
   auto slot = [&](int batch, int i) { return slots + (batch * kChunksAtOnce + i) * teams.size * 16; };
   auto held = [&](int batch) {
-    Batch raw;
+    typename Sweeps<kDtype>::Batch raw;
     unrolled<kChunksAtOnce>([&](int i) { load_words<4>(shared_at<char>(slot(batch, i)), raw.chunks[i].words); });
     return raw;
   };
-  auto row_at = [&](int64_t index) { return index < all.rows ? all[index] : Segment{0, 0, 0, 0, 0, -1, true}; };
+  const Segment no_row{0, 0, 0, all.classes, 0, -1, true};
+  auto row_at = [&](int64_t index) { return index < all.rows ? all[index] : no_row; };
 
-  // The turn before the block's first row only fetches.
-  Segment row{0, 0, 0, all.classes, 0, -1, true};
+  // The first turn only measures, and the last only writes.
+  Segment written = no_row, measured = row_at(blockIdx.x);
+  Gradient gradient{};
 #pragma unroll 1
-  for (int64_t index = int64_t{blockIdx.x} - gridDim.x; index < all.rows; index += gridDim.x) {
+  for (int64_t index = blockIdx.x; index < all.rows + gridDim.x; index += gridDim.x) {
     const Segment next = row_at(index + gridDim.x);
-    const char* next_logits = all.logits.address(next.row, 0);
-    const Sweeps<kDtype> sweeps(all, row, teams, all.logits);
-    auto fetch = [&](int batch) {
-      if (next.is_ignored) return;
-      unrolled<kChunksAtOnce>(
-          [&](int i) { ptx::copy_async<16>(slot(batch, i), next_logits + sweeps.byte_offset(batch, i), 16); });
-    };
-
+    const Sweeps<kDtype> writer(all, written, teams, all.logits), reader(all, measured, teams, all.logits);
+    const bool writes = !written.is_ignored, reads = !measured.is_ignored;
     Terms terms;
-    if (row.is_ignored) {
-      sweeps.for_each_batch(0, kept, fetch);
-      if (index >= 0) sweeps.write_zeros();
-    } else {
-      sweeps.measure_ends(terms);
-      sweeps.for_each_batch(kept, kEveryBatch, [&](int batch) { sweeps.measure(batch, sweeps.load(batch), terms); });
-      ptx::await_copy_batches<0>();
-      sweeps.for_each_batch(0, kept, [&](int batch) { sweeps.measure(batch, held(batch), terms); });
-      sweeps.combine(terms);
+    if (reads) reader.measure_ends(terms);
+    int landed = 0;
+    writer.for_each_batch(0, kept, [&](int batch) {
+      if (writes) writer.write(batch, held(batch), gradient);
+      if (!reads) return;
+      unrolled<kChunksAtOnce>([&](int i) { ptx::copy_async<16>(slot(batch, i), reader.address(batch, i), 16); });
+      ptx::end_copy_batch();
+      ptx::await_copy_batches<kLag>();
+      if (batch >= kLag) reader.measure(landed, held(landed), terms), ++landed;
+    });
+    writer.for_each_batch(kept, kEveryBatch, [&](int batch) {
+      typename Sweeps<kDtype>::Batch later;
+      if (reads) later = reader.load(batch);
+      if (writes) writer.write(batch, writer.load(batch), gradient);
+      if (reads) reader.measure(batch, later, terms);
+    });
+    if (writes) writer.write_ends(gradient);
+    if (!writes && index >= gridDim.x) writer.write_zeros();
 
-      const Gradient gradient{terms.largest, results.objective.slopes(terms.largest, terms.sum, row.target, 1)};
-      sweeps.for_each_batch(0, kept, [&](int batch) { sweeps.write(batch, held(batch), gradient), fetch(batch); });
-      sweeps.for_each_batch(kept, kEveryBatch, [&](int batch) { sweeps.write(batch, sweeps.load(batch), gradient); });
-      sweeps.write_ends(gradient);
+    if (reads) {
+      ptx::await_copy_batches<0>();
+      reader.for_each_batch(landed, kept, [&](int batch) { reader.measure(batch, held(batch), terms); });
+      reader.combine(terms);
+      gradient = {terms.largest, results.objective.slopes(terms.largest, terms.sum, measured.target, 1)};
     }
-    ptx::end_copy_batch();
-    if (index >= 0 && threadIdx.x == 0) results.record(row, index, terms);
-    row = next;
+    if (index < all.rows && threadIdx.x == 0) results.record(measured, index, terms);
+    written = measured, measured = next;
   }
 }
 
@@ -172,24 +179,24 @@ void with_dtype_of(const Segments& all, const Launch& launch, Body body) {
   with_constant<Dtype{LIGHTOP_FLOAT32}, Dtype{LIGHTOP_FLOAT16}, Dtype{LIGHTOP_BFLOAT16}>(all.logits.dtype, body);
 }
 
-// A thread's start and end cost as much as five chunks, so teams are small while the segments still fill the card.
-Teams streaming_teams(const Segments& all, const Launch& launch) {
-  const int64_t threads = int64_t{8} * kMaxTeam * device_of(launch).multiprocessors;
-  return Teams(all, 2 * kChunksAtOnce,
-               std::clamp<int64_t>(next_power_of_two(threads / all.count()) / 2, kWarpSize, kMaxTeam));
+// As large as makes about so many threads for each multiprocessor. A thread's start and end cost as much as five
+// chunks, which favours few, but writes are faster in long runs.
+Teams streaming_teams(const Segments& all, int threads_each, const Launch& launch) {
+  const int64_t size = next_power_of_two(int64_t{threads_each} * device_of(launch).multiprocessors / all.count());
+  return Teams(all, 2 * kChunksAtOnce, std::clamp<int64_t>(size, kWarpSize, kMaxTeam));
 }
 
 void measure_all(Segments all, const Measurements& results, const Launch& launch) {
   all.needs_total = results.terms || results.objective.smoothing > 0;
   with_dtype_of(all, launch, [&](auto dtype) {
-    const Teams teams = streaming_teams(all, launch);
+    const Teams teams = streaming_teams(all, 4096, launch);
     enqueue<measure<dtype.value>>(teams.grid(all), launch, all, teams, results);
   });
 }
 
 void differentiate_all(const Segments& all, const GradientSource& source, const Tensor& output, const Launch& launch) {
   with_dtype_of(all, launch, [&](auto dtype) {
-    const Teams teams = streaming_teams(all, launch);
+    const Teams teams = streaming_teams(all, 16384, launch);
     enqueue<differentiate<dtype.value>>(teams.grid(all), launch, all, teams, source, StridedRows(output));
   });
 }
@@ -233,7 +240,7 @@ void cross_entropy_backward(const CrossEntropyBackwardArgs& args, Launch& launch
 void cross_entropy_in_place(const CrossEntropyInPlaceArgs& args, Launch& launch) {
   Segments all(args);
   all.needs_total = args.label_smoothing > 0;
-  const Teams teams(all, 8 * kChunksAtOnce, kMaxResidentTeam);
+  const Teams teams(all, 6 * kChunksAtOnce, kMaxResidentTeam);
   const bool are_rows_aligned = all.logits.column_stride == 1 && is_aligned(all.logits.data, 16) &&
                                 all.logits.row_offset.congruent(0, 16 / float_bytes(all.logits.dtype));
   Measurements results{Objective(args, all.classes), args.losses.data<float>(), nullptr, nullptr};
@@ -249,7 +256,7 @@ void cross_entropy_in_place(const CrossEntropyInPlaceArgs& args, Launch& launch)
     const int kept = std::min<int64_t>((device.max_shared_bytes - kStaticBytes) / batch_bytes,
                                        ceil_div(teams.chunks, teams.size * kChunksAtOnce));
     int resident = 1;
-    while (resident < std::min(2 * kMaxResidentTeam / teams.size, 16) &&
+    while (resident < kMaxResidentTeam / teams.size &&
            kept * batch_bytes + kStaticBytes <= device.shared_bytes_for(resident + 1)) {
       ++resident;
     }

@@ -86,7 +86,8 @@ class Sweeps {
   };
 
   // Chunks are cut where they are aligned in `output`. One that cannot take chunks gets single elements throughout.
-  LIGHTOP_DEVICE Sweeps(const Segments& all, const Segment& segment, const Teams& teams, const StridedRows& output)
+  LIGHTOP_DEVICE Sweeps(const Segments& all, const Segment& segment, const Teams& teams, const StridedRows& output,
+                        unsigned alignment = 16)
       : all_(all),
         output_(output),
         source_(all.logits.address(segment.row, segment.first)),
@@ -96,7 +97,9 @@ class Sweeps {
         team_(teams.size),
         place_(teams.own_place()) {
     const bool takes_chunks = output.dtype == kDtype && output.column_stride == 1;
-    head_ = takes_chunks ? min(count_, static_cast<int>(-reinterpret_cast<uintptr_t>(target_) % 16 / kBytes)) : count_;
+    head_ = takes_chunks
+                ? min(count_, static_cast<int>((-reinterpret_cast<uintptr_t>(target_) & (alignment - 1)) / kBytes))
+                : count_;
     chunks_ = (count_ - head_) / kSize;
     loads_whole_ = all.logits.column_stride == 1 && is_aligned(source_ + head_ * kBytes, 16);
   }
@@ -108,14 +111,13 @@ class Sweeps {
     for (int batch = begin; batch < end && exists(batch, 0); ++batch) body(batch);
   }
 
-  // From the start of the segment.
-  LIGHTOP_DEVICE int64_t byte_offset(int batch, int i) const { return int64_t{column(batch, i)} * kBytes; }
+  // Of dense logits.
+  LIGHTOP_DEVICE const char* address(int batch, int i) const { return source_ + byte_offset(batch, i); }
 
   LIGHTOP_DEVICE Batch load(int batch) const {
     Batch raw;
     if (loads_whole_) {
-      unrolled<kChunksAtOnce>(
-          [&](int i) { raw.chunks[i] = load_whole<kSize>(source_ + byte_offset(batch, i), kDtype); });
+      unrolled<kChunksAtOnce>([&](int i) { raw.chunks[i] = load_whole<kSize>(address(batch, i), kDtype); });
     } else {
       const int64_t stride = all_.logits.column_stride;
       unrolled<kChunksAtOnce>([&](int i) {
@@ -187,6 +189,7 @@ class Sweeps {
   LIGHTOP_DEVICE int column(int batch, int i) const {
     return head_ + (i == 0 || exists(batch, i) ? chunk_at(batch, i) : chunk_at(batch, 0)) * kSize;
   }
+  LIGHTOP_DEVICE int64_t byte_offset(int batch, int i) const { return int64_t{column(batch, i)} * kBytes; }
 
   LIGHTOP_DEVICE float element(int column) const {
     return load_float(source_ + column * all_.logits.column_stride * kBytes, kDtype);

@@ -1,4 +1,4 @@
-"""DTensor, DDP, FSDP2 and tensor parallelism, over CPU ranks on loopback."""
+"""DTensor, DDP, FSDP2 and tensor parallelism, over CPU ranks on loopback, and one rank of NCCL."""
 
 import os
 import subprocess
@@ -11,7 +11,7 @@ import lightop.torch  # noqa: F401  # compiles the adapter before the ranks' clo
 
 
 def run_on_ranks(count, folder):
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     logs, ranks = [folder / f"rank{rank}.log" for rank in range(count)], []
     try:
         for rank, log in enumerate(logs):
@@ -29,6 +29,11 @@ def run_on_ranks(count, folder):
 
 def test_two_ranks(tmp_path):
     run_on_ranks(2, tmp_path)
+
+
+@pytest.mark.cuda
+def test_one_rank_on_a_gpu(device, tmp_path):
+    run_on_ranks(1, tmp_path)
 
 
 @pytest.mark.full

@@ -65,6 +65,7 @@ def results(model, device, **options):
 
 @either_way
 @pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.sampled(2)
 def test_the_loss_and_its_gradients_stay(device, name, keep_logits):
     stock, model = pair(name, device, keep_logits=keep_logits)
     (want, stock_logits), (got, logits) = results(stock, device), results(model, device)
