@@ -2,7 +2,7 @@
 // image,
 //   y[n, oy, ox, o] = act(bias[o] + residual[n, oy, ox, o] + the sum over ky, kx, i of
 //       x[n, oy * stride_h - pad_top + ky * dilation_h, ox * stride_w - pad_left + kx * dilation_w,
-//         g * group_in_channels + i] * weight[o, i, ky, kx])
+//         g * group_in_channels + i] * weight[o, i, ky, kx]) * out_scale + out_shift
 #pragma once
 
 #include "generated/conv_args.h"
@@ -14,6 +14,8 @@ namespace lightop::conv {
 inline View as_nhwc(const ConvArgs& args, const Tensor& tensor) {
   return args.channel_axis == 1 ? View(tensor).with_axis_last(1) : View(tensor);
 }
+
+inline bool scales_result(const ConvArgs& args) { return args.out_scale != 1 || args.out_shift != 0; }
 
 struct ConvShape {
   explicit ConvShape(const ConvArgs& args) {

@@ -2,6 +2,7 @@
 #include "runtime/teller.h"
 
 #include "conv/gpu_coverage.h"
+#include "conv/problem.h"
 #include "runtime/gpu_features.h"
 #include "runtime/inference.h"
 
@@ -54,6 +55,7 @@ Verdict judge_cpu_conv(const ConvArgs& args) {
 Verdict judge_cuda_conv(const ConvArgs& args) {
   const FilterFacts filter(args);
   if (!filter.has_known_channels()) return unsupported("the weight's channel counts are not known");
+  if (scales_result(args)) return unprofitable("on CUDA only the slow baseline takes out_scale and out_shift");
   if (filter.is_depthwise) {
     const Tensor& weight = args.packed ? args.packed : args.weight;
     const int64_t rows = extent_if_known(weight, args.packed ? 1 : 2),

@@ -53,7 +53,9 @@ void conv_baseline(const ConvArgs& args, const ConvShape& shape, Launch& launch)
         tile.values[o - first] = sum;
       }
       activate(args.act, args.act_param, tile.values, tile.values, count);
-      for (int64_t i = 0; i < count; ++i) store_element(y.data, y.dtype, offset(y, first + i), tile.values[i]);
+      for (int64_t i = 0; i < count; ++i) {
+        store_element(y.data, y.dtype, offset(y, first + i), tile.values[i] * args.out_scale + args.out_shift);
+      }
     }
   });
 }

@@ -7,7 +7,8 @@
 //   pixel-major    Threads take bands of pixels, and each tile of pixels meets every column. For small weights:
 //                  x and the result stream through once, in order.
 //   channel-major  Threads take columns, and each column meets a block of pixels that stays in cache. For large
-//                  weights, which stream through once a block, with the next column fetched ahead.
+//                  weights, which stream through once a block, with the next column fetched ahead. A pointwise
+//                  column that would not stay in cache itself goes in slices of its depth.
 //
 // Every sum has the same order in both, so the bits depend on neither the tactic nor the threads.
 #include <array>
@@ -21,7 +22,9 @@ namespace {
 // With the weights and one broadcast value, these fill the 16 or 32 vector registers.
 constexpr int kTilePixels = 6, kTileVectors = kLanes == 16 ? 4 : 2;
 constexpr int64_t kColumnWidth = kTileVectors * kLanes;
+constexpr int64_t kColumnPanels = ceil_div(kColumnWidth, kPanelLanes);
 constexpr int64_t kMaxBlockPixels = 64 * kTilePixels;
+constexpr int64_t kSliceFloats = 48 << 10;  // two fit the second-level cache, beside a block of x
 constexpr int kUnroll = 4;
 
 // A window is `rows` x `runs` runs of `run_length` floats.
@@ -41,6 +44,7 @@ struct Window {
   uint64_t run_length;
   int64_t depth;
   int64_t run_gap, row_gap;  // from the end of a run to the next in its row, or to the next row
+  bool resumes = false;      // it is a slice, and the result holds the sums of those before it
 };
 
 struct Column {
@@ -61,7 +65,7 @@ template <int kPixels, int kVectors, bool kWhole>
     }
   }();
   SumTile<kPixels, kVectors> tile;
-  tile.start(epilogue, last);
+  window.resumes ? tile.resume(epilogue, last, first_pixel) : tile.start(epilogue, last);
   const float* pixels[kPixels];
   unrolled<kPixels>([&](auto p) { pixels[p] = origins[p]; });
   const float* weights = column.weights;
@@ -132,11 +136,16 @@ class Product {
   void run_pixel_major(int64_t first_pixel, int64_t count) const {
     const float* origins[kMaxBlockPixels];
     find_origins(first_pixel, count, origins);
+    // In a pointwise layer, each column fetches a share of the next tile's pixels.
+    const bool is_pointwise = shape_.taps() == 1;
+    const int64_t share = is_pointwise ? window_.depth / kUnroll * kPanelLanes : 0;
     for_each_pixel_tile(count, [&](int64_t at, int64_t pixels) {
+      const float* next_pixels = is_pointwise ? origins[at + pixels - 1] + shape_.in_channels : weights_;
       for (int64_t group = 0; group < shape_.groups; ++group) {
         for (int64_t index = 0; index < group_columns_; ++index) {
           const Column column = column_of(group, index);
-          tile_function(pixels, column.width)(window_, epilogue_, column, origins + at, first_pixel + at, weights_);
+          tile_function(pixels, column.width)(window_, epilogue_, column, origins + at, first_pixel + at,
+                                              next_pixels + index * share);
         }
       }
       epilogue_.second_pass(first_pixel + at, pixels, 0, shape_.out_channels);
@@ -146,18 +155,32 @@ class Product {
   void run_channel_major(int64_t first_pixel, int64_t count, int64_t first_column, int64_t end_column) const {
     const float* origins[kMaxBlockPixels];
     find_origins(first_pixel, count, origins);
-    const int64_t column_size = std::max(kColumnWidth, kPanelLanes) * window_.depth;
+    const int64_t depth = window_.depth;
+    const bool is_one_run = window_.rows * window_.runs == 1;
+    const int64_t slices = is_one_run ? ceil_div(depth * kColumnWidth, kSliceFloats) : 1;
+    const Epilogue unfinished = epilogue_.without_finish();
     for (int64_t index = first_column; index < end_column; ++index) {
-      const Column column = column_of(index / group_columns_, index % group_columns_);
-      // The last few tiles each fetch a share of the next column.
-      const int64_t share = window_.depth / kUnroll * kPanelLanes;
-      int64_t tiles_left = ceil_div(count, kTilePixels);
-      for_each_pixel_tile(count, [&](int64_t at, int64_t pixels) {
-        const int64_t ahead = std::max<int64_t>(2 * column_size - tiles_left-- * share, 0);
-        tile_function(pixels, column.width)(window_, epilogue_, column, origins + at, first_pixel + at,
-                                            column.weights + (count > 3 * kTilePixels ? ahead : 0));
-      });
-      epilogue_.second_pass(first_pixel, count, column.out_channel, column.width);
+      const Column whole = column_of(index / group_columns_, index % group_columns_);
+      for (int64_t slice = 0; slice < slices; ++slice) {
+        const int64_t first = part_begin(depth, slices, slice), end = part_begin(depth, slices, slice + 1);
+        Window window = window_;
+        if (slices > 1) window.run_length = end - first, window.resumes = slice > 0;
+        const Column column{whole.weights + first * kPanelLanes, whole.in_channel + first, whole.out_channel,
+                            whole.width};
+        const float* next = whole.weights + (end < depth ? end : kColumnPanels * depth) * kPanelLanes;
+        // The last few tiles each fetch a share of one panel of the next slice.
+        const int64_t share = (end - first) / kUnroll * kPanelLanes;
+        int64_t tiles_left = ceil_div(count, kTilePixels);
+        for_each_pixel_tile(count, [&](int64_t at, int64_t pixels) {
+          const int64_t turn = kColumnPanels * kUnroll - tiles_left--;
+          const float* ahead = turn < 0 || count <= 3 * kTilePixels
+                                   ? column.weights
+                                   : next + turn / kUnroll * depth * kPanelLanes + turn % kUnroll * share;
+          tile_function(pixels, column.width)(window, end < depth ? unfinished : epilogue_, column, origins + at,
+                                              first_pixel + at, ahead);
+        });
+      }
+      epilogue_.second_pass(first_pixel, count, whole.out_channel, whole.width);
     }
   }
 
@@ -209,18 +232,20 @@ bool gemm_can_run(const ConvShape& shape) {
 void gemm_pixel_major(const ConvArgs& args, const ConvShape& shape, Launch& launch) {
   const Product product(args, shape, launch);
   if (launch.sizing()) return;
-  const int64_t pixels = shape.out_pixels(), bands = task_count(product.work(), pixels / (4 * kTilePixels));
+  const int64_t pixels = shape.out_pixels(), tiles = ceil_div(pixels, kTilePixels);
+  const int64_t bands = task_count(product.work(), tiles / 4);
   launch.parallel_for(bands, [&](int64_t band) {
-    const int64_t end = part_begin(pixels, bands, band + 1);
-    for (int64_t first = part_begin(pixels, bands, band); first < end; first += kMaxBlockPixels) {
+    const int64_t end = std::min(pixels, part_begin(tiles, bands, band + 1) * kTilePixels);
+    for (int64_t first = part_begin(tiles, bands, band) * kTilePixels; first < end; first += kMaxBlockPixels) {
       product.run_pixel_major(first, std::min(kMaxBlockPixels, end - first));
     }
   });
 }
 
 void gemm_channel_major(const ConvArgs& args, const ConvShape& shape, Launch& launch) {
-  // A block's part of x should leave room for weights in the second-level cache.
-  constexpr int64_t kBlockFloats = 56 << 10, kMinBlockPixels = 9 * kTilePixels;
+  // A block's part of x should leave room for weights in the second-level cache. But it needs enough tiles to fetch the
+  // whole of the next column.
+  constexpr int64_t kBlockFloats = 56 << 10, kMinBlockPixels = (8 * kColumnPanels + 1) * kTilePixels;
   const Product product(args, shape, launch);
   if (launch.sizing()) return;
   const int64_t fresh_taps = std::min(shape.kernel_h, shape.stride_h) * std::min(shape.kernel_w, shape.stride_w);

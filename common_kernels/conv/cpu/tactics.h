@@ -11,6 +11,12 @@ bool gemm_can_run(const ConvShape& shape);
 void gemm_pixel_major(const ConvArgs& args, const ConvShape& shape, Launch& launch);
 void gemm_channel_major(const ConvArgs& args, const ConvShape& shape, Launch& launch);
 
+bool dot_products_can_run(const ConvShape& shape);
+void dot_products(const ConvArgs& args, const ConvShape& shape, Launch& launch);
+
+bool winograd_pays(const ConvShape& shape);
+void winograd(const ConvArgs& args, const ConvShape& shape, Launch& launch);
+
 bool depthwise_taps_can_run(const ConvShape& shape);
 void depthwise_taps(const ConvArgs& args, const ConvShape& shape, Launch& launch);
 bool depthwise_sliding_can_run(const ConvShape& shape);

@@ -32,10 +32,20 @@ struct Epilogue {
         parameter(args.act_param),
         ceiling(act == Act::kRelu    ? INFINITY
                 : act == Act::kRelu6 ? 6
-                                     : parameter) {
+                                     : parameter),
+        scales(scales_result(args)),
+        scale(args.out_scale),
+        shift(args.out_shift) {
     if (act == Act::kIdentity) kind = kIdentity;
     if (act == Act::kRelu || act == Act::kRelu6 || act == Act::kClippedRelu) kind = kClamp;
     if (act == Act::kHardswish) kind = kHardswish;
+  }
+
+  // Stores the sums as they are.
+  Epilogue without_finish() const {
+    Epilogue plain = *this;
+    plain.residual = nullptr, plain.kind = kIdentity, plain.scales = false;
+    return plain;
   }
 
   // To be called once for each part of the result, after its tiles have been stored.
@@ -45,6 +55,7 @@ struct Epilogue {
     for (int64_t pixel = first_pixel; pixel < first_pixel + pixels; ++pixel) {
       float* values = y + pixel * channels + first_channel;
       activate(act, parameter, values, values, count);
+      if (scales) for_each_step(count, [=](auto s) { s.store(values, s.load(values) * scale + shift); });
     }
   }
 
@@ -53,6 +64,8 @@ struct Epilogue {
   int64_t channels;
   Act act;
   float parameter, ceiling;
+  bool scales;
+  float scale, shift;
   Kind kind = kSecondPass;
 };
 
@@ -73,6 +86,16 @@ struct SumTile {
     unrolled<kVectors>([&](auto v) {
       const Vec bias = step_of<v()>(last).load(epilogue.bias);
       unrolled<kPixels>([&](auto p) { sums[p][v] = bias; });
+    });
+  }
+
+  // From sums that were stored without their finish.
+  template <class Step>
+  LIGHTOP_INLINE void resume(const Epilogue& epilogue, Step last, int64_t first_pixel) {
+    const float* stored = epilogue.y + first_pixel * epilogue.channels;
+    unrolled<kPixels>([&](auto p) {
+      unrolled<kVectors>([&](auto v) { sums[p][v] = step_of<v()>(last).load(stored); });
+      stored = opaque(stored + epilogue.channels);
     });
   }
 
@@ -98,6 +121,10 @@ struct SumTile {
       transform([&](Vec x) { return smaller(larger(x, Vec{}), ceiling); });
     } else if (epilogue.kind == Epilogue::kHardswish) {
       transform([](Vec x) { return x * (smaller(larger(x + 3.f, Vec{}), splat(6)) * (1.f / 6)); });
+    }
+    if (epilogue.scales && epilogue.kind != Epilogue::kSecondPass) {
+      const Vec scale = splat(epilogue.scale), shift = splat(epilogue.shift);
+      transform([&](Vec x) { return x * scale + shift; });
     }
     for_each_stored(epilogue.y, [](Vec sum, auto step, float* pixel) { step.store(pixel, sum); });
   }

@@ -14,7 +14,7 @@ struct Problem {
   Filter filter;
   Vector bias;
   Act act;
-  float act_param;
+  float act_param, out_scale, out_shift;
 };
 
 LIGHTOP_DEVICE float element(const char* data, Dtype dtype, int64_t offset) {
@@ -47,7 +47,8 @@ __global__ void __launch_bounds__(kThreads) convolve_directly(const __grid_const
     }
     sum += p.bias.value(p.bias.load_one(channel));
     if (p.residual) sum += element(p.residual.data, p.residual.dtype, p.residual.offset(sample, row, column, channel));
-    const Chunk<1> result = activated(EveryAct{}, p.act, Chunk<1>{sum}, p.act_param).value;
+    const Chunk<1> unscaled = activated(EveryAct{}, p.act, Chunk<1>{sum}, p.act_param).value;
+    const Chunk<1> result{unscaled[0] * p.out_scale + p.out_shift};
     store_whole(p.y.data + p.y.offset(sample, row, column, channel) * float_bytes(p.y.dtype), p.y.dtype,
                 pack(result, p.y.dtype));
   }
@@ -57,9 +58,16 @@ __global__ void __launch_bounds__(kThreads) convolve_directly(const __grid_const
 
 void conv_baseline(const ConvArgs& args, const ConvShape& shape, Launch& launch) {
   if (launch.sizing()) return;
-  const Problem p{
-      shape,    Image(args, args.x), Image(args, args.residual), Image(args, args.y), Filter(args), Vector(args.bias),
-      args.act, args.act_param};
+  const Problem p{shape,
+                  Image(args, args.x),
+                  Image(args, args.residual),
+                  Image(args, args.y),
+                  Filter(args),
+                  Vector(args.bias),
+                  args.act,
+                  args.act_param,
+                  args.out_scale,
+                  args.out_shift};
   enqueue<convolve_directly>(striding_grid(shape.out_pixels() * shape.out_channels, kThreads, launch), launch, p);
 }
 

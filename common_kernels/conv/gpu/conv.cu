@@ -55,7 +55,7 @@ void conv(const ConvArgs& args, Launch& launch) {
   const ConvShape shape(args);
   if (shape.is_empty()) return;
   std::vector<Tactic> tactics;
-  if (suits_dense_conv(args, shape)) {
+  if (suits_dense_conv(args, shape) && !scales_result(args)) {
     const int alignment = shared_alignment(args, launch);
     if (shape.is_depthwise()) add_depthwise_tactics(args, shape, alignment, tactics);
     if (shape.groups == 1 && alignment == 16) add_dense_tactics(args, shape, launch, tactics);

@@ -70,10 +70,11 @@ def _reference(mask, x, weight, bias=None, residual=None, *, unfused=False, **op
     return [(store(activation(z, options["act"], act_param_of(options)), dtype), dtype)]
 
 
-def _packed_reference(mask, x, packed, *, out_channels, pack_version=1, **arguments):
+def _packed_reference(mask, x, packed, *, out_channels, pack_version=1, out_scale=1.0, out_shift=0.0, **arguments):
     panels, height, width, depth, lanes = packed.shape
     weight = packed.data.value.transpose(0, 4, 3, 1, 2).reshape(panels * lanes, depth, height, width)
-    return _reference(mask, x, Variable(weight[:out_channels]), **arguments)
+    ((y, dtype),) = _reference(mask, x, Variable(weight[:out_channels]), **arguments)
+    return [(y if (out_scale, out_shift) == (1, 0) else y * out_scale + out_shift, dtype)]
 
 
 def _panels(weight, lanes):
@@ -121,6 +122,8 @@ SHAPES = (
     *(Problem(1, (17, 14), 3, 20, 7, 2, 3), Problem(2, 8, 16, 8, 3, 2, "same"), Problem(1, 5, 80, 72, 3, 1, 1)),
     *(Problem(1, 9, 8, 16, 3, 1, "same", 2), Problem(1, (4, 9), 8, 8, (4, 2), (1, 3), "valid")),
     *(Problem(1, 2, 8, 8, 5, 1, (4, 1, 2, 6)), Problem(1, 9, 8, 8, 2, 4, "same"), Problem(1, 3, 8, 8, 3, 90, 100)),
+    # One or two filters, along long runs.
+    *(Problem(2, (4, 11), 13, 1, 3, 1, 1), Problem(1, (7, 20), 16, 2, (3, 2), 2, 1, (2, 1))),
     # Grouped, and depthwise with a multiplier.
     *(Problem(1, 5, 8, 32, 3, 1, 1, 1, 2), Problem(2, 4, 12, 60, 1, 1, 0, 1, 3), Problem(1, 5, 4, 8, 3, 1, 1, 1, 4)),
     # Depthwise.

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from lightop._tools.tune.convolution import on_trial
 from tests.drivers.c_driver import backwards_on_three_threads
 from tests.ops.conv.cases import CONV, DENSE, DEPTHWISE, Problem, depthwise, packing, with_packed_weight
 from tests.oracle.arrays import FLOATS, LAYOUTS, Array
@@ -41,6 +42,23 @@ def test_packed_weights_of_any_layout_and_dtype(c_abi, lanes):
             check(c_abi, case.with_tensors(packed=case.tensors["packed"].laid_out(layout)))
         check(c_abi, with_packed_weight(CONV.case(problem, dtypes={"weight": "float16"}), lanes))
         check(c_abi, with_packed_weight(CONV.case(problem, data_format="NCHW"), lanes))
+
+
+def test_a_scale_and_shift_after_the_activation(c_abi):
+    for problem in (*KINDS, Problem(1, 4, 40, 2, 3)):
+        for act in ("hardswish", "silu"):
+            case = with_packed_weight(CONV.case(problem, fused_dtypes(c_abi)[-1], act=act), 16)
+            check(c_abi, case.with_options(out_scale=-1.5, out_shift=0.25))
+
+
+@pytest.mark.cpu
+def test_a_deep_pointwise_layer_goes_in_slices(c_abi):
+    for act in ("hardswish", "silu"):
+        case = with_packed_weight(CONV.case(Problem(1, (1, 23), 6203, 70), act=act), 16)
+        case = case.with_options(out_scale=-1.5, out_shift=0.25)
+        sliced = check(c_abi, case)
+        with on_trial("pixel_major"):
+            assert_same_bits(c_abi.run(case), sliced)
 
 
 def test_misaligned_outputs(c_abi):

@@ -26,6 +26,10 @@ GROUPS = Attr("groups", "int", 1)
 OUT_CHANNELS = Attr("out_channels", "int", 0)
 VERSION = Attr("pack_version", "int", PACK_VERSION)
 LANES = Attr("lanes", "int")
+# The result is out_scale * act(...) + out_shift.
+AFTER_ACT = (Attr("out_scale", "float", 1.0, since=2), Attr("out_shift", "float", 0.0, since=2))
+# Allows Winograd's method, whose error follows the largest values near a pixel and not the pixel's own terms.
+WINOGRAD = Attr("winograd", "bool", False, since=2)
 
 SAMPLES, FILTERS, DEPTH = Axes("samples"), Axes("filters"), Axes("group_channels")
 KERNEL = (Axes("kernel_h"), Axes("kernel_w"))
@@ -132,7 +136,11 @@ ON_PLAIN_WEIGHTS = _convolution(OP, WEIGHT, FILTERS)
 OPS = (
     ON_PLAIN_WEIGHTS,
     _convolution(
-        "conv2d_packed", PACKED, Axes("filters", derived=OUT_CHANNELS), (OUT_CHANNELS, VERSION), _PACKED_CHECKS
+        "conv2d_packed",
+        PACKED,
+        Axes("filters", derived=OUT_CHANNELS),
+        (OUT_CHANNELS, VERSION, *AFTER_ACT, WINOGRAD),
+        _PACKED_CHECKS,
     ),
     _pack(),
 )
