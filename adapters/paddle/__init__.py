@@ -9,13 +9,14 @@ import lightop
 from lightop._core.backend import LOADED
 
 from . import _backend, functional, nn
+from ._everywhere import enabled
 from ._fuse import explain, optimize, restore
 from ._inference import PASSES, enable
 from ._quantize import quantize
 from .functional import *  # noqa: F403
 
 if not TYPE_CHECKING:  # a checker would take a computed list for an empty one
-    __all__ = [*functional.__all__, "PASSES", "enable", "explain", "nn", "optimize", "quantize", "restore"]
+    __all__ = [*functional.__all__, "PASSES", "enable", "enabled", "explain", "nn", "optimize", "quantize", "restore"]
 
 LOADED.append(_backend)
 

@@ -45,3 +45,11 @@ def enable(config: Any) -> None:
     config.enable_new_executor(True)
     passes, custom_pass_only = _custom_passes.get(config, ([], False))
     config.enable_custom_passes([*(name for name in passes if name not in PASSES), *PASSES], custom_pass_only)
+
+
+def switched_copy(config: Any) -> Any:
+    copy = _Config(config)
+    if config in _custom_passes:
+        _custom_passes[copy] = _custom_passes[config]
+    enable(copy)
+    return copy

@@ -4,17 +4,30 @@
 #include <utility>
 
 #include "channel_shuffle.h"
-#include "conv_chain.h"
-#include "planned_call.h"
+#include "extents.h"
+#include "packed_weights.h"
+#include "product_chain.h"
 #include "report.h"
 #include "rewrites.h"
 
 namespace lightop::passes {
 namespace {
 
-// Output channels that lie side by side in a packed weight. The CPU's number suits every instruction set.
-constexpr int kCpuLanes = 16, kGpuLanes = 1;
-constexpr int kPackVersion = 1;
+bool is_nhwc_convolution(const Operation* conv) { return text(conv, "data_format") == "NHWC"; }
+
+struct ConvChain : ProductChain {
+  ConvChain(Operation* conv, const Editor& editor, Extents& extents, const Taken& taken)
+      : ProductChain(conv,
+                     ChannelAffine(is_nhwc_convolution(conv) ? 3 : 1,
+                                   shape_of(conv->operand_source(1))[is_transposed_convolution(conv) ? 1 : 0]),
+                     editor, taken,
+                     [&](Value a, Value b) { return is_convolution(conv) && extents.have_one_shape(a, b); }),
+        is_nhwc(is_nhwc_convolution(conv)) {}
+
+  Operation* conv() const { return ops.front(); }
+
+  bool is_nhwc;
+};
 
 // A transposed convolution whose patches tile the result is a pointwise one, with each pixel's channels then spread
 // over its patch.
@@ -43,7 +56,7 @@ const char* obstacle_to_fusing(const Operation* conv, const Editor& editor) {
 
 // A chain as the core's convolution sees it. Shapes are NHWC.
 struct Problem {
-  explicit Problem(const ConvChain& chain)
+  Problem(const ConvChain& chain, const Editor& editor)
       : x(nhwc_shape(chain, chain.conv()->operand_source(0))),
         weight(shape_of(chain.conv()->operand_source(1))),
         y(nhwc_shape(chain, chain.result())) {
@@ -53,10 +66,7 @@ struct Problem {
       weight = {patch[0] * patch[1] * weight[1], weight[0], 1, 1};
       y = {x[0], x[1], x[2], weight[0]};
     }
-    const std::vector<double>& shift = chain.affine.shift;
-    if (std::any_of(shift.begin(), shift.end(), [](double shift) { return shift != 0; })) {
-      for (int64_t filter = 0; filter < weight[0]; ++filter) bias.push_back(shift[filter % shift.size()]);
-    }
+    bias = chain.bias(weight[0]);
     attributes = {{"same", window.same},          {"groups", number(chain.conv(), "groups")},
                   {"act", chain.activation.code}, {"act_param", chain.activation.parameter},
                   {"channel_axis", -1},           {"out_channels", weight[0]},
@@ -67,6 +77,15 @@ struct Problem {
     set({"stride_h", "stride_w"}, window.strides);
     set({"pad_top", "pad_bottom", "pad_left", "pad_right"}, window.pads);
     set({"dilation_h", "dilation_w"}, window.dilations);
+    if (chain.out_scale != 1 || chain.out_shift != 0) {
+      attributes.insert({{"out_scale", chain.out_scale}, {"out_shift", chain.out_shift}});
+    }
+    // A stem gains more from running in bands with the layers after it, which Winograd's method rules out.
+    constexpr int64_t kMostStemChannels = 15;
+    const bool suits_winograd = weight[1] > kMostStemChannels && weight[2] == 3 && weight[3] == 3 &&
+                                window.strides == Ints{1, 1} && window.dilations == Ints{1, 1} &&
+                                number(chain.conv(), "groups") == 1;
+    if (editor.on_cpu() && suits_winograd) attributes["winograd"] = true;
   }
 
   static Ints nhwc_shape(const ConvChain& chain, Value image) {
@@ -80,7 +99,7 @@ struct Problem {
 };
 
 lightop_verdict verdict_on(const ConvChain& chain, const Editor& editor) {
-  const Problem problem(chain);
+  const Problem problem(chain, editor);
   const DataType dtype = editor.dtype_at_run_time(chain.conv()->operand_source(0));
   const TensorType bias = problem.bias.empty() ? TensorType() : TensorType({problem.weight[0]}, DataType::FLOAT32);
   const TensorType residual = chain.residual ? TensorType(problem.y, dtype) : TensorType();
@@ -89,57 +108,19 @@ lightop_verdict verdict_on(const ConvChain& chain, const Editor& editor) {
       editor, {{problem.x, dtype}, {packed, dtype}, bias, residual});
 }
 
-// [in, out, pixel of the patch] as [pixel of the patch, out, in].
-std::vector<float> as_pointwise_filters(const std::vector<float>& transposed, const Ints& shape) {
-  const int64_t inputs = shape[0], outputs = shape[1], pixels = shape[2] * shape[3];
-  std::vector<float> filters(transposed.size());
-  for (size_t i = 0; i < transposed.size(); ++i) {
-    filters[(i % pixels * outputs + i / pixels % outputs) * inputs + i / (pixels * outputs)] = transposed[i];
-  }
-  return filters;
-}
-
-// Packs a weight once for each scale that is folded into it.
-class PackedWeights {
- public:
-  explicit PackedWeights(Editor& editor) : editor_(editor) {}
-
-  Value of(const ConvChain& chain, const Problem& problem) {
-    const Value weight = chain.conv()->operand_source(1);
-    const bool is_transposed = !problem.patch.empty();
-    const std::vector<double>& scales = chain.affine.scale;
-    Value& packed = packed_[{weight.impl(), is_transposed, scales}];
-    if (packed) return packed;
-    std::vector<float> values = editor_.read(weight);
-    if (is_transposed) values = as_pointwise_filters(values, shape_of(weight));
-    const int64_t filter_size = values.size() / problem.weight[0];
-    for (int64_t filter = 0; filter < problem.weight[0]; ++filter) {
-      const double scale = scales[filter % scales.size()];
-      for (int64_t i = 0; i < filter_size; ++i) values[filter * filter_size + i] *= scale;
-    }
-    const PlannedCall pack{
-        "conv2d_pack",
-        {{"lanes", editor_.on_cpu() ? kCpuLanes : kGpuLanes}, {"out_dtype", kPaddleDtypes.to_core(dtype_of(weight))}}};
-    return packed = editor_.add_parameter(pack.evaluate(values, problem.weight));
-  }
-
- private:
-  Editor& editor_;
-  std::map<std::tuple<const void*, bool, std::vector<double>>, Value> packed_;
-};
-
 void fuse(const ConvChain& chain, Editor& editor, PackedWeights& weights) {
-  const Problem problem(chain);
+  const Problem problem(chain, editor);
   const Value x = chain.conv()->operand_source(0);
   const DataType dtype = editor.dtype_at_run_time(x);
   auto entering = [&](Value image) {
     return editor.cast(chain.is_nhwc ? image : editor.transpose(image, kToNhwc), dtype);
   };
+  const WeightForm form = problem.patch.empty() ? WeightForm::kOutIn : WeightForm::kInOut;
   editor.insert_before(chain.ops.back());
   const std::vector<Value> inputs{
       entering(x),
       // Paddle folds this cast, after it has settled which 16-bit dtype to use.
-      editor.cast(weights.of(chain, problem), dtype),
+      editor.cast(weights.of(chain.conv()->operand_source(1), form, chain.affine.scale), dtype),
       problem.bias.empty() ? Value() : editor.add_parameter(problem.bias, {problem.weight[0]}),
       chain.residual ? entering(chain.residual->source()) : Value()};
   Value y =
@@ -154,12 +135,10 @@ void fuse(const ConvChain& chain, Editor& editor, PackedWeights& weights) {
   editor.erase(chain.ops);
 }
 
-void report_convolution(const std::vector<Operation*>& ops, const Editor& editor, bool fused, const char* reason) {
-  const Value weight = ops[0]->operand_source(1);
+void report_convolution(const Operation* conv, const std::string& pattern, const Editor& editor, bool fused,
+                        const char* reason) {
+  const Value weight = conv->operand_source(1);
   const Operation* parameter = editor.parameter_behind(weight);
-  std::string pattern;
-  for (const Operation* op : ops)
-    pattern += (op == ops[0] ? "" : " + ") + (is_batch_norm(op) ? "batch_norm" : kind(op));
   report({"convolution", parameter ? text(parameter, "parameter_name") : "(computed)", shape_text(shape_of(weight)),
           pattern, fused ? "fused" : "left", reason});
 }
@@ -168,6 +147,11 @@ void report_convolution(const std::vector<Operation*>& ops, const Editor& editor
 
 void fuse_convolutions(Editor& editor) {
   report_text.clear();
+  for (const Operation* op : editor.ops()) {
+    if (is_any(op, {"data", "feed"}))
+      report({"input", text(op, "name"), shape_text(shape_of(op->result(0))),
+              phi::DataTypeToString(dtype_of(op->result(0)))});
+  }
   recognise_channel_shuffles(editor);
   std::vector<ConvChain> chains;
   Extents extents;
@@ -175,12 +159,12 @@ void fuse_convolutions(Editor& editor) {
   for (Operation* op : editor.ops()) {
     if (!is_convolution(op) && !is_transposed_convolution(op)) continue;
     if (const char* obstacle = obstacle_to_fusing(op, editor)) {
-      report_convolution({op}, editor, false, obstacle);
+      report_convolution(op, kind(op), editor, false, obstacle);
       continue;
     }
     ConvChain chain(op, editor, extents, taken);
     const lightop_verdict verdict = verdict_on(chain, editor);
-    report_convolution(chain.ops, editor, verdict.profitable, verdict.reason);
+    report_convolution(op, chain.pattern(), editor, verdict.profitable, verdict.reason);
     if (!verdict.profitable) continue;
     taken.insert(chain.ops.begin(), chain.ops.end());
     chains.push_back(std::move(chain));

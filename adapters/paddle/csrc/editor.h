@@ -8,6 +8,7 @@
 #include "paddle/pir/include/core/builder.h"
 #include "paddle/pir/include/core/builtin_op.h"
 #include "paddle/pir/include/pass/pass_registry.h"
+#include "shared_weights.h"
 
 namespace lightop::passes {
 
@@ -72,7 +73,9 @@ class Editor {
     std::string name;
     do name = "lightop_" + std::to_string(parameters_tried_++);
     while (pir::ScopeFindVar(scope_, name));
-    *pir::VarGetMutable<phi::DenseTensor>(pir::ScopeVar(scope_, name)) = static_cast<phi::DenseTensor&>(*tensor.impl());
+    phi::DenseTensor& parameter = *pir::VarGetMutable<phi::DenseTensor>(pir::ScopeVar(scope_, name));
+    parameter = static_cast<phi::DenseTensor&>(*tensor.impl());
+    if (on_cpu()) share_memory_with_equal(parameter);
     pir::Builder at_start(context(), &block_, block_.begin());
     Operation* op = at_start.Build<pir::ParameterOp>(name, tensor_type(tensor.shape(), tensor.dtype()));
     op->set_attribute("persistable", builder_.array_attr({builder_.bool_attr(true)}));
@@ -98,6 +101,12 @@ class Editor {
     return tensor_type(permuted(shape_of(value), order), dtype_of(value));
   }
 
+  pir::Attribute int64_array(const Ints& values) {
+    std::vector<pir::Attribute> elements;
+    for (const int64_t value : values) elements.push_back(builder_.int64_attr(value));
+    return builder_.array_attr(elements);
+  }
+
   pir::Attribute int32_array(const Ints& values) {
     std::vector<pir::Attribute> elements;
     for (const int64_t value : values) elements.push_back(builder_.int32_attr(value));
@@ -110,7 +119,7 @@ class Editor {
     return builder_.Build(operands, attributes, results, context()->GetRegisteredOpInfo(name));
   }
 
-  // Puts the op lightop_<name> in the place of one that has one result.
+  // Puts the op lightop_<name> in the place of one whose first result alone is used.
   void replace(Operation* op, const std::string& name, const std::vector<Value>& operands,
                const pir::AttributeMap& attributes) {
     insert_before(op);
@@ -136,9 +145,7 @@ class Editor {
   Value combine(const std::vector<Value>& values) { return builder_.Build<pir::CombineOp>(values)->result(0); }
 
   Value int_array(const Ints& values) {
-    std::vector<pir::Attribute> elements;
-    for (const int64_t value : values) elements.push_back(builder_.int64_attr(value));
-    const pir::AttributeMap attributes{{"value", builder_.array_attr(elements)},
+    const pir::AttributeMap attributes{{"value", int64_array(values)},
                                        {"dtype", pir::CreateDataTypeAttr(context(), DataType::INT64)},
                                        {"place", paddle::dialect::PlaceAttribute::get(context(), phi::CPUPlace())}};
     const pir::Type type = tensor_type({static_cast<int64_t>(values.size())}, DataType::INT64);
@@ -158,9 +165,12 @@ class Editor {
                                        "builtin.split",
                                        "cast",
                                        "custom_op.lightop_nhwc_gather",
+                                       "divide",
                                        "full",
                                        "full_int_array",
+                                       "multiply",
                                        "reshape",
+                                       "scale",
                                        "shape",
                                        "shape64",
                                        "slice",
@@ -169,6 +179,7 @@ class Editor {
                                        "squeeze",
                                        "stack",
                                        "transpose",
+                                       "unbind",
                                        "unsqueeze"};
     Names dropped, kept;
     const std::vector<Operation*> all = ops();

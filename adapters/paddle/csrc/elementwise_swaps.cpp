@@ -1,7 +1,7 @@
-// Swaps in lightop's arithmetic and transposes. Paddle's plain CPU kernels use one thread, and index each element
-// afresh.
+// Swaps in lightop's arithmetic, resizes and transposes. Paddle's plain CPU kernels use one thread, and index each
+// element afresh.
 #include "channel_affine.h"
-#include "planned_call.h"
+#include "nhwc_forms.h"
 #include "rewrites.h"
 
 namespace lightop::passes {
@@ -103,6 +103,8 @@ void swap_cpu_elementwise_ops(Editor& editor) {
     if (!is_worth_swapping(op)) continue;
     if (kind(op) == "transpose") {
       swap_transpose(op, editor);
+    } else if (is_resize(op) && is_image(op->result(0)) && text(op, "data_format") == "NCHW") {
+      editor.replace(op, "nhwc_resize", op->operands_source(), resize_attributes(op, "NCHW", editor));
     } else if (is_any(op, {"add", "divide", "multiply", "prelu", "subtract"})) {
       swap_arithmetic(op, editor);
     }

@@ -9,6 +9,13 @@
 
 namespace lightop {
 
+inline const OpSpec& declared_op(const std::string& name) {
+  for (size_t row = 0; row < kOpCount; ++row) {
+    if (op_specs()[row].name == name) return op_specs()[row];
+  }
+  throw Refusal(LIGHTOP_FAILED, "lightop: there is no op " + name);
+}
+
 inline std::string custom_op_name(const OpSpec& op, int form) {
   return std::string("lightop_") + op.name + (form == 1 ? "" : "_v" + std::to_string(form));
 }

@@ -33,6 +33,7 @@ inline bool is_convolution(const Operation* op) { return is_any(op, {"conv2d", "
 inline bool is_transposed_convolution(const Operation* op) { return kind(op) == "conv2d_transpose"; }
 inline bool is_batch_norm(const Operation* op) { return is_any(op, {"batch_norm", "batch_norm_"}); }
 inline bool is_resize(const Operation* op) { return is_any(op, {"nearest_interp", "bilinear_interp"}); }
+inline bool is_matmul(const Operation* op) { return is_any(op, {"matmul", "legacy_matmul"}); }
 inline bool is_shape(const Operation* op) { return is_any(op, {"shape", "shape64"}); }
 
 // Each element of the first result depends on the same element of the first operand, and on scalars.
@@ -62,6 +63,9 @@ inline double as_number(pir::Attribute attribute) {
 inline double number(const Operation* op, const char* name) { return as_number(op->attribute(name)); }
 inline bool flag(const Operation* op, const char* name) { return number(op, name) == 1; }
 
+// What a matmul multiplies its result by.
+inline double factor_of_matmul(const Operation* op) { return kind(op) == "matmul" ? 1 : number(op, "alpha"); }
+
 inline std::string text(const Operation* op, const char* name) {
   const auto attribute = op->attribute<pir::StrAttribute>(name);
   return attribute ? attribute.AsString() : "";
@@ -81,6 +85,7 @@ inline bool is_tensor(Value value) { return is_present(value) && value.type().is
 inline Operation* producer(Value value) { return value ? value.defining_op() : nullptr; }
 inline Ints shape_of(Value value) { return is_tensor(value) ? pir::GetShapeFromValue(value) : Ints{}; }
 inline DataType dtype_of(Value value) { return is_tensor(value) ? pir::GetValueDtype(value) : DataType::UNDEFINED; }
+inline bool is_float32(Value value) { return dtype_of(value) == DataType::FLOAT32; }
 inline bool is_image(Value value) { return shape_of(value).size() == 4; }
 
 // Whether the tensor is known to be so small that the cost of a call decides, which is less for Paddle's own ops.

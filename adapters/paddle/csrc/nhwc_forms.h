@@ -1,6 +1,6 @@
 // Says which NCHW ops can work in NHWC, and how.
 //
-// On a GPU that is Paddle's own op. On the CPU, where those are slow, it is mostly one of nhwc_ops.cpp.
+// On a GPU that is Paddle's own op. On the CPU, where those are slow, it is mostly one of lightop's.
 #pragma once
 
 #include <cstring>
@@ -18,6 +18,21 @@ struct NhwcForm {
   // Adds the ops that make the outputs from the inputs, all in NHWC.
   std::function<Values(const Values&)> add;
 };
+
+// Those of resize_op.cpp's op, for one of Paddle's.
+inline pir::AttributeMap resize_attributes(const Operation* op, const char* format, Editor& editor) {
+  Ints scale_bits;
+  for (const double factor : numbers<double>(op, "scale"))
+    std::memcpy(&scale_bits.emplace_back(), &factor, sizeof factor);
+  const Ints size{static_cast<int64_t>(number(op, "out_h")), static_cast<int64_t>(number(op, "out_w"))};
+  pir::Builder& builder = editor.builder();
+  return {{"size", editor.int32_array(size)},
+          {"scale_bits", editor.int64_array(scale_bits)},
+          {"nearest", builder.bool_attr(kind(op) == "nearest_interp")},
+          {"align_corners", builder.bool_attr(flag(op, "align_corners"))},
+          {"align_mode", builder.int32_attr(number(op, "align_mode"))},
+          {"format", builder.str_attr(format)}};
+}
 
 class NhwcForms {
  public:
@@ -50,7 +65,7 @@ class NhwcForms {
     if (!is_image(op->operand_source(0))) return {};
     if (is_unary(op) || (kind(op) == "dropout" && flag(op, "is_test"))) return like(op, {});
     if (is_any(op, {"split", "split_with_num"})) return split(op);
-    if (kind(op) == "mean") return spatial_mean(op);
+    if (is_any(op, {"max", "mean", "sum"})) return reduction(op);
     if (text(op, "data_format") != "NCHW") return {};
     if (kind(op) == "prelu" && editor_.on_cpu() && text(op, "mode") != "element") {
       return like(op, {{"data_format", builder_.str_attr("NHWC")}});
@@ -253,32 +268,23 @@ class NhwcForms {
     return pool_form(op, size, *window, switches);
   }
 
-  std::optional<NhwcForm> spatial_mean(Operation* op) {
+  std::optional<NhwcForm> reduction(Operation* op) {
     Ints axes = op->num_operands() > 1 ? constant_ints(op->operand_source(1)).value_or(Ints{}) : Ints{};
     for (int64_t& axis : axes) axis += axis < 0 ? 4 : 0;
-    if (axes != Ints{2, 3} && axes != Ints{3, 2}) return {};
+    if (axes == Ints{1} && suits_nhwc_ops(op->operand_source(0)) && is_float32(op->result(0))) {
+      const pir::AttributeMap attributes{{"operation", builder_.str_attr(kind(op))}};
+      return one_to_one(op, [=](Value x) { return add_nhwc_op("reduce_channels", {x}, attributes, op->result(0)); });
+    }
+    if (kind(op) != "mean" || (axes != Ints{2, 3} && axes != Ints{3, 2})) return {};
     if (suits_nhwc_ops(op->operand_source(0))) return pool_form(op, {1, 1}, {{1, 1}, {}, Ints(4), false}, {"adaptive"});
     return one_to_one(op, [=](Value x) { return add_copy(op, {x, editor_.int_array({1, 2})}); });
   }
 
   std::optional<NhwcForm> resize(Operation* op) {
-    std::vector<pir::Attribute> scale_bits;
-    for (const double factor : numbers<double>(op, "scale")) {
-      int64_t bits;
-      std::memcpy(&bits, &factor, sizeof bits);
-      scale_bits.push_back(builder_.int64_attr(bits));
-    }
-    const Ints size{static_cast<int64_t>(number(op, "out_h")), static_cast<int64_t>(number(op, "out_w"))};
-    const pir::AttributeMap attributes{{"size", editor_.int32_array(size)},
-                                       {"scale_bits", builder_.array_attr(scale_bits)},
-                                       {"nearest", builder_.bool_attr(kind(op) == "nearest_interp")},
-                                       {"align_corners", builder_.bool_attr(flag(op, "align_corners"))},
-                                       {"align_mode", builder_.int32_attr(number(op, "align_mode"))},
-                                       {"format", builder_.str_attr("NHWC")}};
     return one_to_one(op, [=](Value x) {
       Values operands = op->operands_source();
       operands[0] = x;
-      return add_nhwc_op("resize", operands, attributes, op->result(0));
+      return add_nhwc_op("resize", operands, resize_attributes(op, "NHWC", editor_), op->result(0));
     });
   }
 

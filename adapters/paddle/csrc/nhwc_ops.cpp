@@ -1,47 +1,12 @@
-// The ops that carry NHWC images between the CPU's convolutions: pooling, resizing and moving channels.
+// The ops that carry NHWC images between the CPU's convolutions: pooling, and reducing or moving channels.
 //
 // Paddle's own will not do, because its plain NHWC kernels walk one channel at a time.
 #include <cfloat>
-#include <cstring>
 
 #include "pass_ops.h"
 
 namespace lightop::pass_ops {
 namespace {
-
-struct Image : Floats {
-  explicit Image(const paddle::Tensor& given) : Floats(given) {
-    require(shape.size() == 4, "an image must have 4 axes");
-    samples = shape[0], height = shape[1], width = shape[2], channels = shape[3];
-  }
-  Image(int64_t samples, int64_t height, int64_t width, int64_t channels)
-      : Image(Floats(Ints{samples, height, width, channels}).tensor) {}
-
-  float* pixel(int64_t sample, int64_t row, int64_t column) const {
-    return data + ((sample * height + row) * width + column) * channels;
-  }
-
-  int64_t samples, height, width, channels;
-};
-
-// Calls body(sample, row) for each row of `image`.
-template <class Body>
-void for_each_row(const Image& image, int64_t elements_moved, Body body) {
-  if (!image.data) return;
-#pragma omp parallel for schedule(static) if (elements_moved >= kElementsWorthThreads)
-  for (int64_t row = 0; row < image.samples * image.height; ++row) body(row / image.height, row % image.height);
-}
-
-void copy_runs(const float* from, int64_t from_step, float* to, int64_t to_step, int64_t runs, int64_t length) {
-  constexpr int64_t kLengthWorthACall = 8;
-  if (length >= kLengthWorthACall) {
-    for (int64_t run = 0; run < runs; ++run) std::copy_n(from + run * from_step, length, to + run * to_step);
-    return;
-  }
-  for (int64_t i = 0; i < length; ++i) {
-    for (int64_t run = 0; run < runs; ++run) to[run * to_step + i] = from[run * from_step + i];
-  }
-}
 
 // The pixels that each result of a pool covers along one axis.
 struct PoolAxis {
@@ -107,6 +72,27 @@ void pool(Kernel* kernel) {
   kernel->ValidateAndAssignOutputs({y.tensor});
 }
 
+// `operation` is the name of one of Paddle's: max, mean or sum.
+void reduce_channels(Kernel* kernel) {
+  const Image x(kernel->InputAt(0)), y(x.samples, x.height, x.width, 1);
+  const auto& operation = kernel->AttrAt<std::string>(0);
+  const bool is_max = operation == "max";
+  const int64_t channels = x.channels;
+  const float divisor = operation == "mean" ? channels : 1;
+  for_each_row(y, x.tensor.numel(), [&](int64_t sample, int64_t row) {
+    for (int64_t column = 0; column < x.width; ++column) {
+      const float* in = x.pixel(sample, row, column);
+      float sum = 0, largest = -INFINITY;
+#pragma omp simd reduction(+ : sum) reduction(max : largest)
+      for (int64_t c = 0; c < channels; ++c) sum += in[c], largest = largest > in[c] ? largest : in[c];
+      if (std::isnan(sum) && std::any_of(in, in + channels, [](float value) { return std::isnan(value); }))
+        largest = NAN;
+      *y.pixel(sample, row, column) = is_max ? largest : sum / divisor;
+    }
+  });
+  kernel->ValidateAndAssignOutputs({y.tensor});
+}
+
 // Turns each pixel, whose channels are ordered [down, across, channel], into a patch of down by across pixels.
 void spread(Kernel* kernel) {
   const Image x(kernel->InputAt(0));
@@ -152,64 +138,15 @@ void gather(Kernel* kernel) {
   kernel->ValidateAndAssignOutputs({y.tensor});
 }
 
-// Paddle finds the nearest pixel in floating point, which is certain to be exact only for these factors.
-bool is_power_of_two(double factor) {
-  int exponent;
-  return factor >= 1 && std::frexp(factor, &exponent) == 0.5;
-}
-
-paddle::Tensor repeat_pixels(const Image& x, int64_t down, int64_t across) {
-  const Image y(x.samples, x.height * down, x.width * across, x.channels);
-  for_each_row(x, y.tensor.numel(), [&](int64_t sample, int64_t row) {
-    float* first_row = y.pixel(sample, row * down, 0);
-    for (int64_t i = 0; i < across; ++i) {
-      copy_runs(x.pixel(sample, row, 0), x.channels, first_row + i * x.channels, across * x.channels, x.width,
-                x.channels);
-    }
-    for (int64_t i = 1; i < down; ++i) std::copy_n(first_row, y.width * y.channels, y.pixel(sample, row * down + i, 0));
-  });
-  return y.tensor;
-}
-
-void resize(Kernel* kernel) {
-  const Image x(kernel->InputAt(0));
-  const auto size_tensor = kernel->OptionalInputAt(1);
-  const auto [list_start, list_end] = kernel->InputRangeAt(2);
-  const auto size_list = kernel->OptionalInputsBetween(list_start, list_end);
-  auto scale_tensor = kernel->OptionalInputAt(list_end);
-  if (scale_tensor) scale_tensor = in_plain_layout(*scale_tensor);
-  const auto& size = kernel->AttrAt<std::vector<int>>(0);
-  std::vector<double> scale;
-  for (const int64_t bits : kernel->AttrAt<std::vector<int64_t>>(1))
-    std::memcpy(&scale.emplace_back(), &bits, sizeof bits);
-  const bool nearest = kernel->AttrAt<bool>(2), align_corners = kernel->AttrAt<bool>(3);
-  const auto& format = kernel->AttrAt<std::string>(5);
-  const bool has_whole_factors = !size_tensor && !size_list && !scale_tensor && scale.size() == 2 &&
-                                 is_power_of_two(scale[0]) && is_power_of_two(scale[1]);
-  if (nearest && !align_corners && has_whole_factors && format == "NHWC") {
-    return kernel->ValidateAndAssignOutputs({repeat_pixels(x, scale[0], scale[1])});
-  }
-  const auto plain_kernel = nearest ? paddle::experimental::nearest_interp : paddle::experimental::bilinear_interp;
-  kernel->ValidateAndAssignOutputs(
-      {plain_kernel(x.tensor, size_tensor, size_list, scale_tensor, format, -1, size.at(0), size.at(1), scale,
-                    nearest ? "nearest" : "bilinear", align_corners, kernel->AttrAt<int>(4), paddle::none)});
-}
-
 const bool registered_nhwc_ops = [] {
   register_op("nhwc_pool", {"x"},
               {"size: std::vector<int>", "strides: std::vector<int>", "pads: std::vector<int>", "is_max: bool",
                "adaptive: bool", "same: bool", "ceil_mode: bool", "counts_padding: bool"},
               pool);
+  register_op("nhwc_reduce_channels", {"x"}, {"operation: std::string"}, reduce_channels);
   register_op("nhwc_spread", {"x"}, {"down: int", "across: int"}, spread);
   register_op("nhwc_gather", {paddle::Vec("images")}, {"inputs: std::vector<int>", "channels: std::vector<int>"},
               gather);
-  // A custom op cannot have an attribute of doubles, so the scale is stored as their bits.
-  register_op("nhwc_resize",
-              {"x", paddle::Optional("size_tensor"), paddle::Optional(paddle::Vec("size_list")),
-               paddle::Optional("scale_tensor")},
-              {"size: std::vector<int>", "scale_bits: std::vector<int64_t>", "nearest: bool", "align_corners: bool",
-               "align_mode: int", "format: std::string"},
-              resize);
   return true;
 }();
 

@@ -14,18 +14,6 @@ namespace {
 using Shape = std::vector<int64_t>;
 using Attrs = std::vector<paddle::any>;
 
-// Not PD_CHECK, whose message the predictor loses.
-template <class Body>
-void with_paddle_errors(Body body) {
-  try {
-    body();
-  } catch (const Refusal& refusal) {
-    if (refusal.status == LIGHTOP_INVALID_VALUE) PADDLE_THROW(common::errors::InvalidArgument("%s", refusal.what()));
-    if (refusal.status == LIGHTOP_INVALID_TYPE) PADDLE_THROW(common::errors::InvalidType("%s", refusal.what()));
-    PADDLE_THROW(common::errors::PreconditionNotMet("%s", refusal.what()));
-  }
-}
-
 const OpSpec& op_in_force(const OpSpec& op, bool is_test, const InputNotes& notes) {
   if (!is_test || op.evaluation == kNone) return op;
   const OpSpec& evaluation = op_specs()[op.evaluation];

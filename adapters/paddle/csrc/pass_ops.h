@@ -3,6 +3,8 @@
 // Saved optimised models hold these ops, so their arguments must not change.
 #pragma once
 
+#include <optional>
+
 #include "recycled_memory.h"
 #include "tensors.h"
 
@@ -32,6 +34,18 @@ struct Floats {
   float* data;  // null if it is empty
 };
 
+inline std::optional<Floats> optional_floats(Kernel* kernel, int index) {
+  const auto given = kernel->OptionalInputAt(index);
+  return given ? std::optional(Floats(*given)) : std::nullopt;
+}
+
+// The same memory, which must be dense.
+inline paddle::Tensor reshaped(const paddle::Tensor& tensor, const Ints& shape) {
+  auto view = std::make_shared<phi::DenseTensor>(static_cast<const phi::DenseTensor&>(*tensor.impl()));
+  view->Resize(common::make_ddim(shape));
+  return paddle::Tensor(view);
+}
+
 inline Ints with_ones_in_front(Ints shape, size_t rank) {
   if (shape.size() < rank) shape.insert(shape.begin(), rank - shape.size(), 1);
   return shape;
@@ -47,6 +61,50 @@ inline Ints broadcast(const Ints& a, const Ints& b) {
                                                  common::make_ddim(a), common::make_ddim(b)));
   }
   return shape;
+}
+
+struct Image : Floats {
+  explicit Image(const paddle::Tensor& given) : Floats(given) {
+    require(shape.size() == 4, "an image must have 4 axes");
+    samples = shape[0], height = shape[1], width = shape[2], channels = shape[3];
+  }
+  Image(int64_t samples, int64_t height, int64_t width, int64_t channels)
+      : Image(Floats(Ints{samples, height, width, channels}).tensor) {}
+
+  float* pixel(int64_t sample, int64_t row, int64_t column) const {
+    return data + ((sample * height + row) * width + column) * channels;
+  }
+
+  int64_t samples, height, width, channels;
+};
+
+// Calls body(sample, row) for each row of `image`.
+template <class Body>
+void for_each_row(const Image& image, int64_t elements_moved, Body body) {
+  if (!image.data) return;
+#pragma omp parallel for schedule(static) if (elements_moved >= kElementsWorthThreads)
+  for (int64_t row = 0; row < image.samples * image.height; ++row) body(row / image.height, row % image.height);
+}
+
+// Calls body(first, end) on each thread, with its part of `count` items.
+template <class Body>
+void for_each_share(int64_t count, bool is_worth_threads, Body body) {
+#pragma omp parallel if (is_worth_threads)
+  {
+    const int64_t thread = omp_get_thread_num(), threads = omp_get_num_threads();
+    body(count * thread / threads, count * (thread + 1) / threads);
+  }
+}
+
+inline void copy_runs(const float* from, int64_t from_step, float* to, int64_t to_step, int64_t runs, int64_t length) {
+  constexpr int64_t kLengthWorthACall = 8;
+  if (length >= kLengthWorthACall) {
+    for (int64_t run = 0; run < runs; ++run) std::copy_n(from + run * from_step, length, to + run * to_step);
+    return;
+  }
+  for (int64_t i = 0; i < length; ++i) {
+    for (int64_t run = 0; run < runs; ++run) to[run * to_step + i] = from[run * from_step + i];
+  }
 }
 
 // Registers the custom op lightop_<name>. The pass gives its result a type, and the kernel its extents.

@@ -64,7 +64,9 @@ constexpr char kSwitchedOn[] = "lightop_switched_on", kRowsWait[] = "lightop_row
 
 // Whichever of the passes comes first makes the program lightop's.
 void switch_on(ProgramPass& pass) {
-  if (!pass.is_noted(kSwitchedOn)) pass.apply(copy_what_loops_start_from);
+  if (pass.is_noted(kSwitchedOn)) return;
+  if (pass.on_cpu()) pass.apply(simplify);
+  pass.apply(copy_what_loops_start_from);
   pass.note(kSwitchedOn);
 }
 
@@ -76,12 +78,15 @@ void conv_pass(ProgramPass& pass) {
 // Softmax and layer norm are parts of Paddle's own GPU fusions, which gain more. So there the swaps come after them.
 void row_pass(ProgramPass& pass) {
   switch_on(pass);
-  pass.on_cpu() ? pass.apply(swap_row_ops) : pass.note(kRowsWait);
+  if (!pass.on_cpu()) return pass.note(kRowsWait);
+  for (const auto rewrite : {fuse_attention, fuse_linear_layers, swap_row_ops, swap_box_suppression})
+    pass.apply(rewrite);
 }
 
 void layout_pass(ProgramPass& pass) {
   switch_on(pass);
   pass.apply(choose_layouts);
+  if (pass.on_cpu()) pass.apply(join_convolutions);
 }
 
 void gpu_pass(ProgramPass& pass) {

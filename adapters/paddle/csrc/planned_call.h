@@ -8,13 +8,6 @@
 
 namespace lightop::passes {
 
-inline const OpSpec& declared_op(const std::string& name) {
-  for (size_t row = 0; row < kOpCount; ++row) {
-    if (op_specs()[row].name == name) return op_specs()[row];
-  }
-  throw Refusal(LIGHTOP_FAILED, "lightop: there is no op " + name);
-}
-
 struct TensorType {
   TensorType() = default;  // an absent tensor
   TensorType(Ints shape, DataType dtype) : shape(std::move(shape)), dtype(dtype) {}
@@ -60,10 +53,10 @@ struct PlannedCall {
   }
 
   // Runs an op of one float32 input and one output now, on the host.
-  paddle::Tensor evaluate(const std::vector<float>& values, const Ints& shape) const {
+  paddle::Tensor evaluate(const std::vector<float>& values, const Ints& shape, const int64_t* strides = nullptr) const {
     Frame frame(declared_op(op));
     fill(frame, {});
-    frame.set_input(0, values.data(), LIGHTOP_FLOAT32, shape.size(), shape.data());
+    frame.set_input(0, values.data(), LIGHTOP_FLOAT32, shape.size(), shape.data(), strides);
     frame.infer();
     lightop_tensor& view = frame.output(0);
     paddle::Tensor result =

@@ -1,4 +1,5 @@
-// Swaps in the layer norm, bias-GELU and softmax kernels where the teller says that they pay.
+// Swaps in the layer norm, bias-GELU and softmax kernels where the teller says that they pay, and the CPU's box
+// suppression.
 #include "planned_call.h"
 #include "report.h"
 #include "rewrites.h"
@@ -58,6 +59,26 @@ void swap_row_ops(Editor& editor) {
     swap->inputs[0] = editor.cast(x, types[0].dtype);
     op->result(0).ReplaceAllUsesWith(editor.cast(swap->call.add_to(editor, swap->inputs, shape_of(x)), dtype_of(x)));
     editor.erase(swap->ops);
+  }
+}
+
+void swap_box_suppression(Editor& editor) {
+  for (Operation* op : editor.ops()) {
+    if (kind(op) != "multiclass_nms3") continue;
+    const Value boxes = op->operand_source(0), scores = op->operand_source(1);
+    const Ints shape = shape_of(boxes);
+    // Otherwise they are polygons, or each class has boxes of its own.
+    if (!is_float32(boxes) || shape.size() != 3 || shape[2] != 4 || shape_of(scores).size() != 3) continue;
+    if (!is_present(op->result(1))) continue;  // then Paddle marks an empty result in another way
+    report({"row", kind(op), shape_text(shape_of(scores)), "fused", "it stops when it has kept enough boxes"});
+    pir::AttributeMap attributes;
+    for (const std::string& name : op->info().GetAttributesName()) attributes[name] = op->attribute(name);
+    editor.insert_before(op);
+    const Operation* own =
+        editor.add("custom_op.lightop_suppress_boxes", {boxes, scores}, attributes,
+                   {op->result(0).type(), op->result(1).type(), editor.tensor_type({shape[0]}, DataType::INT32)});
+    op->ReplaceAllUsesWith(own->results());
+    editor.erase({op});
   }
 }
 

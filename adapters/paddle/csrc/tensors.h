@@ -22,6 +22,18 @@ constexpr DtypeTable<DataType> kPaddleDtypes{
      DataType::UINT8, DataType::INT16, DataType::INT32, DataType::INT64, DataType::BOOL, DataType::COMPLEX64,
      DataType::COMPLEX128, DataType::UNDEFINED, DataType::FLOAT8_E4M3FN, DataType::FLOAT8_E5M2}};
 
+// Not PD_CHECK, whose message the predictor loses.
+template <class Body>
+void with_paddle_errors(Body body) {
+  try {
+    body();
+  } catch (const Refusal& refusal) {
+    if (refusal.status == LIGHTOP_INVALID_VALUE) PADDLE_THROW(common::errors::InvalidArgument("%s", refusal.what()));
+    if (refusal.status == LIGHTOP_INVALID_TYPE) PADDLE_THROW(common::errors::InvalidType("%s", refusal.what()));
+    PADDLE_THROW(common::errors::PreconditionNotMet("%s", refusal.what()));
+  }
+}
+
 // With oneDNN on, the predictor hands custom ops blocked memory as if it were plain.
 inline paddle::Tensor in_plain_layout(const paddle::Tensor& tensor) {
   if (tensor.layout() != phi::DataLayout::ONEDNN) return tensor;

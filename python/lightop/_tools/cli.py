@@ -80,6 +80,13 @@ def _parser() -> argparse.ArgumentParser:
         help="a .json or .pdmodel file, that path less its suffix, or its folder; or an einsum equation",
     )
     explain.add_argument("shapes", nargs="*", metavar="SHAPE", help="of each operand, such as 384x128, or scalar")
+    explain.add_argument(
+        "--input",
+        action="append",
+        default=[],
+        metavar="SHAPE",
+        help="of each of a model's inputs in turn, for the timed runs; by default free extents are guessed",
+    )
     spelling.add_choice(explain, "--framework", default="torch", help="for an equation; default: torch")
     spelling.add_choice(explain, "--device", default="cpu", help="for a model")
     spelling.add_choice(explain, "--dtype", default="float32", help="for a model")
@@ -130,7 +137,8 @@ def _explain(arguments: argparse.Namespace) -> int:
     elif re.fullmatch(r"[A-Za-z., ]*->[A-Za-z. ]*", subject):
         raise ValueError('an equation needs its operands\' shapes, as in: lightop explain "ik,kj->ij" 8x64 64x32')
     else:
-        print(explain_model(Path(subject), arguments.device, arguments.dtype))
+        shapes = [shape for text in arguments.input for shape in parse_shapes([text])]
+        print(explain_model(Path(subject), arguments.device, arguments.dtype, shapes))
     return 0
 
 

@@ -1,17 +1,20 @@
 """`lightop explain MODEL`: what the passes do to a Paddle Inference model."""
 
 import ctypes
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from lightop._core.table import aligned
+
+from .time_shares import Declared, Shape, time_shares
 
 _SUFFIXES = (".json", ".pdmodel")
 _PRECISIONS = {"float32": "Float32", "float16": "Half", "bfloat16": "Bfloat16"}
 _GPU_POOL_MEGABYTES = 100
 
 
-def explain_model(model: Path, device: str = "cpu", dtype: str = "float32") -> str:
+def explain_model(model: Path, device: str = "cpu", dtype: str = "float32", shapes: Sequence[Shape] = ()) -> str:
     """Builds a real predictor, so the account is of what the passes did and not of what they might do."""
     program, parameters = find_model_files(model)
     if device == "cpu" and dtype != "float32":
@@ -30,14 +33,18 @@ def explain_model(model: Path, device: str = "cpu", dtype: str = "float32") -> s
         config.enable_use_gpu(_GPU_POOL_MEGABYTES, 0, getattr(paddle.inference.PrecisionType, _PRECISIONS[dtype]))
     enable(config)
     try:
-        paddle.inference.create_predictor(config)
+        predictor = paddle.inference.create_predictor(config)
     except Exception as error:  # Paddle raises half a dozen kinds
         _check_files(program, parameters)
         raise ValueError(
             f"Paddle loads {program} on the CPU without lightop, so the files are sound. "
             f"With lightop's passes on {device}, the predictor fails: {str(error).strip()}"
         ) from error
-    return _describe(_latest_findings(ADAPTER))
+    findings = _latest_findings(ADAPTER)
+    if device != "cpu":  # a GPU's ops only queue their work, so the host cannot time them one by one
+        return _describe(findings)
+    inputs = {name: Declared(shape, kind) for name, shape, kind in findings["input"]}
+    return f"{_describe(findings)}\n\n{time_shares(predictor, inputs, shapes)}"
 
 
 def _check_files(program: Path, parameters: Path) -> None:
@@ -76,7 +83,7 @@ def _latest_findings(adapter: ctypes.CDLL) -> dict[str, list[list[str]]]:
     """The lines of adapters/paddle/csrc/report.h, by their first field."""
     report: Any = adapter.lightop_paddle_report
     report.restype = ctypes.c_char_p
-    findings: dict[str, list[list[str]]] = {"convolution": [], "row": [], "transpose": []}
+    findings: dict[str, list[list[str]]] = {"input": [], "convolution": [], "row": [], "transpose": []}
     for line in report().decode(errors="replace").splitlines():
         kind, *fields = line.split("\t")
         findings[kind].append(fields)

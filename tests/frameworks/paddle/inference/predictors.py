@@ -82,15 +82,20 @@ def saved_ops(program_file):
 
 
 def count_ops(program_file):
-    """By name, less any dialect. Parameters are "p". lightop's arithmetic and transposes count as Paddle's."""
+    """By name, less any dialect. Parameters are "p". lightop's arithmetic and transposes count as Paddle's, and its
+    convolutions as "conv2d_packed", whatever their form and whether or not they are in a sequence."""
 
-    def name(op):
+    def names(op):
+        def attribute(name):
+            return next(attribute["AT"]["D"] for attribute in op["A"] if attribute["N"] == name)
+
         own = op["#"].rpartition(".")[2].removeprefix("lightop_")
-        if own == "arithmetic":
-            return next(attribute["AT"]["D"] for attribute in op["A"] if attribute["N"] == "operation")
-        return "transpose" if own == "permute" else own
+        if own == "conv2d_sequence":
+            return ["conv2d_packed"] * attribute("layers")
+        aliases = {"permute": "transpose", "conv2d_packed_v2": "conv2d_packed"}
+        return [attribute("operation") if own == "arithmetic" else aliases.get(own, own)]
 
-    return Counter(map(name, saved_ops(program_file)))
+    return Counter(name for op in saved_ops(program_file) for name in names(op))
 
 
 def optimised(prefix, onednn=True, suffix=".json", switch=lightop.paddle.enable):

@@ -60,6 +60,11 @@ def detection_head(net, a, b):
     return paddle.concat([large, small], -1)[:, :, 10:74].reshape([-1, SIDE, SIDE, SIDE]) * 1.5
 
 
+def attention(net, a, b):
+    scores = op("matmul", "matmul_v2", tanh(a).transpose([0, 2, 1, 3]), tanh(b)) * 0.5 + gate(b[:, :1])
+    return op("matmul", "matmul_v2", op("softmax", "softmax", scores), a).transpose([0, 2, 1, 3]) * 1.5
+
+
 def halves(net, a, b):
     return paddle.concat([paddle.split(a, 2, net.channels)[1], paddle.split(b, 2, net.channels)[0]], net.channels)
 
@@ -91,6 +96,8 @@ STEPS = {
     "broadcast a mean": lambda net, a, b: a * gate(b.mean(net.channels, keepdim=True)),
     "broadcast a slice": lambda net, a, b: b[:1, :, :1] + a,
     "squeeze-and-excite": lambda net, a, b: a * gate(net.pointwise(F.adaptive_avg_pool2d(b, 1, **net.layout))),
+    "gate with a shortcut": lambda net, a, b: a + a * gate(net.pointwise(F.adaptive_avg_pool2d(b, 1, **net.layout))),
+    "scale after an activation": lambda net, a, b: net.pointwise(F.hardswish(net.depthwise(a)) * 0.8 + 0.3),
     "max pool": lambda net, a, b: F.max_pool2d(a, 3, 1, 1, **net.layout),
     "nearest": lambda net, a, b: F.interpolate(F.max_pool2d(a, 2, **net.layout), scale_factor=2, **net.layout),
     "bilinear": lambda net, a, b: F.interpolate(net.strided(a), [SIDE, SIDE], mode="bilinear", **net.layout),
@@ -110,6 +117,8 @@ STEPS_OF_KNOWN_SIZE = {
     "layer norm": lambda net, a, b: net.layer_norm(a.reshape([-1, SIDE, 64])).reshape([-1, SIDE, SIDE, SIDE]) + b,
     "linear": lambda net, a, b: F.relu6(net.linear(a)),
     "matmul": lambda net, a, b: op("matmul", "matmul_v2", tanh(a), b) * 0.4,
+    "linear and residual": lambda net, a, b: F.dropout(net.linear(a), training=False) + b,
+    "attention": attention,
     "conv3d": volume,
 }
 # What `optimize` leaves in a model. Only a .json file can hold them.

@@ -6,6 +6,7 @@ import pytest
 from paddle import nn
 from paddle.nn import functional as F
 
+import lightop.paddle
 from tests.frameworks.paddle.inference.predictors import (
     Net,
     batch_norm,
@@ -97,6 +98,81 @@ def test_per_channel_constants_fold(tmp_path):
         shift=random(1, 8, 1, 1),
     )
     assert computing_ops(check(net, tmp_path, [IMAGE])) == {"conv2d_packed": 1}
+
+
+@pytest.mark.parametrize("groups", [1, 8])
+def test_a_scale_and_shift_after_the_activation(tmp_path, groups):
+    def body(net, x):
+        scaled = [net.gain * act(net.conv(x)) + net.shift for act in (F.hardswish, F.silu)]
+        return *scaled, (net.conv(x) + x) * 3, F.relu(net.conv(x)) * net.channels
+
+    net = Net(body, conv=conv(groups=groups), gain=[-0.7], shift=[0.4], channels=random(8, 1, 1))
+    assert computing_ops(check(net, tmp_path, [ANY_IMAGE], [IMAGE])) == {"conv2d_packed": 4, "scale_shift": 1}
+
+
+def test_a_gate_with_a_shortcut_is_one_product(tmp_path):
+    def body(net, x):
+        y = net.conv(x)
+        gate = F.hardsigmoid(net.excite(F.adaptive_avg_pool2d(y, 1)))
+        return y + gate * y
+
+    ops = check(Net(body, conv=conv(), excite=conv(size=1)), tmp_path, [ANY_IMAGE], [IMAGE])
+    assert (ops["conv2d_packed"], ops["multiply"], ops["add"], ops["scale_shift"]) == (2, 1, 0, 0)
+
+
+def test_copies_go_but_not_a_dropout_that_scales(tmp_path):
+    def body(net, x):
+        y = paddle.scale(F.dropout(net.conv(x), training=False), 1.0)
+        return F.relu(y), F.dropout(x, training=False, mode="downscale_in_infer"), paddle.scale(x.sin(), 1.0)
+
+    ops = check(Net(body, conv=conv()), tmp_path, [IMAGE])
+    assert (ops["relu"], ops["dropout"], ops["scale"]) == (0, 1, 0)
+
+
+def test_winograd_is_allowed_for_dense_3x3_layers_only(tmp_path):
+    layers = [conv(32, 40), conv(32, 40, padding="same"), conv(32, 40, stride=2), conv(32, 40, groups=2)]
+    net = Net(lambda net, x: [F.relu(layer(x)) for layer in net.convs], convs=nn.LayerList(layers))
+    check(net, tmp_path, [[None, 32, None, None]], [[2, 32, 37, 30]], [[1, 32, 9, 8]], [[1, 32, 1, 2]])
+    assert (tmp_path / "_optimized.json").read_text().count('true},"N":"winograd"') == 2
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(
+    "window",
+    [
+        {},
+        {"stride": 2, "padding": "same"},
+        {"size": 5, "stride": (2, 1), "padding": [0, 3, 1, 2]},
+        {"dilation": 2, "padding": 2},
+        {"size": 2, "stride": 3, "padding": 0},
+        {"padding": 4},
+    ],
+    ids=str,
+)
+def test_a_sequence_in_bands_gives_the_bits_of_its_layers(tmp_path, window, threads):
+    def body(net, x):
+        between = [F.relu6(net.expand(x))]
+        between.append(F.silu(net.spatial(between[-1])))
+        between.append(net.again(between[-1]))
+        projected = net.project(between[-1])
+        return [projected if window else projected + x, *(between if net.returns_all else [])]
+
+    layers = {"expand": conv(8, 96, 1), "spatial": conv(96, 96, groups=96, **window), "project": conv(96, 8, 1)}
+    net = Net(body, again=conv(96, 96, groups=96), **layers)
+    images = [random(2, 8, 151, 70), random(1, 8, 333, 40), random(1, 8, 6, 6)]
+    results = []
+    for net.returns_all in (False, True):
+        prefix = export(net, tmp_path / str(net.returns_all) / "model", ANY_IMAGE)
+
+        def switch(config):
+            config.set_cpu_math_library_num_threads(threads)
+            lightop.paddle.enable(config)
+
+        predictor, _ = optimised(prefix, switch=switch)
+        assert ("conv2d_sequence" in (prefix.parent / "_optimized.json").read_text()) != net.returns_all
+        results.append([predict(predictor, x)[0] for x in images])
+    for banded, whole in zip(*results, strict=True):
+        np.testing.assert_array_equal(banded, whole)
 
 
 def test_scales_and_shifts_that_follow_no_convolution_become_one_op(tmp_path):
@@ -253,5 +329,5 @@ def test_row_ops(tmp_path):
     net.norm.bias.set_value(random(96))
     ops = check(net, tmp_path, [[None, 3, 96]], [[2, 3, 96]])
     swapped = {name: ops[name] for name in ("layernorm", "layer_norm", "bias_gelu", "gelu")}
-    assert swapped == {"layernorm": 2, "layer_norm": 0, "bias_gelu": 3, "gelu": 0}
+    assert swapped == {"layernorm": 2, "layer_norm": 0, "bias_gelu": 2, "gelu": 0}
     assert all(f"lightop_{op}" in (tmp_path / "_optimized.json").read_text() for op in ("softmax", "log_softmax"))

@@ -1,5 +1,6 @@
 """NHWC regions, and the transposes at their borders."""
 
+import numpy as np
 import paddle
 import pytest
 from paddle import nn
@@ -12,6 +13,7 @@ from tests.frameworks.paddle.inference.predictors import (
     check,
     configure,
     conv,
+    eagerly,
     export,
     optimised,
     predict,
@@ -45,6 +47,7 @@ CARRIED = {
     "average pool, counting padding": lambda net, y: F.avg_pool2d(y, 3, 2, 1, exclusive=False),
     "adaptive pool": lambda net, y: F.adaptive_avg_pool2d(y, (3, 4)),
     "mean": lambda net, y: y - y.mean([2, 3], keepdim=True),
+    "over channels": lambda net, y: y * y.max(1, keepdim=True) + y.mean(-3, keepdim=True) - y.sum(1, keepdim=True),
     "squeeze-and-excite": squeeze_and_excite,
     "elementwise": lambda net, y: paddle.maximum(F.elu(y) * y, paddle.exp(-y.abs())) / (y * y + 1) + y,
     "constants": lambda net, y: F.mish(y) * net.per_channel - net.scalar,
@@ -143,6 +146,32 @@ def test_a_resize_outside_any_region(tmp_path):
     """Paddle's own fails with oneDNN on."""
     net = Net(lambda net, x: F.interpolate(x * net.gain, scale_factor=2, mode="bilinear"), gain=random(6))
     assert check(net, tmp_path, [IMAGE])["transpose"] == 0
+
+
+@pytest.mark.parametrize("after_a_convolution", [False, True])
+def test_resizes(tmp_path, after_a_convolution):
+    sizes = [{"size": size} for size in ([12, 2999], [3, 50], [1, 9], [6, 1], [6, 700], [24, 1400])]
+    sizes += [{"scale_factor": factors} for factors in ([2, 4], [1.7, 0.7], [1.1, 3], [1, 2])]
+    modes = [{"mode": "bilinear", **each} for each in ({}, {"align_corners": True}, {"align_mode": 1})] + [{}]
+
+    def body(net, x):
+        y = net.conv(x) if after_a_convolution else x * net.gain
+        images = [F.interpolate(y, **size, **mode) for size in sizes for mode in modes]
+        return [net.conv(image) for image in images] if after_a_convolution else images
+
+    net = Net(body, conv=conv(3, 3, 1), gain=[2])
+    ops = check(net, tmp_path, [[None, 3, None, None]], [[2, 3, 6, 700]], [[1, 3, 3, 10]])
+    assert ops["nhwc_resize"] == len(sizes) * len(modes)
+
+
+def test_a_maximum_over_channels_keeps_a_nan(tmp_path):
+    net = Net(lambda net, x: net.conv(net.conv(x).max(1, keepdim=True) + x), conv=conv(size=1, groups=8))
+    x = random(*IMAGE)
+    x[0, 3, 1, 1], x[1, 2:4, 2, 2] = np.nan, (np.inf, -np.inf)
+    (expected,) = eagerly(net, x)
+    predictor, ops = optimised(export(net, tmp_path / "model", IMAGE))
+    assert ops["nhwc_reduce_channels"] == 1
+    np.testing.assert_allclose(predict(predictor, x)[0], expected, atol=1e-4)
 
 
 NHWC = {"data_format": "NHWC"}

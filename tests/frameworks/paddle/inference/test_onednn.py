@@ -162,7 +162,7 @@ def test_matrix_products(tmp_path):
 
     declared, calls = [[None, 1, 4, 5], [None, 5, 6]], [[[2, 1, 4, 5], [3, 5, 6]], [[1, 1, 4, 5], [1, 5, 6]]]
     ops = ops_with_onednn(Net(body, weight=random(5, 7)), tmp_path, declared, *calls)
-    assert (ops["onednn_matmul"], ops["matmul"]) == (6, 1)
+    assert (ops["packed_linear"], ops["onednn_matmul"], ops["matmul"]) == (1, 5, 1)
 
 
 @pytest.mark.parametrize("data_format", ["NCHW", "NHWC"])
@@ -200,7 +200,12 @@ def test_activations(tmp_path):
     functions = [F.gelu, F.hardswish, F.mish, F.relu, F.relu6, F.sigmoid, F.silu, F.swish, F.tanh]
     functions += [lambda x: F.elu(x, 0.7), lambda x: F.gelu(x, True), lambda x: F.leaky_relu(x, 0.3)]
     functions += [lambda x: F.hardsigmoid(x, 0.2, 0.3)]
-    net = Net(lambda net, x: [function(x @ net.gain) for function in functions], gain=np.eye(50) * 4)
+
+    def body(net, x):
+        wide = x * net.gain
+        return [function(wide) for function in functions]
+
+    net = Net(body, gain=[4])
     assert ops_with_onednn(net, tmp_path, [[None, 50]], [[3, 50]])["onednn_activation"] == len(functions)
 
 

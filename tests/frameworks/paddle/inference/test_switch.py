@@ -1,9 +1,15 @@
 """The switch, on whole models and in each way that a predictor is made."""
 
+import contextlib
+import inspect
+import resource
 import runpy
 import shutil
+import sys
+import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -168,12 +174,78 @@ def test_enable_keeps_other_custom_passes(tmp_path):
         lightop.paddle.enable(config)
         lightop.paddle.enable(config)
 
-    net = Net(
-        lambda net, x: net.fc(F.relu(F.dropout(net.conv(x), training=False))), conv=conv(), fc=paddle.nn.Linear(4, 4)
-    )
+    net = Net(lambda net, x: F.relu(paddle._C_ops.cast(net.conv(x), paddle.float32)) @ x, conv=conv())
     _, ops = optimised(export(net, tmp_path / "model", [1, 8, 4, 4]), switch=switch)
-    # The other pass took out the dropout, so the ReLU was fused. No built-in pass made an fc of the matmul.
-    assert (ops["conv2d_packed"], ops["dropout"], ops["relu"], ops["matmul"]) == (1, 0, 0, 1)
+    # The other pass took out the cast, so the ReLU was fused. No built-in pass gave the matmul to oneDNN.
+    assert (ops["conv2d_packed"], ops["cast"], ops["relu"], ops["matmul"]) == (1, 0, 0, 1)
+
+
+def is_switched(make_predictor, small):
+    prefix, x, expected = small
+    config = configure(prefix, onednn=False)
+    config.enable_save_optim_model(True)
+    assert_close(predict(make_predictor(config), x), expected)
+    return "lightop" in (prefix.parent / "_optimized.json").read_text()
+
+
+def test_enabled_reaches_every_way_to_make_a_predictor(small):
+    deployment = types.ModuleType("deployment")
+    exec("from paddle.inference import create_predictor as make", vars(deployment))
+    deployment.make = inspect.unwrap(deployment.make)  # as if no block had been opened before
+    pools = []
+
+    def from_a_pool(config):
+        pools.append(paddle.inference.PredictorPool(config, 2))
+        return pools[-1].retrieve(1)
+
+    def on_a_thread(config):
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(paddle.inference.create_predictor, config).result()
+
+    ways = [lambda config: deployment.make(config), from_a_pool, on_a_thread]
+    with mock.patch.dict(sys.modules, deployment=deployment), lightop.paddle.enabled():
+        with lightop.paddle.enabled():
+            pass
+        assert all(is_switched(way, small) for way in ways)
+    assert not any(is_switched(way, small) for way in ways)
+
+
+def test_enabled_leaves_the_config_and_ends_with_an_error(small):
+    def inside_then_outside(config):
+        with contextlib.suppress(KeyError), lightop.paddle.enabled():
+            paddle.inference.create_predictor(config)
+            raise KeyError
+        return paddle.inference.create_predictor(config)
+
+    assert not is_switched(inside_then_outside, small)
+
+
+def test_enabled_keeps_other_custom_passes(tmp_path):
+    net = Net(lambda net, x: F.relu(paddle._C_ops.cast(net.conv(x), paddle.float32)) @ x, conv=conv())
+    prefix = export(net, tmp_path / "model", [1, 8, 4, 4])
+    with lightop.paddle.enabled():
+        _, ops = optimised(prefix, switch=lambda config: config.enable_custom_passes(["identity_op_clean_pass"], True))
+    assert (ops["conv2d_packed"], ops["cast"], ops["relu"], ops["matmul"]) == (1, 0, 0, 1)
+
+
+def test_clones_share_packed_weights(tmp_path):
+    side, clones = 3072, 3
+    prefix = export(Net(lambda net, x: net.fc(x), fc=paddle.nn.Linear(side, side)), tmp_path / "model", [1, side])
+    x = random(1, side)
+    config = configure(prefix)
+    lightop.paddle.enable(config)
+    first = create_predictor(config)
+    expected = predict(first, x)
+
+    def resident_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+    before = resident_bytes()
+    others = [first.clone() for _ in range(clones)]
+    assert resident_bytes() - before < 4 * side * side
+    del first
+    for clone in others:
+        assert_close(predict(clone, x), expected)
 
 
 def test_enable_refuses_what_is_no_config():
@@ -194,7 +266,24 @@ def test_explain(tmp_path, capsys):
         assert lines[1].startswith(f"{net.conv.weight.name} 8x8x3x3 conv2d + add + relu fused a fused kernel")
         assert lines[2].startswith("(computed) 4x8x1x1 conv2d left its weight is not")
         assert "?x5x6x8 ?x8x5x6 lightop_conv2d_packed conv2d" in lines
-        assert lines[-1] == "Convolutions fused: 1 of 2. Other ops fused: 1 of 1. Transposes left: 2."
+        assert "Convolutions fused: 1 of 2. Other ops fused: 1 of 1. Transposes left: 2." in lines
+
+
+def test_explain_ends_with_shares_of_the_time(tmp_path, capsys):
+    net = Net(lambda net, x: F.softmax(net.conv(F.max_pool2d(net.conv(x), 5))), conv=conv())
+    prefix = str(export(net, tmp_path / "model", [None, 8, None, None]))
+    for arguments, shape in [([], "1x8x320x320"), (["--input", "2x8x10x15"], "2x8x10x15")]:
+        command_line(["explain", prefix, *arguments])
+        heading, _, *rows = capsys.readouterr().out.split("\n\n")[-1].splitlines()
+        assert heading.startswith(f"A run on {shape} takes ")
+        counts = {row.split()[0]: int(row.split()[1]) for row in rows}
+        assert (counts["lightop_conv2d_packed"], counts["lightop_nhwc_pool"], counts["lightop_softmax"]) == (2, 1, 1)
+        assert sum(float(row.split()[-1].rstrip("%")) for row in rows) == pytest.approx(100, abs=1)
+    command_line(["explain", prefix, "--input", "1x3x10x10"])
+    assert "Not timed: the model fails on 1x3x10x10" in capsys.readouterr().out
+    with pytest.raises(SystemExit):
+        command_line(["explain", prefix, "--input", "1x8x9x9", "--input", "1x2"])
+    assert "once for each of the model's inputs (x), got 2" in capsys.readouterr().err
 
 
 def test_what_the_teller_declines_is_left_with_its_reason(tmp_path, capsys):

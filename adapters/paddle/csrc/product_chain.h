@@ -1,8 +1,10 @@
-// Finds what can join a convolution: per-channel scales and shifts, then a residual, then an activation.
+// Finds what can join a convolution or a linear layer: per-channel scales and shifts, then a residual, then an
+// activation, and on the CPU one more scale and shift.
 #pragma once
 
+#include <functional>
+
 #include "channel_affine.h"
-#include "extents.h"
 
 namespace lightop::passes {
 
@@ -45,19 +47,20 @@ inline std::optional<Activation> activation_of(const Operation* op, Value input)
   return {};
 }
 
-// The chain computes act(scale * conv(x) + shift + residual).
-class ConvChain {
+// The chain computes act(scale * product + shift + residual) * out_scale + out_shift.
+class ProductChain {
  public:
-  // Ops in `taken` belong to other chains.
-  ConvChain(Operation* conv, const Editor& editor, Extents& extents, const std::set<Operation*>& taken)
-      : ops{conv},
-        is_nhwc(text(conv, "data_format") == "NHWC"),
-        affine(is_nhwc ? 3 : 1, shape_of(conv->operand_source(1))[is_transposed_convolution(conv) ? 1 : 0]) {
+  using Taken = std::set<Operation*>;  // ops that belong to other chains
+
+  // is_residual(a, b) says whether b may be added to a in the kernel.
+  ProductChain(Operation* product, ChannelAffine start, const Editor& editor, const Taken& taken,
+               const std::function<bool(Value, Value)>& is_residual)
+      : ops{product}, affine(std::move(start)) {
     auto next = [&] { return taken.count(only_user(result())) ? nullptr : only_user(result()); };
     while (affine.fold(next(), result(), editor)) ops.push_back(next());
-    if (Operation* add = next(); kind(add) == "add" && is_convolution(conv)) {
+    if (Operation* add = next(); kind(add) == "add") {
       const pir::OpOperand other = add->operand(add->operand_source(0) == result());
-      if (!extents.have_one_shape(result(), other.source()) || may_be_overwritten(other.source())) return;
+      if (!is_residual(result(), other.source()) || may_be_overwritten(other.source())) return;
       if (dtype_of(other.source()) != dtype_of(result())) return;
       residual = other;
       ops.push_back(add);
@@ -68,17 +71,37 @@ class ConvChain {
     } else {
       take_spelled_out_silu();
     }
+    for (ChannelAffine last(affine.axis, 1); editor.on_cpu() && last.fold(next(), result(), editor);) {
+      if (!std::isfinite(static_cast<float>(last.shift[0]))) break;
+      out_scale = last.scale[0], out_shift = last.shift[0];
+      ops.push_back(next());
+    }
   }
 
-  Operation* conv() const { return ops.front(); }
   Value result() const { return ops.back()->result(0); }
 
+  // For each of some filters, over which the channels repeat. Empty if it is zero.
+  std::vector<float> bias(int64_t filters) const {
+    const std::vector<double>& shift = affine.shift;
+    if (std::all_of(shift.begin(), shift.end(), [](double shift) { return shift == 0; })) return {};
+    std::vector<float> values(filters);
+    for (int64_t filter = 0; filter < filters; ++filter) values[filter] = shift[filter % shift.size()];
+    return values;
+  }
+
+  std::string pattern() const {
+    std::string names;
+    for (const Operation* op : ops)
+      names += (op == ops[0] ? "" : " + ") + (is_batch_norm(op) ? "batch_norm" : kind(op));
+    return names;
+  }
+
   std::vector<Operation*> ops;
-  bool is_nhwc;
   ChannelAffine affine;
   // An operand and not a value, because fusing another chain may replace that.
   std::optional<pir::OpOperand> residual;
   Activation activation;
+  double out_scale = 1, out_shift = 0;
 
  private:
   // x * sigmoid(x)
@@ -88,7 +111,7 @@ class ConvChain {
       Operation *sigmoid = both[i], *product = both[1 - i];
       if (kind(sigmoid) != "sigmoid" || kind(product) != "multiply" || only_user(sigmoid->result(0)) != product)
         continue;
-      if (sigmoid->GetParent() != conv()->GetParent()) continue;
+      if (sigmoid->GetParent() != ops[0]->GetParent()) continue;
       activation = {LIGHTOP_ACT_SILU};
       ops.insert(ops.end(), {sigmoid, product});
       return;
