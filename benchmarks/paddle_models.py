@@ -128,17 +128,21 @@ MODELS: dict[str, tuple[Callable[[], Any], int]] = {
 }
 
 
-def export(name: str, folder: Path, side: int | None) -> Path:
-    """Saves the model for any batch size, and if `side` is None any image size. Returns the path less its suffix."""
-    paddle.seed(0)
-    model = MODELS[name][0]()
-    # With random weights and the initial statistics, the outputs would be nearly zero.
+def calibrate(model: Any) -> Any:
+    """With random weights and the batch norms' initial statistics, the outputs would be nearly zero."""
     for layer in model.sublayers():
         if isinstance(layer, nn.BatchNorm2D | nn.BatchNorm):
             layer._momentum = 0.0
     with paddle.no_grad():
         model(paddle.randn([4, 3, 96, 96]))
     model.eval()
+    return model
+
+
+def export(name: str, folder: Path, side: int | None) -> Path:
+    """Saves the model for any batch size, and if `side` is None any image size. Returns the path less its suffix."""
+    paddle.seed(0)
+    model = calibrate(MODELS[name][0]())
     paddle.jit.save(model, str(folder / name), input_spec=[paddle.static.InputSpec([None, 3, side, side])])
     return folder / name
 
