@@ -8,14 +8,25 @@
 namespace lightop::attention {
 namespace {
 
+constexpr int64_t kMostHopperDepth = 256;
+
+// A depth that is not known counts as suiting them.
+bool suits_hopper(int64_t depth) { return depth < 0 || (depth % 8 == 0 && depth <= kMostHopperDepth); }
+
 const Rule<AttentionArgs> kRule([](const AttentionArgs& args, int32_t device) {
   if (device != LIGHTOP_CUDA) return kCovered;
   if (!kHasTensorCores) return unprofitable("a HIP build has only the slow baseline for attention");
   const Tensor& first = args.qkv ? args.qkv : args.q;
   auto depth_of = [&](const Tensor& x) { return extent_if_known(x, -1) / (args.qkv && x.rank() == 4 ? 3 : 1); };
-  const int64_t depth = std::max(depth_of(first), depth_of(args.qkv ? args.qkv : args.v));
-  if (suits_tensor_cores(first.dtype(), depth)) return kCovered;
-  return unprofitable("on CUDA attention is fast only in float16 or bfloat16, with heads of up to 128 elements");
+  const int64_t depth = depth_of(first), value_depth = depth_of(args.qkv ? args.qkv : args.v);
+  if (suits_tensor_cores(first.dtype(), std::max(depth, value_depth))) return kCovered;
+  const bool takes_bias = !args.bias || args.bias.dtype() == first.dtype();
+  if (first.dtype() != LIGHTOP_FLOAT32 && suits_hopper(depth) && suits_hopper(value_depth) && takes_bias &&
+      gemm::has_fast_kernel()) {
+    return kCovered;
+  }
+  return unprofitable(
+      "on CUDA attention is fast only in float16 or bfloat16, with heads of up to 128 elements, or 256 on Hopper");
 });
 
 // In elements of the scores. `benchmarks/run.py blocks` checks it.
