@@ -9,6 +9,7 @@ import pickle
 import pytest
 import torch
 import transformers as hf
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import lightop.torch as ops
 from lightop._core.break_evens import NEVER, break_even
@@ -43,6 +44,8 @@ def attention_pays(monkeypatch, device):
         monkeypatch.setattr(payoff, "_ask_teller", lambda *question: (0, 0, 0, 0, NEVER, 0))
     elif break_even("masked_attention", "torch", "cuda", dtype="bfloat16") == NEVER:
         pytest.skip("only on Hopper does lightop's attention beat PyTorch's")
+    with sdpa_kernel(SDPBackend.MATH):  # cuDNN takes seconds to plan each new shape
+        yield
 
 
 @pytest.fixture
