@@ -91,6 +91,15 @@ def test_block_sparse_masks(device_kernels, depths, side, axes):
     check(device_kernels, call.with_tensors(masked_out=Array(hidden, "bool")))
 
 
+@pytest.mark.parametrize("depths", DEPTHS[:3], ids=str)
+@pytest.mark.parametrize("form", ["plain", "causal", "causal window with sinks"])
+def test_padding_as_a_mask(device_kernels, depths, form):
+    """As `optimize` gives it: on the right and on the left, and over whole tiles."""
+    call, key = padded_case((3, 2, 520, 520), depths, form, kv_heads=1), np.arange(520.0)
+    hidden = np.stack([key >= 140, key < 300, key < 0]).reshape(3, 1, 1, 520)
+    check(device_kernels, call.with_tensors(masked_out=Array(hidden * 1.0, "bool")))
+
+
 @pytest.mark.parametrize("depths", DEPTHS[:5], ids=str)
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "queries", "form"),
