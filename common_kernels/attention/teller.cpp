@@ -47,13 +47,12 @@ int64_t on_hopper(const Setting& setting, int64_t keys) {
 const BreakEven kMasked("masked_attention", [](const Setting& setting) { return on_hopper(setting, kAlways); });
 // A few queries on a cache.
 const BreakEven kDecode("decode_attention", [](const Setting& setting) { return on_hopper(setting, kAlways); });
-// With no mask but a causal one.
-const BreakEven kPlain("plain_attention", [](const Setting& setting) { return on_hopper(setting, kNever); });
-
-// Where q, k and v are thirds of one projection, the framework's backward must join their gradients, in a pass that
-// lightop's does not need. From this many keys the framework's kernel repays that.
-const BreakEven kSplit("split_attention", [](const Setting& setting) -> int64_t {
-  return setting.training && on_hopper(setting, kAlways) == kAlways ? 1024 : kAlways;
+// Without a mask the forward passes are level, and the gain is in backward: for causal calls, and for wide heads.
+const BreakEven kCausal("causal_attention",
+                        [](const Setting& setting) { return on_hopper(setting, setting.training ? kAlways : kNever); });
+// For any other call it is the framework's kernel that pays, from this many keys.
+const BreakEven kStock("stock_attention", [](const Setting& setting) -> int64_t {
+  return setting.training && on_hopper(setting, kAlways) == kAlways ? 2049 : kAlways;
 });
 
 // Below that, Paddle's own operators in an order that copies fewer strided views: in elements of the queries, and of

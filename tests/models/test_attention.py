@@ -6,7 +6,6 @@ import warnings
 import numpy as np
 import pytest
 
-from lightop._core.break_evens import NEVER
 from lightop._ops.attention import payoff
 from tests.models import blocks
 from tests.models.blocks import assert_close, counted_ops, is_paddle, random_tensor
@@ -173,7 +172,7 @@ def test_on_the_cpu_only_a_written_out_softmax_is_replaced(pytorch):
 )
 def test_the_thirds_of_a_projection_get_one_gradient(pytorch, monkeypatch, order, reverses_k, joins):
     torch = pytorch.library
-    monkeypatch.setattr(payoff, "_ask_teller", lambda *question: (NEVER,) * 6)
+    monkeypatch.setattr(payoff, "_ask_teller", lambda *question: (0,) * 6)
 
     class Reversed(torch.autograd.Function):
         forward, backward = staticmethod(lambda _, x: x.view_as(x)), staticmethod(lambda _, grad: -grad)
@@ -184,7 +183,9 @@ def test_the_thirds_of_a_projection_get_one_gradient(pytorch, monkeypatch, order
         k = Reversed.apply(parts["k"]) if reverses_k else parts["k"]
         return torch.nn.functional.scaled_dot_product_attention(parts["q"], k, parts["v"], is_causal=True)
 
-    assert runs_attention_and_agrees(pytorch, *twins(pytorch, forward)) == joins
+    with counted_ops(pytorch.api) as counts:
+        assert runs_attention_and_agrees(pytorch, *twins(pytorch, forward))
+    assert ("joined_attention_bshd" in counts) == joins
 
 
 @pytest.mark.parametrize("name", ["plain", "masked_if_given", "masked"])

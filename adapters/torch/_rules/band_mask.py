@@ -14,7 +14,7 @@ from lightop._ops.attention.formula import outside_band
 from lightop.torch import functional
 from lightop.torch._backend import stock
 
-from .common.joined import attend, joined_projection
+from .common.joined import attend
 
 # Packed samples are counted and measured in powers of two from here, so that a compiled layer meets few sizes.
 _LEAST_SAMPLES = 8
@@ -76,9 +76,7 @@ class BandMask:
         """From [B, H, S, D] to [B, S, H, D]."""
         options |= {"causal": self.causal, "window": self.window}
         if self.starts is None:
-            return attend(
-                q, k, v, joined_projection(q, k, v), masked_out=self.hidden, key_lengths=self.key_lengths, **options
-            )
+            return attend(q, k, v, masked_out=self.hidden, key_lengths=self.key_lengths, **options)
         tokens, starts = [each.transpose(1, 2).flatten(0, 1) for each in (q, k, v)], self.starts
         options |= {"max_q": self.longest, "max_k": self.longest}
         y = functional.attention_varlen(tokens[0], tokens[1], tokens[2], starts, starts, **options)

@@ -18,7 +18,7 @@ from lightop._ops.attention.patterns import mask_options
 from lightop._ops.attention.payoff import Payoff, broadcasts_to, operands_fit
 
 from .band_mask import BandMask, as_tensor
-from .common.joined import attend, joined_projection
+from .common.joined import attend
 from .common.probes import in_isolation
 from .common.support import has_kernels
 
@@ -81,29 +81,28 @@ def attend_like_sdpa(
 
 def _like_sdpa(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Tensor | None:
     (batch, heads, queries, depth), keys = q.shape, k.shape[2]
-    payoff = Payoff(q, depth, v.shape[3], torch.is_grad_enabled())
+    causal = mask is None and queries > 1 and _is_causal(module, options)
+    payoff = Payoff(q, depth, v.shape[3], getattr(module, "training", False))
+    if not payoff.beats_fused_kernel(queries, keys, mask is not None, causal):
+        return None
     if F.scaled_dot_product_attention != _SDPA:
         return None
     settings = {"scale": options.get("scaling"), "p": options.get("dropout", 0.0)}
-    wins = payoff.beats_fused_kernel(queries, keys, mask is not None)
-    if wins and _is_band_of(mask, q, k):
+    if _is_band_of(mask, q, k):
         y: Tensor = mask.attend(q, k, v, **settings)
         return y
-    joined = joined_projection(q, k, v) if wins or payoff.beats_splitting(keys) else None
-    if not wins and joined is None:
-        return None
     if mask is not None:
         mask = as_tensor(mask)
         if type(mask) is not Tensor or not broadcasts_to(mask, (batch, heads, queries, keys)):
             return None
         settings |= mask_options(mask)
-    elif queries > 1 and _is_causal(module, options):
+    elif causal:
         if keys < queries:
             return None
         settings["causal"] = True
         if keys > queries:  # the rest of a static cache is still empty
             k, v = k[:, :, :queries], v[:, :, :queries]
-    return attend(q, k, v, joined, **settings)
+    return attend(q, k, v, **settings)
 
 
 def _is_causal(module: Any, options: dict[str, Any]) -> bool:
@@ -157,13 +156,13 @@ class EagerAttention:
         if self._is_proved and not arguments and _takes(query, key, value) and _is_band_of(attention_mask, query, key):
             wants_weights = module._forward_hooks or options.get("output_attentions")
             is_known = options.get("scaling") is not None and not _gives_any(options, self._unknown)
-            if is_known and not wants_weights and self._pays(query, key, value):
+            if is_known and not wants_weights and self._pays(query, key, value, module.training):
                 return self._fused(module, query, key, value, attention_mask, options), None
         return self.function(module, query, key, value, as_tensor(attention_mask), *arguments, **options)
 
     @staticmethod
-    def _pays(q: Tensor, k: Tensor, v: Tensor) -> bool:
-        payoff = Payoff(q, q.shape[3], v.shape[3], torch.is_grad_enabled())
+    def _pays(q: Tensor, k: Tensor, v: Tensor, training: bool) -> bool:
+        payoff = Payoff(q, q.shape[3], v.shape[3], training)
         return payoff.beats_softmax(q.shape[0], q.shape[1], q.shape[2], k.shape[2])
 
     def _fused(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: BandMask, options: dict[str, Any]) -> Tensor:
@@ -176,7 +175,7 @@ class EagerAttention:
         # The stock mask is finite, so a query that sees no key weighs them all, and passes them gradients.
         dtype = Payoff(q, q.shape[3], v.shape[3], False).dtype
         bias = mask.dense() if mask.dtype == dtype else mask.dense().clamp(min=torch.finfo(dtype).min).to(dtype)
-        return attend(q, k, v, None, bias=bias, **settings)
+        return attend(q, k, v, bias=bias, **settings)
 
     def _probe(self) -> bool:
         read = _options_read_by(self.function)

@@ -66,7 +66,7 @@ class MaskMaker:
             return False
         if any([value is not None and name not in _KNOWN_OPTIONS for name, value in named.items()]):
             return False
-        payoff, length = Payoff(x, _USUAL_DEPTH, _USUAL_DEPTH, torch.is_grad_enabled()), x.shape[1]
+        payoff, length = Payoff(x, _USUAL_DEPTH, _USUAL_DEPTH, False), x.shape[1]
         if implementation == "eager":
             return _is_stock_interface("eager") and payoff.beats_softmax(x.shape[0], -1, length, -1)
         return _is_stock_interface("sdpa") and payoff.beats_fused_kernel(length, -1, True)

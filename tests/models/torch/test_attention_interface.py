@@ -211,6 +211,28 @@ def test_gradient_checkpointing_of_a_pickled_model(device, reentrant, dense_mask
 
 
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`")
+def test_both_passes_of_a_checkpoint_drop_the_same_weights(device, monkeypatch):
+    """The first runs without autograd, and attention pays only in training."""
+    if device == "cpu":
+        monkeypatch.setattr(payoff, "_ask_teller", lambda _, training, *call: (0, 0, 0, 0, 0, NEVER if training else 0))
+    _, model = twins("bert", device)
+    for layer in model.bert.encoder.layer:
+        layer.attention.self.dropout.p = 0.5
+
+    def gradient():
+        torch.manual_seed(0)
+        model.zero_grad()
+        model(**batch("plain", device)).logits.sin().sum().backward()
+        return [model.bert.encoder.layer[0].attention.self.value.weight.grad]
+
+    want = gradient()
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    with counted_ops(ops) as counts:
+        assert_agree(gradient(), want)
+    assert attention_calls(counts) == {"attention_bshd": 4}
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`")
 @pytest.mark.parametrize(
     ("name", "kind", "part"),
     [

@@ -34,9 +34,9 @@ def joined_projection(q: Tensor, k: Tensor, v: Tensor) -> Tensor | None:
     return base.view(batch, length, 3 * width)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, joined: Tensor | None, **options: Any) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     """From [B, H, S, D] to [B, S, H, D], by way of their joined projection if they have one."""
-    if joined is None:
+    if (joined := joined_projection(q, k, v)) is None:
         return functional.attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), layout="BSHD", **options)
     y = functional.fused_self_attention(joined, q.shape[1], layout="BSHD", by_head=False, **options)
     return y.view(q.shape[0], q.shape[2], q.shape[1], q.shape[3])

@@ -117,9 +117,7 @@ def _fused_attention(
         return None
     queries, keys = q.shape[layout.index("S")], k.shape[layout.index("S")]
     payoff = Payoff(q, q.shape[3], v.shape[-1], layer.training)
-    wins = payoff.beats_fused_kernel(queries, keys, mask is not None)
-    qkv = kit.joined_projection(q, k, v) if wins or payoff.beats_splitting(keys) else None
-    if (not wins and qkv is None) or payoff.dtype != dtype:
+    if not payoff.beats_fused_kernel(queries, keys, mask is not None, causal) or payoff.dtype != dtype:
         return None
     if not operands_fit(q, k, v, layout, may_group) or not kit.backend.stock.can_merge_axes((q, k, v)):
         return None
@@ -132,7 +130,7 @@ def _fused_attention(
         if not kit.backend.is_tensor(mask) or len(mask.shape) not in (2, 4) or not broadcasts_to(mask, scores):
             return None
         options |= mask_options(mask)
-    if qkv is not None:
+    if (qkv := kit.joined_projection(q, k, v)) is not None:
         y = fused_self_attention(qkv, q.shape[1], layout="BSHD", by_head=False, **options)
         return kit.permuted(y.reshape([q.shape[0], queries, q.shape[1], q.shape[3]]), [0, 2, 1, 3])
     if layout == "BSHD" or not kit.is_permuted(q):

@@ -16,37 +16,37 @@ _NAMES = (
     "attention_queries",
     "masked_attention",
     "decode_attention",
-    "plain_attention",
-    "split_attention",
+    "causal_attention",
+    "stock_attention",
 )
-_MOST_DECODED_QUERIES = 8
+_MOST_DECODED_QUERIES, _MOST_NARROW_DEPTH = 8, 128
 
 
 class Payoff:
-    """For calls on the device of `x` and in its dtype, or in autocast's. An extent below zero is not known yet."""
+    """For calls on the device of `x` and in its dtype, or in autocast's. An extent below zero is not known yet.
+
+    `training` is a layer's mode. Autograd's would differ between a checkpoint's two passes, and so would their dropout.
+    """
 
     def __init__(self, x: Any, depth: int, value_depth: int, training: bool, bias_dtype: Any = None) -> None:
         backend = backend_of(x)
         self.dtype, tracing = backend.autocast_operand_dtype("matmul", x) or x.dtype, backend.tracing
         call = tracing.constant(depth), tracing.constant(value_depth), self.dtype, tracing.device(x), bias_dtype
         sizes = _least_sizes(backend.stock.library.__name__, training, *call)
-        self._scores, self._queries, self._masked, self._decoded, self._plain, self._split = sizes
+        self._scores, self._queries, self._masked, self._decoded, self._causal, self._stock = sizes
+        self._is_wide = max(call[0], call[1]) > _MOST_NARROW_DEPTH
 
     def beats_softmax(self, batch: int, heads: int, queries: int, keys: int) -> bool:
         """The framework's matmul, softmax and matmul."""
         return _reaches(self._scores, batch, heads, queries, keys) and _reaches(self._queries, queries)
 
-    def beats_fused_kernel(self, queries: int, keys: int, is_masked: bool) -> bool:
+    def beats_fused_kernel(self, queries: int, keys: int, is_masked: bool, causal: bool = False) -> bool:
         """The framework's own attention. A mask is a tensor that it would be given: causality is none."""
         if is_masked:
             return _reaches(self._masked, keys)
-        if _reaches(self._plain, keys):
+        if ((causal or self._is_wide) and _reaches(self._causal, keys)) or not _reaches(self._stock, keys):
             return True
         return _reaches(self._decoded, keys) and 0 < queries <= _MOST_DECODED_QUERIES
-
-    def beats_splitting(self, keys: int) -> bool:
-        """The framework's attention on the thirds of one projection, and its joining of their gradients."""
-        return not _reaches(self._split, keys)
 
 
 def _reaches(least: float, *extents: int) -> bool:
@@ -72,7 +72,7 @@ def _ask_teller(
 ) -> tuple[float, ...]:
     """Not at import, since the teller asks the driver which cards there are."""
     if not fusing_pays("attention_bshd", depth, dtype, device, value_depth, bias_dtype):
-        return tuple(ALWAYS if name == "split_attention" else NEVER for name in _NAMES)
+        return tuple(ALWAYS if name == "stock_attention" else NEVER for name in _NAMES)
     setting = {"framework": framework, "device": device_kind(device), "dtype": dtype_name(dtype), "training": training}
     return tuple(break_even(name, **setting) for name in _NAMES)  # type: ignore[arg-type]
 
