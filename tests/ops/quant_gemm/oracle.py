@@ -11,7 +11,7 @@ from tests.oracle.autodiff import ARITHMETIC_ERROR, Bounded
 NO_EXPERT = -1
 LARGEST_QUANTUM = 127
 STEEPEST_SILU = 1.1
-# Hopper's FP8 product cuts each of a step's terms off 13 bits below the largest. Their errors have either sign.
+# Hopper's FP8 product cuts each of a step's terms off 13 bits below the largest, which their 2-norm stands for.
 FP8_TERM_ERROR, FP8_STEP = 2.0**-13, 128
 
 
@@ -62,9 +62,10 @@ def routed(rows, scale_a, weights, ids, topk_weights, on_gpu=False):
         values, sizes = rows.value[chosen], rows.size[chosen]
         if not is_exact:  # two roundings of each term, and then a sum with the bound of a pairwise one
             sizes = sizes + (2 + math.log2(depth)) * np.abs(values)
-        if weights.kind.fp8 and on_gpu:
-            sizes = sizes + math.sqrt(min(depth, FP8_STEP)) * FP8_TERM_ERROR / ARITHMETIC_ERROR * np.abs(values)
         sums = Bounded.rounded(values @ matrix.T, sizes @ np.abs(matrix.T) if sizes.any() else 0)
+        if weights.kind.fp8 and on_gpu:
+            cut_off = min(depth, FP8_STEP) * FP8_TERM_ERROR * np.sqrt(values**2 @ matrix.T**2)
+            sums = Bounded(sums.value, sums.size + cut_off / ARITHMETIC_ERROR)
         result = sums * Bounded(channel_scales) * Bounded(factors.value[chosen], factors.size[chosen])
         y.value[chosen], y.size[chosen] = result.value, result.size
     return y

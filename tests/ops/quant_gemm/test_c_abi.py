@@ -45,7 +45,7 @@ def test_b_as_layers_store_it(c_abi):
 @pytest.mark.quantised_gemms
 def test_misaligned_outputs(c_abi, dtype):
     for case in one_of_each(dtype, Routed(3, 2, 2, 64, 32), Product(3, 64, 32)):
-        assert_matches(c_abi.run(case, misalign_outputs=True), expected(case))
+        assert_matches(c_abi.run(case, misalign_outputs=True), expected(case, device=c_abi.device))
 
 
 @pytest.mark.quantised_gemms
@@ -95,7 +95,7 @@ def test_misaligned_packed_tensors_work_on_the_cpu_and_are_refused_on_a_gpu(c_ab
     for name, array in packed.items():
         misaligned = case.with_tensors(**{name: array.laid_out("misaligned")})
         if c_abi.device == "cpu" or name == "order":
-            assert_matches(c_abi.run(misaligned), expected(case), name)
+            assert_matches(c_abi.run(misaligned), expected(case, device=c_abi.device), name)
         else:
             with pytest.raises(ValueError, match="packed experts must be aligned to 16 bytes"):
                 c_abi.run(misaligned)

@@ -83,7 +83,7 @@ def _last_place(magnitudes: Array, dtype: str) -> Array:
 
 def _fp8_codes(values: Array) -> Array:
     """As int8. Each power of two from the smallest step up adds 8 to the count of steps, which has the leading 1."""
-    magnitudes = abs(values)
-    step = _last_place(magnitudes, "fp8")
-    doublings = (reinterpreted(step, "int32") >> 23) - (127 - 9)
-    return cast(doublings * 8 + cast((magnitudes / step).round(), "int32"), "int8") | cast(values < 0, "int8") * -128
+    step = _last_place(abs(values), "fp8")
+    steps = abs(cast((values / step).round(), "int8"))
+    doublings = cast((reinterpreted(step, "int32") >> 23) - (127 - 9), "int8")
+    return doublings * 8 + steps | cast(values < 0, "int8") * -128
