@@ -14,6 +14,8 @@ from lightop.torch._kit import KIT
 
 from .experts import QuantizedExperts, are_plain, are_stacked_experts, stacked_weight, weight_names
 
+_FALCON = "transformers.models.falcon.modeling_falcon", "FalconLinear"  # which only adds its bias apart
+
 
 def is_conv1d(layer: Any) -> bool:
     """A linear layer whose weight is [in, out]."""
@@ -39,7 +41,10 @@ class TorchConverter(Converter):
             return True
         if are_stacked_experts(layer):
             return not are_plain(layer)
-        is_stock = is_conv1d(layer) or original_class(layer).forward is torch.nn.Linear.forward  # type: ignore[attr-defined]
+        cls: Any = original_class(layer)
+        is_stock = (
+            cls.forward is torch.nn.Linear.forward or is_conv1d(layer) or (cls.__module__, cls.__name__) == _FALCON
+        )
         return not (is_stock and self.has_only_weight_and_bias(layer))
 
     def converted(self, layer: Any, scheme: Scheme, group_size: int | None) -> Any:

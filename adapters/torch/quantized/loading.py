@@ -60,6 +60,9 @@ class Loader:
         model._keys_to_ignore_on_load_unexpected |= {rf"(^|\.)({layers})\.", rf"\.({'|'.join(_MARKS)})$"}
 
     def finish(self, model: Any) -> None:
+        for name, parameter in model.named_parameters():
+            if not parameter.is_floating_point() and self._names.state.get(name, parameter).is_floating_point():
+                raise refusal(f"the checkpoint has integers for {name}, which is no quantised layer's weight")
         places = CONVERTER.places(model)
         with Files(self._paths) as files, torch.no_grad():
             for name in with_progress(list(self._layers), "load_quantized"):
@@ -156,9 +159,9 @@ def _make_room(model: Any, name: str, weights: dict[str, Weight]) -> None:
 
 
 def _keeps_its_code(model: Any, name: str) -> bool:
-    """A tied weight must stay a parameter, and some routers are subclasses of Linear."""
+    """A tied weight must stay a parameter, and a subclass of Linear may compute something else."""
     tied = model.all_tied_weights_keys
-    return f"{name}.weight" in {*tied, *tied.values()} or "Router" in type(model.get_submodule(name)).__name__
+    return f"{name}.weight" in {*tied, *tied.values()} or CONVERTER.has_own_code(model.get_submodule(name))
 
 
 def _bias(files: Files, matrix: StoredMatrix, layer: Any, beside: Tensor) -> Tensor | None:

@@ -1,5 +1,6 @@
 """Where a checkpoint's layers are in a model. transformers renames some as it loads, and stacks the experts."""
 
+import functools
 from typing import Any, NamedTuple
 
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -16,7 +17,7 @@ class Target(NamedTuple):
 
 class Names:
     def __init__(self, model: Any, key_mapping: dict[str, str] | None = None) -> None:
-        transforms = get_model_conversion_mapping(model, key_mapping)
+        transforms = get_model_conversion_mapping(model, key_mapping, add_legacy=False)
         self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
         self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
         self._prefix, self.state = model.base_model_prefix, model.state_dict()
@@ -47,5 +48,14 @@ class Names:
         return None
 
     def is_rearranged_when_saved(self, layer: str) -> bool:
-        reversals = (converter.reverse_transform() for converter in self._converters)
-        return any(each.rename_source_key(f"{layer}.weight")[1] for each in reversals)
+        """Or renamed in a way that its other tensors would not follow."""
+        weight, scale = f"{layer}.weight", f"{layer}.weight_scale"
+        for each in self._reversals:
+            (weight, source), (scale, _) = each.rename_source_key(weight), each.rename_source_key(scale)
+            if source and isinstance(each, WeightConverter):
+                return True
+        return not weight.endswith(".weight") or scale != f"{weight}_scale"
+
+    @functools.cached_property
+    def _reversals(self) -> list[Any]:
+        return [each.reverse_transform() for each in (*self._converters, *reversed(self._renamings))]

@@ -145,7 +145,7 @@ def _obstacle(layer: Quantized, names: Names) -> str | None:
     if layer.are_experts and not all(names.projections(f"{layer.name}.{own}") for own in layer.weights):
         return "experts must be stored one by one, and this model's are not"
     if not layer.are_experts and names.is_rearranged_when_saved(layer.name):
-        return "a layer cannot be split or joined on loading"
+        return "a layer cannot be split, joined or renamed on loading"
     for own, weights in layer.weights.items():
         form, parts = weights._form, len(names.projections(f"{layer.name}.{own}") or [own])
         for records in weights._tensors[1] if form.has_zero_points or (form.fp8 and form.group_size) else ():
@@ -172,6 +172,8 @@ def _float_state(layer: Quantized, dtype: torch.dtype) -> State:
         matrices = (unpacking.float_weight(weights._form, *each) for each in zip(codes, scales, orders, strict=True))
         stack = torch.stack([(each.T if is_transposed else each).to("cpu", dtype) for each in matrices])
         state[f"{layer.name}.{own}"] = stack if layer.are_experts else stack[0]
+        if layer.are_experts:  # transformers asks the model for its shape, to know whether to transpose it
+            vars(layer.layer)[own] = torch.nn.Parameter(stack.to("meta"), requires_grad=False)
     return state
 
 

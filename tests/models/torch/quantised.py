@@ -11,6 +11,7 @@ SIZES = {"vocab_size": 48, "hidden_size": 128, "num_attention_heads": 2, "num_hi
 MIXTURE = {"num_experts_per_tok": 2, "num_key_value_heads": 1, "head_dim": 64, "intermediate_size": 128}
 FAMILIES = {
     "llama": {"intermediate_size": 192, "num_key_value_heads": 1, "attention_bias": True, "tie_word_embeddings": True},
+    "falcon": {"bias": True},
     "gpt2": {"bos_token_id": 0, "eos_token_id": 0, "n_positions": 16},
     "qwen2_moe": MIXTURE | {"num_experts": 3, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64},
     "mixtral": MIXTURE | {"num_local_experts": 3},

@@ -20,7 +20,7 @@ CHECKPOINTS = Path(__file__).with_name("checkpoints")
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True, "desc_act": False}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True, "version": "gemm"}
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-QUERY = "model.layers.0.self_attn.q_proj"
+QUERY, NORM = "model.layers.0.self_attn.q_proj", "model.norm.weight"
 
 
 def compressed(inputs=None, **weights):
@@ -253,6 +253,7 @@ def without(pattern):
         (four_bits("gptq"), GPTQ, without(r"experts\.1\.w3"), "w3 of expert 1 is missing or in float"),
         (four_bits("gptq"), GPTQ, lambda state: state[f"{QUERY}.scales"].fill_(np.nan), "q_proj, scale must be finite"),
         (four_bits("compressed-tensors", asymmetric=True), compressed(), len, "has zero points, which contradicts"),
+        (four_bits("gptq"), GPTQ, lambda state: state.update({NORM: state[NORM].char()}), "model.norm"),
         (fp8_blocks, FP8, without("q_proj.weight_scale_inv"), "q_proj has no weight_scale or weight_scale_inv"),
     ],
 )

@@ -4,17 +4,18 @@ import copy
 import json
 import pickle
 
+import accelerate
 import peft
 import pytest
 import torch
 import transformers
 
 import lightop.torch as ops
-from tests.models.torch.quantised import FAMILIES, distance, logits, quantised_layers, tiny, with_weights_of
+from tests.models.torch.quantised import FAMILIES, SIZES, distance, logits, quantised_layers, tiny, with_weights_of
 
 pytestmark = pytest.mark.quantised_gemms
 
-COUNTS = {"llama": 7, "gpt2": 4, "qwen2_moe": 8, "mixtral": 5, "gpt_oss": 5}
+COUNTS = {"llama": 7, "falcon": 4, "gpt2": 4, "qwen2_moe": 8, "mixtral": 5, "gpt_oss": 5}
 # transformers rounds activations in its own way, and not at all for experts.
 TOLERANCES = {"w4a16": 1e-5, "w4a8": 0.05, "w8a8": 0.05, "fp8": 0.15}
 
@@ -61,6 +62,13 @@ def test_optimize_may_come_before_or_after(family):
         assert len(quantised_layers(model)) == COUNTS[family]
         assert distance(logits(model), want) < 1e-5
         assert distance(logits(ops.restore(model)), want) < 1e-5
+
+
+def test_accelerates_hooks_move_to_the_new_layers():
+    model = accelerate.dispatch_model(tiny("mixtral"), {"model": "cpu", "lm_head": "cpu"}, force_hooks=True)
+    layers = quantised_layers(ops.quantize(model, "w4a16"))
+    assert [hasattr(layer, "_hf_hook") for layer in layers.values()] == [True] * COUNTS["mixtral"]
+    assert torch.equal(logits(model), logits(ops.quantize(tiny("mixtral"), "w4a16")))
 
 
 def test_what_pytorchs_own_layers_and_t5_keep(capsys):
@@ -147,6 +155,16 @@ def test_what_the_format_lacks_is_saved_as_floats(family, changes, message, tmp_
     with pytest.warns(UserWarning, match=message):
         model.save_pretrained(tmp_path)
     assert distance(logits(opened(tmp_path)), logits(model)) < 1e-5
+
+
+def test_experts_that_transformers_may_transpose_are_saved(tmp_path):
+    text = SIZES | FAMILIES["qwen2_moe"] | {"rope_parameters": {"rope_type": "default", "mrope_section": [8, 12, 12]}}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 128}
+    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision | {"deepstack_visual_indexes": []})
+    model = ops.quantize(transformers.Qwen3VLMoeForConditionalGeneration(config).eval(), "w4a16")
+    with pytest.warns(UserWarning, match="experts must be stored one by one"):
+        model.save_pretrained(tmp_path)
+    assert distance(logits(ops.load_quantized(tmp_path)), logits(model)) < 1e-5
 
 
 def test_a_float_model_that_shared_the_config_still_saves_as_one(tmp_path):
