@@ -14,6 +14,7 @@ class Backward {
   using Weights = Operand<T::kColumns>;
   // Score changes need the registers that the second product would be made in.
   static constexpr bool kStartsBothProducts = T::kMakesLogitGradient && !T::kChangesScores;
+  static constexpr bool kStartsGradsLater = T::kMakesLogitGradient && T::kChangesScores;
   // v's sum is in flight while the logits' gradient is made, where the registers hold its operand besides.
   static constexpr bool kSumsValuesEarly = T::kMakesValueGradient && T::kColumns == kPanel;
   static constexpr bool kServesBiases = T::kChangesScores && !T::kIsKeySide;
@@ -49,7 +50,7 @@ class Backward {
  private:
   LIGHTOP_DEVICE void take_step(const Task& task, const Step& step, const sm90::FullStage& resident,
                                 const sm90::FullStage& first) {
-    const bool drops = T::kChangesScores && job_.plan.dropout.active;
+    // The products, and the probabilities.
     Scores scores, grads;
     sm90::FullStage second{};
     auto start_grads = [&] {
@@ -65,13 +66,16 @@ class Backward {
     Weights cap_slopes, kept, rounded_grads;
     recall_probabilities(scores, cap_slopes, parts, step, first);
 
+    // v's sum, and the probabilities' gradient if that has had to wait.
     if constexpr (kSumsValuesEarly) {
-      auto or_zero = [&](int half, int j, float probability) { return parts.kept.or_zero(half, j, probability); };
-      kept = drops ? scores.rounded(T::kDtype, or_zero) : scores.rounded(T::kDtype);
+      kept = scores.rounded(T::kDtype);
+      if constexpr (T::kChangesScores) {
+        if (job_.plan.dropout.active) parts.kept.zero_others(kept);
+      }
     }
     if constexpr (!kStartsBothProducts) second = rings_.second.wait();
     if constexpr (kSumsValuesEarly) start_sums<T>(value_sums_, kept, second.memory);
-    if constexpr (T::kMakesLogitGradient && T::kChangesScores) {
+    if constexpr (kStartsGradsLater) {
       if (job_.plan.softcap != 0) multiply_by_slopes(scores, cap_slopes);
       scores.pin();
       if constexpr (kSumsValuesEarly) sm90::await_batches<0>(), value_sums_.pin(), kept.pin();
@@ -85,6 +89,7 @@ class Backward {
     if (step.has(Step::kEnds)) rings_.resident.release(resident);
     if constexpr (!T::kMakesValueGradient) rings_.second.release(second);
 
+    // The logits' gradient, and the sums of it.
     if constexpr (T::kMakesLogitGradient) {
       to_logit_gradient(grads, scores, parts, step);
       rounded_grads = grads.rounded(T::kDtype);
@@ -100,20 +105,19 @@ class Backward {
     }
     sm90::await_batches<0>();
     if constexpr (T::kMakesLogitGradient) sums_.pin(), rounded_grads.pin();
-    if constexpr (T::kMakesValueGradient && !(T::kMakesLogitGradient && T::kChangesScores))
-      value_sums_.pin(), kept.pin();
+    if constexpr (T::kMakesValueGradient && !kStartsGradsLater) value_sums_.pin(), kept.pin();
     if constexpr (T::kMakesValueGradient) rings_.second.release(second);
     rings_.first.release(first);
   }
 
-  LIGHTOP_DEVICE void recall_probabilities(Scores& scores, Weights& cap_slopes, const StepParts<T>& parts,
-                                           const Step& step, const sm90::FullStage& first) const {
+  LIGHTOP_DEVICE void recall_probabilities(Scores& scores, Weights& cap_slopes, StepParts<T>& parts, const Step& step,
+                                           const sm90::FullStage& first) const {
     float scale = job_.plan.scale;
     if constexpr (T::kChangesScores) {
       auto note = [&](Scores& squashed) {
         cap_slopes = squashed.rounded(LIGHTOP_FLOAT16, [](int, int, float tanh) { return fmaf(-tanh, tanh, 1); });
       };
-      scale = parts.changes.apply(scores, job_.plan, first.memory, warp_, note);
+      scale = parts.changes.apply(scores, job_.plan, step, first.memory, warp_, note);
     }
     if (facts_.has_bases()) {
       scores.for_each([&](int half, int j, float& score) { score = __fmul_rn(score, scale) - facts_.base(half, j); });
@@ -126,7 +130,7 @@ class Backward {
   }
 
   // The slopes are float16, which spares registers and is as fine as the tanh that they come from.
-  LIGHTOP_DEVICE static void multiply_by_slopes(Scores& probabilities, const Weights& cap_slopes) {
+  LIGHTOP_DEVICE static void multiply_by_slopes(Scores& probabilities, Weights& cap_slopes) {
     probabilities.for_each([&](int half, int j, float& probability) {
       const float2 slopes = unpack_pair(cap_slopes.pair(half, j / 2), LIGHTOP_FLOAT16);
       probability *= j % 2 ? slopes.y : slopes.x;
@@ -136,8 +140,8 @@ class Backward {
   LIGHTOP_DEVICE void to_logit_gradient(Scores& grads, Scores& probabilities, const StepParts<T>& parts,
                                         const Step& step) const {
     const Dropout& dropout = job_.plan.dropout;
-    if (T::kChangesScores && dropout.active) {
-      grads.for_each([&](int half, int j, float& grad) { grad = parts.kept.or_zero(half, j, grad); });
+    if constexpr (T::kChangesScores) {
+      if (dropout.active) parts.kept.zero_others(grads);
     }
     grads.for_each([&](int half, int j, float& grad) {
       grad =

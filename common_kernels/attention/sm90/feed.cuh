@@ -59,7 +59,7 @@ class Rings {
   unsigned steps_ = 0;
 };
 
-// A tile whose first row exists: the card may fault on a box that is wholly out of a RowMap's bounds.
+// A tile whose first row exists: no box is wholly out of a RowMap's bounds, where its addresses would be wild.
 struct TileAt {
   template <int kDepth, int kRows>
   LIGHTOP_DEVICE void load(const sm90::EmptyStage& stage, int offset, const RowMap& rows) const {

@@ -54,11 +54,11 @@ class Forward {
     Fragment<T::kValueDepth> sums{};
     Operand<T::kColumns> weights{};
     RunningSoftmax softmax;
-    float final_factors[2];
+    int task_slot = -1;  // of the last step
     bool was_empty = false, has_rows = false;
     turns.begin();
 #pragma unroll 1
-    for (int ended_task = -1;;) {
+    while (true) {
       const Step step = rings_.wait_for_step(keys);
       if (step.has(Step::kBegins)) queries = rings_.resident.wait();
       Fragment<T::kColumns> scores;
@@ -68,9 +68,16 @@ class Forward {
       start_sums<T>(sums, weights, values.memory);
       turns.pass_turn();
 
-      StepParts<T> parts;
+      // What does not need the scores is done while they are in flight.
       const Task& task = rings_.task(step.task_slot);
+      float final_factors[2];
+      if (step.has(Step::kBegins | Step::kStops) && task_slot >= 0) {
+        unrolled<2>([&](int half) { final_factors[half] = finish_row(softmax, half, rings_.task(task_slot)); });
+        softmax = {};
+      }
+      __syncwarp();  // or ptxas takes the whole loop for divergent
       if (step.has(Step::kBegins)) has_rows = in_any_lane(RowPlace<T>(job_, task, lane_row(warp_, 0)).exists);
+      StepParts<T> parts;
       bool sees_any = has_rows && !step.has(Step::kHasNoTiles);
       if (sees_any) parts.prepare(job_, task, step, warp_);
       if (sees_any && step.has(Step::kHidesSome)) sees_any = parts.visible.any_in_warp();
@@ -90,18 +97,14 @@ class Forward {
       weights = scores.rounded(T::kDtype);
       if (step.has(Step::kBegins | Step::kStops)) {
         if (was_empty) sums.clear();
-        if (ended_task >= 0) store(sums, final_factors, rings_.task(ended_task));
+        if (task_slot >= 0) store(sums, final_factors, rings_.task(task_slot));
         if (step.has(Step::kStops)) break;
         sums.clear();
+        task_slot = step.task_slot, was_empty = step.has(Step::kIsEmpty);
+        __syncwarp();
       } else if (T::kValueDepth <= 128 || in_any_lane(softmax.shrink[0] != 1 || softmax.shrink[1] != 1)) {
         // Late in a row the peak seldom moves, which for wide sums is worth asking.
         sums.for_each([&](int half, int, float& sum) { sum *= softmax.shrink[half]; });
-      }
-      if (step.has(Step::kEnds)) {
-        unrolled<2>([&](int half) { final_factors[half] = finish_row(softmax, half, task); });
-        softmax = {};
-        ended_task = step.task_slot, was_empty = step.has(Step::kIsEmpty);
-        __syncwarp();  // or ptxas takes the whole loop for divergent
       }
     }
     turns.end();
@@ -113,16 +116,16 @@ class Forward {
     if (step.has(Step::kEnds)) rings_.resident.release(queries);
   }
 
-  LIGHTOP_DEVICE void exponentiate(Fragment<T::kColumns>& scores, RunningSoftmax& softmax, const StepParts<T>& parts,
+  LIGHTOP_DEVICE void exponentiate(Fragment<T::kColumns>& scores, RunningSoftmax& softmax, StepParts<T>& parts,
                                    const Step& step, const sm90::FullStage& keys, const sm90::FullStage& queries) {
     const AttentionPlan& plan = job_.plan;
     float scale = plan.scale;
-    if constexpr (T::kChangesScores) scale = parts.changes.apply(scores, plan, keys.memory, warp_, [](auto&) {});
+    if constexpr (T::kChangesScores) scale = parts.changes.apply(scores, plan, step, keys.memory, warp_, [](auto&) {});
     release(step, keys, queries);
-    if (step.has(Step::kHidesSome)) parts.visible.hide_others(scores, -INFINITY);
+    if (step.has(Step::kHidesSome) && !parts.visible.all_in_warp()) parts.visible.hide_others(scores, -INFINITY);
     softmax.absorb(scores, scale);
-    if (T::kChangesScores && plan.dropout.active) {
-      scores.for_each([&](int half, int j, float& weight) { weight = parts.kept.or_zero(half, j, weight); });
+    if constexpr (T::kChangesScores) {
+      if (plan.dropout.active) parts.kept.zero_others(scores);
     }
   }
 

@@ -21,8 +21,8 @@ struct Operand {
   }
 
   // Of columns 8 * group + 2 * lane_in_quad() and the next.
-  LIGHTOP_DEVICE uint32_t pair(int half, int group) const {
-    const uint4& slice = slices[group / 2];
+  LIGHTOP_DEVICE uint32_t& pair(int half, int group) {
+    uint4& slice = slices[group / 2];
     return group % 2 ? (half ? slice.w : slice.z) : (half ? slice.y : slice.x);
   }
 
@@ -94,7 +94,7 @@ LIGHTOP_DEVICE void start_sums(Fragment<kDepth>& sums, Operand<T::kColumns>& wei
 // Stores one of each lane's rows as far as `width`, in whole chunks. A row that does not exist is null. The lanes of a
 // quad swap words, so that each has 16 bytes in a row.
 template <int kWidth>
-LIGHTOP_DEVICE void store_row(const Operand<kWidth>& operand, int half, char* row, int width) {
+LIGHTOP_DEVICE void store_row(Operand<kWidth> operand, int half, char* row, int width) {
   const int lane = lane_in_quad();
   unrolled<kWidth / (8 * kQuad)>([&](int round) {
     uint32_t words[kQuad];
@@ -110,7 +110,7 @@ LIGHTOP_DEVICE void store_row(const Operand<kWidth>& operand, int half, char* ro
   });
 }
 
-// Stores sums * factors[half] + filler. address_of(half) is null for a row that does not exist.
+// Stores sums * factors[half] + filler, in 16 bits or as a float32 part. address_of(half) gives each row.
 template <Dtype kDtype, int kWidth, class AddressOf>
 LIGHTOP_DEVICE void store_result(Fragment<kWidth>& sums, const float* factors, float filler, const Result& result,
                                  AddressOf address_of) {

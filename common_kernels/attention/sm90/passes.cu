@@ -137,13 +137,16 @@ bool may_take(const AttentionPlan& plan, const Launch& launch) {
   const double tiles = plan.is_varlen() ? plan.query_tokens + plan.key_tokens + plan.batch
                                         : static_cast<double>(plan.batch) * (longest / kPanel + 2);
   auto suits = [](int64_t depth) { return depth > 0 && depth % 8 == 0 && depth <= kMostDepth; };
-  return plan.q.dtype != LIGHTOP_FLOAT32 && suits(plan.depth) && suits(plan.value_depth) && plan.keys > 0 &&
-         plan.has_small_extents() && tiles * plan.heads < 1 << 30 &&
-         have_readable_steps(plan.q.dtype, plan.q, plan.k, plan.v, plan.y) &&
-         Operand::along_queries(plan.q, plan.depth, plan).can_be_mapped() &&
-         Operand::along_queries(plan.y, plan.value_depth, plan).can_be_mapped() &&
-         Operand::along_keys(plan.k, plan.depth, plan).can_be_mapped() &&
-         Operand::along_keys(plan.v, plan.value_depth, plan).can_be_mapped() && has_warpgroups(launch);
+  if (plan.q.dtype == LIGHTOP_FLOAT32 || !suits(plan.depth) || !suits(plan.value_depth) || plan.keys == 0) return false;
+  if (!plan.has_small_extents() || tiles * plan.heads >= 1 << 30) return false;
+  if (!have_readable_steps(plan.q.dtype, plan.q, plan.k, plan.v, plan.y)) return false;
+  const Operand operands[] = {
+      Operand::along_queries(plan.q, plan.depth, plan), Operand::along_keys(plan.k, plan.depth, plan),
+      Operand::along_keys(plan.v, plan.value_depth, plan), Operand::along_queries(plan.y, plan.value_depth, plan)};
+  for (const Operand& operand : operands) {
+    if (!operand.can_be_mapped()) return false;
+  }
+  return has_warpgroups(launch);
 }
 
 bool run_forward(const AttentionPlan& plan, Launch& launch) {
@@ -170,8 +173,9 @@ bool run_backward(const AttentionBackwardPlan& plan, const Tensor& grad_relative
   PassLaunch keys(Pass::kKeyAndValueGradients, plan, false, launch);
   const int facts_per_head = plan.facts_per_head() / kPanel;
   Facts* facts = launch.take<Facts>(plan.heads, facts_per_head);
-  for (Job* job : {&queries.job, &keys.job})
+  for (Job* job : {&queries.job, &keys.job}) {
     job->grad_y = grad.y, job->facts = facts, job->facts_per_head = facts_per_head;
+  }
   queries.route(0, Operand::along_queries(grad.q, plan.depth, plan));
   queries.route(1, Operand::along_queries(plan.grad_logits, plan.keys, plan));
   keys.route(0, Operand::along_keys(grad.k, plan.depth, plan));

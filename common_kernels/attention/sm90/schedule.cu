@@ -115,9 +115,10 @@ Schedule schedule_of(const Form& form, const AttentionPlan& plan, bool is_fixed,
   schedule.last_section = series / in_section - 1;
   schedule.last_section_series = ShortDivisor(in_section + series % in_section);
 
+  const bool has_short_tile = form.warpgroups == 3 && round_up(tokens, kPanel) % form.rows() != 0;
   if (is_fixed) {
     schedule.run = ceil_div(schedule.tasks, teams);
-  } else if ((has_uneven_tasks(plan) || plan.window) && schedule.tasks > teams) {
+  } else if ((has_uneven_tasks(plan) || plan.window || has_short_tile) && schedule.tasks > teams) {
     schedule.claimed = launch.take<int>(1);
   }
   return schedule;

@@ -21,13 +21,15 @@ class Visible {
   LIGHTOP_DEVICE void find(const Job& job, const Task& task, const Step& step, int warp) {
     unrolled<2>([&](int half) {
       const RowPlace<T> place(job, task, lane_row(warp, half));
-      bits_[half] =
-          before(task.band.end_key(place.row) - step.column) & ~before(task.band.first_key(place.row) - step.column);
+      const Band& band = task.band;
+      bits_[half] = before(min(place.row + band.highest + 1, band.keys) - step.column);
+      if (step.has(Step::kCrossesStart)) bits_[half] &= ~before(place.row + band.lowest - step.column);
       if (step.has(Step::kCrossesMask)) bits_[half] &= unmasked(job.mask, task, step, place);
     });
   }
 
   LIGHTOP_DEVICE bool any_in_warp() const { return in_any_lane(bits_[0] | bits_[1]); }
+  LIGHTOP_DEVICE bool all_in_warp() const { return !in_any_lane((bits_[0] & bits_[1]) != before(T::kColumns)); }
 
   LIGHTOP_DEVICE void hide_others(Fragment<T::kColumns>& scores, float hidden) const {
     unrolled<2>([&](int half) {
@@ -38,8 +40,8 @@ class Visible {
  private:
   // The lane's columns that come before this one of the tile.
   LIGHTOP_DEVICE static uint32_t before(int column) {
-    column = min(max(column, 0), T::kColumns);
-    return __funnelshift_lc(~0u, 0, column / 8 * 2 + min(max(column % 8 - 2 * lane_in_quad(), 0), 2));
+    const int own = min(max(column, 0), T::kColumns);
+    return __funnelshift_lc(~0u, 0, (own >> 3) * 2 + min(max((own & 7) - 2 * lane_in_quad(), 0), 2));
   }
 
   LIGHTOP_DEVICE static uint32_t unmasked(const PackedMask& mask, const Task& task, const Step& step,
@@ -78,9 +80,19 @@ class Kept {
     }
   }
 
-  LIGHTOP_DEVICE float or_zero(int half, int j, float value) const {
-    const int bit = T::kIsKeySide ? j % 2 * 16 + half * 8 + j / 2 : j / 2 % 4 * 8 + half * 4 + j / 8 * 2 + j % 2;
-    return bits_ >> bit & 1 ? value : 0;
+  // In the order of the bits, which then become predicates a byte at a time.
+  LIGHTOP_DEVICE void zero_others(Fragment<kPanel>& weights) const {
+    unrolled<32>([&](int bit) {
+      const int half = T::kIsKeySide ? bit / 8 % 2 : bit / 4 % 2;
+      const int j = T::kIsKeySide ? bit % 8 * 2 + bit / 16 : bit / 2 % 2 * 8 + bit / 8 * 2 + bit % 2;
+      weights(half, j) = bits_ >> bit & 1 ? weights(half, j) : 0;
+    });
+  }
+
+  // The same for the key side's rounded weights, a pair at a time.
+  LIGHTOP_DEVICE void zero_others(Operand<kPanel>& weights) const {
+    static_assert(T::kIsKeySide);
+    unrolled<16>([&](int bit) { weights.pair(bit / 8, bit % 8) &= (bits_ >> bit & 0x10001) * 0xFFFF; });
   }
 
  private:
@@ -115,18 +127,15 @@ class ScoreChanges {
   using Scores = Fragment<T::kColumns>;
 
  public:
-  // A lane's second row is 8 below its first, so the two share all but a pair of their diagonals.
-  LIGHTOP_DEVICE void fetch(const AttentionPlan& plan, const Step& step, int warp) {
-    if (!plan.relative_table) return;
-    constexpr int kSign = T::kIsKeySide ? -1 : 1;
-    const float* origin = plan.relative_table + step.diagonal + kSign * (2 * lane_in_quad() - lane_row(warp, 1));
-    unrolled<kDiagonals>([&](int j) { diagonals_[j] = __ldg(origin + kSign * (j / 2 * 8 + j % 2)); });
+  // The key side has no registers to hold the diagonals so long.
+  LIGHTOP_DEVICE void prefetch(const AttentionPlan& plan, const Step& step, int warp) {
+    if (!T::kIsKeySide && plan.relative_table) fetch(plan, step, warp);
   }
 
   // Returns a positive factor that the results have yet to be multiplied by. A soft cap shows its tanh to `note`.
   template <class Note>
-  LIGHTOP_DEVICE float apply(Scores& scores, const AttentionPlan& plan, const char* first_stage, int warp,
-                             Note note) const {
+  LIGHTOP_DEVICE float apply(Scores& scores, const AttentionPlan& plan, const Step& step, const char* first_stage,
+                             int warp, Note note) {
     float factor = plan.scale;
     if (plan.softcap != 0) {
       scores.for_each([&](int, int, float& score) { score = sm90::fast_tanh(score * plan.scale_under_cap); });
@@ -138,6 +147,7 @@ class ScoreChanges {
       factor = 1;
     }
     if (plan.relative_table) {
+      if (T::kIsKeySide) fetch(plan, step, warp);
       scores.for_each(
           [&](int half, int j, float& score) { score = fmaf(score, factor, diagonals_[j + 2 - 2 * half]); });
       factor = 1;
@@ -151,6 +161,13 @@ class ScoreChanges {
 
  private:
   static constexpr int kDiagonals = Scores::kLaneColumns + 2;
+
+  // A lane's second row is 8 below its first, so the two share all but a pair of their diagonals.
+  LIGHTOP_DEVICE void fetch(const AttentionPlan& plan, const Step& step, int warp) {
+    constexpr int kSign = T::kIsKeySide ? -1 : 1;
+    const float* origin = plan.relative_table + step.diagonal + kSign * (2 * lane_in_quad() - lane_row(warp, 1));
+    unrolled<kDiagonals>([&](int j) { diagonals_[j] = __ldg(origin + kSign * (j / 2 * 8 + j % 2)); });
+  }
 
   // The panel has a row for each query, so the key side reads it transposed.
   LIGHTOP_DEVICE static void add_bias(Scores& scores, float factor, const char* panel, int warp) {
@@ -179,7 +196,7 @@ struct StepParts {
     if (step.has(Step::kHidesSome)) visible.find(job, task, step, warp);
     if constexpr (T::kChangesScores) {
       if (job.plan.dropout.active) kept.draw(job.plan, step, warp);
-      changes.fetch(job.plan, step, warp);
+      changes.prefetch(job.plan, step, warp);
     }
   }
 

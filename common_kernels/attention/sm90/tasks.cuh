@@ -23,12 +23,13 @@ struct alignas(16) Step {
   enum Flag {
     kBegins = 1,  // its task
     kEnds = 2,
-    kCrossesBand = 4,
-    kCrossesMask = 8,
-    kIsEmpty = 16,  // the one step of a task that sees nothing, which has no tiles
-    kStops = 32,    // the kernel, and has none either
+    kCrossesStart = 4,  // of the band
+    kCrossesEnd = 8,
+    kCrossesMask = 16,
+    kIsEmpty = 32,  // the one step of a task that sees nothing, which has no tiles
+    kStops = 64,    // the kernel, and has none either
   };
-  static constexpr int kHidesSome = kCrossesBand | kCrossesMask;
+  static constexpr int kHidesSome = kCrossesStart | kCrossesEnd | kCrossesMask;
   static constexpr int kHasNoTiles = kIsEmpty | kStops;
 
   LIGHTOP_DEVICE bool has(int any_flags) const { return flags & any_flags; }
@@ -157,7 +158,8 @@ class ColumnTiles {
   // Sets a step's column, and the flags that say whether any of its scores are hidden.
   LIGHTOP_DEVICE void take(Step& step) {
     step.column = next_ * T::kColumns;
-    step.flags = step.column < first_whole_ || step.column + T::kColumns > end_whole_ ? Step::kCrossesBand : 0;
+    step.flags = (step.column < first_whole_ ? Step::kCrossesStart : 0) |
+                 (step.column + T::kColumns > end_whole_ ? Step::kCrossesEnd : 0);
     if (job_.mask && patches_of_next() >> next_ % kTilesPerWord * kPatches * 8 & kInTile * PackedMask::kHidesSome) {
       step.flags |= Step::kCrossesMask;
     }

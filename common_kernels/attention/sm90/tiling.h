@@ -110,7 +110,9 @@ struct Tiling {
     Stages stages;
     stages.add_if_room(stages.second);
     stages.add_if_room(stages.resident);
-    for (int depth = 2; depth < kMostStages; ++depth) {
+    // Decoding is fastest with 128 KB on their way.
+    const bool decodes = kPass == Pass::kForward && kWarpgroups * kTeams == 1;
+    for (int depth = 2; depth < (decodes && kDepth > kPanel ? 2 : kMostStages); ++depth) {
       stages.add_if_room(kPass == Pass::kForward ? stages.second : stages.first);
       stages.add_if_room(kPass == Pass::kForward ? stages.first : stages.second);
     }
