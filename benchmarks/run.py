@@ -33,6 +33,8 @@ TABLES = {
     "losses": Table("losses"),
     "quantised": Table("quantised"),
     "quantised_linear": Table("quantised_linear"),
+    "mlps": Table("mlps"),
+    "experts": Table("mlps"),
     "permute": Table("products"),
     "einsum": Table("products"),
     "einsum_backward": Table("products"),
@@ -42,6 +44,7 @@ TABLES = {
     "einsum_cpu": Table("products", "cpu", ("torch", "paddle", "oneflow")),
     "losses_cpu": Table("losses", "cpu", ("torch", "paddle")),
     "quantised_cpu": Table("quantised", "cpu"),
+    "mlps_cpu": Table("mlps", "cpu"),
     "blocks": Table("blocks", "cpu", ("paddle", "oneflow"), threads=None),
     "paddle_models": Table("paddle_models", "cpu", ("paddle",), unit="ms"),
 }

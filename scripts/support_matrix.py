@@ -33,7 +33,8 @@ bfloat16. `y` is the result and `seed` is 16 bytes. `stats` is 8 bytes for each 
 VERDICTS = """\
 ## What the teller says
 
-The teller has rules for layer norms, attention and convolutions, and calls every other valid call fast. A slow call is
+The teller has rules for layer norms, attention, convolutions and
+[feed-forward blocks](feed-forward.md#when-the-kernels-run), and calls every other valid call fast. A slow call is
 supported, but the framework's own operators are expected to beat it. Unless a call is fast, `attention` and
 `conv2d_bias_act` turn to those, and the inference passes leave it alone.
 """

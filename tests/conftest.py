@@ -39,6 +39,14 @@ def seeded_paddle_on_cpu():
     paddle.seed(0)
 
 
+@pytest.fixture(autouse=True)
+def own_kernels(request, monkeypatch):
+    """The generic checks are of lightop's kernels, also on a device where the teller would leave them out."""
+    spec = request.node.callspec.params.get("spec") if hasattr(request.node, "callspec") else None
+    if target := getattr(spec, "forcing", None):
+        monkeypatch.setattr(target, lambda *arguments: True)
+
+
 def pytest_addoption(parser):
     installed = [name for name in drivers.FRAMEWORKS if name == "c" or importlib.util.find_spec(name)]
     parser.addoption(

@@ -256,6 +256,9 @@ class TorchKit(Kit):
     takes = staticmethod(has_kernels)
     joined_projection = staticmethod(joined_projection)
 
+    def are_plain(self, *tensors: Any) -> bool:
+        return all([type(each) in (Tensor, nn.Parameter) and each.layout == torch.strided for each in tensors])
+
     def pays(self, fusion: str, layer: Any, x: Tensor) -> bool:
         if fusion == "lone_activation":  # torch.compile would fuse it with its neighbours
             return not is_compiling() and x.numel() >= _LONE_ACTIVATIONS[x.dtype][layer.training][x.is_cuda]

@@ -4,19 +4,19 @@ import functools
 import importlib
 from pathlib import Path
 
-ALL_SPECS = {
-    spec.name: spec
+ALL_SPECS = [
+    spec
     for file in sorted(Path(__file__).parent.glob("*/*cases.py"))
     for spec in importlib.import_module(f"{__name__}.{file.parent.name}.{file.stem}").SPECS
-}
-SPECS = {name: spec for name, spec in ALL_SPECS.items() if spec.generic}
+]
+SPECS = {spec.name: spec for spec in ALL_SPECS if spec.generic}
 RANDOM_SPECS = {name: spec for name, spec in SPECS.items() if spec.mask_probe}
 
 
 @functools.cache
 def spec_of(op):
     """The spec whose cases reach a declared forward op."""
-    for spec in ALL_SPECS.values():
+    for spec in ALL_SPECS:
         if op.name in spec.op_names:
             return spec
     raise LookupError(f"no case reaches the op {op.name}. Give it a Spec in tests/ops/<family>/cases.py")

@@ -17,9 +17,7 @@ from tests.oracle.comparison import assert_matches, expected
 
 def test_every_layer_has_a_spec():
     in_test_original_lightop = {"RMSNormTorch", "ReluDropout", "AttnMaskType", "fuseactmode"}
-    assert {
-        layer.name for spec in ALL_SPECS.values() for layer in spec.layers
-    } == LAYERS.keys() - in_test_original_lightop
+    assert {layer.name for spec in ALL_SPECS for layer in spec.layers} == LAYERS.keys() - in_test_original_lightop
 
 
 def test_each_framework_exports_every_function_and_layer(eager_framework):

@@ -141,7 +141,13 @@ class Variable:
         doubtful = x.is_near(low) | x.is_near(high)
         slope = Bounded(inside, doubtful / ARITHMETIC_ERROR)
         data = Bounded(np.clip(x.value, low, high), np.where(inside | doubtful, x.size, 0))
-        return Variable(data, [(self, lambda g: g * slope)])
+
+        def to_parent(gradient):
+            """Where the slope may be either, all the gradient's own error may pass too."""
+            product = gradient * slope
+            return Bounded(product.value, product.size + np.where(doubtful, gradient.size, 0))
+
+        return Variable(data, [(self, to_parent)])
 
     def where(self, chosen, otherwise):
         """The gradient passes everywhere, so what follows must make it zero where `otherwise` was taken."""

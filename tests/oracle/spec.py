@@ -91,6 +91,8 @@ class Spec:
     gpu_dtypes: tuple[str, ...] = FLOATS  # in which the function runs the op on a GPU, and composes no substitute
     gpu_reference: Callable | None = None  # if the GPU rounds at more steps
     results: int | None = None  # how many of the function's the reference gives, if the rest are integers
+    # What a test that takes this spec must patch to return True, for the function never to compose a substitute.
+    forcing: str | None = None
     generic: bool = True  # else its family's tests take the place of the generic checks
 
     # ---- The C ABI

@@ -14,6 +14,7 @@ RESULTS = sorted(FOLDER.glob("results/*.csv"))
 SOURCES = {
     "epyc_avx512_models": "models",
     "epyc_losses": "losses_cpu",
+    "epyc_mlps": "mlps_cpu",
     "epyc_optimize": "blocks",
     "epyc_quantised": "quantised_cpu",
     **{f"xeon_einsum_{framework}": "einsum_cpu" for framework in ("torch", "paddle", "oneflow")},

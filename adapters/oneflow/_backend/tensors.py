@@ -47,8 +47,12 @@ to_array = to_numpy  # whole weights are packed on the host
 
 def values_at_hand(tensor: Tensor) -> Array | None:
     """Those of a local eager CPU tensor. Others would have to be waited for, or do not exist yet."""
-    is_eager = not flow._oneflow_internal.lazy_mode.is_enabled()
-    return tensor.numpy() if is_eager and tensor.is_local and not tensor.is_cuda else None
+    return tensor.numpy() if can_be_read(tensor) and not tensor.is_cuda else None
+
+
+def can_be_read(tensor: Tensor) -> bool:
+    """Whether the host can have a tensor's values, if it waits for them."""
+    return not flow._oneflow_internal.lazy_mode.is_enabled() and tensor.is_local
 
 
 def device_of(tensor: Tensor) -> Any:

@@ -62,6 +62,9 @@ class PaddleStock(Stock):
     def matmul(self, a: Tensor, b: Tensor, transpose_b: bool = False) -> Tensor:
         return paddle.matmul(a, b, transpose_y=transpose_b)
 
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, is_in_out: bool = False) -> Tensor:
+        return F.linear(x, weight, bias) if is_in_out else super().linear(x, weight, bias)
+
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, attrs: ConvAttributes) -> Tensor:
         """Paddle's own "SAME" would ignore the dilation."""
         data_format, row_axis = ("NCHW", 2) if attrs.channel_axis == 1 else ("NHWC", 1)

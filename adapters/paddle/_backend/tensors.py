@@ -52,6 +52,11 @@ def values_at_hand(tensor: Tensor) -> Array | None:
     return tensor.numpy() if paddle.in_dynamic_mode() and not tensor.is_cuda else None
 
 
+def can_be_read(tensor: Tensor) -> bool:
+    """Whether the host can have a tensor's values, if it waits for them."""
+    return paddle.in_dynamic_mode() and not (tensor.is_cuda and paddle.base.core.is_cuda_graph_capturing())
+
+
 def device_of(tensor: Tensor) -> Any:
     return tensor.place
 

@@ -37,8 +37,8 @@ class TorchStock(Stock):
             raise ValueError(f"lightop.{OP}: residual must have the result's shape")
         return residual
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return F.linear(x, weight, bias)
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, is_in_out: bool = False) -> Tensor:
+        return F.linear(x, weight.t() if is_in_out else weight, bias)
 
     def can_add_products_in_place(self, x: Tensor, weight: Tensor, bias: Any, a: Tensor, b: Tensor) -> bool:
         return lora.can_add_in_place(x, weight, bias, a, b)

@@ -44,8 +44,15 @@ def to_array(tensor: Tensor) -> Array:
 
 def values_at_hand(tensor: Tensor) -> Array | None:
     """Those of an eager CPU tensor. Others would have to be waited for, or do not exist yet."""
+    return tensor.numpy(force=True) if can_be_read(tensor) and tensor.is_cpu else None
+
+
+def can_be_read(tensor: Tensor) -> bool:
+    """Whether the host can have a tensor's values, if it waits for them."""
     is_eager = not (is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
-    return tensor.numpy(force=True) if is_eager and tensor.is_cpu and type(tensor) is Tensor else None
+    if not is_eager or type(tensor) is not Tensor:
+        return False
+    return tensor.is_cpu or (tensor.is_cuda and not torch.cuda.is_current_stream_capturing())
 
 
 def device_of(tensor: Tensor) -> Any:

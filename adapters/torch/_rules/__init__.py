@@ -35,6 +35,7 @@ _FAMILIES = {
     "transformers.models.t5.modeling_t5.T5Stack": "t5",
 }
 _PARTS_OF_BERTS_ATTENTION = {"query", "key", "value", "dropout"}
+_SETTINGS_OF_EXPERTS = {"config", "has_bias", "is_transposed"}
 
 
 def find_swap(stock: type, layer: Any) -> Swap | str | None:
@@ -45,6 +46,8 @@ def find_swap(stock: type, layer: Any) -> Swap | str | None:
             return f"its rule needs what this release lacks: {error}"
     elif stock not in SWAPS and layer._modules.keys() == _PARTS_OF_BERTS_ATTENTION:
         importlib.import_module(".bert", __name__).add_rule(stock, layer)
+    elif stock not in SWAPS and hasattr(stock, "_apply_gate") and vars(layer).keys() >= _SETTINGS_OF_EXPERTS:
+        importlib.import_module(".transformers_experts", __name__).add_rule(stock, layer)
     return SWAPS.get(stock)
 
 

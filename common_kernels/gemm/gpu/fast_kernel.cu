@@ -17,7 +17,8 @@ bool has_fast_kernel() {
     int count = 0, major = 0;
     bool is_hopper = std::count(std::begin(kBuilt), std::end(kBuilt), 900) && cudaGetDeviceCount(&count) == cudaSuccess;
     for (int device = 0; device < count && is_hopper; ++device) {
-      is_hopper = cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device) == cudaSuccess && major == 9;
+      is_hopper =
+          cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device) == cudaSuccess && major == 9;
     }
     cudaGetLastError();
     return is_hopper && count > 0;

@@ -24,7 +24,7 @@ class Maker(Protocol):
     dtype: Dtype
     stock: Stock
 
-    def normal(self, shape: Extents, dtype: str | None = None) -> Any:
+    def normal(self, shape: Extents, dtype: str | None = None, std: float = 1) -> Any:
         """Normal values, which want a gradient."""
 
     def constant(self, shape: Extents, dtype: str | None = None) -> Any:

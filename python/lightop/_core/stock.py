@@ -122,9 +122,9 @@ class Stock:
     def matmul(self, a: Any, b: Any, transpose_b: bool = False) -> Any:
         return self.library.matmul(a, b.transpose(-1, -2) if transpose_b else b)
 
-    def linear(self, x: Any, weight: Any, bias: Any) -> Any:
-        """`weight` is [out, in]."""
-        y = self.matmul(x, weight, transpose_b=True)
+    def linear(self, x: Any, weight: Any, bias: Any, is_in_out: bool = False) -> Any:
+        """`weight` is [out, in], unless it `is_in_out`."""
+        y = self.matmul(x, weight, transpose_b=not is_in_out)
         return y if bias is None else y + bias
 
     def can_add_products_in_place(self, x: Any, weight: Any, bias: Any, a: Any, b: Any) -> bool:

@@ -168,6 +168,10 @@ class Kit:
         """Whether there are kernels for each. A model may have been cast or moved since it was fused."""
         raise NotImplementedError
 
+    def are_plain(self, *tensors: Any) -> bool:
+        """Whether a product of them is the framework's own, as that of a quantised or sparse weight is not."""
+        return True
+
     def pays(self, fusion: str, layer: Any, x: Any) -> bool:
         """Whether a step beats the stock code on `x`, by the teller's break-even of that name."""
         raise NotImplementedError

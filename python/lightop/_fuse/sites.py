@@ -111,6 +111,7 @@ def _site(
     for node, name in shared.items():
         facts[f"{name}_readers"] = [user for user in getattr(node, "users", list)() if user not in absorbed - checks]
     facts["operators"] = sum(value.op not in ("same", "cast", "reshape") for value in covered)
+    facts["is_outside_autocast"] = any(instruction.contexts for instruction in absorbed)
     facts["is_stateful"] = any(instruction.effect == "stateful" for instruction in absorbed)
     values = [node for node in inputs if isinstance(node, Value)]
     facts["kept_anyway"] = [value for value in values if _is_kept(value, absorbed, positions)]

@@ -57,6 +57,39 @@ def bias_dropout_add():
     )
 
 
+def _weight(*shape):
+    """In float32, so that a gradient that is summed over the whole batch stays finite."""
+    return (torch.randn(shape) / shape[-1] ** 0.5).half().float()
+
+
+def mlp():
+    def reference(x, w1, b1, w2, b2):
+        return F.linear(F.gelu(F.linear(x, w1, b1)), w2, b2)
+
+    shared = [_weight(512, 512), torch.randn(512), _weight(512, 512), torch.randn(512)]
+    return Periodic(partial(ops.mlp, act="gelu"), reference, [samples(16, 512)], shared)
+
+
+def gated_mlp():
+    def reference(x, gate, up, down):
+        return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
+
+    return Periodic(ops.gated_mlp, reference, [samples(16, 512)], [_weight(512, 512) for _ in range(3)])
+
+
+def float_experts():
+    def function(x, weights, ids, w1, w2):
+        rows = (each.flatten(0, 1) for each in (x, weights, ids))
+        return ops.fused_experts(next(rows), w1, w2, *rows).view(x.shape)
+
+    def reference(x, weights, ids, w1, w2):
+        gate, up = torch.einsum("bth,btkih->btki", x, w1[ids]).chunk(2, -1)
+        return torch.einsum("btki,btkhi,btk->bth", F.silu(gate) * up, w2[ids], weights)
+
+    batched = [samples(4, 512), samples(4, 1), torch.randint(5, (PERIOD, 4, 1))]
+    return Periodic(function, reference, batched, [_weight(5, 528, 512), _weight(5, 512, 264)])
+
+
 def softmax(*shape):
     return Periodic(partial(ops.softmax, dim=1), partial(torch.softmax, dim=1), [samples(*shape)])
 
@@ -223,6 +256,9 @@ CALLS = {
     "bias_gelu": bias_gelu,
     "swiglu": swiglu,
     "bias_dropout_add": bias_dropout_add,
+    "mlp": mlp,
+    "gated_mlp": gated_mlp,
+    "float_experts": float_experts,
     "softmax_resident": partial(softmax, 1000),
     "softmax_streaming": partial(softmax, 200_003),
     "softmax_columns": partial(softmax, 40, 1000),

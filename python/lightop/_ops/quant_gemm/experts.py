@@ -8,7 +8,9 @@ from lightop._core.arguments import type_error
 from lightop._core.backend import Dtype, Tensor, backend_of
 from lightop._core.declaration import Attr, Axes, Check, Input, Op, Output
 from lightop._core.formula import Formula
+from lightop._core.stock import Stock
 from lightop._ops.common import OUT_DTYPE
+from lightop._ops.mlp import experts as floats
 
 from . import routed
 from .dense import DEPTH, HAS_OUT_DTYPE, TOKENS, as_scale
@@ -143,21 +145,43 @@ def moe_gemm_fp8(x: Tensor, experts: ExpertWeights, topk_ids: Tensor, *, topk_we
 
 def fused_experts(
     x: Tensor,
-    w1: ExpertWeights,
-    w2: ExpertWeights,
+    w1: ExpertWeights | Tensor,
+    w2: ExpertWeights | Tensor,
     topk_weights: Tensor,
     topk_ids: Tensor,
     *,
     activation_bits: int | None = None,
+    b1: Tensor | None = None,
+    b2: Tensor | None = None,
+    act: str = "silu",
+    act_param: float | None = None,
+    limit: float | None = None,
+    up_offset: float = 0.0,
+    interleaved: bool = False,
+    weight_layout: str = "out_in",
 ) -> Tensor:
-    """The SwiGLU expert block: for each row of `x` [M, H], the weighted sum of its experts' `w2(silu(gate) * up)`.
+    """The gated expert block: for each row of `x` [M, H], the weighted sum of its experts' `w2(act(gate) * up)`.
 
-    `w1` packs [E, 2I, H], the gate's half first, and `w2` packs [E, H, I]. With `activation_bits=8` the rows of each
-    product are quantised per token. That is the default if either has 8-bit weights, and otherwise 16 is.
+    `w1` is [E, 2I, H], the gate's half first, and `w2` is [E, H, I]. Both are floats, or both are packed.
+
+    Float experts have every gradient, and take the options from `b1` on. `b1` is [E, 2I] and `b2` [E, H], and `act` is
+    as for `bias_act`. `limit` clamps the gate from above and `up` on both sides, and `up_offset` is then added to `up`.
+    With `interleaved` the gates are w1's even channels. With `weight_layout="in_out"` each expert's are transposed.
+
+    Packed experts are SwiGLU, for inference. With `activation_bits=8` the rows of each product are quantised per token.
+    That is the default if either has 8-bit weights, and otherwise 16 is.
     """
-    op = "fused_experts"
-    require_experts(op, "w1", w1)
+    op, options = "fused_experts", floats.Options(b1, b2, act, act_param, limit, up_offset, interleaved, weight_layout)
+    if backend_of(x).is_tensor(w1):
+        if activation_bits is not None:
+            raise ValueError(f"lightop.{op}: activation_bits must be None for float weights, got {activation_bits}")
+        result: Tensor = floats.float_experts(autocast_rows(x), w1, w2, topk_weights, topk_ids, options)
+        _check_ids(op, topk_ids, w1.shape[0])
+        return result
+    if not isinstance(w1, ExpertWeights):
+        raise type_error(op, "w1", "a tensor, or the ExpertWeights that pack_experts returns", w1)
     require_experts(op, "w2", w2)
+    options.require_defaults()
     first, second = w1._form, w2._form
     if first.fp8 != second.fp8:
         raise ValueError(f"lightop.{op}: w1 and w2 must both be FP8, or neither, got {w1} and {w2}")
@@ -205,12 +229,27 @@ def autocast_rows(x: Tensor) -> Tensor:
     return x if narrow is None or x.dtype not in backend.FLOATS else backend.cast(x, narrow)
 
 
+def _block_formula(
+    stock: Stock,
+    x: Any,
+    w1: Any,
+    w2: Any,
+    topk_weights: Any,
+    topk_ids: Any,
+    activation_bits: int | None,
+    **options: Any,
+) -> Any:
+    if isinstance(w1, ExpertWeights) or activation_bits is not None:
+        return routed.expert_block(stock, x, w1, w2, topk_weights, topk_ids, activation_bits)
+    return floats.formula(stock, x, w1, w2, topk_weights, topk_ids, floats.Options(**options))
+
+
 FORMULAS = (
     Formula(moe_gemm_w8a8, routed.int8_product, routed.product_example(8, 8), results=()),
     Formula(moe_gemm_w4a8, routed.int8_product, routed.product_example(4, 8), results=()),
     Formula(moe_gemm_w4a16, routed.float_product, routed.product_example(4, 16), results=()),
     Formula(moe_gemm_fp8, routed.float_product, routed.product_example(8, 16, fp8=True), results=()),
-    Formula(fused_experts, routed.expert_block, routed.block_example(), results=()),
+    Formula(fused_experts, _block_formula, routed.block_example(), floats.EXAMPLE, results=()),
 )
 # Those formulas read the weights and the routing on the host, so none can stand in for an op in a graph.
 OP_FORMULAS = dict.fromkeys(op.name for op in OPS)

@@ -29,8 +29,9 @@ class Trial:
         self._incoming: list[Any] = []
         self._arguments = example.arguments(self, shape)
 
-    def normal(self, shape: Extents, dtype: str | None = None) -> Any:
-        return self.host.leaf(self.constant(shape, dtype))
+    def normal(self, shape: Extents, dtype: str | None = None, std: float = 1) -> Any:
+        values = self.constant(shape, dtype)
+        return self.host.leaf(values if std == 1 else self.stock.cast(self.stock.widened(values) * std, values.dtype))
 
     def constant(self, shape: Extents, dtype: str | None = None) -> Any:
         return self._random(shape, getattr(self.host.library, dtype) if dtype else self.dtype)

@@ -1,6 +1,7 @@
 """Runs on each rank, started by test_global.py. Global results must equal one process's."""
 
 import itertools
+from unittest import mock
 
 import numpy as np
 import oneflow as flow
@@ -13,6 +14,7 @@ from tests.ops import SPECS
 from tests.ops.conv import cases as conv
 from tests.ops.lattice.cases import REDUCTIONS
 from tests.ops.lattice.ragged import LOSS_FUNCTIONS, ragged_batch
+from tests.ops.mlp.cases import FORCING
 from tests.ops.quant_gemm.checkpoints import Experts
 from tests.oracle.arrays import Array
 from tests.oracle.comparison import Result, assert_matches, expected
@@ -26,6 +28,7 @@ def distributed(values, sbp=BROADCAST):
     return flow.tensor(np.float32(values)).to_global(PLACEMENT, BROADCAST).to_global(PLACEMENT, sbp)
 
 
+@mock.patch(FORCING, mock.Mock(return_value=True))
 def check_op(spec, axis, form):
     case = spec.case(SHAPE, **form)
     sbp, whole = BROADCAST if axis is None else SPLIT(axis), case.tensors[case.main].shape
@@ -54,6 +57,20 @@ def check_op(spec, axis, form):
         [Array(o.numpy()) for o in outputs], grads, {name: Array(tensors[name].numpy()) for name in case.updated}
     )
     assert_matches(result, expected(case), f"{spec} under {sbp}")
+
+
+@mock.patch(FORCING, mock.Mock(return_value=True))
+def check_block(name, shape, axes):
+    case = SPECS[name].case(shape)
+    tensors = {
+        name: distributed(array.values, SPLIT(axes[name]) if name in axes else BROADCAST).to(getattr(flow, array.dtype))
+        for name, array in case.tensors.items()
+    }
+    leaves = {name: tensors[name].requires_grad_() for name in case.wanted}
+    y = getattr(ops, case.spec.name)(**tensors, **case.options)
+    (y * distributed(case.grads[0].values)).sum().backward()
+    result = Result([Array(y.numpy())], {name: Array(leaf.grad.numpy()) for name, leaf in leaves.items()})
+    assert_matches(result, expected(case), f"{name} split along {axes}")
 
 
 def check_convolution(axis, data_format):
@@ -222,6 +239,9 @@ for each_spec in (spec for spec in SPECS.values() if spec.split_axes):
         check_op(each_spec, each_axis, each_form)
 for each_axis, each_format in itertools.product((0, 1, 3), ("NHWC", "NCHW")):
     check_convolution(each_axis, each_format)
+check_block("mlp", SHAPE, {"w1": 0, "b1": 0, "w2": 1})
+check_block("gated_mlp", SHAPE, {"gate": 0, "up": 0, "down": 1})
+check_block("fused_experts", (7, 12), {"x": 0, "topk_weights": 0, "topk_ids": 0})
 check_quantised_ops()
 check_cross_entropy()
 for each_reduction in REDUCTIONS:

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import itertools
+from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -22,6 +24,7 @@ from tests.ops.conv import cases as conv
 from tests.ops.einsum import problems as einsum
 from tests.ops.lattice.cases import REDUCTIONS
 from tests.ops.lattice.ragged import ragged_batch
+from tests.ops.mlp.cases import FORCING
 from tests.ops.quant_gemm.checkpoints import Experts
 from tests.oracle.comparison import Result, assert_matches, expected
 
@@ -67,7 +70,7 @@ def check_case(mesh, case, answers, axes_of, result_axes, incoming_axes, silent)
         outputs = case.spec.function(ops)(**tensors, **case.options)
         outputs = outputs if isinstance(outputs, tuple) else (outputs,)
         grads = torch.autograd.grad(outputs, [tensors[name] for name in case.wanted], incoming) if incoming else ()
-    assert all(output.placements == placements(result_axes) for output in outputs), context
+    assert result_axes is None or all(output.placements == placements(result_axes) for output in outputs), context
 
     def whole(tensor):
         return LOCAL.array(tensor.full_tensor())
@@ -77,6 +80,7 @@ def check_case(mesh, case, answers, axes_of, result_axes, incoming_axes, silent)
     assert_matches(result, answers, context)
 
 
+@mock.patch(FORCING, mock.Mock(return_value=True))
 def check_ops(mesh, layouts, shape=SHAPE):
     """`layouts` has pairs: the axes of x, and those of the incoming gradient or None for the result's."""
     for spec in (spec for spec in SPECS.values() if spec.split_axes):
@@ -96,6 +100,25 @@ def check_ops(mesh, layouts, shape=SHAPE):
 
                 kept = tuple(axis if axis in spec.split_axes(case.options) else None for axis in axes)
                 check_case(mesh, case, answers, axes_of, kept, incoming or kept, kept == axes and not incoming)
+
+
+@mock.patch(FORCING, mock.Mock(return_value=True))
+def check_blocks(mesh):
+    """Tokens stay split. With tensor parallelism the inner axis does, and the result is a partial sum."""
+    for layout, first, second in (("out_in", 0, 1), ("in_out", 1, 0)):
+        inner = {"w1": first, "gate": first, "up": first, "b1": 0, "w2": second, "down": second}
+        for name, without in (("mlp", ()), ("mlp", ("b2",)), ("gated_mlp", ())):
+            case = SPECS[name].case(SHAPE, without=without, weight_layout=layout)
+            result = None if "b2" in case.tensors else [SUM]
+            case = replace(case, options=case.options | case.absent)
+            check_case(
+                mesh, case, expected(case), lambda name, _, axes=inner: [axes.get(name)], result, [None], bool(result)
+            )
+    for form in SPECS["fused_experts"].forms:
+        case, tokens = SPECS["fused_experts"].case((7, 12), **form), ("x", "topk_weights", "topk_ids")
+        check_case(
+            mesh, case, expected(case), lambda name, _, split=tokens: [0 if name in split else None], [0], [0], True
+        )
 
 
 LEADING_AXES = {"bias": "BH", "masked_out": "BH", "relative_bias": "H", "sinks": "H", "key_lengths": "B"}
@@ -361,6 +384,7 @@ def on_a_line(mesh):
     check_compiled(mesh)  # first, so that a trace is what meets the first DTensor
     check_ops(mesh, [((axis,), None) for axis in (0, 1, 2, None, SUM)] + [((0,), (1,)), ((1,), (SUM,))])
     check_ops(mesh, [((0,), None)], shape=(1, 7, 12))  # one rank has nothing
+    check_blocks(mesh)
     check_all_attention(mesh)
     check_losses(mesh)
     check_cross_entropy(mesh)

@@ -1,0 +1,59 @@
+// The blocks' own GEMM beats the framework's only on Hopper's tensor cores.
+#include "runtime/teller.h"
+
+#include "gemm/fast_kernel.h"
+#include "generated/float_experts_args.h"
+#include "generated/mlp_args.h"
+#include "mlp/problem.h"
+
+namespace lightop::mlp {
+namespace {
+
+constexpr int kAlignedWidth = 8;
+// Below these, tiles of 128 by 256 leave much of the card idle, or their mainloop is too short to hide an epilogue.
+// Forward alone spares fewer passes over memory, and so needs more.
+struct Least {
+  int64_t rows, width;
+  double products;  // multiply-adds in the first projection of one weight
+};
+constexpr Least kInTraining{1024, 384, 7e9}, kInInference{2048, 1024, 2e10};
+
+// An unknown extent passes every test.
+bool is_below(int64_t extent, int64_t least) { return extent != LIGHTOP_UNKNOWN && extent < least; }
+bool is_unaligned(int64_t extent) { return extent != LIGHTOP_UNKNOWN && extent % kAlignedWidth != 0; }
+
+Verdict judge_products(const Tensor& x, const Tensor& first, const Tensor& second, int32_t device) {
+  if (device == LIGHTOP_CPU) return unprofitable("on the CPU the framework's matmul is faster");
+  if (x.dtype() == LIGHTOP_FLOAT32) return unprofitable("float32 does not run on the tensor cores");
+  if (!gemm::has_fast_kernel()) return unprofitable("the fused GEMM is for Hopper's tensor cores");
+  for (const Tensor& weight : {first, second}) {
+    if (weight.rank() >= 2 && (is_unaligned(weight.size(-1)) || is_unaligned(weight.size(-2)))) {
+      return unprofitable("the fused GEMM needs widths that are multiples of 8");
+    }
+  }
+  return kCovered;
+}
+
+const Rule<MlpArgs> kDense([](const MlpArgs& args, int32_t device) {
+  const Tensor &first = either(args.w1, args.gate), &second = either(args.w2, args.down);
+  if (const Verdict verdict = judge_products(args.x, first, second, device); !verdict.profitable) return verdict;
+  const Least least = args.for_backward ? kInTraining : kInInference;
+  for (const Tensor& weight : {first, second}) {
+    if (weight.rank() == 2 && (is_below(weight.size(0), least.width) || is_below(weight.size(1), least.width))) {
+      return unprofitable("cuBLAS is faster on narrow weights");
+    }
+  }
+  if (args.x.has_known_shape() && first.has_known_shape()) {
+    const double rows = args.x.rows();
+    if (rows < least.rows || rows * first.size(0) * first.size(1) < least.products)
+      return unprofitable("cuBLAS is faster on few rows");
+  }
+  return kCovered;
+});
+
+const Rule<FloatExpertsArgs> kExperts([](const FloatExpertsArgs& args, int32_t device) {
+  return judge_products(args.x, args.w1, args.w2, device);
+});
+
+}  // namespace
+}  // namespace lightop::mlp

@@ -1,0 +1,1 @@
+"""Feed-forward blocks on float weights: dense, gated, and mixtures of experts."""
