@@ -13,7 +13,7 @@ ACTIVATIONS = {
     **{"abs": None, "power": 2.0, "sigmoid": None, "tanh": None, "silu": None, "gelu": None, "gelu_tanh": None},
     **{"hardswish": None, "hardsigmoid": None},
 }
-DEFAULT_PARAMETERS = {"leaky_relu": 0.01, "hardsigmoid": 1 / 6}
+DEFAULT_PARAMETERS = {"leaky_relu": 0.01, "hardsigmoid": 1 / 6, "elu": 1.0}
 
 
 def act_param_of(options):

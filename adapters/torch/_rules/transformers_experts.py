@@ -57,7 +57,7 @@ class FloatExperts:
         return "its gate is none that fused_experts has" if _gate_of(self) is None else None
 
     def forward(self: Any, *arguments: Any, **options: Any) -> Any:
-        given = [
+        given: list[Any] = [
             *arguments,
             *[options.get(name) for name in _KINDS[self._lightop_rule.stock].argument_names[len(arguments) :]],
         ]
@@ -66,20 +66,20 @@ class FloatExperts:
 
 
 def _fused(layer: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor | None:
-    biases = (layer.gate_up_proj_bias, layer.down_proj_bias) if layer.has_bias else (None, None)
+    b1, b2 = (layer.gate_up_proj_bias, layer.down_proj_bias) if layer.has_bias else (None, None)
     w1, w2, gate = layer.gate_up_proj, layer.down_proj, _gate_of(layer)
     if gate is None or not KIT.takes(x, w1, w2, weights) or not KIT.are_plain(x, w1, w2, weights, ids):
         return None
     dtype, layout = _backend.autocast_operand_dtype("matmul", x), "in_out" if layer.is_transposed else "out_in"
     if dtype is None and (w1.dtype != x.dtype or w2.dtype != x.dtype):
         return None
-    tensors = x, w1, w2, weights, ids, *biases
+    tensors = x, w1, w2, weights, ids, b1, b2
     if not verdicts.is_fast("float_experts" + SUFFIXES[layout], tensors, dtype or x.dtype) and (
         is_compiling() or layer not in _probes
     ):
         return None
     ids = ids.masked_fill(ids == w1.shape[0], -1)  # transformers' id for no expert
-    options = experts.Options(*biases, weight_layout=layout, **gate)
+    options = experts.Options(b1, b2, weight_layout=layout, **gate)
     y: Tensor = experts.float_experts(KIT.cast(x, dtype or x.dtype), w1, w2, weights, ids, options)
     return KIT.cast(y, x.dtype)
 

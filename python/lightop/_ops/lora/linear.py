@@ -54,7 +54,8 @@ def lora_linear(
         y: Tensor = stock.lora_linear(x, weight, bias, a, b, *mask, scale)
         return y
     if is_mixed or not stock.computes_in(x):
-        base = stock.cast(stock.linear(*[t if t is None else stock.widened(t) for t in (x, weight, bias)]), x.dtype)
+        wide_bias = None if bias is None else stock.widened(bias)
+        base = stock.cast(stock.linear(stock.widened(x), stock.widened(weight), wide_bias), x.dtype)
     else:
         base = stock.linear(x, weight, bias)
     return lora(x, a, b, base, scale=scale, p=p, training=training, seed=seed)

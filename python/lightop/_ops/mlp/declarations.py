@@ -90,7 +90,8 @@ def _experts(layout: str) -> Op:
         Check(ids.elements <= _MOST_SLOTS, "topk_ids", "have fewer than 2^31 elements", ids.elements),
         Check(EXPERTS.extent < _MOST_SLOTS, "w1", "have fewer than 2^31 - 1 experts", EXPERTS.extent),
     )
-    pre, attrs = {"pre": (TOKENS, SLOTS, BOTH)}, (LIMIT, UP_OFFSET, INTERLEAVED)
+    pre: dict[str, Shape] = {"pre": (TOKENS, SLOTS, BOTH)}
+    attrs = LIMIT, UP_OFFSET, INTERLEAVED
     return _op(
         "float_experts", layout, inputs, pre, (), attrs, kernel="float_experts", checks=checks, shardable=(TOKENS,)
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 from lightop._core.arguments import type_error
 from lightop._core.backend import Dtype, Tensor, backend_of
@@ -176,7 +176,7 @@ def fused_experts(
         if activation_bits is not None:
             raise ValueError(f"lightop.{op}: activation_bits must be None for float weights, got {activation_bits}")
         result: Tensor = floats.float_experts(autocast_rows(x), w1, w2, topk_weights, topk_ids, options)
-        _check_ids(op, topk_ids, w1.shape[0])
+        _check_ids(op, topk_ids, cast("Tensor", w1).shape[0])
         return result
     if not isinstance(w1, ExpertWeights):
         raise type_error(op, "w1", "a tensor, or the ExpertWeights that pack_experts returns", w1)
