@@ -38,12 +38,15 @@ struct Mask {
   Mask() = default;
   template <class Args>
   Mask(const Args& args, const lightop_context& context)
-      : dropout(args.p, /*rescale=*/false, args.seed, args.fixed_seed), first_element(rows_of(args.x, context)) {}
+      : dropout(args.p, /*rescale=*/false, args.seed, args.fixed_seed),
+        first_element(rows_of(args.x, context)),
+        first_of_all(first_element(0)) {}
 
   LIGHTOP_HOST_DEVICE explicit operator bool() const { return dropout.active; }
 
   Dropout dropout;
   RowIndexer first_element;  // of each row, in the whole distributed tensor
+  int64_t first_of_all = 0;
 
  private:
   // A shard's description may be of y, which is split as x is but has another width.

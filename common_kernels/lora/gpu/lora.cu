@@ -29,6 +29,11 @@ bool are_aligned(Matrices wide) {
   return std::all_of(wide.begin(), wide.end(), [](const Matrix& each) { return is_aligned(each.data, 16); });
 }
 
+template <class Args>
+bool needs_two_terms(const Args& args) {
+  return !args.rounds_factors && (args.a.dtype() != args.x.dtype() || args.b.dtype() != args.x.dtype());
+}
+
 Fragments projection_of(const Split& split, Launch& launch) {
   const int64_t size = split.steps * split.tiles * kStepSums;
   return {launch.take<float>(split.strips, size), split.strips, size};
@@ -56,9 +61,10 @@ void lora(const LoraArgs& args, Launch& launch) {
   if (!launch.sizing()) x.prepare(launch), residual.prepare(launch);
 
   if constexpr (kHasTensorCores) {
+    const bool precise = needs_two_terms(args);
     if (const Matrices wide = {x.matrix(), residual.matrix(), y}; can_sweep(n, args.x.dtype(), wide)) {
-      Sweep down{split_sweep(n.rows, n.ins, n.rank, false, launch), y.dtype, a, x.matrix()};
-      Sweep up{split_sweep(n.rows, n.outs, n.rank, false, launch), y.dtype, b.transposed(), residual.matrix()};
+      Sweep down{split_sweep(n.rows, n.ins, n.rank, false, launch), y.dtype, a, precise, x.matrix()};
+      Sweep up{split_sweep(n.rows, n.outs, n.rank, false, launch), y.dtype, b.transposed(), precise, residual.matrix()};
       up.narrow = down.projection = projection_of(down.split, launch);
       down.mask = mask;
       up.hidden = saved, up.target = y, up.scale = scale, up.adds = static_cast<bool>(args.residual);
@@ -86,10 +92,12 @@ void lora_backward(const LoraBackwardArgs& args, Launch& launch) {
   }
 
   if constexpr (kHasTensorCores) {
+    const bool precise = needs_two_terms(args);
     const Dtype dtype = args.x.dtype();
     if (const Matrices wide = {grad_y.matrix(), x.matrix(), grad_x}; can_sweep(n, dtype, wide)) {
-      Sweep up{split_sweep(n.rows, n.outs, n.rank, bool(grad_b), launch), dtype, b.transposed(), grad_y.matrix()};
-      Sweep down{split_sweep(n.rows, n.ins, n.rank, bool(grad_a), launch), dtype, a, x.matrix()};
+      Sweep up{split_sweep(n.rows, n.outs, n.rank, bool(grad_b), launch), dtype, b.transposed(), precise,
+               grad_y.matrix()};
+      Sweep down{split_sweep(n.rows, n.ins, n.rank, bool(grad_a), launch), dtype, a, precise, x.matrix()};
       up.hidden = saved.matrix(), down.target = grad_x, down.scale = scale, down.mask = mask;
       if (goes_on) down.narrow = up.projection = projection_of(up.split, launch);
       if (grad_b) up.gradient = gradient_of(up.split, launch);

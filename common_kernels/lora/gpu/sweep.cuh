@@ -34,6 +34,7 @@ struct Sweep {
   Split split;
   Dtype dtype;
   Strided factor;
+  bool has_two_terms;
   Matrix source;  // if absent, zeros
   // The narrow matrix: an earlier sweep's projection, which is also written to `hidden` if there is one, or `hidden`.
   Fragments narrow = {};

@@ -7,8 +7,8 @@
 // too. Projections are summed over a block's warps, and left in one part for each strip. Gradients are left in one part
 // for each band. Whoever reads them adds the parts up in order, so no atomics are needed.
 //
-// The tensor cores have time to spare. So the factor and the narrow matrix are each the sum of two 16-bit terms, which
-// keeps most of a float32 adapter's precision.
+// To keep most of a float32 adapter's precision, the factor and the narrow matrix can each be the sum of two 16-bit
+// terms.
 #include "gpu/dropout.cuh"
 #include "gpu/launch.cuh"
 #include "gpu/shared_memory.cuh"
@@ -17,12 +17,13 @@
 namespace lightop::lora::gpu {
 namespace {
 
-constexpr int kThreads = kStripWarps * kWarpSize, kStages = 4, kTerms = 2;
+constexpr int kThreads = kStripWarps * kWarpSize, kStages = 3, kTerms = 2;
 constexpr int kHalves = 2;  // of a warp's columns, and of a step's rows: a lane has a chunk in each quarter
-constexpr int kRingBytes = kStages * kHalves * kHalves * kThreads * 16;
-static_assert(kThreads == kStepSums);
+constexpr int kStageBytes = kHalves * kHalves * kThreads * 16, kRingBytes = kStages * kStageBytes;
+// The warps meet to add up their projections once they have this many tiles of them each.
+constexpr int kExchangedTiles = kThreads * 4 / kStepSums;
+constexpr int kExchangeBytes = kStripWarps * kExchangedTiles * kStepSums * sizeof(float);
 
-constexpr int exchange_bytes(int tiles) { return kStripWarps * tiles * kStepSums * sizeof(float); }
 constexpr int narrow_step_bytes(int tiles) { return tiles * kStepSums * kTerms * 2; }
 
 // A pair rounded, and then what that lost.
@@ -60,10 +61,18 @@ LIGHTOP_DEVICE void stage_narrow(const Sweep& p, int64_t first_step, int steps, 
       });
     };
     if (!p.narrow.parts) for_each_element([](float& own, float& stored) { own = stored; });
-    const float* part = p.narrow.data + first_step * kStepQuads * 4;
-#pragma unroll 4
-    for (int each = 0; each < p.narrow.parts; ++each, part += p.narrow.part_size) {
-      for_each_quad([&](Chunk<4>& quad, int index) { add(quad, load_floats<4>(part + 4 * index)); });
+    const float* own = p.narrow.data + (first_step * kStepQuads + first) * 4;
+#pragma unroll 1
+    for (int part = 0; part < p.narrow.parts; part += kInFlight) {
+      Chunk<4> addends[kInFlight][kInFlight] = {};
+      unrolled<kInFlight>([&](int each) {
+        unrolled<kInFlight>([&](int i) {
+          if (part + each >= p.narrow.parts || first + i * kThreads >= steps * kStepQuads) return;
+          addends[each][i] = load_floats<4>(own + i * kThreads * 4);
+        });
+        own += p.narrow.part_size;
+      });
+      unrolled<kInFlight * kInFlight>([&](int i) { add(quads[i % kInFlight], addends[i / kInFlight][i % kInFlight]); });
     }
     if (p.narrow.parts && saves) for_each_element([](float& own, float& stored) { stored = own; });
     for_each_quad([&](Chunk<4>& quad, int index) {
@@ -93,59 +102,79 @@ struct Narrow {
   uint4 terms[kTerms][kTiles];
 };
 
-// A warp's columns of the factor, as right operands: of a projection, or else of an expansion.
-template <Dtype kDtype, int kTiles>
+// A lane's elements of the factor, on their way from memory.
+template <int kTiles>
+struct RawFactor {
+  LIGHTOP_DEVICE RawFactor(const Sweep& p, int column) {
+    const Strided& factor = p.factor;
+    auto load_all = [&](auto load) {
+      unrolled<2 * kTiles * kHalves>([&](int i) {
+        const int rank = 8 * (i / kHalves) + lane_id() / 4, at = column + 32 * (i % kHalves);
+        if (rank < p.split.rank && at < p.split.width)
+          chunks[i / kHalves][i % kHalves] = load(factor.address(rank, at));
+      });
+    };
+    if (factor.column_stride == 1 && factor.row_stride % 8 == 0 && is_aligned(factor.data, 16)) {
+      load_all([&](const char* address) { return load_whole<8>(address, factor.dtype); });
+    } else {
+      load_all([&](const char* address) {
+        return load_each<8>(address, factor.dtype, kAllElements<8>, factor.column_stride);
+      });
+    }
+  }
+
+  RawChunk<8> chunks[2 * kTiles][kHalves] = {};
+};
+
+// A warp's columns of the factor, as right operands: of an expansion, or else of a projection.
+template <Dtype kDtype, int kTiles, bool kExpands>
 class Factor {
  public:
   static constexpr int kOctets = 2 * kTiles;
 
-  LIGHTOP_DEVICE Factor(const Sweep& p, int column) {
-    RawChunk<8> raw[kOctets][kHalves] = {};
+  LIGHTOP_DEVICE Factor(const RawFactor<kTiles>& raw, Dtype dtype) {
     unrolled<kOctets * kHalves>([&](int i) {
-      const int rank = 8 * (i / kHalves) + lane_id() / 4, at = column + 32 * (i % kHalves);
-      if (rank >= p.split.rank || at >= p.split.width) return;
-      raw[i / kHalves][i % kHalves] =
-          load_some<8>(p.factor.address(rank, at), p.factor.dtype, kAllElements<8>, p.factor.column_stride);
-    });
-    unrolled<kOctets * kHalves>([&](int i) {
-      const Chunk<8> values = unpack(raw[i / kHalves][i % kHalves], p.factor.dtype);
+      const Chunk<8> values = unpack(raw.chunks[i / kHalves][i % kHalves], dtype);
       unrolled<4>([&](int w) {
         const uint2 pair = in_two_terms(values[2 * w], values[2 * w + 1], kDtype);
-        words_[0][i / kHalves][i % kHalves][w] = p.target ? ptx::transpose_matrix(pair.x) : pair.x;
-        words_[1][i / kHalves][i % kHalves][w] = p.target ? ptx::transpose_matrix(pair.y) : pair.y;
+        words_[0][i / kHalves][i % kHalves][w] = kExpands ? ptx::transpose_matrix(pair.x) : pair.x;
+        words_[1][i / kHalves][i % kHalves][w] = kExpands ? ptx::transpose_matrix(pair.y) : pair.y;
       });
     });
   }
 
   // Leaves a quad for each octet of ranks.
-  LIGHTOP_DEVICE void project(const Chunks& x, float4* quads) const {
-    float sums[kTerms][kOctets][4] = {};
-    unrolled<kHalves * 2>([&](int i) {
-      const int right = i / 2, w = 2 * (i % 2);
-      const uint4 rows{x.words[0][right][w], x.words[1][right][w], x.words[0][right][w + 1], x.words[1][right][w + 1]};
-      unrolled<kTerms * kOctets>([&](int j) {
-        const uint32_t* own = words_[j / kOctets][j % kOctets][right];
-        ptx::multiply_add<kDtype>(sums[j / kOctets][j % kOctets], rows, {own[w], own[w + 1]});
+  LIGHTOP_DEVICE void project(const Chunks& x, bool has_two_terms, float4* quads) const {
+    float sums[kOctets][4] = {};
+    auto add_term = [&](int term) {
+      unrolled<kHalves * 2>([&](int i) {
+        const int right = i / 2, w = 2 * (i % 2);
+        const uint4 rows{x.words[0][right][w], x.words[1][right][w], x.words[0][right][w + 1],
+                         x.words[1][right][w + 1]};
+        unrolled<kOctets>([&](int octet) {
+          ptx::multiply_add<kDtype>(sums[octet], rows,
+                                    {words_[term][octet][right][w], words_[term][octet][right][w + 1]});
+        });
       });
-    });
+    };
+    add_term(0);
+    if (has_two_terms) add_term(1);
     unrolled<kOctets>([&](int octet) {
-      const float *high = sums[0][octet], *low = sums[1][octet];
-      quads[octet * kWarpSize] = {high[0] + low[0], high[1] + low[1], high[2] + low[2], high[3] + low[3]};
+      quads[octet * kWarpSize] = {sums[octet][0], sums[octet][1], sums[octet][2], sums[octet][3]};
     });
   }
 
-  // Gives word w of a lane's upper chunk and then of its lower one.
-  LIGHTOP_DEVICE Chunk<4> expand(const Narrow<kTiles>& narrow, int right, int w) const {
-    Chunk<4> sums{};
-    unrolled<kTiles>([&](int tile) {
-      auto ranks = [&](int term) {
-        return uint2{words_[term][2 * tile][right][w], words_[term][2 * tile + 1][right][w]};
-      };
-      ptx::multiply_add<kDtype>(sums.values, narrow.terms[1][tile], ranks(0));
-      ptx::multiply_add<kDtype>(sums.values, narrow.terms[0][tile], ranks(1));
-      ptx::multiply_add<kDtype>(sums.values, narrow.terms[0][tile], ranks(0));
-    });
-    return sums;
+  // Adds to each word of a lane's upper chunks, and of its lower ones.
+  LIGHTOP_DEVICE void expand(const Narrow<kTiles>& narrow, bool has_two_terms, float (&sums)[kHalves * 4][4]) const {
+    auto add_term = [&](int narrow_term, int term) {
+      unrolled<kTiles * kHalves * 4>([&](int i) {
+        const int tile = i / (kHalves * 4), right = i / 4 % kHalves, w = i % 4;
+        const uint2 ranks{words_[term][2 * tile][right][w], words_[term][2 * tile + 1][right][w]};
+        ptx::multiply_add<kDtype>(sums[4 * right + w], narrow.terms[narrow_term][tile], ranks);
+      });
+    };
+    add_term(0, 0);
+    if (has_two_terms) add_term(1, 0), add_term(0, 1);
   }
 
  private:
@@ -156,15 +185,21 @@ class Factor {
 template <Dtype kDtype, int kTiles>
 class Gradient {
  public:
-  LIGHTOP_DEVICE void add(const Narrow<kTiles>& narrow, const Chunks& x) {
-    uint4 by_rank[kTerms * kTiles];
-    unrolled<kTerms * kTiles>([&](int i) { by_rank[i] = transposed(narrow.terms[i / kTiles][i % kTiles]); });
+  LIGHTOP_DEVICE void add(const Narrow<kTiles>& narrow, bool has_two_terms, const Chunks& x) {
+    uint2 by_column[kHalves * 4];
     unrolled<kHalves * 4>([&](int word) {
-      const uint2 by_column{ptx::transpose_matrix(x.words[0][word / 4][word % 4]),
-                            ptx::transpose_matrix(x.words[1][word / 4][word % 4])};
-      unrolled<kTerms * kTiles>(
-          [&](int i) { ptx::multiply_add<kDtype>(sums_[word][i % kTiles], by_rank[i], by_column); });
+      by_column[word] = uint2{ptx::transpose_matrix(x.words[0][word / 4][word % 4]),
+                              ptx::transpose_matrix(x.words[1][word / 4][word % 4])};
     });
+    auto add_term = [&](int term) {
+      unrolled<kTiles>([&](int tile) {
+        const uint4 by_rank = transposed(narrow.terms[term][tile]);
+        unrolled<kHalves * 4>(
+            [&](int word) { ptx::multiply_add<kDtype>(sums_[word][tile], by_rank, by_column[word]); });
+      });
+    };
+    add_term(0);
+    if (has_two_terms) add_term(1);
   }
 
   LIGHTOP_DEVICE void store(float* part, int column) const {
@@ -186,17 +221,23 @@ struct Walk {
         band(blockIdx.x / split.strips),
         column(strip * kStripColumns + threadIdx.x / kWarpSize * kWarpColumns + 8 * (lane_id() % 4)),
         first_step(int64_t{band} * split.band_steps),
-        steps(min(int64_t{split.band_steps}, split.steps - first_step)),
-        rows_left_(min(int64_t{steps} * kStepRows, split.rows - first_step * kStepRows) - lane_id() / 4),
-        columns_left_(split.width - column) {}
+        steps(min(int64_t{split.band_steps}, split.steps - first_step)) {
+    const int rows = min(int64_t{steps} * kStepRows, split.rows - first_step * kStepRows) - lane_id() / 4;
+    unrolled<kHalves>([&](int right) { rows_[right] = column + 32 * right < split.width ? rows : 0; });
+  }
 
-  // Calls body(half of the rows, half of the columns, row, column, whether the matrix has that chunk).
+  LIGHTOP_DEVICE int64_t row(int step) const { return (first_step + step) * kStepRows + lane_id() / 4; }
+  LIGHTOP_DEVICE char* start(const Matrix& matrix) const {
+    return matrix.data + row(0) * matrix.row_bytes + 2 * column;
+  }
+
+  // Calls body(half of the rows, half of the columns, address, whether the matrix has that chunk), and moves `at` on.
   template <class Body>
-  LIGHTOP_DEVICE void for_each_chunk(int step, Body body) const {
-    unrolled<kHalves * kHalves>([&](int i) {
-      const int lower = i / kHalves, right = i % kHalves, row = step * kStepRows + 8 * lower;
-      const bool exists = row < rows_left_ && 32 * right < columns_left_;
-      body(lower, right, first_step * kStepRows + lane_id() / 4 + row, column + 32 * right, exists);
+  LIGHTOP_DEVICE void for_each_chunk(int step, const Matrix& matrix, char*& at, Body body) const {
+    unrolled<kHalves>([&](int lower) {
+      unrolled<kHalves>(
+          [&](int right) { body(lower, right, at + 64 * right, step * kStepRows + 8 * lower < rows_[right]); });
+      at += 8 * matrix.row_bytes;
     });
   }
 
@@ -205,102 +246,130 @@ struct Walk {
   int steps;
 
  private:
-  int rows_left_, columns_left_;
+  int rows_[kHalves];  // below the lane's first, in each half of the columns
 };
 
-// Multiplies a step's chunks by their masks, and returns a bit for each element that is kept.
+static __device__ __noinline__ int64_t first_element_out_of_line(const RowIndexer& indexer, int64_t row) {
+  return indexer(row);
+}
+
+// A step's mask, as a pair of 16-bit ones and zeros for each word.
 template <Dtype kDtype>
-LIGHTOP_DEVICE uint32_t drop(const Mask& mask, uint64_t seed, const Walk& walk, int step, Chunks& x) {
-  uint32_t kept = 0;
-  walk.for_each_chunk(step, [&](int lower, int right, int64_t row, int column, bool) {
-    const MaskChunk<8> fields = aligned_mask<8>((mask.first_element(row) + column) / 8, seed);
-    unrolled<4>([&](int w) {
-      const bool first = fields.keeps(2 * w, mask.dropout), second = fields.keeps(2 * w + 1, mask.dropout);
-      const float2 pair = unpack_pair(x.words[lower][right][w], kDtype);
-      x.words[lower][right][w] = pack_pair(pair.x * (first ? 1.f : 0.f), pair.y * (second ? 1.f : 0.f), kDtype);
-      kept |= (uint32_t{first} | uint32_t{second} << 1) << (16 * lower + 8 * right + 2 * w);
+LIGHTOP_DEVICE Chunks multipliers_of(const Mask& mask, uint64_t seed, const Walk& walk, int step) {
+  constexpr uint32_t kOne = kDtype == LIGHTOP_BFLOAT16 ? 0x3F80 : 0x3C00;
+  Chunks multipliers;
+  unrolled<kHalves>([&](int lower) {
+    const int64_t row = walk.row(step) + 8 * lower;
+    const uint64_t first = mask.first_element.outermost() == 0 ? mask.first_of_all + row * mask.first_element.stride(0)
+                                                               : first_element_out_of_line(mask.first_element, row);
+    unrolled<kHalves>([&](int right) {
+      const MaskChunk<8> fields = aligned_mask<8>((first + walk.column) / 8 + 4 * right, seed);
+      unrolled<4>([&](int w) {
+        const uint32_t low = fields.keeps(2 * w, mask.dropout) ? kOne : 0;
+        multipliers.words[lower][right][w] = fields.keeps(2 * w + 1, mask.dropout) ? low | kOne << 16 : low;
+      });
     });
   });
-  return kept;
+  return multipliers;
 }
 
-// Adds up the warps' projections of a step.
-template <int kTiles>
-LIGHTOP_DEVICE void store_projection(const float* exchange, float* target) {
-  __syncthreads();
-  unrolled<kTiles>([&](int tile) {
-    float total = 0;
-    unrolled<kStripWarps>([&](int warp) { total += exchange[(warp * kTiles + tile) * kStepSums + threadIdx.x]; });
-    target[tile * kStepSums + threadIdx.x] = total;
+template <Dtype kDtype>
+LIGHTOP_DEVICE void multiply(Chunks& x, const Chunks& factors) {
+  using Pair = std::conditional_t<kDtype == LIGHTOP_BFLOAT16, __nv_bfloat162, __half2>;
+  unrolled<kHalves * kHalves * 4>([&](int i) {
+    uint32_t& word = x.words[i / 8][i / 4 % 2][i % 4];
+    const Pair product = __hmul2(reinterpret_cast<const Pair&>(word),
+                                 reinterpret_cast<const Pair&>(factors.words[i / 8][i / 4 % 2][i % 4]));
+    word = reinterpret_cast<const uint32_t&>(product);
   });
+}
+
+// Adds up the warps' projections, which are `quads` each.
+LIGHTOP_DEVICE void store_projections(const float4* exchange, int quads, float* target) {
+  __syncthreads();
+  if (static_cast<int>(threadIdx.x) < quads) {
+    Chunk<4> total{};
+    unrolled<kStripWarps>([&](int warp) {
+      add(total, load_floats<4>(reinterpret_cast<const float*>(exchange + warp * kThreads + threadIdx.x)));
+    });
+    reinterpret_cast<float4*>(target)[threadIdx.x] = {total[0], total[1], total[2], total[3]};
+  }
   __syncthreads();
 }
 
-template <Dtype kDtype, int kTiles, bool kSumsRows>
-__global__ void __launch_bounds__(kThreads, kTiles == 1 && !kSumsRows ? 2 : 1)
+// Forward projects and then expands. Backward does the same, and sums the rows each time.
+template <Dtype kDtype, int kTiles, bool kExpands, bool kSumsRows>
+__global__ void __launch_bounds__(kThreads, kTiles > 1 || kSumsRows ? 1 : 2)
     sweep_rows(const __grid_constant__ Sweep p) {
+  constexpr int kStepQuads = kTiles * kStepSums / 4, kExchangedSteps = kExchangedTiles / kTiles;
   const Walk walk(p.split);
   char* memory = ptx::dynamic_shared_memory();
   const uint32_t ring = pinned_address(memory) + 16 * threadIdx.x;
-  float* exchange = reinterpret_cast<float*>(memory + kRingBytes);
-  uint4* staged = reinterpret_cast<uint4*>(memory + kRingBytes + (p.projection.parts ? exchange_bytes(kTiles) : 0));
+  float4* exchange = reinterpret_cast<float4*>(memory + kRingBytes);
+  uint4* staged = reinterpret_cast<uint4*>(memory + kRingBytes + (kExpands ? 0 : kExchangeBytes));
 
-  auto slot = [&](int step, int lower, int right) {
-    return ring + ((step % kStages * kHalves + lower) * kHalves + right) * kThreads * 16;
-  };
-  auto fetch = [&](int step) {
+  char *source = walk.start(p.source), *target = walk.start(p.target);
+  auto slot = [](uint32_t stage, int lower, int right) { return stage + (lower * kHalves + right) * kThreads * 16; };
+  auto fetch = [&](int step, uint32_t stage) {
     if (p.source && step < walk.steps) {
-      walk.for_each_chunk(step, [&](int lower, int right, int64_t row, int column, bool exists) {
-        const char* source = p.source.data + (exists ? row * p.source.row_bytes + 2 * column : 0);
-        ptx::copy_async<16>(slot(step, lower, right), source, 16 * exists);
+      walk.for_each_chunk(step, p.source, source, [&](int lower, int right, const char* address, bool exists) {
+        ptx::copy_async<16>(slot(stage, lower, right), address, 16 * exists);
       });
     }
     ptx::end_copy_batch();
   };
-  unrolled<kStages>(fetch);
-
+  unrolled<kStages>([&](int step) { fetch(step, ring + step * kStageBytes); });
+  const RawFactor<kTiles> raw_factor(p, walk.column);
   const uint64_t seed = p.mask.dropout.seed();
-  const Factor<kDtype, kTiles> factor(p, walk.column);
-  if (kSumsRows || p.target) {
+  if (kExpands || kSumsRows) {
     stage_narrow<kDtype, kTiles>(p, walk.first_step, walk.steps, walk.strip == 0 && bool(p.hidden), staged);
+    __syncthreads();
   }
-  __syncthreads();
+  const Factor<kDtype, kTiles, kExpands> factor(raw_factor, p.factor.dtype);
 
   Gradient<kDtype, kTiles> gradient;
+  uint32_t stage = ring;
 #pragma unroll 1
   for (int step = 0; step < walk.steps; ++step) {
+    Chunks multipliers{};
+    if (p.mask) multipliers = multipliers_of<kDtype>(p.mask, seed, walk, step);
     ptx::await_copy_batches<kStages - 1>();
     Chunks x{};
-    if (p.source) {
-      walk.for_each_chunk(step, [&](int lower, int right, int64_t, int, bool) {
-        load_words<4>(shared_at<char>(slot(step, lower, right)), x.words[lower][right]);
-      });
+    if (!kExpands || kSumsRows || p.adds) {
+      unrolled<kHalves * kHalves>(
+          [&](int i) { load_words<4>(shared_at<char>(slot(stage, i / 2, i % 2)), x.words[i / 2][i % 2]); });
     }
-    const uint32_t kept = p.mask ? drop<kDtype>(p.mask, seed, walk, step, x) : ~0u;
-    if constexpr (kSumsRows) gradient.add(Narrow<kTiles>(staged, step), x);
+    if (p.mask) multiply<kDtype>(x, multipliers);
+    if constexpr (kSumsRows) gradient.add(Narrow<kTiles>(staged, step), p.has_two_terms, x);
 
-    if (p.target) {
-      const Narrow<kTiles> narrow(staged, step);
-      unrolled<kHalves * 4>([&](int word) {
-        const int right = word / 4, w = word % 4;
-        Chunk<4> sums = factor.expand(narrow, right, w);
-        unrolled<kHalves>([&](int lower) {
-          const float2 addend = unpack_pair(!kSumsRows && p.adds ? x.words[lower][right][w] : 0, kDtype);
-          auto scale = [&](int i) { return kept >> (16 * lower + 2 * word + i) & 1 ? p.scale : 0.f; };
-          x.words[lower][right][w] =
-              pack_pair(sums[2 * lower] * scale(0) + addend.x, sums[2 * lower + 1] * scale(1) + addend.y, kDtype);
+    if constexpr (kExpands) {
+      if (p.target) {
+        float sums[kHalves * 4][4] = {};
+        factor.expand(Narrow<kTiles>(staged, step), p.has_two_terms, sums);
+        unrolled<kHalves * kHalves * 4>([&](int i) {
+          const int lower = i / 8, word = i % 8;
+          uint32_t& own = x.words[lower][word / 4][word % 4];
+          const float2 addend = unpack_pair(kSumsRows ? 0 : own, kDtype);
+          own = pack_pair(sums[word][2 * lower] * p.scale + addend.x, sums[word][2 * lower + 1] * p.scale + addend.y,
+                          kDtype);
         });
-      });
-      walk.for_each_chunk(step, [&](int lower, int right, int64_t row, int column, bool exists) {
-        if (exists) store_words<4>(p.target.data + row * p.target.row_bytes + 2 * column, x.words[lower][right]);
-      });
-    } else if (p.projection.parts) {
-      factor.project(x, reinterpret_cast<float4*>(exchange + threadIdx.x / kWarpSize * kTiles * kStepSums) + lane_id());
+        if (p.mask) multiply<kDtype>(x, multipliers);
+        walk.for_each_chunk(step, p.target, target, [&](int lower, int right, char* address, bool exists) {
+          if (exists) store_words<4>(address, x.words[lower][right]);
+        });
+      }
+    } else {
+      const int place = threadIdx.x / kWarpSize * kThreads + step % kExchangedSteps * kStepQuads + lane_id();
+      factor.project(x, p.has_two_terms, exchange + place);
     }
-    fetch(step + kStages);
-    if (p.projection.parts) {
-      const int64_t offset = walk.strip * p.projection.part_size + (walk.first_step + step) * kTiles * kStepSums;
-      store_projection<kTiles>(exchange, p.projection.data + offset);
+    fetch(step + kStages, stage);
+    stage = stage == ring + kRingBytes - kStageBytes ? ring : stage + kStageBytes;
+
+    const int exchanged = step % kExchangedSteps + 1;
+    if (!kExpands && (exchanged == kExchangedSteps || step + 1 == walk.steps)) {
+      float* part = p.projection.data + walk.strip * p.projection.part_size;
+      store_projections(exchange, exchanged * kStepQuads,
+                        part + (walk.first_step + step + 1 - exchanged) * kStepQuads * 4);
     }
   }
   if constexpr (kSumsRows) gradient.store(p.gradient.data + walk.band * p.gradient.part_size, walk.column);
@@ -344,9 +413,10 @@ Split split_sweep(int64_t rows, int width, int rank, bool sums_rows, const Launc
   const DeviceInfo& device = device_of(launch);
   const int tiles = ceil_div(rank, kTileRanks), strips = ceil_div(width, kStripColumns);
   // Each block leaves a gradient's part, so where there is one, a multiprocessor gets a single block.
-  const bool shares = !sums_rows && tiles == 1 && device.shared_bytes_for(2) >= kRingBytes + 4 * exchange_bytes(1);
-  const int at_once = device.multiprocessors * (shares ? 2 : 1);
-  const int spare_bytes = device.shared_bytes_for(shares ? 2 : 1) - kRingBytes - exchange_bytes(tiles);
+  const bool fits_twice = device.shared_bytes_for(2) >= kRingBytes + kExchangeBytes + 16 * narrow_step_bytes(1);
+  const int blocks = tiles > 1 || sums_rows || !fits_twice ? 1 : 2;
+  const int at_once = device.multiprocessors * blocks;
+  const int spare_bytes = device.shared_bytes_for(blocks) - kRingBytes - kExchangeBytes;
   const int64_t steps = ceil_div(rows, kStepRows),
                 fewest_bands = ceil_div(steps, spare_bytes / narrow_step_bytes(tiles));
   const int64_t bands = round_up(fewest_bands * strips, at_once) / strips;  // whole waves, as nearly as can be
@@ -356,15 +426,16 @@ Split split_sweep(int64_t rows, int width, int rank, bool sums_rows, const Launc
 
 void enqueue_sweep(const Sweep& sweep, const Launch& launch) {
   const Split& split = sweep.split;
-  const int narrow_bytes = sweep.gradient.parts || sweep.target ? split.band_steps * narrow_step_bytes(split.tiles) : 0;
-  const int bytes = kRingBytes + (sweep.projection.parts ? exchange_bytes(split.tiles) : 0) + narrow_bytes;
-  const Grid grid{dim3(split.bands * split.strips), kThreads, bytes};
+  const bool sums_rows = sweep.gradient.parts > 0, expands = sweep.target || (sums_rows && !sweep.projection.parts);
+  const int narrow_bytes = sums_rows || expands ? split.band_steps * narrow_step_bytes(split.tiles) : 0;
+  const Grid grid{dim3(split.bands * split.strips), kThreads,
+                  kRingBytes + (expands ? 0 : kExchangeBytes) + narrow_bytes};
   with_constant<LIGHTOP_FLOAT16, LIGHTOP_BFLOAT16>(sweep.dtype, [&](auto dtype) {
     with_constant<1, kMostFastRank / kTileRanks>(split.tiles, [&](auto tiles) {
-      constexpr Dtype kDtype = decltype(dtype)::value;
-      constexpr int kTiles = decltype(tiles)::value;
-      sweep.gradient.parts ? enqueue<sweep_rows<kDtype, kTiles, true>>(grid, launch, sweep)
-                           : enqueue<sweep_rows<kDtype, kTiles, false>>(grid, launch, sweep);
+      with_constant<0, 1, 2, 3>(2 * expands + sums_rows, [&](auto jobs) {
+        constexpr int kJobs = decltype(jobs)::value;
+        enqueue<sweep_rows<decltype(dtype)::value, decltype(tiles)::value, kJobs / 2, kJobs % 2>>(grid, launch, sweep);
+      });
     });
   });
 }

@@ -70,7 +70,7 @@ void load_turn(const Problem& p, const Cursor& cos, const Cursor& sin, const Tur
   const float* sines = sin.read(buffer);
   const int64_t half = p.rotary / 2;
   if (p.interleaved) {
-    Vec signs;
+    Vec signs{};
     for (int lane = 0; lane < kLanes; ++lane) signs[lane] = lane % 2 ? 1 : -1;
     for_each_step(p.rotary, [&](auto s) {
       const Vec signed_sines = s.load(sines) * signs;

@@ -11,7 +11,9 @@ namespace lightop::rope::gpu {
 
 namespace {
 
-constexpr int kForwardThreads = 128, kForwardHeads = 4;
+constexpr int kForwardThreads = 128;
+// A norm has more to set up, and shares that among more heads.
+constexpr int forward_heads(bool normalises) { return normalises ? 4 : 2; }
 // A norm's backward reads two tensors, and its blocks stay to sum the weights' gradients.
 constexpr int kBackwardThreads = 256, kBackwardHeads = 2, kBackwardBlocksPerMultiprocessor = 2;
 
@@ -145,20 +147,21 @@ LIGHTOP_DEVICE float dot(const Chunk<kSize>& a, const Chunk<kSize>& b) {
 // Forward, and backward without the norm. The blocks of q come first.
 template <Dtype kDtype, bool kNormalises>
 __global__ void __launch_bounds__(kForwardThreads) rotate_heads(const __grid_constant__ Plan p) {
+  constexpr int kHeads = forward_heads(kNormalises);
   const uint32_t q_blocks = ceil_div(p.sides[0].threads, kForwardThreads);
   const SidePlan& side = p.sides[blockIdx.x >= q_blocks];
   const uint32_t thread = (blockIdx.x >= q_blocks ? blockIdx.x - q_blocks : blockIdx.x) * kForwardThreads + threadIdx.x;
   const Lane<kDtype> lane(p, thread);
-  const Run<kForwardHeads> run(p, side, thread, lane.exists);
+  const Run<kHeads> run(p, side, thread, lane.exists);
 
-  typename Lane<kDtype>::Raw sources[kForwardHeads] = {};
-  unrolled<kForwardHeads>([&](int head) {
+  typename Lane<kDtype>::Raw sources[kHeads] = {};
+  unrolled<kHeads>([&](int head) {
     if (head < run.count) sources[head] = lane.load(run.address(side.source, head), lane.dtype_of(side.source));
   });
   const Turn<kDtype> turn(p, lane, run);
   const auto weights = kNormalises ? lane.weights(p, side.weight) : typename Lane<kDtype>::Values{};
 
-  unrolled<kForwardHeads>([&](int head) {
+  unrolled<kHeads>([&](int head) {
     auto x = lane.widened(sources[head], lane.dtype_of(side.source));
     if constexpr (kNormalises) {
       float squares = dot(x, x);
@@ -260,7 +263,8 @@ bool try_dtype(const Problem& problem, const DeviceSides& sides, const Launch& l
          ShortDivisor(problem.positions),
          1.f / problem.depth};
   for (int each = 0; each < kSides; ++each) {
-    const int heads = problem.sides[each].heads, runs = ceil_div(heads, stays ? kBackwardHeads : kForwardHeads);
+    const int heads = problem.sides[each].heads;
+    const int runs = ceil_div(heads, stays ? kBackwardHeads : forward_heads(problem.normalises));
     const uint32_t threads = problem.tokens() * runs * p.lanes.value;
     p.sides[each] = {sides.each[each], heads, ShortDivisor(std::max(runs, 1)), threads};
   }

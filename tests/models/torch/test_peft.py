@@ -129,7 +129,7 @@ def test_no_float32_activation_or_mask_is_kept(device):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_draws_the_same_masks(device, reentrant):
     def gradients(checkpoints):
-        model = ops.optimize(adapted(base_model(device, torch.bfloat16), lora_dropout=0.25))
+        model = ops.optimize(adapted(base_model(device), lora_dropout=0.25).half())
         if checkpoints:
             model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         model.enable_input_require_grads()

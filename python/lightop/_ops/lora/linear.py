@@ -10,7 +10,7 @@ from lightop._core.formula import ON_TENSOR_CORES, Arguments, Example, Extents, 
 from lightop._core.stock import Stock
 from lightop._ops.dropout import mask_arguments
 
-from .ops import has_fast_kernel, lora, lowered_by_autocast, update_arguments, update_formula
+from .ops import has_fast_kernel, lora, lowered, update_arguments, update_formula
 
 __all__ = ["lora_linear"]
 
@@ -39,11 +39,8 @@ def lora_linear(
     for name, given, shape in (("weight", weight, wanted), ("bias", bias, wanted[:1])):
         if given is not None and len(wanted) == 2 and list(given.shape) != shape:
             raise ValueError(f"lightop.lora_linear: {name} must have shape {shape}, got {list(given.shape)}")
-    x, weight, bias = (
-        lowered_by_autocast(x),
-        lowered_by_autocast(weight),
-        bias if bias is None else lowered_by_autocast(bias),
-    )
+    narrow = backend.autocast_operand_dtype("matmul", x)
+    x, weight, bias = lowered(x, narrow), lowered(weight, narrow), lowered(bias, narrow)
     stock = backend.stock
     for name, given in (("x", x), ("weight", weight), ("bias", bias)):
         if given is not None and given.dtype not in backend.FLOATS:
@@ -51,7 +48,7 @@ def lora_linear(
     is_mixed = weight.dtype != x.dtype or (bias is not None and bias.dtype != x.dtype)
     if not is_mixed and stock.can_add_products_in_place(x, weight, bias, a, b) and has_fast_kernel(x, a, b):
         mask = mask_arguments("lora_linear", x, p, training, seed)
-        y: Tensor = stock.lora_linear(x, weight, bias, a, b, *mask, scale)
+        y: Tensor = stock.lora_linear(x, weight, bias, a, b, *mask, scale, narrow is not None)
         return y
     if is_mixed or not stock.computes_in(x):
         wide_bias = None if bias is None else stock.widened(bias)

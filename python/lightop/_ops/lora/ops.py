@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from lightop._core import abi
-from lightop._core.backend import Tensor, backend_of, constant_in_graphs
+from lightop._core.backend import Dtype, Tensor, backend_of, constant_in_graphs
 from lightop._core.declaration import FOR_BACKWARD, Attr, Axes, Backward, Check, Input, Op, Output
 from lightop._core.formula import ON_TENSOR_CORES, Arguments, Example, Extents, Formula, Maker
 from lightop._core.stock import Stock
@@ -23,16 +23,18 @@ B = Input("b", (OUTS, RANK), differentiable=True)
 RESIDUAL = Input("residual", (ROWS, OUTS), optional=True, differentiable=True)
 HIDDEN = Output("hidden", (ROWS, RANK), ("float32",), produced_if=FOR_BACKWARD)
 SCALE = Attr("scale", "float", 1.0)
+# Lets a GPU round the factors and the narrow products to x's dtype, as autocast would.
+ROUNDS_FACTORS = Attr("rounds_factors", "bool", False)
 
 LORA = Op(
     name="lora",
     kernel="lora",
     inputs=(X, A, B, RESIDUAL, SEED),
     outputs=(Output("y", (ROWS, OUTS), (RESIDUAL, X), differentiable=True), HIDDEN),
-    attrs=(P, FIXED_SEED, SCALE, FOR_BACKWARD),
+    attrs=(P, FIXED_SEED, SCALE, ROUNDS_FACTORS, FOR_BACKWARD),
     checks=(Check(SCALE.is_finite(), "scale", "be finite", SCALE), P_IS_A_PROBABILITY),
     shardable=(ROWS,),
-    backward=Backward(saves=(X, A, B, HIDDEN, SEED), attrs=(P, FIXED_SEED, SCALE), addend=RESIDUAL),
+    backward=Backward(saves=(X, A, B, HIDDEN, SEED), attrs=(P, FIXED_SEED, SCALE, ROUNDS_FACTORS), addend=RESIDUAL),
 )
 OPS = (LORA,)
 _NO_DROPOUT = {"p": 0.0}
@@ -56,19 +58,21 @@ def lora(
     """
     backend = backend_of(x)
     seed_tensor, p, fixed_seed = mask_arguments("lora", x, p, training, seed)
+    narrow = None
     if backend.is_tensor(x) and backend.is_tensor(a) and backend.is_tensor(b):
-        x = lowered_by_autocast(x)
+        narrow = backend.autocast_operand_dtype("matmul", x)
+        x = lowered(x, narrow)
         tensors = x, a, b, residual
         if not has_fast_kernel(*tensors) and _is_composable(tensors, scale, p):
             y: Tensor = _composed(backend.stock, *tensors, scale, p, seed)
             return y
-    return backend.call("lora", x, a, b, residual, seed_tensor, p, fixed_seed, scale)[0]
+    return backend.call("lora", x, a, b, residual, seed_tensor, p, fixed_seed, scale, narrow is not None)[0]
 
 
-def lowered_by_autocast(x: Any) -> Any:
-    backend = backend_of(x)
-    narrow = backend.autocast_operand_dtype("matmul", x)
-    return backend.cast(x, narrow) if narrow is not None and x.dtype in backend.FLOATS else x
+def lowered(x: Any, narrow: Dtype | None) -> Any:
+    """As autocast would cast it, if that is on and gives this dtype."""
+    is_cast = narrow is not None and x is not None and x.dtype != narrow and x.dtype in backend_of(x).FLOATS
+    return backend_of(x).cast(x, narrow) if is_cast else x
 
 
 def has_fast_kernel(x: Any, a: Any, b: Any, residual: Any = None) -> bool:
