@@ -31,6 +31,7 @@ TABLES = {
     "untuned_shapes": Table("shapes"),
     "convolutions": Table("convolutions"),
     "losses": Table("losses"),
+    "rotary_and_lora": Table("rotary_and_lora"),
     "quantised": Table("quantised"),
     "quantised_linear": Table("quantised_linear"),
     "mlps": Table("mlps"),

@@ -220,6 +220,45 @@ def moe_route():
     )
 
 
+def rope(depth, normalises):
+    """Each sample has angles of its own. The large tensor is q in one call and k in the other."""
+    angles = torch.randn(PERIOD, 5, depth // 2).repeat(1, 1, 2)
+    tables = [(table * 64).round().to(torch.int8) for table in (angles.cos(), angles.sin())]  # so they have no gradient
+
+    def function(x, cos, sin, *weights):
+        embed = partial(ops.rmsnorm_rope if normalises else ops.rope, layout="BSHD")
+        cos, sin = cos / 64, sin / 64
+        return embed(x, None, cos, sin, *weights[:1])[0] + embed(x[:, :, :1], x, cos, sin, *weights)[1]
+
+    def reference(x, cos, sin, *weights):
+        x = F.rms_norm(x, [depth], weights[0] + weights[1], 1e-5) if normalises else 2 * x
+        first, second = x.chunk(2, -1)
+        return (x * cos[:, :, None] + torch.cat([-second, first], -1) * sin[:, :, None]) / 64
+
+    return Periodic(function, reference, [samples(5, 6, depth), *tables], affine(depth) * normalises)
+
+
+def lora(p):
+    def reference(drop, x, residual, a, b):
+        return residual + drop(x) @ a.T @ b.T / 64
+
+    return Periodic(
+        lambda x, residual, a, b: ops.lora(x, a, b, residual, scale=1 / 64, **DROPOUT | {"p": p}),
+        reference if p else partial(reference, lambda x: x),
+        [samples(1024), samples(1024)],
+        [torch.randn(16, 1024), torch.randn(1024, 16)],
+        has_dropout=bool(p),
+    )
+
+
+def cast_together():
+    return Periodic(
+        lambda small, x: ops.cast_together(small, x, dtype=torch.float32)[1] + small,
+        lambda small, x: x + small,
+        [samples(1), samples(1001)],
+    )
+
+
 def permute():
     return Periodic(lambda x: ops.permute(x, (0, 3, 1, 2)), lambda x: x.permute(0, 3, 1, 2), [samples(7, 33, 72)])
 
@@ -278,6 +317,13 @@ CALLS = {
     "cross_entropy": partial(cross_entropy, 50_257),
     "cross_entropy_short_rows": partial(cross_entropy, 21),
     "moe_route": moe_route,
+    "rope_resident": partial(rope, 128, normalises=False),
+    "rope_any_depth": partial(rope, 70, normalises=False),
+    "rmsnorm_rope_resident": partial(rope, 128, normalises=True),
+    "rmsnorm_rope_any_depth": partial(rope, 70, normalises=True),
+    "lora": partial(lora, 0.0),
+    "lora_dropout": partial(lora, DROPOUT["p"]),
+    "cast_together": cast_together,
     "permute": permute,
     "attention_relative_bias": attention_with_relative_bias,
     "attention_dense_bias": attention_with_dense_bias,

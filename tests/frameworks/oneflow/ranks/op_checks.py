@@ -40,6 +40,11 @@ def check_op(spec, axis, form):
         own_axis = -1 if axis is None or name in case.updated else axis - 3 + len(shape)
         return SPLIT(own_axis) if own_axis >= 0 and shape[own_axis] == whole[axis] else BROADCAST
 
+    check_case(case, own_sbp, sbp, keeps_sbp=axis is None or axis in spec.split_axes(case.options))
+
+
+def check_case(case, own_sbp, sbp, keeps_sbp=True):
+    spec = case.spec
     tensors = {
         name: distributed(array.values, own_sbp(name, array.shape)).to(getattr(flow, array.dtype))
         for name, array in case.tensors.items()
@@ -48,7 +53,7 @@ def check_op(spec, axis, form):
         tensors[name].requires_grad_()
     outputs = spec.function(ops)(**tensors, **case.options)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-    if axis is None or axis in spec.split_axes(case.options):
+    if keeps_sbp:
         assert all(output.sbp == (sbp,) for output in outputs), f"{spec} must keep {sbp}"
     if case.wanted:
         sum((o * distributed(g.values, sbp)).sum() for o, g in zip(outputs, case.grads, strict=True)).backward()
@@ -71,6 +76,16 @@ def check_block(name, shape, axes):
     (y * distributed(case.grads[0].values)).sum().backward()
     result = Result([Array(y.numpy())], {name: Array(leaf.grad.numpy()) for name, leaf in leaves.items()})
     assert_matches(result, expected(case), f"{name} split along {axes}")
+
+
+def check_rope(spec, letter, form):
+    case = spec.case((3, 5, 4, 2, 12, 8, "BS"), **form)
+    sbps = {4: SPLIT(case.options["layout"].index(letter)), 3: {"B": SPLIT(0), "S": SPLIT(1)}.get(letter, BROADCAST)}
+    check_case(case, lambda name, shape: sbps.get(len(shape), BROADCAST), sbps[4])
+
+
+def check_lora(sbp):
+    check_case(SPECS["lora"].case(((5, 7), 12, 6, 3)), lambda name, shape: sbp if len(shape) == 3 else BROADCAST, sbp)
 
 
 def check_convolution(axis, data_format):
@@ -242,6 +257,11 @@ for each_axis, each_format in itertools.product((0, 1, 3), ("NHWC", "NCHW")):
 check_block("mlp", SHAPE, {"w1": 0, "b1": 0, "w2": 1})
 check_block("gated_mlp", SHAPE, {"gate": 0, "up": 0, "down": 1})
 check_block("fused_experts", (7, 12), {"x": 0, "topk_weights": 0, "topk_ids": 0})
+for each_spec, each_letter in itertools.product((SPECS["rope"], SPECS["rmsnorm_rope"]), "BSH"):
+    for each_form in each_spec.forms:
+        check_rope(each_spec, each_letter, each_form)
+for each_axis in (0, 1):
+    check_lora(SPLIT(each_axis))
 check_quantised_ops()
 check_cross_entropy()
 for each_reduction in REDUCTIONS:

@@ -164,6 +164,29 @@ def check_all_attention(mesh):
     check_attention(mesh, grouped(6, 3), "H", kept="-")  # the ranks would have 3 heads each, but 2 and 1 of k and v
 
 
+def check_rope_and_lora(mesh):
+    for name, letter in itertools.product(("rope", "rmsnorm_rope"), "BSH"):
+        for form in SPECS[name].forms:
+            case = SPECS[name].case((3, 5, 4, 2, 12, 8, "BS"), **form)
+            axis = [case.options["layout"].index(letter)]
+
+            def axes_of(name, shape, axis=axis, letter=letter):
+                return axis if len(shape) == 4 else ["BS".index(letter) if len(shape) == 3 and letter != "H" else None]
+
+            check_case(mesh, case, expected(case), axes_of, axis, axis, silent=True)
+    case = SPECS["lora"].case(((5, 7), 12, 6, 3))
+    for axis in ([0], [1]):
+
+        def axes_of(name, shape, axis=axis):
+            return axis if len(shape) == 3 else [None]
+
+        check_case(mesh, case, expected(case), axes_of, axis, axis, silent=True)
+    x, weight, a, b = (torch.randn(shape, requires_grad=True) for shape in [SHAPE, (6, 12), (3, 12), (6, 3)])
+    linear = functools.partial(ops.lora_linear, scale=0.5, p=0.25, seed=3)
+    check_function(mesh, linear, [x, weight.detach(), a, b], [[0], [None], [None], [None]], [0])
+    check_function(mesh, linear, [x, weight, a, b], [[None], [0], [None], [0]], None, count=None)
+
+
 def check_function(mesh, function, tensors, axes, result_axes, count=0, exact=False):
     """Against one process. A tensor whose `axes` are None stays plain. Forward must make `count` collectives."""
 
@@ -386,6 +409,7 @@ def on_a_line(mesh):
     check_ops(mesh, [((0,), None)], shape=(1, 7, 12))  # one rank has nothing
     check_blocks(mesh)
     check_all_attention(mesh)
+    check_rope_and_lora(mesh)
     check_losses(mesh)
     check_cross_entropy(mesh)
     check_einsums_and_permutes(mesh)
