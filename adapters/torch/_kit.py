@@ -25,7 +25,7 @@ from lightop._fuse.kit import Kit, Watch
 from lightop._fuse.program import StandIn
 from lightop._fuse.rules import Swap, become, qualified_name
 
-from . import _backend, _eager, _late_biases, _registries
+from . import _backend, _eager, _late_biases, _registries, _weight_casts
 from ._backend.calls import FLOATS
 from ._backend.native import replaying
 from ._rules import find_stand_in, find_swap
@@ -113,6 +113,7 @@ class TorchKit(Kit):
     KEPT_CLASSES = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.Linear, nn.Dropout, *_ACTIVATIONS)
     STATELESS = (nn.CrossEntropyLoss,)
     CONSTANT_FUNCTIONS = (torch.jit.is_scripting,)
+    MATMULS = (F.linear, torch.addmm, torch.matmul, torch.mm, torch.bmm)
     SHOWS_STOCK_SOURCE = True
     FUNCTION_COMPARISON = "=="  # torch.compile of 2.11 cannot ask `is` of an operator
 
@@ -233,6 +234,17 @@ class TorchKit(Kit):
     def replaying(self, attempt: Any) -> Any:
         return replaying(attempt, attempt.history, RAN | TRUSTED, DECLINED)
 
+    def options_read_by(self, wrapper: Any) -> list[str] | None:
+        module = getattr(wrapper, "__globals__", {}).get("__name__")
+        if module == "transformers.utils.deprecation":
+            old_name = inspect.getclosurevars(wrapper).nonlocals.get("old_name")
+            return [old_name] if old_name else None
+        checkpoints = module == "transformers.modeling_layers" and "gradient_checkpointing" in wrapper.__code__.co_names
+        return [] if checkpoints else None
+
+    def wraps_calls(self, layer: Any) -> bool:
+        return bool(layer._compiled_call_impl or (layer.training and getattr(layer, "gradient_checkpointing", False)))
+
     def has_hooks(self, layer: Any) -> bool:
         return bool(
             layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks
@@ -249,6 +261,13 @@ class TorchKit(Kit):
         return not is_dynamo_compiling() and (torch._C._is_tracing() or is_fx_symbolic_tracing())
 
     is_traced = staticmethod(is_compiling)
+
+    def lowers_weights(self) -> bool:
+        if is_dynamo_compiling() or not torch._C._is_any_autocast_enabled():
+            return False
+        return torch.is_grad_enabled() and not is_compiling() and not self.is_watched()
+
+    call_with_weights_lowered = staticmethod(_weight_casts.call_with_weights_lowered)
 
     def can_read_again(self) -> bool:
         return not is_compiling()

@@ -20,6 +20,8 @@ try_call, try_draw_seed = _module.try_call, _module.try_draw_seed
 set_formulas, replaying = _module.set_formulas, _module.replaying
 member, is_plain = _module.member, _module.is_plain
 
+lower_weights, is_lowered = _module.lower_weights, _module.is_lowered
+
 OP_INDICES = {name: index for index, name in enumerate(OPS)}
 _OVERLOADS = {name: getattr(torch.ops.lightop, name).default for name in OPS}
 _OUTPUT_COUNTS = {name: len(op.outputs) for name, op in OPS.items()}

@@ -12,6 +12,7 @@
 #include "layers.h"
 #include "replay.h"
 #include "splits.h"
+#include "weight_casts.h"
 
 namespace lightop {
 namespace {
@@ -132,6 +133,8 @@ PyMethodDef methods[] = {{"try_call", reinterpret_cast<PyCFunction>(try_call), M
                          {"replaying", replaying, METH_VARARGS, nullptr},
                          {"member", reinterpret_cast<PyCFunction>(member), METH_FASTCALL, nullptr},
                          {"is_plain", reinterpret_cast<PyCFunction>(is_plain), METH_FASTCALL, nullptr},
+                         {"lower_weights", lower_weights, METH_O, nullptr},
+                         {"is_lowered", is_lowered, METH_O, nullptr},
                          {"splits", describe_splits, METH_VARARGS, nullptr},
                          {"set_formulas", set_formulas, METH_O, nullptr},
                          {}};

@@ -105,6 +105,7 @@ class Fusion:
     where: Callable[[Mapping[str, Any]], bool]
     replays: bool = False
     keeps_as_stock: bool = False
+    narrows: bool = False
 
 
 FUSIONS: list[Fusion] = []
@@ -116,6 +117,7 @@ def fusion(
     where: Callable[[Mapping[str, Any]], bool] = lambda found: True,
     replays: bool = False,
     keeps_as_stock: bool = False,
+    narrows: bool = False,
 ) -> Callable[[Step], Step]:
     """Makes `step(kit, layer, dtype, **found)` run in place of the code that matches.
 
@@ -127,10 +129,12 @@ def fusion(
     tensors to one op, PyTorch's adapter then does the same for like calls without running it.
 
     Unless a step `keeps_as_stock` for backward, a layer's first training step gives it copies of its tensors.
+
+    One that `narrows` is given autocast's `dtype` where only matmuls read its result.
     """
 
     def register(step: Step) -> Step:
-        FUSIONS.append(Fusion(name, pattern, step, where, replays, keeps_as_stock))
+        FUSIONS.append(Fusion(name, pattern, step, where, replays, keeps_as_stock, narrows))
         return step
 
     return register

@@ -141,6 +141,8 @@ def _method(kit: Kit, stock: Any, name: str, variants: list[Variant]) -> Method:
 
     def forward(self: Any, *arguments: Any, **options: Any) -> Any:
         current = getattr(stock, name)
+        if current is replaced and kit.lowers_weights():
+            return kit.call_with_weights_lowered(self, decorated, arguments, options)
         return (decorated if current is replaced else current)(self, *arguments, **options)
 
     forward.__name__ = name  # a bound method is pickled by it

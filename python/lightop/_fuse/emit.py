@@ -99,7 +99,11 @@ class Writer:
                 checks.append(f"type({code}) in (int, float)")
         for name, node in ((part.value, node) for part, node in found.bound if part.op == "output"):
             arguments += [f"{name}_dtype={self._dtype(node, tensors)}", f"wants_{name}={name in site.outputs}"]
-        step = f"{program.name_for(site.fusion.step)}(_kit, _layer, {self._dtype(site.result, tensors)}"
+        dtype = self._dtype(site.result, tensors)
+        if (guards := site.narrowing_guards()) is not None:
+            self.guards += guards
+            dtype = f"_kit.product_dtype({next(iter(tensors.values()))}, {dtype})"
+        step = f"{program.name_for(site.fusion.step)}(_kit, _layer, {dtype}"
         large = [tensors[node] for wildcard, node in found.bound if wildcard.op == "tensor"]
         sizes = [f"_kit.may_pay(_layer, {', '.join(large)})"] if self.kit.may_pay and large else []
         condition = " and ".join([*sizes, f"_kit.takes({', '.join(tensors.values())})", *checks])

@@ -46,6 +46,7 @@ class Kit:
     STATELESS: tuple[type, ...] = ()  # layers that code makes afresh on each call, and that hold only their settings
     CONSTANT_FUNCTIONS: tuple[Any, ...] = ()  # those whose results hold for every call
     AUTOCASTS: tuple[Any, ...] = ()  # the context managers that switch autocast off, given False
+    MATMULS: tuple[Any, ...] = ()  # functions whose every tensor autocast lowers. With none, no norm rounds for them
     SHOWS_STOCK_SOURCE = False
     FUNCTION_COMPARISON = "is"  # in a guard. A function equals only itself, but a tracer may follow just one spelling
     # Wraps a function of a step and its stock code, for a tracer that could not follow their checks.
@@ -130,6 +131,14 @@ class Kit:
         """A faster stand-in for the `Attempt` of a step that `replays`."""
         return attempt
 
+    def options_read_by(self, wrapper: Any) -> list[str] | None:
+        """For a forward's decorator or a `__call__` that passes other calls on, unless the layer `wraps_calls`."""
+        return None
+
+    def wraps_calls(self, layer: Any) -> bool:
+        """Whether it is now checkpointed, compiled or the like."""
+        return False
+
     def has_hooks(self, layer: Any) -> bool:
         raise NotImplementedError
 
@@ -149,6 +158,13 @@ class Kit:
 
     def is_traced(self) -> bool:
         """Whether a compiler is reading the code, or a graph is being built, instead of tensors being computed."""
+        raise NotImplementedError
+
+    def lowers_weights(self) -> bool:
+        """Whether a layer should now be called by way of `call_with_weights_lowered`."""
+        return False
+
+    def call_with_weights_lowered(self, layer: Any, method: Any, arguments: Any, options: Any) -> Any:
         raise NotImplementedError
 
     def can_read_again(self) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 from lightop._core.abi import dtype_name
 from lightop._core.patterns import DROPS_LOGITS, Node, op
 
-from . import source, vocabulary
+from . import readers, source, vocabulary
 from .constants import descendants
 from .expressions import ExpressionLifter
 from .functions import NoLayer
@@ -337,7 +337,17 @@ class _Lifter(ExpressionLifter):
         if scope.held:
             self.emit([" = ".join([*map(scope.variable, sorted(scope.held)), "None"])], "pure")
         self.scope = outer
+        if is_part and result.instruction and call in result.instruction.calls:
+            result.if_only_multiplied = self._search_of_readers(site, result)
         return result
+
+    def _search_of_readers(self, site: ast.Call, result: Value) -> Callable[[], list[str] | None]:
+        function = self.scope.function
+        caller = self.scope.values.get(next(iter(function.__code__.co_varnames), ""))
+        if result.uses or caller is None or not caller.path or not isinstance(caller.value, self.kit.Layer):
+            return lambda: None
+        search = readers.guards_if_only_multiplied
+        return functools.cache(lambda: search(self.kit, self.program, function, caller.value, caller.path, site))
 
     def layer_call(self, text: str, layer: Value, meaning: Any, arguments: list[Value]) -> Value:
         """For a layer that the kit describes as a whole. Its meaning gets a function that reads an attribute."""

@@ -28,6 +28,8 @@ class Value(Node):
     path: str = ""  # a constant's expression from `self`, for the guards. A literal has none
     instruction: Instruction | None = None
     uses: list[Instruction] = field(default_factory=list)
+    # For a layer's result: gives the guards under which only matmuls read it, if there are such.
+    if_only_multiplied: Callable[[], list[str] | None] = lambda: None
 
     @property
     def is_constant(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from lightop._core.patterns import FUSIONS
 
-from . import source
+from . import relay, source
 from .attempts import RAN, Attempt
 from .emit import Writer, compiled
 from .functions import NoLayer, function_in, is_worth_reading, stand_in
@@ -61,7 +61,15 @@ _copies: dict[tuple[Kit, FunctionType], _Copy | None] = {}
 
 def recognise(kit: Kit, layer: Any, stock: Any, name: str, training: bool | None = None) -> Variant:
     """For the method of that name. With `training`, as the layer would be in that mode. Raises `source.Unreadable`."""
-    return _variant(kit, layer, getattr(stock, name), f"{stock.__name__}.{name}", training)
+    method, label = getattr(stock, name), f"{stock.__name__}.{name}"
+    variant = _variant(kit, layer, method, label, training)
+    found = relay.relaying(kit, layer, method, lambda part, code: _variant(kit, part, code, code.__qualname__, None))
+    inlined = {id(part(layer)) for each in variant.fusions for part in each.parts} if found else set()
+    if found is None or not inlined.isdisjoint(map(id, found[1])):
+        return variant
+    # Tracers keep the plain loop.
+    relayed = _variant(kit, layer, found[0], label, training)
+    return replace(variant, fusions=(*relayed.fusions, Fused(relay.FUSION)), hastened=relayed.hastened or relayed)
 
 
 def _variant(kit: Kit, layer: Any, method: Any, label: str, training: bool | None) -> Variant:
@@ -78,7 +86,7 @@ def _variant(kit: Kit, layer: Any, method: Any, label: str, training: bool | Non
     if absent:
         survey, sites = _survey(kit, layer, method, training, absent)
     original = source.decorators_of(method)[-1]
-    runs = [(site.absorbed, bool(site.overwritten)) for site in sites]
+    runs = [(site.absorbed, bool(site.overwritten) or site.narrowing_guards() is not None) for site in sites]
     inlined = _calls_to_inline(kit, runs + [([call], False) for call, _ in _calls_of_copies(kit, survey)])
     # One inside a part is left to that part.
     if own := [calls for _, calls in survey.stand_ins if all(call.layer is None for call in calls)]:
@@ -205,17 +213,17 @@ def _blocks(block: list[Instruction]) -> Iterator[list[Instruction]]:
 def _calls_to_inline(kit: Kit, runs: list[tuple[list[Instruction], bool]]) -> set[Any] | None:
     """A site inside one part is left to that part, unless the part is inlined for another site's sake.
 
-    Only the caller can see that it overwrites an input, so such a site is its own. `runs` has each site's
-    instructions, and whether that is so.
+    Only the caller can see that it overwrites an input, or only multiplies the result, so such a site is its own.
+    `runs` has each site's instructions, and whether that is so.
     """
 
-    def home(run: list[Instruction], is_overwritten: bool) -> Call | None:
+    def home(run: list[Instruction], is_callers: bool) -> Call | None:
         common = [call for call in run[0].calls if all(call in each.calls for each in run)]
         layers = [call for call in common if call.layer is not None and not kit.keeps_class(type(call.layer))]
-        return layers[-1] if layers and not is_overwritten else None
+        return layers[-1] if layers and not is_callers else None
 
     keys: set[Any] = set()
-    waiting = [(home(run, is_overwritten), run) for run, is_overwritten in runs]
+    waiting = [(home(run, is_callers), run) for run, is_callers in runs]
     while wanted := [run for call, run in waiting if call is None or call.key in keys]:
         waiting = [(call, run) for call, run in waiting if call is not None and call.key not in keys]
         keys |= {call.key for run in wanted for each in run for call in each.calls}

@@ -34,6 +34,10 @@ class Site:
     # Inputs that the step reads later than the stock code did, with each call that comes between.
     delayed: list[tuple[Value, Instruction]] = field(default_factory=list)
 
+    def narrowing_guards(self) -> list[str] | None:
+        """Those under which the step may round its result as autocast is about to. None if it may not."""
+        return self.result.if_only_multiplied() if self.fusion.narrows and not self.absorbed[-1].contexts else None
+
     def exposed(self) -> list[Value]:
         """The inputs that code which was not read may write to."""
         inputs = [node for wildcard, node in self.found.bound if wildcard.op == "tensor" and isinstance(node, Value)]

@@ -94,7 +94,7 @@ def embed(kit: Any, sources: Sequence[Source], dtype: Any, found: Mapping[str, A
     cos, sin = [_without_axis(*each, (3 - axis if is_swapped else axis) - 4) for each in tables]
 
     q, k, layout = heads[0], heads[1] if len(heads) > 1 else None, "BSHD" if axis == 2 else "BHSD"
-    results: tuple[Any, ...]
+    results: Any
     if eps is None:
         results = rope(q, k, cos, sin, layout=layout, interleaved=interleaved, out_dtype=dtype)
     else:

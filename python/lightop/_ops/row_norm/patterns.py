@@ -93,7 +93,7 @@ def _normalise(
     return rmsnorm(x, weight, eps=eps, weight_offset=weight_offset, out_dtype=dtype)
 
 
-@fusion("norm", _norm(X), replays=True)
+@fusion("norm", _norm(X), replays=True, narrows=True)
 def _plain(
     kit: Any,
     layer: Any,
@@ -225,7 +225,7 @@ def _by_sum(kit: Any, layer: Any, dtype: Any, x: Any, eps: float = 0.0, count: A
     return rmsnorm(x, weight, eps=eps * count / width, out_dtype=dtype)
 
 
-@fusion("dropout + norm", _norm(shared("kept", dropout(X))), replays=True)
+@fusion("dropout + norm", _norm(shared("kept", dropout(X))), replays=True, narrows=True)
 def _after_dropout(
     kit: Any,
     layer: Any,
@@ -249,7 +249,7 @@ def _after_dropout(
     return rn_dropout(x, weight, p=p, eps=eps, weight_offset=weight_offset, out_dtype=dtype)
 
 
-@fusion("residual + norm", _norm(output("total", dropped(biased(X)) + RESIDUAL)), replays=True)
+@fusion("residual + norm", _norm(output("total", dropped(biased(X)) + RESIDUAL)), replays=True, narrows=True)
 def _after_residual(
     kit: Any,
     layer: Any,
@@ -291,8 +291,8 @@ def _after_residual(
     return rn_add_dropout_bias(x, residual, input_bias, weight, weight_offset=weight_offset, **options)
 
 
-@fusion("layer scale + residual + norm", _norm(output("total", LAYER_SCALE_SUM)), is_layer_scale)
-@fusion("gate + residual + norm", _norm(output("total", GATE_SUM)), is_gate)
+@fusion("layer scale + residual + norm", _norm(output("total", LAYER_SCALE_SUM)), is_layer_scale, narrows=True)
+@fusion("gate + residual + norm", _norm(output("total", GATE_SUM)), is_gate, narrows=True)
 def _after_scaled_sum(
     kit: Any,
     layer: Any,

@@ -1,0 +1,200 @@
+"""Follows a call's result through the source, to see whether matmuls alone read it.
+
+Autocast would round it for each of them, so the step that makes it may as well. The walk goes into the layers and the
+methods that are given the value, and gives up at any use that it does not know.
+"""
+
+import ast
+import inspect
+from collections.abc import Iterable, Sequence
+from types import FunctionType
+from typing import Any
+
+from . import source
+from .kit import Kit, stock_class
+from .layers import original_class
+from .program import Program
+
+_DEEPEST_CALL = 4
+_FACTS = frozenset({"shape", "ndim", "device", "size", "dim", "numel"})
+_MOVES = frozenset({"view", "reshape", "transpose", "permute", "flatten", "unsqueeze", "squeeze", "contiguous"})
+
+
+class _OtherUse(Exception):
+    """Something else may read the value, or its dtype."""
+
+
+def guards_if_only_multiplied(
+    kit: Kit, program: Program, function: FunctionType, layer: Any, path: str, call: ast.Call
+) -> list[str] | None:
+    """For a call in a method of the layer at `path`. None unless matmuls alone read its result."""
+    if not kit.MATMULS:
+        return None
+    reader = _Reader(kit, program, function, layer, path, [], call)
+    try:
+        reader.read(())
+    except (_OtherUse, source.Unreadable):
+        return None
+    return reader.guards if reader.products else None
+
+
+class _Reader:
+    def __init__(
+        self,
+        kit: Kit,
+        program: Program,
+        function: FunctionType,
+        layer: Any,
+        path: str,
+        guards: list[str],
+        origin: ast.Call | None = None,
+        depth: int = 0,
+    ) -> None:
+        self._kit, self._program, self._function, self._layer, self._path = kit, program, function, layer, path
+        self.guards, self._origin, self._depth, self.products = guards, origin, depth, 0
+        self._own = function.__code__.co_varnames[0]
+        self._holders: set[str] = set()  # the variables that may hold the value
+
+    def read(self, parameters: Iterable[str]) -> None:
+        self._holders = set(parameters)
+        self._statements(source.tree_of(self._function).body)
+
+    def _statements(self, body: Sequence[ast.stmt]) -> None:
+        for statement in body:
+            if isinstance(statement, ast.Assign) and all(isinstance(each, ast.Name) for each in statement.targets):
+                names = source.names_in(*statement.targets)
+                if self._gives_it(statement.value):
+                    self._require(names.isdisjoint(self._function.__code__.co_cellvars))
+                    self._holders |= names
+                else:
+                    self._holders -= names
+            elif isinstance(statement, ast.Assign) and all(map(_is_tuple_of_names, statement.targets)):
+                self._require(not self._gives_it(statement.value))
+                self._holders -= source.names_in(*statement.targets)
+            elif isinstance(statement, ast.If):
+                self._require(not self._gives_it(statement.test))
+                before = set(self._holders)
+                self._statements(statement.body)
+                taken, self._holders = self._holders, before
+                self._statements(statement.orelse)
+                self._holders |= taken
+            elif isinstance(statement, ast.Assign | ast.AugAssign | ast.Expr | ast.Return | ast.Assert | ast.Raise):
+                self._require(not any([self._gives_it(each) for each in ast.iter_child_nodes(statement)]))
+            else:  # a `with` may switch autocast off, and a loop comes back
+                self._require(not self._mentions_it(statement))
+
+    def _mentions_it(self, node: ast.AST) -> bool:
+        return bool(self._holders & source.names_in(node)) or any(map(self._is_origin, ast.walk(node)))
+
+    def _is_origin(self, node: ast.AST) -> bool:
+        return self._origin is not None and isinstance(node, ast.Call) and _place(node) == _place(self._origin)
+
+    def _gives_it(self, node: ast.AST) -> bool:
+        """Whether an expression may be the value, or a view of it."""
+        if not self._mentions_it(node):
+            return False
+        if isinstance(node, ast.Name):
+            return True
+        if isinstance(node, ast.IfExp):
+            self._require(not self._gives_it(node.test))
+            return any([self._gives_it(node.body), self._gives_it(node.orelse)])
+        if isinstance(node, ast.Call):
+            return self._call(node)
+        inner = any([self._gives_it(each) for each in ast.iter_child_nodes(node)])
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult):
+            self.products += inner
+            return False
+        is_fact = isinstance(node, ast.Attribute) and node.attr in _FACTS
+        is_identity = isinstance(node, ast.Compare) and all(isinstance(each, ast.Is | ast.IsNot) for each in node.ops)
+        self._require(not inner or is_fact or is_identity)
+        return False
+
+    def _call(self, node: ast.Call) -> bool:
+        given = [self._gives_it(each) for each in node.args]
+        named = {each.arg: self._gives_it(each.value) for each in node.keywords}
+        is_passed = any([*given, *named.values()])
+        if self._is_origin(node):
+            self._require(not is_passed)
+            return True
+        if isinstance(node.func, ast.Attribute) and node.func.attr in _MOVES and not is_passed:
+            return self._gives_it(node.func.value)
+        self._require(not self._gives_it(node.func))
+        if is_passed:
+            self._require(not any(isinstance(each, ast.Starred) for each in node.args))
+            self._follow(node.func, given, {name: is_it for name, is_it in named.items() if name or is_it})
+        return False
+
+    def _follow(self, callee: ast.expr, given: list[bool], named: dict[Any, bool]) -> None:
+        first, *names = ast.unparse(callee).split(".")
+        self._require(all(map(str.isidentifier, (first, *names))))
+        if first != self._own:
+            self._require(first not in source.bound_names(source.tree_of(self._function)))
+            target = self._function.__globals__.get(first)
+            for name in names:
+                target = getattr(target, name, None)
+            self._require(any(target is each for each in self._kit.MATMULS))
+            self.products += 1
+            return
+
+        kit, name_for = self._kit, self._program.name_for
+        layer, path = self._layer, self._path
+        for name in names:
+            self._require(isinstance(layer, kit.Layer))
+            owner, layer, path = layer, getattr(layer, name, ...), f"{path}.{name}"
+        if layer is None:  # the code cannot get to this call
+            self.guards.append(f"{path} is None")
+        elif isinstance(layer, kit.Layer):
+            now, stock = stock_class(type(layer)), original_class(layer)
+            self._require(stock.__call__ is kit.Layer.__call__ and kit.is_plain(layer, now))
+            forward = stock.forward  # type: ignore[attr-defined]
+            self.guards += [
+                f"_kit.is_plain({path}, {name_for(now)})",
+                f"{name_for(stock)}.forward is {name_for(forward)}",
+            ]
+            if stock is kit.library.nn.Linear and kit.is_own(forward):
+                self.products += 1
+            else:
+                self._enter(forward, layer, path, given, named)
+        else:
+            self._require(len(names) == 1 and names[0] not in vars(owner))
+            stock = original_class(owner)
+            method = inspect.getattr_static(stock, names[0], None)
+            self.guards += [
+                f"{names[0]!r} not in {self._path}.__dict__",
+                f"{name_for(stock)}.{names[0]} is {name_for(method)}",
+            ]
+            self._enter(method, owner, self._path, given, named)
+
+    def _enter(self, method: Any, layer: Any, path: str, given: list[bool], named: dict[Any, bool]) -> None:
+        self._require(isinstance(method, FunctionType) and self._depth < _DEEPEST_CALL)
+        *decorators, function = source.decorators_of(method)
+        self._require(all(map(_only_passes_on, decorators)))
+        try:
+            bound = source.signature_of(function).bind_partial(False, *given, **named).arguments
+        except TypeError:
+            raise _OtherUse from None
+        holders = [name for name, is_it in bound.items() if is_it is True]
+        is_named = len(holders) == sum([*given, *named.values()])  # and so not among *args or **options
+        self._require(is_named and set(holders).isdisjoint(function.__code__.co_cellvars))
+        inner = _Reader(self._kit, self._program, function, layer, path, self.guards, depth=self._depth + 1)
+        inner.read(holders)
+        self.products += inner.products
+
+    def _require(self, condition: bool) -> None:
+        if not condition:
+            raise _OtherUse
+
+
+def _is_tuple_of_names(target: ast.expr) -> bool:
+    return isinstance(target, ast.Tuple) and all(isinstance(each, ast.Name) for each in target.elts)
+
+
+def _place(node: ast.expr) -> tuple[Any, ...]:
+    return node.lineno, node.col_offset, node.end_lineno, node.end_col_offset
+
+
+def _only_passes_on(decorator: FunctionType) -> bool:
+    """It names no argument but the layer, and has nothing to do with precision."""
+    code = decorator.__code__
+    names = " ".join([*code.co_names, *code.co_freevars])
+    return code.co_argcount + code.co_kwonlyargcount <= 1 and "cast" not in names and "dtype" not in names
