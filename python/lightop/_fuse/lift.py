@@ -6,6 +6,7 @@ Branches on the layer's own settings are taken now, under a guard. All else that
 import ast
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -253,19 +254,37 @@ class _Lifter(ExpressionLifter):
     def _For(self, node: ast.For, later: Statements) -> None:
         over: Any = node.iter
         over_children = ast.unparse(over).endswith(f".{self.kit.CHILDREN}.values()")
-        items = self.lift(over.func.value.value if over_children else over)
+        counted = self._counted_leaves(node)
+        items = counted or self.lift(over.func.value.value if over_children else over)
         leaves_early = any(isinstance(each, ast.Break | ast.Continue) for each in ast.walk(node))
-        if not leaves_early and isinstance(node.target, ast.Name) and self._is_unrolled(items.value, over_children):
+        targets: Any = getattr(node.target, "elts", ()) if counted else [node.target]
+        are_names = all(isinstance(each, ast.Name) for each in targets)
+        if not leaves_early and are_names and self._is_unrolled(items.value, over_children):
             children = getattr(items.value, self.kit.CHILDREN)
             self.program.guards.append(f"tuple({items.path}.{self.kit.CHILDREN}) == {tuple(children)!r}")
-            for name, child in children.items():
+            for index, (name, child) in enumerate(children.items()):
                 place = f"{{0}}.{self.kit.CHILDREN}[{name!r}]"
-                self.assign(node.target.id, self.constant(place, [items], child))
+                if counted:
+                    self.assign(targets[0].id, self.literal(index))
+                self.assign(targets[-1].id, self.constant(place, [items], child))
                 self.statements(node.body, (node, *later))
             self.statements(node.orelse, later)
             return
         code = f"{items.code}.{self.kit.CHILDREN}.values()" if over_children else items.code
+        code = f"{self.program.name_for(enumerate)}({code})" if counted else code
         self._compound(node, f"for {self.scope.text(node.target)} in {code}:", [items], (node, *later))
+
+    def _counted_leaves(self, node: ast.For) -> Value | None:
+        """The layers of `for index, layer in enumerate(self.layers)`, if none has parts, as in a perceptron."""
+        call: Any = node.iter
+        if not re.fullmatch(r"enumerate\(\w+\.\w+\)", ast.unparse(call)) or len(getattr(node.target, "elts", ())) != 2:
+            return None
+        if self.lift(call.func).value is not enumerate or not self.lift(call.args[0].value).is_constant:
+            return None
+        layers = getattr(self.lift(call.args[0].value).value, self.kit.CHILDREN, {}).get(call.args[0].attr)
+        if not isinstance(layers, self.kit.SEQUENCES) or any(map(self.kit.children, self.kit.children(layers))):
+            return None
+        return self.lift(call.args[0])
 
     def _is_unrolled(self, items: Any, over_children: bool) -> bool:
         kit = self.kit

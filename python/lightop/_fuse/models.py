@@ -104,7 +104,7 @@ def excluded_layers(kit: Kit, caller: str, layers: list[tuple[str, Any]], exclud
 def _drops_logits(layer: Any) -> bool:
     if DROPS_LOGITS not in vars(layer) or stock_class(type(layer)) is type(layer):
         return False
-    return any(WITHOUT_LOGITS in variant.fusions for variant in variants_in_force(layer).values())
+    return any(each.name == WITHOUT_LOGITS for variant in variants_in_force(layer).values() for each in variant.fusions)
 
 
 def _follow_rule(kit: Kit, layer: Any) -> None:

@@ -118,6 +118,26 @@ def test_a_spelling_or_its_near_miss(name, dtype, tolerance):
     assert_alike(model, stock, x, tolerance)
 
 
+def test_a_loop_that_counts_its_layers():
+    class Perceptron(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(3))
+
+        def forward(self, x):
+            for index, layer in enumerate(self.layers):
+                x = F.silu(layer(x)) if index < len(self.layers) - 1 else layer(x)
+            return x * index
+
+    stock, x = Perceptron(), torch.randn(4, WIDTH)
+    model = ops.optimize(copy.deepcopy(stock))
+    assert called_ops(lambda: model(x))
+    assert_alike(model, stock, x)
+    for each in (stock, model):
+        del each.layers[0]
+    assert_alike(model, stock, x)
+
+
 def in_chunks(function, x):
     return torch.cat([function(chunk) for chunk in x.chunk(2)])
 
