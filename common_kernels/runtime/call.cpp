@@ -90,8 +90,10 @@ void Call::resolve_attrs() {
     const lightop_attr* attr = raw_.attrs[i];
     require_struct(attr, sizeof *attr, "lightop_attr");
     const char* name = attr->name ? attr->name : "";
-    const AttrSpec* spec = std::find_if(
-        specs, op_.attrs.end(), [&](const AttrSpec& candidate) { return std::strcmp(candidate.name, name) == 0; });
+    auto has_name = [&](const AttrSpec& candidate) { return std::strcmp(candidate.name, name) == 0; };
+    // The adapters give them all, in order.
+    const bool is_in_place = i < op_.attrs.size() && has_name(specs[i]);
+    const AttrSpec* spec = is_in_place ? specs + i : std::find_if(specs, op_.attrs.end(), has_name);
     if (spec == op_.attrs.end()) fail(LIGHTOP_INVALID_VALUE, "has no attribute '", name, "'");
     given[spec - specs] = true;
     integers_[spec - specs] = attr->integer;
