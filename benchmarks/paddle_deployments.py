@@ -52,7 +52,7 @@ class Encoder(nn.Layer):
 
 
 # By their folders' names, with their inputs' shapes.
-EXPORTED = {
+EXPORTED: dict[str, list[tuple[int, ...]]] = {
     "ocr_det": [(1, 3, 640, 640)],
     "ocr_rec": [(6, 3, 48, 320)],
     "liteseg": [(1, 3, 512, 512)],
@@ -68,6 +68,7 @@ CLASSIFIERS = {
 
 def cases(exported: Path | None, scratch: Path, only: Sequence[str]) -> Iterator[tuple[str, Path, Inputs]]:
     generator = np.random.default_rng(0)
+    inputs: Inputs
     for name in only or [*(EXPORTED if exported else ()), "encoder", *CLASSIFIERS]:
         prefix = scratch / name / "model"
         paddle.seed(0)
