@@ -11,12 +11,9 @@ namespace {
 
 constexpr int kAlignedWidth = 8;
 // Below these, tiles of 128 by 256 leave much of the card idle, or their mainloop is too short to hide an epilogue.
-// Forward alone spares fewer passes over memory, and so needs more.
-struct Least {
-  int64_t rows, width;
-  double products;  // multiply-adds in the first projection of one weight
-};
-constexpr Least kInTraining{1024, 384, 7e9}, kInInference{2048, 1024, 2e10};
+constexpr int64_t kLeastRows = 1024, kLeastWidth = 384;
+// Multiply-adds in the first projection of one weight. A gate's backward has the longest epilogue.
+constexpr double kLeastProducts = 7e9, kLeastToTrainAGate = 1.2e10;
 
 // An unknown extent passes every test.
 bool is_below(int64_t extent, int64_t least) { return extent != LIGHTOP_UNKNOWN && extent < least; }
@@ -37,15 +34,14 @@ Verdict judge_products(const Tensor& x, const Tensor& first, const Tensor& secon
 const Rule<MlpArgs> kDense([](const MlpArgs& args, int32_t device) {
   const Tensor &first = either(args.w1, args.gate), &second = either(args.w2, args.down);
   if (const Verdict verdict = judge_products(args.x, first, second, device); !verdict.profitable) return verdict;
-  const Least least = args.for_backward ? kInTraining : kInInference;
   for (const Tensor& weight : {first, second}) {
-    if (weight.rank() == 2 && (is_below(weight.size(0), least.width) || is_below(weight.size(1), least.width))) {
+    if (weight.rank() == 2 && (is_below(weight.size(0), kLeastWidth) || is_below(weight.size(1), kLeastWidth))) {
       return unprofitable("cuBLAS is faster on narrow weights");
     }
   }
   if (args.x.has_known_shape() && first.has_known_shape()) {
-    const double rows = args.x.rows();
-    if (rows < least.rows || rows * first.size(0) * first.size(1) < least.products)
+    const double rows = args.x.rows(), least = args.gate && args.for_backward ? kLeastToTrainAGate : kLeastProducts;
+    if (rows < kLeastRows || rows * first.size(0) * first.size(1) < least)
       return unprofitable("cuBLAS is faster on few rows");
   }
   return kCovered;

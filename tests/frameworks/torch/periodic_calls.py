@@ -57,6 +57,10 @@ def bias_dropout_add():
     )
 
 
+# Keeps the rows few. Tensor cores truncate their sums, which a million like terms would show in a weight's gradient.
+_WIDE = 8192
+
+
 def _weight(*shape):
     """In float32, so that a gradient that is summed over the whole batch stays finite."""
     return (torch.randn(shape) / shape[-1] ** 0.5).half().float()
@@ -74,7 +78,8 @@ def gated_mlp():
     def reference(x, gate, up, down):
         return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
 
-    return Periodic(ops.gated_mlp, reference, [samples(16, 512)], [_weight(512, 512) for _ in range(3)])
+    weights = [_weight(384, _WIDE), _weight(384, _WIDE), _weight(_WIDE, 384)]
+    return Periodic(ops.gated_mlp, reference, [samples(4, _WIDE)], weights)
 
 
 def float_experts():
@@ -86,8 +91,8 @@ def float_experts():
         gate, up = torch.einsum("bth,btkih->btki", x, w1[ids]).chunk(2, -1)
         return torch.einsum("btki,btkhi,btk->bth", F.silu(gate) * up, w2[ids], weights)
 
-    batched = [samples(4, 512), samples(4, 1), torch.randint(5, (PERIOD, 4, 1))]
-    return Periodic(function, reference, batched, [_weight(5, 528, 512), _weight(5, 512, 264)])
+    batched = [samples(4, _WIDE), samples(4, 1), torch.arange(PERIOD * 4).view(PERIOD, 4, 1) % 6]
+    return Periodic(function, reference, batched, [_weight(6, 48, _WIDE), _weight(6, _WIDE, 24)])
 
 
 def softmax(*shape):

@@ -117,7 +117,7 @@ def ops_run(function, given):
 )
 def test_only_hoppers_tensor_cores_run_the_fused_kernels(device, name, fused, composed):
     is_hopper = device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
-    function, tokens = getattr(ops, name), 1 << 16 if device == "cuda" else 8
+    function, tokens = getattr(ops, name), 1 << 17 if device == "cuda" else 8
     assert ops_run(function, arguments(name, device, tokens)) == {fused if is_hopper else composed}
     assert ops_run(function, arguments(name, device, tokens, torch.float32)) == {composed}
 
@@ -155,7 +155,7 @@ def test_packed_experts_refuse_the_options_of_float_ones():
 
 
 def test_the_halves_of_one_weight_serve_as_gate_and_up(device):
-    given = arguments("gated_mlp", device, 1 << 16 if device == "cuda" else 8)
+    given = arguments("gated_mlp", device, 1 << 17 if device == "cuda" else 8)
     both = torch.cat([given.pop("gate"), given.pop("up")]).detach().requires_grad_()
 
     def stock(x, both, down):
