@@ -66,8 +66,8 @@ def naming_it_twice(self, x):
 
 def observed(library, model, x):
     x = x.detach()
-    x.stop_gradient = False
-    y = model(x if blocks.is_paddle(library) else x.requires_grad_())
+    setattr(x, *(("stop_gradient", False) if blocks.is_paddle(library) else ("requires_grad", True)))
+    y = model(x)
     (y * y).sum().backward()
     grads = [each.grad for each in (x, *model.parameters())]
     results = [np.array(each.detach().numpy()) for each in (y, *grads)]

@@ -91,11 +91,11 @@ def step(model, x, run=lambda model, x: model(x), dtype=torch.bfloat16):
 
 
 def profiled(function, *arguments):
-    """How often each operator ran, and how many tensors of each rank were cast from float32."""
+    """How often each operator ran, and how many tensors of each rank were cast."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
         function(*arguments)
     events = profile.events()
-    casts = [each for each in events if each.name == "aten::_to_copy" and each.input_dtypes[0] == "float"]
+    casts = [each for each in events if each.name == "aten::_to_copy"]
     ranks = collections.Counter(len(each.input_shapes[0]) for each in casts)
     return collections.Counter(each.name for each in events), ranks
 

@@ -38,7 +38,7 @@ def counts_of(fused, stock, **options):
     return {event.key.removeprefix("lightop::"): event.count for event in profile.key_averages()}
 
 
-@pytest.mark.parametrize("model_type", ["llama", "qwen3"])
+@pytest.mark.parametrize("model_type", ["llama", "qwen3", "gemma3_text"])
 def test_each_sum_but_the_last_runs_in_a_norm(device, model_type):
     stock, fused = pair(model_type, device)
     for _ in range(2):

@@ -1,5 +1,6 @@
 """Where `optimize` uses the row norms: a framework's own or a handwritten one, with what comes before it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from lightop._core.patterns import (
@@ -28,6 +29,7 @@ from lightop._ops.elementwise.scale_patterns import (
 from lightop._ops.spellings import (
     RESIDUAL,
     X,
+    before_casts,
     biased,
     by_channel,
     dropout,
@@ -318,7 +320,12 @@ def _after_scaled_sum(
 _SCALED_NORM = _norm(X) * (1 + tensor("scale"))
 
 
-@fusion("norm + modulation", either(_SCALED_NORM + tensor("shift"), _SCALED_NORM))
+def _scale_is_computed(found: Mapping[str, Any]) -> bool:
+    """Gemma's norm has the same form with its weight, and a residual for the shift."""
+    return before_casts(found["scale"]).op != "constant"
+
+
+@fusion("norm + modulation", either(_SCALED_NORM + tensor("shift"), _SCALED_NORM), _scale_is_computed)
 def _modulated(
     kit: Any,
     layer: Any,

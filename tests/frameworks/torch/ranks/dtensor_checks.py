@@ -183,7 +183,7 @@ def check_rope_and_lora(mesh):
             return axis if len(shape) == 3 else [None]
 
         check_case(mesh, case, expected(case), axes_of, axis, axis, silent=True)
-    x, weight, a, b = (torch.randn(shape, requires_grad=True) for shape in [SHAPE, (6, 12), (3, 12), (6, 3)])
+    x, weight, a, b = (torch.randn(shape, requires_grad=True) for shape in [(5, 12), (6, 12), (3, 12), (6, 3)])
     linear = functools.partial(ops.lora_linear, scale=0.5, p=0.25, seed=3)
     check_function(mesh, linear, [x, weight.detach(), a, b], [[0], [None], [None], [None]], [0])
     check_function(mesh, linear, [x, weight, a, b], [[None], [0], [None], [0]], None, count=None)
