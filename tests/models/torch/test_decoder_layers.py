@@ -59,7 +59,9 @@ def test_layers_are_still_checkpointed(device):
     assert counts_of(fused, stock)["rope_bshd"] == 2 * LAYERS
 
 
-@pytest.mark.parametrize(("model_type", "op"), [("llama", "rope_bshd"), ("qwen3", "rmsnorm_rope_bshd")])
+@pytest.mark.parametrize(
+    ("model_type", "op"), [pytest.param("llama", "rope_bshd", marks=pytest.mark.full), ("qwen3", "rmsnorm_rope_bshd")]
+)
 def test_it_compiles_whole_for_any_length(device, model_type, op):
     stock, fused = pair(model_type, device)
     torch.compiler.reset()
