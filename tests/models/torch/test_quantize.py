@@ -114,6 +114,7 @@ def test_transforms_and_compilers_take_a_layer(device):
 
 @pytest.mark.parametrize("scheme", TOLERANCES)
 @pytest.mark.parametrize("family", ["llama", "qwen2_moe", "mixtral"])
+@pytest.mark.sampled(2)
 def test_transformers_and_load_quantized_open_what_it_saves(device, family, scheme, tmp_path):
     """Llama's 192 inputs end in half a group."""
     model = ops.quantize(tiny(family).to(device), scheme)

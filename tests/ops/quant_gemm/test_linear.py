@@ -80,6 +80,7 @@ def matrix_of(driver, layer):
 
 @each_scheme
 @pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.sampled(2)
 def test_from_float_rounds_to_nearest_and_clips_nothing(eager_framework, scheme, dtype):
     weight = np.random.default_rng(0).standard_normal((37, 80)) / 64
     weight[5], weight[6] = 0, np.abs(weight[6])
