@@ -126,7 +126,7 @@ masking_utils.AttentionMaskInterface.register(IMPLEMENTATION, _band_mask)
 def maker_for(function: Any, model: Any) -> MaskMaker | None:
     """None if a layer of the model might treat a `BandMask` otherwise than a tensor."""
     parts = [layer for layer in model.modules() if layer is not model]
-    if any(hasattr(layer, RULE) and not getattr(layer, "takes_band_masks", False) for layer in parts):
+    if any(map(_has_rule_for_dense_masks, parts)):
         return None
     classes = {original_class(layer) for layer in parts}
     if any(_names_in(cls) & {*MAKERS, "create_masks_for_generate"} for cls in classes):
@@ -139,6 +139,13 @@ def maker_for(function: Any, model: Any) -> MaskMaker | None:
     backends = ("_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn")
     has_backends = any(getattr(model, name, False) for name in backends)
     return _proved_maker(function, has_backends and bool(getattr(model, "_can_record_outputs", None)))
+
+
+def _has_rule_for_dense_masks(layer: Any) -> bool:
+    if not hasattr(layer, RULE) or getattr(layer, "takes_band_masks", False):
+        return False
+    stock: Any = original_class(layer)
+    return any("mask" in name for name in inspect.signature(stock.forward).parameters)
 
 
 def _methods_of(cls: type) -> Iterator[FunctionType]:

@@ -5,7 +5,9 @@ On the CPU the teller is made to say yes, and float32 shows any slip. A GPU take
 
 import copy
 import pickle
+from collections import Counter
 
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -91,7 +93,7 @@ def assert_agree(results, wanted):
 
 
 def attention_calls(counts):
-    return {name.removeprefix("joined_"): count for name, count in counts.items() if "attention" in name}
+    return Counter(name.removeprefix("joined_") for name in counts.elements() if "attention" in name)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -152,6 +154,14 @@ def test_berts_joined_projections_get_one_gradient(device):
         results = step(model, inputs)
     assert_agree(results, step(stock, inputs))
     assert counts["joined_attention_bshd"] == 2
+
+
+def test_a_part_that_has_a_rule_but_takes_no_mask_costs_no_dense_one(device):
+    stock, _ = twins("gemma 2", device)
+    model = ops.optimize(peft.get_peft_model(stock, peft.LoraConfig(target_modules=["q_proj"])))
+    with counted_ops(ops) as counts:
+        model(**batch("padded", device))
+    assert attention_calls(counts) == {"attention_bshd": 2}
 
 
 def test_attention_weights_are_still_returned(device):
