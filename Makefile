@@ -27,7 +27,7 @@ pytest = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 .envs/$1/bin/python -m pytest 
 
 demo: kernels .envs/torch/installed
 	.envs/torch/bin/python examples/demo.py
-	.envs/torch/bin/python benchmarks/models.py --only BERT-base T5-small Llama Swin-T ResNet-50 UNet
+	.envs/torch/bin/python benchmarks/models.py --only SmolLM2-135M --contenders stock lightop --rounds 3
 
 # Builds what has changed of the kernels, into the checkout. As with pip, that includes those for the machine's GPU.
 kernels: .envs/tools/installed

@@ -1,4 +1,4 @@
-"""Draws the README's chart, docs/speed.svg, from the rows of the table of models."""
+"""Draws the README's chart, docs/speed.svg, from the rows of the table of passes."""
 
 import csv
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from html import escape
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-ROWS = ROOT / "benchmarks" / "results" / "h100_models.csv"
+ROWS = ROOT / "benchmarks" / "results" / "h100_passes.csv"
 CHART = ROOT / "docs" / "speed.svg"
 
 # The background is the page's, so every colour is a mid tone that shows on white and on black.

@@ -44,7 +44,7 @@ def generate(name: str, model_class: str, prompt: str) -> Pretrained:
         result = model.generate(**inputs, max_new_tokens=10, return_dict_in_generate=True, output_logits=True)
         return tokenizer.decode(result.sequences[0], skip_special_tokens=True), torch.cat(result.logits)
 
-    return getattr(hf, model_class).from_pretrained(name), ask
+    return getattr(hf, model_class).from_pretrained(name, dtype=torch.float32), ask
 
 
 def classify(name: str) -> Pretrained:
@@ -58,8 +58,10 @@ def classify(name: str) -> Pretrained:
 
 
 PRETRAINED: dict[str, Callable[[str], Pretrained]] = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": lambda name: generate(
+        name, "AutoModelForCausalLM", "The library opens at nine and"
+    ),
     "google-bert/bert-base-uncased": fill_in,
-    "openai-community/gpt2": lambda name: generate(name, "AutoModelForCausalLM", "The library opens at nine and"),
     "google-t5/t5-small": lambda name: generate(
         name, "AutoModelForSeq2SeqLM", "translate English to German: Thank you."
     ),

@@ -12,7 +12,7 @@ FOLDER = Path(__file__).parents[2] / "benchmarks"
 RESULTS = sorted(FOLDER.glob("results/*.csv"))
 # The table of each file that is not named after one.
 SOURCES = {
-    "epyc_avx512_models": "models",
+    "epyc_avx512_passes": "passes",
     "epyc_losses": "losses_cpu",
     "epyc_mlps": "mlps_cpu",
     "epyc_optimize": "blocks",
@@ -30,6 +30,11 @@ def run(monkeypatch):
 
 def rows_of(path):
     return list(csv.DictReader(path.read_text().splitlines()))
+
+
+@pytest.fixture
+def models(pytorch, run):
+    return importlib.import_module("models")
 
 
 def test_the_results_have_the_runners_columns():
@@ -68,6 +73,30 @@ def test_a_run(eager_framework, run, tmp_path, capsys, monkeypatch):
     ]
     assert all(float(row["max_error"]) < 1e-6 and float(row["wall_us"]) > 0 for row in rows)
     assert "Geometric mean" in capsys.readouterr().out
+
+
+@pytest.mark.cpu
+def test_every_contender_of_a_job_starts_from_the_same_loss(models, monkeypatch):
+    jobs = importlib.import_module("jobs")
+    monkeypatch.setitem(models.JOBS, "tiny", jobs._causal("Llama", **jobs._decoder(100, 16, 24, 1, 2, 1)))
+    rows = []
+    for contender in ("stock", "lightop", "lightop-no-logits"):
+        entry = models.Entry("tiny", contender, models.make_host("torch", "cpu"))
+        entry.start()
+        rows.append(entry.measure(rounds=1))
+        assert entry.step() < rows[-1].first_loss
+    assert [row.first_loss for row in rows] == pytest.approx([rows[0].first_loss] * 3, abs=1e-3)
+    assert "lightop-no-logits" in models.table(rows)
+    with pytest.raises(SystemExit, match="no job matches 'GPT-9'"):
+        models.main(["--only", "GPT-9"])
+
+
+@pytest.mark.cpu
+@pytest.mark.full
+def test_jobs_run_in_processes_of_their_own(models, tmp_path):
+    options = "--only resnet* --contenders stock lightop --device cpu --rounds 1 --workers 2 --csv"
+    models.main([*options.split(), str(tmp_path / "rows.csv")])
+    assert [row["contender"] for row in rows_of(tmp_path / "rows.csv")] == ["stock", "lightop"]
 
 
 @pytest.mark.cpu

@@ -179,24 +179,34 @@ void with_dtype_of(const Segments& all, const Launch& launch, Body body) {
   with_constant<Dtype{LIGHTOP_FLOAT32}, Dtype{LIGHTOP_FLOAT16}, Dtype{LIGHTOP_BFLOAT16}>(all.logits.dtype, body);
 }
 
-// As large as makes about so many threads for each multiprocessor. A thread's start and end cost as much as five
-// chunks, which favours few, but writes are faster in long runs.
-Teams streaming_teams(const Segments& all, int threads_each, const Launch& launch) {
+// The size of team that makes about so many threads for each multiprocessor.
+int team_for(int threads_each, const Segments& all, const Launch& launch) {
   const int64_t size = next_power_of_two(int64_t{threads_each} * device_of(launch).multiprocessors / all.count());
-  return Teams(all, 2 * kChunksAtOnce, std::clamp<int64_t>(size, kWarpSize, kMaxTeam));
+  return std::clamp<int64_t>(size, kWarpSize, kMaxTeam);
+}
+
+// A thread's start and end cost as much as five chunks, so each takes many while that still fills the card.
+Teams measuring_teams(const Segments& all, const Launch& launch) {
+  const int thrifty = Teams(all, 8 * kChunksAtOnce, team_for(4096, all, launch)).size;
+  return Teams(all, 2 * kChunksAtOnce, std::max(thrifty, team_for(1024, all, launch)));
+}
+
+// Writes are faster in long runs.
+Teams writing_teams(const Segments& all, const Launch& launch) {
+  return Teams(all, 2 * kChunksAtOnce, team_for(16384, all, launch));
 }
 
 void measure_all(Segments all, const Measurements& results, const Launch& launch) {
   all.needs_total = results.terms || results.objective.smoothing > 0;
   with_dtype_of(all, launch, [&](auto dtype) {
-    const Teams teams = streaming_teams(all, 4096, launch);
+    const Teams teams = measuring_teams(all, launch);
     enqueue<measure<dtype.value>>(teams.grid(all), launch, all, teams, results);
   });
 }
 
 void differentiate_all(const Segments& all, const GradientSource& source, const Tensor& output, const Launch& launch) {
   with_dtype_of(all, launch, [&](auto dtype) {
-    const Teams teams = streaming_teams(all, 16384, launch);
+    const Teams teams = writing_teams(all, launch);
     enqueue<differentiate<dtype.value>>(teams.grid(all), launch, all, teams, source, StridedRows(output));
   });
 }

@@ -1,0 +1,139 @@
+"""The training jobs of models.py, and two of inference: published configurations, with random weights and data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Batch = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Job:
+    make: Callable[[], Any]
+    # (model, batch) -> a function that gives a model's loss, or its result, on fixed data
+    bind: Callable[[Any, Batch], Callable[[Any], Tensor]]
+    batches: dict[str, Batch]  # for each device
+    is_language_model: bool = False  # which has bfloat16 weights on a GPU, as has one that does not train
+    has_lora: bool = False
+    trains: bool = True
+
+    @property
+    def has_narrow_weights(self) -> bool:
+        return self.is_language_model or not self.trains
+
+
+def _of_transformers(name: str, **settings: Any) -> Callable[[], Any]:
+    def make() -> Any:
+        import transformers
+
+        cls = getattr(transformers, name)
+        return cls(cls.config_class(**settings))
+
+    return make
+
+
+def _causal(name: str, **settings: Any) -> Job:
+    def bind(model: Any, batch: Batch) -> Callable[[Any], Tensor]:
+        ids = torch.randint(5, model.config.vocab_size, batch)
+        return lambda model: model(ids, labels=ids).loss
+
+    make = _of_transformers(f"{name}ForCausalLM", use_cache=False, **settings)
+    return Job(make, bind, {"cuda": (4, 2048), "cpu": (1, 256)}, is_language_model=True)
+
+
+def _encoder(name: str, **settings: Any) -> Job:
+    def bind(model: Any, batch: Batch) -> Callable[[Any], Tensor]:
+        """The samples fill from a third of the length to all of it."""
+        mask = (torch.arange(batch[1]) < torch.linspace(batch[1] / 3, batch[1], batch[0])[:, None]).long()
+        ids, labels = torch.randint(5, 30000, batch) * mask + (1 - mask), torch.randint(2, batch[:1])
+        return lambda model: model(ids, attention_mask=mask, labels=labels).loss
+
+    return Job(
+        _of_transformers(f"{name}ForSequenceClassification", **settings), bind, {"cuda": (32, 256), "cpu": (2, 128)}
+    )
+
+
+def _classifier(name: str, **settings: Any) -> Job:
+    def make() -> Any:
+        import timm
+
+        return timm.create_model(name, num_classes=1000, **settings).to(memory_format=torch.channels_last)
+
+    def bind(model: Any, batch: Batch) -> Callable[[Any], Tensor]:
+        images, labels = (
+            torch.randn(batch).contiguous(memory_format=torch.channels_last),
+            torch.randint(1000, batch[:1]),
+        )
+        return lambda model: torch.nn.functional.cross_entropy(model(images), labels)
+
+    return Job(make, bind, {"cuda": (64, 3, 224, 224), "cpu": (2, 3, 224, 224)})
+
+
+def _transcribe(model: Any, batch: Batch) -> Callable[[Any], Tensor]:
+    features, labels = torch.randn(batch), torch.randint(5, 50000, (batch[0], 96))
+    return lambda model: model(features, labels=labels).loss
+
+
+def _denoiser(name: str, conditions: Callable[[int, Any], dict[str, Tensor]], side: int, **settings: Any) -> Job:
+    def make() -> Any:
+        import diffusers
+
+        model = getattr(diffusers, name)(**settings)
+        return model.to(memory_format=torch.channels_last) if "UNet" in name else model
+
+    def bind(model: Any, batch: Batch) -> Callable[[Any], Tensor]:
+        latents, given = torch.randn(batch, dtype=model.dtype), conditions(batch[0], model.dtype)
+        given["timestep"] = torch.full(batch[:1], 500)
+        return lambda model: model(latents, **given).sample
+
+    return Job(make, bind, {"cuda": (8, 4, side, side), "cpu": (1, 4, 32, 32)}, trains=False)
+
+
+def _decoder(classes: int, width: int, inner: int, layers: int, heads: int, groups: int, **more: Any) -> dict[str, Any]:
+    sizes = {"vocab_size": classes, "hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers}
+    return sizes | {"num_attention_heads": heads, "num_key_value_heads": groups} | more
+
+
+_LLAMA = _causal("Llama", **_decoder(128256, 2048, 8192, 16, 32, 8, tie_word_embeddings=True))
+_EXPERTS = {"moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8, "head_dim": 128}
+_WHISPER = {
+    f"{side}_{name}": size
+    for side in ("encoder", "decoder")
+    for name, size in {"layers": 12, "attention_heads": 12, "ffn_dim": 3072}.items()
+}
+
+JOBS = {
+    "Llama-1B": _LLAMA,
+    "Llama-1B-LoRA": replace(_LLAMA, has_lora=True),
+    "Qwen3-0.6B": _causal("Qwen3", **_decoder(151936, 1024, 3072, 28, 16, 8, head_dim=128, tie_word_embeddings=True)),
+    "Gemma3-1B": _causal("Gemma3", **_decoder(262144, 1152, 6912, 26, 4, 1, head_dim=256, sliding_window=512)),
+    "Qwen3-MoE": _causal("Qwen3Moe", **_decoder(151936, 2048, 6144, 4, 32, 4, **_EXPERTS)),  # 4 of its 48 layers
+    "BERT": _encoder("Bert"),
+    "RoBERTa": _encoder("Roberta", max_position_embeddings=514),
+    "ModernBERT": _encoder("ModernBert"),
+    "Whisper-small": Job(
+        _of_transformers("WhisperForConditionalGeneration", use_cache=False, d_model=768, **_WHISPER),
+        _transcribe,
+        {"cuda": (8, 80, 3000), "cpu": (1, 80, 3000)},
+    ),
+    "ViT-B": _classifier("vit_base_patch16_224"),
+    "ConvNeXt-T": _classifier("convnext_tiny"),
+    "EfficientNet-B0": _classifier("efficientnet_b0"),
+    "ResNet-50": _classifier("resnet50"),
+    "DiT-XL": _denoiser(
+        "DiTTransformer2DModel", lambda n, _: {"class_labels": torch.randint(1000, (n,))}, 64, sample_size=64
+    ),
+    "UNet": _denoiser(
+        "UNet2DConditionModel",
+        lambda n, dtype: {"encoder_hidden_states": torch.randn(n, 77, 768, dtype=dtype)},
+        64,
+        cross_attention_dim=768,
+    ),
+    # Nothing was tuned on these three.
+    "SmolLM2-135M": _causal("Llama", **_decoder(49152, 576, 1536, 30, 9, 3, tie_word_embeddings=True)),
+    "OLMo2-1B": _causal("Olmo2", **_decoder(100352, 2048, 8192, 16, 16, 16)),
+    "DINOv2-B": _classifier("vit_base_patch14_dinov2", img_size=224),
+}
