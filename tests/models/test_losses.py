@@ -155,6 +155,13 @@ def test_logits_that_must_be_kept_are_warned_of(host):
         host.api.optimize(model, keep_logits=False)
 
 
+def test_logits_that_are_dropped_are_not_warned_of(host):
+    _, model = pair(host, language_models(host.library)["flattened"][0])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*keeps the logits")
+        host.api.optimize(model, keep_logits=False)
+
+
 def routers(library):
     """Each name's forward, and whether it is fused."""
     F, found = library.nn.functional, {}

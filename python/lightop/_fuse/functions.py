@@ -43,7 +43,8 @@ def function_in(kit: Kit, callee: Any) -> FunctionType | None:
     is_bare = not list(kit.children(callee)) and not kit.parameter_names(callee) and kit.is_plain(callee, cls)
     if not is_bare or cls.__call__ is not kit.Layer.__call__ or not isinstance(cls.forward, FunctionType):
         return None
-    return cls.forward if cls.forward.__code__.co_flags & inspect.CO_VARARGS and cls is stock_class(cls) else None
+    forward: FunctionType = cls.forward
+    return forward if forward.__code__.co_flags & inspect.CO_VARARGS and cls is stock_class(cls) else None
 
 
 def is_worth_reading(kit: Kit, callee: Any, depth: int = _DEEPEST_CALL) -> bool:

@@ -63,7 +63,7 @@ def running_statistics(saved: Known) -> Known:
 
 def _with_slopes_of_y(training: bool, saved: Known) -> Known:
     """A residual that puts every sum on the side of the ReLU's kink where it was."""
-    return ({} if training else running_statistics(saved)) | {"residual": (saved["y"].sign() - 0.5) * 1e30}
+    return {**({} if training else running_statistics(saved)), "residual": (saved["y"].sign() - 0.5) * 1e30}
 
 
 def _batch_norm(name: str, *, training: bool, act: str | None, keeps_y: bool) -> Op:
