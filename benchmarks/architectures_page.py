@@ -114,8 +114,9 @@ python benchmarks/architectures_page.py
 
 ## What is left
 
-An activation stays with PyTorch if it has no bias, gate or norm beside it for a kernel to take in, as after a
-convolution: by themselves, only GELU and Mish are faster in lightop.
+An activation stays with PyTorch if it has no bias, gate or norm beside it for a kernel to take in, but for GELU, Mish,
+ELU and softplus, which are faster in lightop by themselves. That takes some thousands of elements, which these tiny
+models may lack. A convolution's bias with its activation gains on a GPU, and on the CPU is about level.
 
 {_left(run)}
 
@@ -127,8 +128,8 @@ The norms and activations that run in lightop. Where there is a figure, results 
 
 ## Not built
 
-For these {len(unbuilt)} the script finds no small config and batch that the stock model runs. The full table has each
-one's error.
+For these {len(unbuilt)} the script finds no small config and batch that the stock model runs within a minute.
+The full table has each one's error.
 
 {_names(unbuilt)}
 """
