@@ -4,6 +4,7 @@ On Hopper, PyTorch's default SDPA is cuDNN. flex_attention is timed with --compi
 """
 
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -102,11 +103,14 @@ class Contenders:
             return None
         starts = self.starts if problem.packed else self.integers(range(problem.batch + 1)) * problem.keys
         longest, reach = max(problem.packed or [problem.keys]), (problem.window or 0) - 1
-        window = reach, 0 if problem.causal else reach
+        options: dict[str, Any] = {"window_size": (reach, 0 if problem.causal else reach)}
+        if "enable_gqa" in inspect.signature(varlen_attn).parameters:  # PyTorch 2.11 takes grouped heads unasked
+            options["enable_gqa"] = True
 
         def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Any:
-            flat = (tensor.flatten(0, 1) for tensor in (q, k, v))
-            return varlen_attn(*flat, starts, starts, longest, longest, window_size=window).view(q.shape)
+            flat_q, flat_k, flat_v = (tensor.flatten(0, 1) for tensor in (q, k, v))
+            y: Any = varlen_attn(flat_q, flat_k, flat_v, starts, starts, longest, longest, **options)
+            return y.view(q.shape)
 
         return attend
 
