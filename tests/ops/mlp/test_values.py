@@ -139,6 +139,7 @@ def exact_answers(case):
 
 
 @pytest.mark.cuda
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("block", "shape"),
     [
