@@ -14,7 +14,6 @@ RESULTS = sorted(FOLDER.glob("results/*.csv"))
 SOURCES = {
     "epyc_avx512_passes": "passes",
     "epyc_losses": "losses_cpu",
-    "epyc_mlps": "mlps_cpu",
     "epyc_optimize": "blocks",
     "epyc_quantised": "quantised_cpu",
     **{f"xeon_einsum_{framework}": "einsum_cpu" for framework in ("torch", "paddle", "oneflow")},
