@@ -135,7 +135,7 @@ def _method(kit: Kit, stock: Any, name: str, variants: list[Variant]) -> Method:
             if is_traced:
                 if variant.holds(layer):
                     return kit.traceable(variant.forward)(self, *arguments, **options)
-            elif (eager := variant.hastened or variant).holds(layer):
+            elif (eager := variant if variant.hastened is None else variant.hastened).holds(layer):
                 return eager.forward(self, *arguments, **options)
         return kit.traceable(read_again(layer).forward)(self, *arguments, **options)
 
