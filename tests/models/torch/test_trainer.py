@@ -73,6 +73,6 @@ def test_a_pretrained_model(device, tmp_path):
     model, settings = ops.optimize(copy.deepcopy(stock), keep_logits=False), {"max_steps": 8, "learning_rate": 5e-5}
     want, got = (curve(each, samples, tmp_path, device, **settings) for each in (stock, model))
     assert want[0][-1, 0] < 0.5 * want[0][0, 0]
-    torch.testing.assert_close(got, want, rtol=2e-3, atol=0)
+    torch.testing.assert_close(got, want, rtol=2e-3, atol=1e-5)  # the last steps are near zero
     batch = {name: tensor.to(device) for name, tensor in padded(samples[:2]).items()}
-    assert "_linear_loss" in called_ops(lambda: model.train()(**batch))
+    assert model.train()(**batch).logits is None
