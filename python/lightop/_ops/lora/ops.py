@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from numbers import Real
 from typing import Any
 
 from lightop._core import abi
@@ -64,7 +65,7 @@ def lora(
         x = lowered(x, narrow)
         tensors = x, a, b, residual
         if not has_fast_kernel(*tensors) and _is_composable(tensors, scale, p):
-            y: Tensor = _composed(backend.stock, *tensors, scale, p, seed)
+            y: Tensor = _composed(backend.stock, *tensors, float(scale), float(p), seed)
             return y
     return backend.call("lora", x, a, b, residual, seed_tensor, p, fixed_seed, scale, narrow is not None)[0]
 
@@ -99,7 +100,7 @@ def _ask_teller(rank: int, ins: int, outs: int, dtype: Any, result_dtype: Any, d
 
 
 def _is_composable(tensors: tuple[Any, ...], scale: Any, p: float) -> bool:
-    is_number = isinstance(scale, (int, float)) and -math.inf < scale < math.inf
+    is_number = isinstance(scale, (float, int, Real)) and -math.inf < float(scale) < math.inf
     return is_number and 0 <= p <= 1 and _are_composable(backend_of(tensors[0]).tracing.describe(tensors))
 
 
