@@ -69,8 +69,9 @@ def l2_normalize(
 
 
 def _formula(stock: Stock, x: Any, eps: float, min_length: float, axis: int = -1) -> Any:
-    wide = stock.widened(x)
-    return stock.cast(wide * ((wide * wide).sum(axis, keepdim=True) + eps).clip(min=min_length**2).rsqrt(), x.dtype)
+    wide, dtype = stock.widened(x), backend_of(x).autocast_dtype("norm", x)
+    y = wide * ((wide * wide).sum(axis, keepdim=True) + eps).clip(min=min_length**2).rsqrt()
+    return stock.cast(y, x.dtype if dtype is None else dtype)
 
 
 _OF_COLUMNS = example(
