@@ -110,7 +110,8 @@ def test_a_shape_alone_times_the_ops_that_take_it(eager_framework, monkeypatch):
     monkeypatch.setattr(runner, "measure", lambda host, contest, *options: timed.append(contest.op))
     monkeypatch.setattr(report, "table", lambda *arguments: "")
     assert main(["bench", "--shape", "8x64", "--framework", eager_framework.framework]) == 0
-    assert set(FORMULAS) - set(timed) == {"attention", "fused_self_attention", "conv2d_bias_act", "einsum"}
+    on_heads = {"attention", "attention_varlen", "fused_self_attention", "rope", "rmsnorm_rope"}
+    assert set(FORMULAS) - set(timed) == {*on_heads, "conv2d_bias_act", "einsum", "linear_cross_entropy"}
 
 
 @pytest.mark.cpu

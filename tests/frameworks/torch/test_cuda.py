@@ -31,8 +31,9 @@ def test_graph_replays_draw_fresh_masks_and_reseeding_repeats_them(device, width
         weight = torch.ones(width, device=device, requires_grad=True)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
-            _, total = ops.ln_add_dropout(x, torch.zeros_like(x), weight, p=0.5, return_sum=True)
-            grad, _ = torch.autograd.grad(total, (x, weight), torch.ones_like(total))
+            y, total = ops.ln_add_dropout(x, torch.zeros_like(x), weight, p=0.5, return_sum=True)
+            # Zeros through the norm have the weight's reduction captured too, and add nothing to x's gradient.
+            grad, _ = torch.autograd.grad((y, total), (x, weight), (torch.zeros_like(y), torch.ones_like(total)))
             fixed = ops.rn_dropout(x, p=0.5, seed=9)
 
         def replay():

@@ -11,8 +11,8 @@ from tests.frameworks.torch.transformed import FORMS, assert_near, noise_like
 
 def gradients_after_an_edit(function, inputs):
     inputs = [x.detach().requires_grad_() for x in inputs]
-    y = function(*inputs)[0]
-    return torch.autograd.grad(y.mul_(2).add_(1), inputs, noise_like([y]))
+    results = [y for y in function(*inputs) if y.requires_grad]
+    return torch.autograd.grad([y.mul_(2).add_(1) for y in results], inputs, noise_like(results))
 
 
 @pytest.mark.parametrize("make", FORMS)
@@ -24,8 +24,9 @@ def test_a_result_may_be_edited_unless_it_is_that_of_a_softmax_or_a_relu(device,
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):  # as PyTorch's own raise
             gradients_after_an_edit(call, call.inputs)
     else:
-        exact = gradients_after_an_edit(lambda *inputs: [call.exact(*inputs)[0].clone()], call.inputs)
-        assert_near(gradients_after_an_edit(call, call.inputs), exact)
+        edited = slice(1 if call.arguments.get("return_sum") else None)  # PyTorch's norms keep their input too
+        exact = gradients_after_an_edit(lambda *inputs: [y.clone() for y in call.exact(*inputs)[edited]], call.inputs)
+        assert_near(gradients_after_an_edit(lambda *inputs: call(*inputs)[edited], call.inputs), exact)
 
 
 def test_attention_may_be_edited_inside_a_checkpoint(device):

@@ -40,7 +40,7 @@ def test_experts_must_be_packed(eager_framework):
     x, ids = eager_framework.tensor(Array(np.ones((2, 64)))), on_device(eager_framework, np.zeros((2, 1), np.int32))
     with pytest.raises(TypeError, match=r"lightop\.moe_gemm_w4a16: experts must be the ExpertWeights .* got Tensor"):
         eager_framework.api.moe_gemm_w4a16(x, x, ids)
-    with pytest.raises(TypeError, match=r"lightop\.fused_experts: w1 must be the ExpertWeights .* got NoneType"):
+    with pytest.raises(TypeError, match=r"lightop\.fused_experts: w1 must be a tensor, or .*Weights .* got NoneType"):
         eager_framework.api.fused_experts(x, None, None, x, ids)
 
 
