@@ -1,8 +1,10 @@
 """The axes and options that several families share."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from lightop._core.arguments import choose
+from lightop._core.backend import backend_of
 from lightop._core.declaration import Attr, Axes, Check
 
 ALL = Axes("all", variadic=True)
@@ -28,3 +30,11 @@ def scaled_and_shifted(x: Any, weight: Any, bias: Any) -> Any:
 
 # The shapes of a transformer's and of Swin's activations, which several families are timed at.
 TOKEN_ROWS, WINDOW_ROWS = (1, 2048, 3072), (128, 3136, 96)
+
+
+def has_shape(tensor: Any, wanted: Sequence[int]) -> bool:
+    """A Paddle program has -1 for an extent that it does not know, and a trace has tensors for all."""
+    shape, holds = tensor.shape, backend_of(tensor).tracing.constant
+    return len(shape) == len(wanted) and all(
+        [holds(a == b) or holds(a < 0) or holds(b < 0) for a, b in zip(shape, wanted, strict=True)]
+    )

@@ -249,7 +249,8 @@ FORMULAS = (
 
 
 def _op_formula(stock: Stock, q: Any, k: Any, v: Any, **others: Any) -> Any:
-    if all(0 not in shape[:3] for shape, _, _ in backend_of(q).tracing.describe((q, k))) and v.shape[3] != 0:
+    q_shape, k_shape, v_shape = [shape for shape, _, _ in backend_of(q).tracing.describe((q, k, v))]
+    if 0 not in (*q_shape[:3], *k_shape[:3], v_shape[3]):
         return FORMULAS[0].of_op(stock, q=q, k=k, v=v, **others)
     extras = [others[name] for name in ("bias", "relative_bias", "sinks")]
     return zeros_that_depend_on(stock, [*q.shape[:3], v.shape[3]], q, k, v, *extras)

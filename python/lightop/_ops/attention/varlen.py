@@ -60,8 +60,10 @@ def attention_varlen(
 class _Padding:
     """Between tokens, and samples that are padded to one length."""
 
-    def __init__(self, stock: Stock, starts: Any, tokens: int, longest: int) -> None:
-        self.stock, self.tokens, self.length = stock, tokens, min(longest, tokens)
+    def __init__(self, stock: Stock, starts: Any, tokens: Any, longest: int) -> None:
+        self.stock, self.tokens = stock, tokens
+        is_traced = backend_of(starts).is_tensor(tokens)
+        self.length = tokens.clip(max=longest) if is_traced else min(longest, tokens)
         self.starts = stock.cast(stock.viewable(starts), stock.library.int64)
         self.lengths = self.starts[1:] - self.starts[:-1]
         self.is_padding = stock.arange(self.length, starts) >= self.lengths.unsqueeze(1)
@@ -87,7 +89,8 @@ def _attend_padded(
 ) -> Any:
     """`attend`, on samples that are padded to the longest."""
     tokens, heads, _ = q.shape
-    if 0 in (tokens, heads, k.shape[0], q_starts.shape[0] - 1, max_q, max_k):
+    constant = backend_of(q).tracing.constant
+    if any([constant(n == 0) for n in (tokens, heads, k.shape[0], q_starts.shape[0] - 1, max_q, max_k)]):
         return zeros_that_depend_on(stock, [tokens, heads, v.shape[2]], q, k, v, options["sinks"])
     queries, keys = _Padding(stock, q_starts, tokens, max_q), _Padding(stock, k_starts, k.shape[0], max_k)
     query_counts, key_counts = (each.lengths.reshape([-1, 1, 1, 1]) for each in (queries, keys))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -14,6 +13,7 @@ from lightop._core.declaration import FLOATS
 from lightop._core.formula import Arguments, Example, Extents, Formula, Maker
 from lightop._core.splitting import SUMMED, UNSPLIT
 from lightop._core.stock import Stock
+from lightop._ops.common import has_shape
 
 from .common import check_reduction, check_targets, losses_of_terms, reduced, renamed, require_tensors
 from .declarations import INTEGERS, Objective
@@ -87,7 +87,7 @@ def _check_tensors(x: Any, weight: Any, targets: Any, bias: Any) -> None:
         raise ValueError(f"lightop.{_NAME}: weight must have 2 axes, classes and width, got {weight.ndim}")
     shapes = {"weight": [weight.shape[0], x.shape[-1]], "targets": list(x.shape)[:-1], "bias": [weight.shape[0]]}
     for name, tensor in tensors.items():
-        if name != "x" and not _agree(list(tensor.shape), shapes[name]):
+        if name != "x" and not has_shape(tensor, shapes[name]):
             raise ValueError(f"lightop.{_NAME}: {name} must have shape {shapes[name]}, got {list(tensor.shape)}")
 
 
@@ -97,11 +97,6 @@ def _check_types(objective: Objective) -> None:
     for name, value in zip(Objective._fields[1:], objective[1:], strict=True):
         if not isinstance(value, (float, Real)):
             raise type_error(_NAME, name, "a number", value)
-
-
-def _agree(shape: Sequence[int], wanted: Sequence[int]) -> bool:
-    """A Paddle program has -1 for an extent that it does not know."""
-    return len(shape) == len(wanted) and all([a == b or a < 0 or b < 0 for a, b in zip(shape, wanted, strict=True)])
 
 
 def _logits(stock: Stock, x: Any, weight: Any, bias: Any) -> Any:

@@ -77,7 +77,7 @@ def _capped(stock: Stock, logits: Any, is_ignored: Any, softcap: float | None) -
 
 
 def _at(stock: Stock, values: Any, columns: Any) -> Any:
-    if values.shape[-1] == 0:
+    if backend_of(values).tracing.constant(values.shape[-1] == 0):
         return values.sum(-1)
     columns = stock.cast(columns, stock.library.int64).clip(0, values.shape[-1] - 1)
     return stock.gather(values, values.ndim - 1, columns.unsqueeze(-1)).squeeze(-1)

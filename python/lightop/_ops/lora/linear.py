@@ -8,6 +8,7 @@ from lightop._core.arguments import type_error
 from lightop._core.backend import Tensor, backend_of
 from lightop._core.formula import ON_TENSOR_CORES, Arguments, Example, Extents, Formula, Maker
 from lightop._core.stock import Stock
+from lightop._ops.common import has_shape
 from lightop._ops.dropout import mask_arguments
 
 from .ops import has_fast_kernel, lora, lowered, update_arguments, update_formula
@@ -37,7 +38,7 @@ def lora_linear(
             raise type_error("lora_linear", name, "a tensor", tensor)
     wanted = [*list(b.shape)[:1], *list(a.shape)[1:]]
     for name, given, shape in (("weight", weight, wanted), ("bias", bias, wanted[:1])):
-        if given is not None and len(wanted) == 2 and list(given.shape) != shape:
+        if given is not None and len(wanted) == 2 and not has_shape(given, shape):
             raise ValueError(f"lightop.lora_linear: {name} must have shape {shape}, got {list(given.shape)}")
     narrow = backend.autocast_operand_dtype("matmul", x)
     x, weight, bias = lowered(x, narrow), lowered(weight, narrow), lowered(bias, narrow)

@@ -148,7 +148,7 @@ def _for_heads(stock: Stock, table: Any, layout: str) -> Any:
 
 def _rotated(stock: Stock, x: Any, cos: Any, sin: Any, layout: str, interleaved: bool) -> Any:
     library, rotary, x = stock.library, cos.shape[-1], stock.viewable(x)
-    is_whole = rotary == x.shape[3]
+    is_whole = backend_of(x).tracing.constant(rotary == x.shape[3])
     head = x if is_whole else x[:, :, :, :rotary]
     if interleaved:
         partners = library.stack([-head[:, :, :, 1::2], head[:, :, :, ::2]], 4).flatten(3)
