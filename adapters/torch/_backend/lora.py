@@ -21,11 +21,13 @@ _FORWARD = torch.ops.lightop.lora.default
 
 def can_add_in_place(x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor) -> bool:
     """Tracers, transforms and split tensors get the two apart."""
-    if is_compiling() or not torch.is_grad_enabled() or not _PLAIN.issuperset(map(type, (x, weight, bias, a, b))):
+    if is_compiling() or is_exporting() or not torch.is_grad_enabled():
+        return False
+    if not _PLAIN.issuperset(map(type, (x, weight, bias, a, b))):
         return False
     if weight.requires_grad or (bias is not None and bias.requires_grad) or x.numel() == 0 or weight.numel() == 0:
         return False
-    return not (torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or is_exporting())
+    return not (torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
 
 
 def _as_rows(tensor: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ def constant(number: Any) -> Any:
     """Pins a compiled graph to the value."""
     if not is_dynamo_compiling() and isinstance(number, (int, float)):
         return number
-    if isinstance(number, Tensor):  # an extent, under torch.jit.trace
+    if isinstance(number, Tensor):  # an extent or a comparison of extents, under torch.jit.trace
         return operator.index(number)
     from torch.fx.experimental.symbolic_shapes import guard_scalar
 
