@@ -92,7 +92,11 @@ class Contenders:
         problem = self.problem
         if not (problem.needs_mask and self.host.compiles):
             return None
-        blocks = create_block_mask(self.sees, problem.batch, None, problem.keys, problem.keys, self.host.device)
+
+        def sees(sample: Any, head: Any, query: Any, key: Any) -> Any:  # it takes no bound method
+            return self.sees(sample, head, query, key)
+
+        blocks = create_block_mask(sees, problem.batch, None, problem.keys, problem.keys, self.host.device)
         compiled = torch.compile(flex_attention, dynamic=False)
         return heads_first(functools.partial(compiled, block_mask=blocks, enable_gqa=True))
 

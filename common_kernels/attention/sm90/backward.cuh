@@ -68,10 +68,9 @@ class Backward {
 
     // v's sum, and the probabilities' gradient if that has had to wait.
     if constexpr (kSumsValuesEarly) {
-      kept = scores.rounded(T::kDtype);
-      if constexpr (T::kChangesScores) {
-        if (job_.plan.dropout.active) parts.kept.zero_others(kept);
-      }
+      auto drop = [&](int half, int j, float probability) { return parts.kept.times(half, j, probability); };
+      kept =
+          T::kChangesScores && job_.plan.dropout.active ? scores.rounded(T::kDtype, drop) : scores.rounded(T::kDtype);
     }
     if constexpr (!kStartsBothProducts) second = rings_.second.wait();
     if constexpr (kSumsValuesEarly) start_sums<T>(value_sums_, kept, second.memory);
@@ -91,7 +90,7 @@ class Backward {
 
     // The logits' gradient, and the sums of it.
     if constexpr (T::kMakesLogitGradient) {
-      to_logit_gradient(grads, scores, parts, step);
+      to_logit_gradient(grads, scores, parts);
       rounded_grads = grads.rounded(T::kDtype);
       start_sums<T>(sums_, rounded_grads, first.memory);
     }
@@ -100,7 +99,7 @@ class Backward {
       start_sums<T>(value_sums_, kept, second.memory);
     }
     if constexpr (kServesBiases) {
-      bias_gradients_.add_relative(grads, step);
+      bias_gradients_.add_relative(grads, task, step);
       bias_gradients_.store_dense(rounded_grads, task, step);
     }
     sm90::await_batches<0>();
@@ -119,6 +118,7 @@ class Backward {
       };
       scale = parts.changes.apply(scores, job_.plan, step, first.memory, warp_, note);
     }
+    if (step.has(Step::kHidesSome)) parts.visible.hide_others(scores);
     if (facts_.has_bases()) {
       scores.for_each([&](int half, int j, float& score) { score = __fmul_rn(score, scale) - facts_.base(half, j); });
       scale = 1;
@@ -126,7 +126,6 @@ class Backward {
     const float slope = scale * kLog2E;
     scores.for_each(
         [&](int half, int j, float& score) { score = ptx::exp2(fmaf(score, slope, facts_.offset(half, j))); });
-    if (step.has(Step::kHidesSome)) parts.visible.hide_others(scores, 0);
   }
 
   // The slopes are float16, which spares registers and is as fine as the tanh that they come from.
@@ -137,8 +136,7 @@ class Backward {
     });
   }
 
-  LIGHTOP_DEVICE void to_logit_gradient(Scores& grads, Scores& probabilities, const StepParts<T>& parts,
-                                        const Step& step) const {
+  LIGHTOP_DEVICE void to_logit_gradient(Scores& grads, Scores& probabilities, const StepParts<T>& parts) const {
     const Dropout& dropout = job_.plan.dropout;
     if constexpr (T::kChangesScores) {
       if (dropout.active) parts.kept.zero_others(grads);
@@ -147,8 +145,6 @@ class Backward {
       grad =
           probabilities(half, j) * fmaf(grad, T::kChangesScores ? dropout.kept_scale : 1, -facts_.mean_grad(half, j));
     });
-    // A NaN in a query's mean, or in a hidden key's bias, must not reach the gradients of hidden scores.
-    if (T::kChangesScores && step.has(Step::kHidesSome)) parts.visible.hide_others(grads, 0);
   }
 
   // The keys past a padded sample's length get zeros.

@@ -42,9 +42,16 @@ class BiasGradients {
 
   // A lane adds up its own two rows, and the warp the eight that are left, by reading each one further along. Only this
   // warp adds to its row of the partial sums, so their order is fixed.
-  LIGHTOP_DEVICE void add_relative(Fragment<kPanel>& grad, const Step& step) const {
+  LIGHTOP_DEVICE void add_relative(Fragment<kPanel>& grad, const Task& task, const Step& step) const {
     if (!job_.relative_partials) return;
     constexpr int kGroups = kPanel / 8, kSums = kPanel + kWarpRows - 1;
+    // Past the last query or key a gradient may be NaN, and lies on the diagonal of scores that exist.
+    const int queries = task.band.queries - task.row, keys = job_.plan.keys - step.column;
+    if (queries < T::kRows || keys < kPanel) {
+      grad.for_each([&](int half, int j, float& value) {
+        value = lane_row(warp_, half) < queries && j / 2 * 8 + 2 * lane_in_quad() + j % 2 < keys ? value : 0;
+      });
+    }
     auto* own = reinterpret_cast<float2*>(diagonals_.rows[lane_id() / kQuad] + Diagonals::kMargin) + lane_in_quad();
     unrolled<kGroups + 1>([&](int group) {
       auto sum = [&](int j) {

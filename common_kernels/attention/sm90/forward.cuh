@@ -122,7 +122,7 @@ class Forward {
     float scale = plan.scale;
     if constexpr (T::kChangesScores) scale = parts.changes.apply(scores, plan, step, keys.memory, warp_, [](auto&) {});
     release(step, keys, queries);
-    if (step.has(Step::kHidesSome) && !parts.visible.all_in_warp()) parts.visible.hide_others(scores, -INFINITY);
+    if (step.has(Step::kHidesSome) && !parts.visible.all_in_warp()) parts.visible.hide_others(scores);
     softmax.absorb(scores, scale);
     if constexpr (T::kChangesScores) {
       if (plan.dropout.active) parts.kept.zero_others(scores);

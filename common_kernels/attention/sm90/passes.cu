@@ -124,7 +124,7 @@ class PassLaunch {
 gpu::BroadcastSum route_relative_gradient(PassLaunch& pass, const Tensor& gradient, Launch& launch) {
   Job& job = pass.job;
   const AttentionPlan& plan = job.plan;
-  job.teams_per_head = ceil_div(job.schedule.tasks / plan.heads - 1, job.schedule.run) + 1;
+  job.teams_per_head = ceil_div(pass.form.teams() * device_of(launch).multiprocessors, plan.heads) + 1;
   const int64_t rows = job.teams_per_head * pass.form.warpgroups * kWarpgroupWarps;
   job.relative_partials = launch.take<float>(plan.heads, rows, plan.table_width());
   return gpu::sum_of_relative_partials(plan, job.relative_partials, rows, gradient);

@@ -31,9 +31,10 @@ class Visible {
   LIGHTOP_DEVICE bool any_in_warp() const { return in_any_lane(bits_[0] | bits_[1]); }
   LIGHTOP_DEVICE bool all_in_warp() const { return !in_any_lane((bits_[0] & bits_[1]) != before(T::kColumns)); }
 
-  LIGHTOP_DEVICE void hide_others(Fragment<T::kColumns>& scores, float hidden) const {
+  LIGHTOP_DEVICE void hide_others(Fragment<T::kColumns>& scores) const {
     unrolled<2>([&](int half) {
-      unrolled<T::kColumns / kQuad>([&](int j) { scores(half, j) = bits_[half] >> j & 1 ? scores(half, j) : hidden; });
+      unrolled<T::kColumns / kQuad>(
+          [&](int j) { scores(half, j) = bits_[half] >> j & 1 ? scores(half, j) : -INFINITY; });
     });
   }
 
@@ -89,10 +90,9 @@ class Kept {
     });
   }
 
-  // The same for the key side's rounded weights, a pair at a time.
-  LIGHTOP_DEVICE void zero_others(Operand<kPanel>& weights) const {
-    static_assert(T::kIsKeySide);
-    unrolled<16>([&](int bit) { weights.pair(bit / 8, bit % 8) &= (bits_ >> bit & 0x10001) * 0xFFFF; });
+  // For the key side's weights, of which a NaN stays NaN when it is dropped, as in the formula.
+  LIGHTOP_DEVICE float times(int half, int j, float weight) const {
+    return bits_ >> (j % 2 * 16 + half * 8 + j / 2) & 1 ? weight : weight * 0;
   }
 
  private:
