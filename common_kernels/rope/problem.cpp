@@ -1,5 +1,7 @@
 #include "rope/problem.h"
 
+#include "runtime/error.h"
+
 namespace lightop::rope {
 namespace {
 
@@ -17,6 +19,7 @@ void Problem::add_side(Side& side, const Tensor& source, const Tensor& target, c
   depth = source.width();
   side = {0, as_heads(source), as_heads(target), as_heads(saved), weight, grad_weight};
   if (source.elements() == 0) return;
+  if (is_backward && normalises && !saved) fail(LIGHTOP_INVALID_VALUE, "the gradients of k and k_weight need k");
   samples = source.size(sample_axis_), positions = source.size(position_axis());
   side.heads = source.size(head_axis_);
 }

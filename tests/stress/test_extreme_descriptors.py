@@ -74,6 +74,14 @@ def test_the_gradient_of_a_bias_of_attention_without_positions(make_call):
     assert results_of(make_call("attention_bhsd_backward", attrs, **shapes))["grad_bias"] == [0]
 
 
+@pytest.mark.parametrize("wanted", ["grad_k_dtype", "grad_k_weight_dtype"])
+def test_the_gradients_of_a_k_that_was_not_saved_are_refused(make_call, wanted):
+    shapes = dict.fromkeys(["grad_y_k", "q"], (1, 2, 1, 8)) | dict.fromkeys(["cos", "sin"], (2, 8))
+    call = make_call("rmsnorm_rope_bshd_backward", {wanted: FLOAT32}, **shapes)
+    assert call.size_workspace() == 1
+    assert call.error() == "lightop.rmsnorm_rope_bshd_backward: the gradients of k and k_weight need k"
+
+
 def test_a_vast_window_of_no_channels_gives_the_bias(make_call):
     shapes = {"x": (1, 1, 1, 0), "weight": (1, 0, 2**24, 2**24), "bias": (1,)}
     results = results_of(make_call("conv2d_bias_act", NHWC | {"same": True}, **shapes))
