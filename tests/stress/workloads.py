@@ -14,6 +14,7 @@ from tests.stress.random_calls import Drawer
 
 # paddle.grad keeps its state in one global object, so two threads in it crash, with Paddle's own ops too.
 GRADIENT_LOCKS = {"paddle": threading.Lock()}
+MOST_DRAWS = 5000
 
 
 class CWorkload:
@@ -28,14 +29,16 @@ class CWorkload:
     @staticmethod
     def draw(driver, op, seed, large):
         rng = random.Random(seed)
-        while True:
+        elements = 2**15 if large else 2**11  # the smallest packed 8-bit weight has 16 rows of 128
+        for _ in range(MOST_DRAWS):
             if drawn := Drawer(rng, op).draw():
                 call = HeapCall(rng, drawn, driver.context())
-                if call.infer() == 0 and call.size_workspace() == 0 and call.is_small(2**15 if large else 2**9):
+                if call.infer() == 0 and call.size_workspace() == 0 and call.is_small(elements):
                     call.give_memory()
                     call.fill(0)
                     return call
                 call.free()
+        raise AssertionError(f"no small call of {op.name} was valid. Give its Spec likely_attributes or meet_checks")
 
     def run(self):
         assert self.refused.run() != 0

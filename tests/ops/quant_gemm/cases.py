@@ -159,6 +159,7 @@ def _lower(case):
 
 
 _LIKELY = {"activation_bits": (8, 16), "bits": (4, 4, 8), "group_size": (0, 32, 64, 128), "scale_dtype": (1, 2, 3)}
+_LIKELY |= {"pack_version": (1,)}
 
 
 def _meet_checks_of_experts(drawer, known):
