@@ -20,6 +20,7 @@ _NAMES = (
     "stock_attention",
 )
 _MOST_DECODED_QUERIES, _MOST_NARROW_DEPTH = 8, 128
+_FEWEST_LOSING_CAUSAL_KEYS = 8192  # of narrow heads, where backward's two further products outweigh its gains
 
 
 class Payoff:
@@ -44,7 +45,11 @@ class Payoff:
         """The framework's own attention. A mask is a tensor that it would be given: causality is none."""
         if is_masked:
             return _reaches(self._masked, keys)
-        if ((causal or self._is_wide) and _reaches(self._causal, keys)) or not _reaches(self._stock, keys):
+        if _reaches(self._causal, keys) and (
+            self._is_wide or (causal and not _reaches(_FEWEST_LOSING_CAUSAL_KEYS, keys))
+        ):
+            return True
+        if not _reaches(self._stock, keys):
             return True
         return _reaches(self._decoded, keys) and 0 < queries <= _MOST_DECODED_QUERIES
 
