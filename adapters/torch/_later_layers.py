@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -33,6 +34,9 @@ def unwatch(layers: Any) -> None:
 
 @functools.cache
 def _listen() -> None:
+    # The hook also sees the compiler's own half-built modules, on which compiling it fails. torch.compiler.disable
+    # would import the compiler, and break the graph of a forward that builds a module.
+    set_code_exec_strategy(_on_new_part.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
     register_module_module_registration_hook(_on_new_part)
 
 

@@ -168,3 +168,13 @@ def test_compiled_autograd_tells_options_apart_and_follows_a_drawn_mask(device):
         for p in (0.25, 0.5):
             torch.testing.assert_close(gradient(p, compiled), gradient(p, torch.Tensor.backward))
     assert torch._dynamo.utils.counters["compiled_autograd"]["captures"] >= 2
+
+
+def test_compiled_autograd_works_once_a_model_is_optimized(device):
+    """optimize leaves a hook that sees every new module, the compiler's too."""
+    model = ops.optimize(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.LayerNorm(8)).to(device))
+    x = torch.randn(4, 8, device=device, requires_grad=True)
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda loss: loss.backward(), backend="eager")(model(x).sin().sum())
+    torch.testing.assert_close(x.grad, torch.autograd.grad(model(x).sin().sum(), x)[0])
