@@ -135,6 +135,7 @@ SPECS = (
             {"axis": -2, "min_length": 2.5},
         ),
         forms=({}, {"min_length": 1000.0}, {"axis": -2}),
+        split_axes=lambda options: (0,) if options.get("axis") == -2 else (0, 1),
         lower=_lower_unit_length,
         shape_strategy=row_shapes(2),
         bad_options={"eps": BAD_EPSILONS, "min_length": (*BAD_EPSILONS, 1e-30)},
