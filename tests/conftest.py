@@ -21,6 +21,7 @@ DRIVER_FIXTURES = {
     "eager": lambda key: key.mode != "graph",
     "c_abi": lambda key: key.framework == "c",
     "device_kernels": lambda key: key.framework == "c" and key.mode == drivers.driver_class("c").modes(key.device)[-1],
+    "cpu_c_abi": lambda key: key.framework == "c" and key.device == "cpu",
     "gpu_c_abi": lambda key: key.framework == "c" and key.device != "cpu",
     "framework": lambda key: key.framework != "c",
     "paddle_or_oneflow": lambda key: key.framework in ("paddle", "oneflow"),

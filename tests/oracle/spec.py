@@ -90,6 +90,8 @@ class Spec:
     exact_specials: bool = False  # NaN and the two infinities may not stand for each other
     gpu_dtypes: tuple[str, ...] = FLOATS  # in which the function runs the op on a GPU, and composes no substitute
     gpu_reference: Callable | None = None  # if the GPU rounds at more steps
+    # If `reference` must allow for several orders of rounding: one for that of the CPU's kernels alone
+    cpu_kernel_reference: Callable | None = None
     results: int | None = None  # how many of the function's the reference gives, if the rest are integers
     # What a test that takes this spec must patch to return True, for the function never to compose a substitute.
     forcing: str | None = None
@@ -128,6 +130,11 @@ class Spec:
     @property
     def op_names(self):
         return set(self.declared_cases) if self.generic else {self.name}
+
+    @functools.cached_property
+    def strictest(self):
+        """With the tightest bounds that the CPU's kernels are held to."""
+        return replace(self, reference=self.cpu_kernel_reference) if self.cpu_kernel_reference else self
 
     def dtypes_on(self, device):
         return self.gpu_dtypes if device == "cuda" else FLOATS

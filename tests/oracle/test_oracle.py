@@ -55,7 +55,7 @@ def test_rounding_matches_numpy(dtype):
 @pytest.mark.parametrize(("dtype", "error"), [("float32", 1e-4), ("float16", 2**-9), ("bfloat16", 2**-6)])
 def test_a_small_error_in_any_result_is_noticed(spec, dtype, error):
     """In one of the two small shapes, since the bounds grow with the length of a sum."""
-    noticed = [errors_noticed(spec.case(shape, dtype), error) for shape in spec.shapes[:2]]
+    noticed = [errors_noticed(spec.strictest.case(shape, dtype), error) for shape in spec.shapes[:2]]
     assert noticed[0] | noticed[1] == expected(spec.case()).keys()
 
 

@@ -91,6 +91,7 @@ _SAMPLES = st.lists(st.integers(0, 6), max_size=3)
 MLP = _BlockSpec(
     name="mlp",
     reference=oracle.mlp,
+    cpu_kernel_reference=oracle.mlp_on_cpu,
     tensor_shapes=_mlp_shapes,
     shapes=(
         *((3, 5, 40), Block((4, 1), 1), Block((7, 3), 5, 2), (19,), (2, 3, 2, 2, 17)),
@@ -121,6 +122,7 @@ GATED = replace(
     MLP,
     name="gated_mlp",
     reference=oracle.gated_mlp,
+    cpu_kernel_reference=oracle.gated_mlp_on_cpu,
     tensor_shapes=_gated_shapes,
     optional=(),
     own_extents=("gate", "down"),
@@ -137,6 +139,7 @@ EXPERTS = replace(
     MLP,
     name="fused_experts",
     reference=oracle.fused_experts,
+    cpu_kernel_reference=oracle.fused_experts_on_cpu,
     tensor_shapes=_expert_shapes,
     shapes=(
         *((15, 40), Block((4, 1), 1), Block((7, 3), 5, 2, 1, 1), Block((1, 16), 8, 8, 300, 7)),

@@ -6,7 +6,7 @@ import numpy as np
 
 from tests.ops.common import act_param_of
 from tests.oracle import formulas
-from tests.oracle.arrays import last_place
+from tests.oracle.arrays import last_place, round_to
 from tests.oracle.autodiff import ARITHMETIC_ERROR, Bounded, Variable
 
 
@@ -26,8 +26,13 @@ def _matmul(a, b):
     return Variable(_product(a.data, b.data), [(a, to_a), (b, to_b)])
 
 
+def _affine(rows, weight, bias, layout):
+    product = _matmul(rows, weight if layout == "in_out" else weight.moveaxis(0, 1))
+    return product if bias is None else product + bias
+
+
 def _within_a_place(data, dtype):
-    if dtype == "float32":
+    if dtype not in ("float16", "bfloat16"):
         return data
     return Bounded(data.value, data.size + last_place(data.value, dtype) / ARITHMETIC_ERROR)
 
@@ -42,7 +47,7 @@ def _as_operand(tensor, dtype):
 
 
 def _linear(rows, weight, bias, dtype, layout):
-    product = _stored(_matmul(rows, weight if layout == "in_out" else weight.moveaxis(0, 1)), dtype)
+    product = _stored(_affine(rows, weight, None, layout), dtype)
     return product if bias is None else _stored(product + bias, dtype)
 
 
@@ -100,15 +105,61 @@ def _gated(pre, options):
     return _activated(gate, options) * (up + options.get("up_offset", 0.0))
 
 
-def fused_experts(mask, x, w1, w2, topk_weights, topk_ids, b1=None, b2=None, *, weight_layout, **options):
-    (tokens, top_k), dtype = topk_ids.shape, x.dtype
-    w1, w2, b1, b2 = (_as_operand(each, dtype) for each in (w1, w2, b1, b2))
-    outer, ids = w2.shape[2 if weight_layout == "in_out" else 1], topk_ids.data.value.reshape(-1)
+def _sum_over_slots(x, topk_weights, topk_ids, outer, of_expert):
+    """`of_expert(expert, rows, weights)` gives the weighted results of an expert's slots."""
+    (tokens, top_k), ids = topk_ids.shape, topk_ids.data.value.reshape(-1)
     by_slot = _as_rows(x.reshape((tokens, 1, x.shape[1])) + np.zeros((tokens, top_k, 1)))
     weights, results = topk_weights.reshape((ids.size, 1)), Variable(np.zeros((ids.size, outer)))
     for expert in np.unique(ids[ids >= 0]).astype(int):
         (slots,) = np.nonzero(ids == expert)
-        pre = _linear(_stored_gradient(by_slot[slots], dtype), w1[expert], b1 and b1[expert], dtype, weight_layout)
+        results = results + _placed(of_expert(expert, by_slot[slots], weights[slots]), slots, ids.size)
+    return [(results.reshape((tokens, top_k, outer)).sum(1).reshape((tokens, outer)), x.dtype)]
+
+
+def fused_experts(mask, x, w1, w2, topk_weights, topk_ids, b1=None, b2=None, *, weight_layout, **options):
+    dtype = x.dtype
+    w1, w2, b1, b2 = (_as_operand(each, dtype) for each in (w1, w2, b1, b2))
+
+    def of_expert(expert, rows, weights):
+        pre = _linear(_stored_gradient(rows, dtype), w1[expert], b1 and b1[expert], dtype, weight_layout)
         result = _linear(_stored(_gated(pre, options), dtype), w2[expert], b2 and b2[expert], dtype, weight_layout)
-        results = results + _placed(_stored(result * weights[slots], dtype), slots, ids.size)
-    return [(results.reshape((tokens, top_k, outer)).sum(1).reshape((tokens, outer)), dtype)]
+        return _stored(result * weights, dtype)
+
+    return _sum_over_slots(x, topk_weights, topk_ids, w2.shape[2 if weight_layout == "in_out" else 1], of_expert)
+
+
+# The bounds above suit any order of rounding, and so add up to several places. The formulas below round just where
+# the CPU's kernels do, for tensors of one dtype, which leaves a doubt only near ties.
+
+
+def _rounded(data, dtype):
+    error = ARITHMETIC_ERROR * data.size
+    low, value, high = (round_to(data.value + shift, dtype) for shift in (-error, 0, error))
+    return Bounded(value, np.maximum(high - value, value - low) / ARITHMETIC_ERROR)
+
+
+def _kept(x, dtype):
+    """It and its gradient are each rounded once."""
+    return Variable(_rounded(x.data, dtype), [(x, lambda g: _rounded(g, dtype))])
+
+
+def mlp_on_cpu(mask, x, w1, w2, b1=None, b2=None, *, weight_layout, **options):
+    pre = _kept(_affine(_as_rows(x), w1, b1, weight_layout), x.dtype)
+    return _like(_affine(_kept(_activated(pre, options), x.dtype), w2, b2, weight_layout), x)
+
+
+def gated_mlp_on_cpu(mask, x, gate, up, down, *, weight_layout, **options):
+    gate, up = (_kept(_affine(_as_rows(x), each, None, weight_layout), x.dtype) for each in (gate, up))
+    return _like(_affine(_kept(_activated(gate, options) * up, x.dtype), down, None, weight_layout), x)
+
+
+def fused_experts_on_cpu(mask, x, w1, w2, topk_weights, topk_ids, b1=None, b2=None, *, weight_layout, **options):
+    def of_expert(expert, rows, weights):
+        """Forward applies the slots' weights after the second product, and backward before it."""
+        pre = _kept(_affine(_kept(rows, x.dtype), w1[expert], b1 and b1[expert], weight_layout), x.dtype)
+        hidden, bias = _gated(pre, options), b2 and b2[expert]
+        forward = _kept(_affine(_kept(hidden, x.dtype), w2[expert], bias, weight_layout), x.dtype) * weights
+        backward = _affine(_kept(hidden * weights, x.dtype), w2[expert], bias and bias * weights, weight_layout)
+        return backward.with_data(forward.data)
+
+    return _sum_over_slots(x, topk_weights, topk_ids, w2.shape[2 if weight_layout == "in_out" else 1], of_expert)

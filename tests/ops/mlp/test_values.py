@@ -30,6 +30,14 @@ def test_as_the_teller_chooses_with_other_options(eager_framework, block):
         check(eager_framework, block.case(shape))
 
 
+@each_block
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_the_cpu_rounds_only_what_it_stores(cpu_c_abi, block, dtype):
+    for shape in block.shapes[:3]:
+        for form in block.forms:
+            check(cpu_c_abi, block.strictest.case(shape, dtype, **form))
+
+
 @pytest.mark.parametrize("spec", [MLP, GATED], ids=str)
 def test_transposed_views_of_weights(eager_framework, spec):
     """Paddle and OneFlow would copy them, so there the function calls the op for the weights that they view."""
