@@ -17,7 +17,18 @@ def no_recompiling():
         yield
 
 
-def test_every_op_under_inductor_with_dynamic_shapes(device):
+def _case_for_one_graph(spec, shape, device):
+    """lora picks its kernel by its weights' extents, and the dtype of cross_entropy's targets follows the parity."""
+    width = {"lora": 64, "cross_entropy": 2 * shape[-1]}.get(spec.name, shape[-1])
+    return spec.case_like((*shape[:-1], width), spec.dtypes_on(device)[0])
+
+
+def test_every_op_under_inductor_with_dynamic_shapes(device, monkeypatch):
+    # Else PyTorch ties together the extents of different ops that happen to be equal in the first call.
+    monkeypatch.setattr("torch.fx.experimental._config.use_duck_shape", False)
+    # Equal bits need the same kernels on both sides, and fused_experts composes a substitute only outside a graph.
+    for target in {spec.forcing for spec in SPECS.values() if spec.forcing}:
+        monkeypatch.setattr(target, lambda *arguments: True)
     driver = drivers.make(drivers.Key("torch", "eager", device))
 
     def every_op(arguments):
@@ -35,7 +46,7 @@ def test_every_op_under_inductor_with_dynamic_shapes(device):
 
     compiled = torch.compile(every_op, fullgraph=True, dynamic=True)
     for shape in [(3, 6, 64), (7, 10, 64), (5, 4, 33)]:
-        cases = [spec.case_like(shape, spec.dtypes_on(device)[0]) for spec in SPECS.values()]
+        cases = [_case_for_one_graph(spec, shape, device) for spec in SPECS.values()]
         got, want = outcome(compiled, cases), outcome(every_op, cases)
         torch.testing.assert_close(got[:2], want[:2], rtol=0, atol=0)
         torch.testing.assert_close(got[2], want[2], rtol=0, atol=0, equal_nan=True)  # inputs may be padded with NaN
