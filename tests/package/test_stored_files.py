@@ -51,8 +51,8 @@ def test_pickles_give_their_results_and_are_stored_again_by_public_names(eager_f
             continue
         assert any(entry.fused for entry in api.explain(model)), name
         for twin in (through_pickle(model), copy.deepcopy(model)):
-            assert api.explain(twin) == api.explain(model)
             assert_gives(twin, inputs, want)
+            assert api.explain(twin) == api.explain(model), name  # a report reflects the calls so far
 
 
 def test_packed_experts(eager_framework, release):
