@@ -17,6 +17,7 @@ from transformers.models.t5 import modeling_t5 as t5
 
 import lightop.torch as ops
 from lightop._fuse import proof
+from lightop._fuse.kit import stock_class
 from lightop.torch import _rules
 from tests.models.torch.family import Family, assert_same_results, called_ops
 from tests.models.torch.test_diffusers import UNET, VIDEO_UNET
@@ -100,8 +101,14 @@ def detaching(self, x, forward=swin.PatchMerging.forward):
 def test_a_layer_whose_rule_is_not_proved_is_left_with_the_reason(device, monkeypatch, forward, reason):
     monkeypatch.setattr(swin.PatchMerging, "forward", forward)
     layer = ops.optimize(swin.PatchMerging(4))
-    assert type(layer) is swin.PatchMerging
+    assert stock_class(type(layer)) is swin.PatchMerging  # the release's own code may still be recognised
     assert reason in str(ops.explain(layer))
+    if reason == "another result":
+        x = torch.randn(2, 4, 4, 4, requires_grad=True)
+        y = layer(x)
+        assert_close(y, forward(layer, x))
+        y.sum().backward()
+        assert x.grad is None
 
 
 def test_a_setting_that_no_probe_had_is_left(device):
