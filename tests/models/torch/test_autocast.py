@@ -16,6 +16,15 @@ pytestmark = pytest.mark.usefixtures("pytorch")
 WIDTH = 16
 
 
+@pytest.fixture(autouse=True)
+def autocast_cache():
+    """Weights are cast into it, and an ONNX export that raises leaves it switched off for the process."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(True)
+    yield
+    torch.set_autocast_cache_enabled(was_enabled)
+
+
 class Mixer(nn.Module):
     def __init__(self):
         super().__init__()
