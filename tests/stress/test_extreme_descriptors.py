@@ -74,6 +74,12 @@ def test_the_gradient_of_a_bias_of_attention_without_positions(make_call):
     assert results_of(make_call("attention_bhsd_backward", attrs, **shapes))["grad_bias"] == [0]
 
 
+def test_the_gradient_of_a_bias_beside_the_sinks_of_no_heads(make_call):
+    shapes = dict.fromkeys(["grad_y", "q", "k", "v", "y"], (VAST, 0, 2, 8)) | {"stats": (VAST, 0, 2, 2)}
+    attrs = {"p": 0.0, "grad_bias_dtype": FLOAT32}
+    assert results_of(make_call("attention_bhsd_backward", attrs, **shapes, bias=(), sinks=(0,)))["grad_bias"] == [0]
+
+
 @pytest.mark.parametrize("wanted", ["grad_k_dtype", "grad_k_weight_dtype"])
 def test_the_gradients_of_a_k_that_was_not_saved_are_refused(make_call, wanted):
     shapes = dict.fromkeys(["grad_y_k", "q"], (1, 2, 1, 8)) | dict.fromkeys(["cos", "sin"], (2, 8))

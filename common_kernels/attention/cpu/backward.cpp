@@ -238,7 +238,7 @@ class SinkSums {
     const Range heads = take_axis(item, problem_.heads, grad.head_bytes);
     const Range samples = take_axis(item, problem_.batch, grad.batch_bytes);
     double total = 0;
-    for (int64_t index = samples.first; queries.count > 0 && index < samples.end(); ++index) {
+    for (int64_t index = samples.first; queries.count > 0 && heads.count > 0 && index < samples.end(); ++index) {
       const Sample sample(problem_, index);
       const Range rows = sample.query_rows({queries.first, std::min(queries.count, sample.span.queries)});
       for (int64_t head = heads.first; head < heads.end(); ++head) {
