@@ -46,7 +46,7 @@ def test_norms_that_are_cast_to_float64_run_the_stock_code(make):
 @pytest.mark.parametrize(
     ("make", "shape", "result", "wanted"),
     [
-        (residual_blocks, (4, 4, 6, 6), (4, 8, 6, 6), {"bn_act": 4}),
+        (residual_blocks, (4, 4, 6, 6), (4, 8, 6, 6), {"bn_act": 3, "bn_add_relu": 1}),
         (
             lambda: Block(16, 2),
             (3, 5, 16),
@@ -71,7 +71,7 @@ def test_a_whole_resnet_and_its_pickle():
     x = random_tensor(flow, (1, 3, 32, 32))
     with counted_ops(ops) as counts:
         assert_close(through_pickle(model)(x), stock(x))
-    assert counts == {"bn_act": 17}
+    assert counts == {"bn_act": 9, "bn_add_relu": 8}
 
 
 def test_a_part_with_graph_settings_is_still_called():

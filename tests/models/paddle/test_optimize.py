@@ -144,7 +144,7 @@ def test_residual_blocks_train_as_the_stock_ones(traced):
     target, x = random_tensor(paddle, (4, 8, 6, 6), 2), random_tensor(paddle, (4, 4, 6, 6))
     with counted_ops(ops) as counts:
         blocks.assert_trains_alike(paddle, stock, model, traced, target, x)
-    assert counts == {"bn_act": 4 if traced else 200}
+    assert counts == {"bn_act": 3 if traced else 150, "bn_add_relu": 1 if traced else 50}
 
 
 @pytest.mark.usefixtures("any_size")
@@ -154,7 +154,7 @@ def test_a_whole_resnet_and_its_pickle():
     x = random_tensor(paddle, (1, 3, 32, 32))
     with counted_ops(ops) as counts:
         assert_close(model(x), stock(x))
-    assert counts == {"bn_act": 17}
+    assert counts == {"bn_act": 9, "bn_add_relu": 8}
     copied = through_pickle(model)
     assert ops.explain(copied) == ops.explain(model)
     assert_close(copied(x), stock(x))
