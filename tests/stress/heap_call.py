@@ -193,7 +193,7 @@ class HeapCall:
         changes = [
             (call, "op", rng.choice([None, b"", b"\xff" * 2000, call.op + b"_"])),
             (call, "inputs", None),
-            (call, "outputs", None),
+            *[(call, "outputs", None)] * bool(self.outputs),  # an empty array may be NULL
             (call, "num_inputs", rng.choice([call.num_inputs + 1, 2**64 - 1])),
             (call, "num_outputs", rng.choice([call.num_outputs + 1, 2**64 - 1])),
             (context, "device", rng.choice([-1, 2, 2**31 - 1])),
