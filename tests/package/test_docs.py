@@ -13,6 +13,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+# A fence marked python3 needs a package or a model that the tests lack, as PaddleOCR does.
 EXAMPLES = [code for page in PAGES for kind, code in FENCE.findall(page.read_text()) if kind in ("py", "python")]
 
 
