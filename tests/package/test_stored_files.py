@@ -45,11 +45,12 @@ def assert_gives(model, inputs, want):
 def test_pickles_give_their_results_and_are_stored_again_by_public_names(eager_framework, release):
     api = eager_framework.api
     for name, (model, inputs, want) in pickles(eager_framework, release)["cases"].items():
+        # Before its first call, whose tensors may be too small for fusing to pay.
+        assert name == "function" or any(entry.fused for entry in api.explain(model)), name
         assert_gives(model, inputs, want)
         if name == "function":
             assert through_pickle(model) is model
             continue
-        assert any(entry.fused for entry in api.explain(model)), name
         for twin in (through_pickle(model), copy.deepcopy(model)):
             assert_gives(twin, inputs, want)
             assert api.explain(twin) == api.explain(model), name  # a report reflects the calls so far
