@@ -69,5 +69,7 @@ def _arguments(make: Maker, shape: Extents) -> Arguments:
     return arguments | {"weight": make.constant((shape[-1], shape[-1])) * shape[-1] ** -0.5}
 
 
-_EXAMPLE = Example(_arguments, (3, 24, 272), (4, 2048, 2048), ranks=(2, 8), dtypes=ON_TENSOR_CORES)
+_EXAMPLE = Example(
+    _arguments, (3, 24, 272), (4, 2048, 2048), ranks=(2, 8), dtypes=ON_TENSOR_CORES, needs_stock_arithmetic=True
+)
 FORMULAS = (Formula(lora_linear, _formula, _EXAMPLE),)
