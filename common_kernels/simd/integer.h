@@ -25,8 +25,9 @@ LIGHTOP_INLINE Ints load_unsigned_bytes(const uint8_t* bytes) {
 #endif
 }
 
-LIGHTOP_INLINE int32_t sum_of_lanes(Ints v) {
-  int32_t sum = 0;
+// Modulo 2^32.
+LIGHTOP_INLINE uint32_t sum_of_lanes(Words v) {
+  uint32_t sum = 0;
   for (int lane = 0; lane < kLanes; ++lane) sum += v[lane];
   return sum;
 }
@@ -60,5 +61,31 @@ LIGHTOP_INLINE Halves dot_of_bytes(Ints small, Ints b) {
   return ((Halves)small & 0xFF) * (Halves)even_bytes(b) + (Halves)odd_bytes(small) * (Halves)odd_bytes(b);
 #endif
 }
+
+// VNNI extends both AVX2 and AVX-512 on some processors only. Its one instruction that is used here is written as
+// assembly, so that those builds hold it without the compiler using it anywhere else.
+#if defined(__AVX512F__)
+#define LIGHTOP_VNNI_FEATURE "avx512vnni"
+#define LIGHTOP_VPDPBUSD "vpdpbusd"
+#elif defined(__AVX2__) && !defined(__clang__) && __GNUC__ >= 11
+#define LIGHTOP_VNNI_FEATURE "avxvnni"
+#define LIGHTOP_VPDPBUSD "%{vex%} vpdpbusd"
+#endif
+
+#ifdef LIGHTOP_VNNI_FEATURE
+constexpr bool kBuildsVnni = true;
+inline bool host_has_vnni() { return __builtin_cpu_supports(LIGHTOP_VNNI_FEATURE); }
+
+// Adds the four products of each word's unsigned bytes and signed ones, modulo 2^32. Needs host_has_vnni().
+LIGHTOP_INLINE void add_dot_of_bytes(Ints& sum, Ints unsigned_bytes, Ints signed_bytes) {
+  Ints result = sum;
+  asm volatile(LIGHTOP_VPDPBUSD " %2, %1, %0" : "+v"(result) : "v"(unsigned_bytes), "v"(signed_bytes));
+  sum = result;
+}
+#else
+constexpr bool kBuildsVnni = false;
+inline bool host_has_vnni() { return false; }
+void add_dot_of_bytes(Ints& sum, Ints unsigned_bytes, Ints signed_bytes);
+#endif
 
 }  // namespace lightop::LIGHTOP_ISA

@@ -11,7 +11,7 @@ void dense_gemm(const DenseGemmArgs& args, Launch& launch) {
   const int64_t tokens = args.a.size(0), depth = args.a.size(1), channels = args.b.size(1);
   const View scale_a = View(args.scale_a).broadcast_to(args.y), scale_b = View(args.scale_b).broadcast_to(args.y);
   const FloatParameter channel_scales(scale_b.tensor(), channels, 1, launch), bias(args.bias, channels, 0, launch);
-  const BatchProduct product(kW8A8, tokens, channels, depth, launch);
+  const BatchProduct product(integer_form(8, launch), tokens, channels, depth, launch);
   if (launch.sizing()) return;
 
   const StridedRows token_scales(scale_a.tensor()), y(args.y);

@@ -17,46 +17,60 @@ class FourBitSlab {
         records_(first_record(matrix, slab)),
         dtype_(matrix.experts->scale_dtype),
         record_bytes_(matrix.experts->record_bytes()),
-        group_runs_(matrix.experts->group_size / kRunDepth),
-        has_zero_points_(matrix.experts->has_zero_points) {
-    if (group_runs_ == 0) load_record(records_, 0, kStepRuns);
+        is_grouped_(matrix.experts->group_size != 0),
+        has_zero_points_(matrix.experts->has_zero_points),
+        groups_(is_grouped_ ? kStepDepth / static_cast<int>(matrix.experts->group_size) : 1) {
+    if (!is_grouped_) load_record(records_, 0);
   }
+
+  // Of a step: 1, 2 or 4.
+  int groups() const { return groups_; }
+  int group_of(int run) const { return run * groups_ / kStepRuns; }
+  bool has_zero_points() const { return has_zero_points_; }
 
   // Loads the step's scales and zeros, and returns its lines.
   LIGHTOP_INLINE const int8_t* load(int64_t step) {
-    constexpr int kStepBytes = kSlabChannels * kLineBytes, kStepsAhead = 4;
-    const int8_t* lines = values_ + step * kStepBytes;
-    for (int at = 0; at < kStepBytes; at += kLineBytes) fetch_ahead(lines, kStepsAhead * kStepBytes + at);
-    with_constant<1, 2, 4>(group_runs_, [&](auto runs) {
-      constexpr int kGroups = kStepRuns / runs();
-      unrolled<kGroups>([&](auto group) {
-        const uint8_t* record = records_ + (step * kGroups + group()) * record_bytes_;
-        fetch_ahead(record, kStepsAhead * kGroups * record_bytes_);
-        load_record(record, group() * runs(), runs());
-      });
-    });
-    return lines;
+    for (int group = 0; is_grouped_ && group < groups_; ++group) {
+      const uint8_t* record = records_ + (step * groups_ + group) * record_bytes_;
+      fetch_ahead(record, kStepsAhead * groups_ * record_bytes_);
+      load_record(record, group);
+    }
+    return values_ + step * kStepBytes;
   }
 
-  // With a channel in each lane. Scales that are per channel are left for sum_in_parts, and are 1 here.
+  // Call it once for each channel of a step's lines.
+  LIGHTOP_INLINE static void fetch_later_line(const int8_t* lines, int64_t channel) {
+    fetch_ahead(lines, kStepsAhead * kStepBytes + channel * kLineBytes);
+  }
+
+  // As load, but gives each word of the lines with a channel in each lane.
+  LIGHTOP_INLINE void load_transposed(int64_t step, Ints (*words)[kSlabVectors]) {
+    const int8_t* lines = load(step);
+    for (int channel = 0; channel < kSlabChannels; ++channel) fetch_later_line(lines, channel);
+    transpose_lines(lines, kLineBytes, words);
+  }
+
+  // By group, with a channel in each lane. Scales that are per channel are left for sum_in_parts, and are 1 here.
   Vec scales[kStepRuns][kSlabVectors];
   Ints zeros[kStepRuns][kSlabVectors];
 
  private:
-  LIGHTOP_INLINE void load_record(const uint8_t* record, int first_run, int runs) {
+  static constexpr int kStepBytes = kSlabChannels * kLineBytes, kStepsAhead = 4;
+
+  LIGHTOP_INLINE void load_record(const uint8_t* record, int group) {
     const uint8_t* stored_zeros = record + kSlabChannels * float_bytes(dtype_);
     for (int v = 0; v < kSlabVectors; ++v) {
-      const Vec scale = group_runs_ ? scales_of(record, dtype_, v) : splat(1);
-      const Ints zero = has_zero_points_ ? load_unsigned_bytes(stored_zeros + v * kLanes) : Ints{} + kNibbleOffset;
-      for (int run = first_run; run < first_run + runs; ++run) scales[run][v] = scale, zeros[run][v] = zero;
+      scales[group][v] = is_grouped_ ? scales_of(record, dtype_, v) : splat(1);
+      zeros[group][v] = has_zero_points_ ? load_unsigned_bytes(stored_zeros + v * kLanes) : Ints{} + kNibbleOffset;
     }
   }
 
   const int8_t* values_;
   const uint8_t* records_;
   Dtype dtype_;
-  int record_bytes_, group_runs_;
-  bool has_zero_points_;
+  int record_bytes_;
+  bool is_grouped_, has_zero_points_;
+  int groups_;
 };
 
 }  // namespace lightop::quant_gemm::LIGHTOP_ISA

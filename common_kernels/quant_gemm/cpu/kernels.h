@@ -2,6 +2,7 @@
 #pragma once
 
 #include "quant_gemm/format.h"
+#include "runtime/launch.h"
 #include "runtime/rows.h"
 
 namespace lightop::quant_gemm::LIGHTOP_ISA {
@@ -36,6 +37,9 @@ struct Form {
   void (*multiply)(const Matrix& matrix, int64_t slab, const void* block, int rows, SlabSums& sums);
 };
 
-extern const Form kW8A8, kW4A8, kW4A16, kFp8;
+extern const Form kW8A8, kW8A8Vnni, kW4A8, kW4A8Vnni, kW4A16, kFp8;
+
+// For int8 rows and weights of so many bits. It uses VNNI if the processor has that, and the results are the same.
+const Form& integer_form(int64_t bits, const Launch& launch);
 
 }  // namespace lightop::quant_gemm::LIGHTOP_ISA

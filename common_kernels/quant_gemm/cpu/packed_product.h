@@ -37,7 +37,7 @@ class PackedProduct {
   PackedProduct(const Experts& experts, Dtype dtype, int64_t all_rows, Launch& launch)
       : experts_(experts),
         dtype_(dtype),
-        product_(form(), all_rows, experts.out_channels, experts.in_channels, launch),
+        product_(form(launch), all_rows, experts.out_channels, experts.in_channels, launch),
         quanta_(all_rows, dtype == LIGHTOP_INT8 ? experts.in_channels : 0, launch),
         floats_(all_rows, dtype == LIGHTOP_INT8 ? 0 : experts.in_channels, launch) {
     experts.require_dense();
@@ -78,8 +78,8 @@ class PackedProduct {
   }
 
  private:
-  const Form& form() const {
-    return experts_.is_fp8 ? kFp8 : experts_.bits == 8 ? kW8A8 : dtype_ == LIGHTOP_INT8 ? kW4A8 : kW4A16;
+  const Form& form(const Launch& launch) const {
+    return experts_.is_fp8 ? kFp8 : dtype_ == LIGHTOP_INT8 ? integer_form(experts_.bits, launch) : kW4A16;
   }
 
   Experts experts_;
