@@ -112,7 +112,8 @@ def _row(op: Op) -> str:
 
 
 def op_table() -> str:
-    rows = "".join(f"      {_row(op)},\n" for op in OPS.values())
+    # A function for each row, since GCC takes five times as long over one initialiser with them all.
+    rows = "".join(f"      []() noexcept -> OpSpec {{ return {_row(op)}; }}(),\n" for op in OPS.values())
     forms = braces(braces([list(OPS).index(op.name), form]) for op in FORWARD_OPS for form in op.forms)
     return (
         f"{BANNER}#pragma once\n\nnamespace lightop {{\n\n{max_arguments()}"
