@@ -15,6 +15,8 @@ from typing import Any
 RESULT = "_result"
 # Reading a larger file would take longer than all the rest of `optimize`.
 MOST_SOURCE_BYTES = 4 << 20
+# Of one function's syntax tree. Matching takes time quadratic in its size, and Python compiles only 100 indents.
+MOST_NODES, MOST_DEPTH = 10_000, 64
 _READS_ITS_FRAME = frozenset({"locals", "vars", "globals", "eval", "exec", "dir", "breakpoint"})
 _NEVER = (ast.Global, ast.Nonlocal, ast.Yield, ast.YieldFrom, ast.Await)
 # These bind names in ways that renaming would miss.
@@ -53,13 +55,17 @@ def _text_of(function: FunctionType) -> str:
 def _tree_or_reason(code: CodeType, text: str) -> ast.FunctionDef | str:
     if len(text) > MOST_SOURCE_BYTES:
         return f"is in a file of more than {MOST_SOURCE_BYTES >> 20} MB"
-    tree = (_lambdas_in if code.co_name == "<lambda>" else _functions_in)(text).get(code.co_firstlineno)
-    if tree is None:
-        return "has no source"
-    if not any(
-        _behaviour(code) in map(_behaviour, _compiled(text, apart, code.co_firstlineno)) for apart in (False, True)
-    ):
-        return "differs from its source file"
+    try:
+        tree = (_lambdas_in if code.co_name == "<lambda>" else _functions_in)(text).get(code.co_firstlineno)
+        if tree is None:
+            return "has no source"
+        if excess := _excess_of(tree):
+            return excess
+        compiled = (each for apart in (False, True) for each in _compiled(text, apart, code.co_firstlineno))
+        if _behaviour(code) not in map(_behaviour, compiled):
+            return "differs from its source file"
+    except RecursionError:
+        return "is in a file that is nested too deeply"
     tree = copy.deepcopy(tree)
     own = {*code.co_varnames, *code.co_cellvars}
     for node in (node for statement in tree.body for node in ast.walk(statement)):
@@ -81,6 +87,16 @@ def _tree_or_reason(code: CodeType, text: str) -> ast.FunctionDef | str:
     if hidden := (bound_names(tree) - own) & (outer | set(code.co_freevars)):
         return f"gives {min(hidden)} two meanings"
     return tree
+
+
+def _excess_of(tree: ast.AST) -> str | None:
+    level, nodes = [tree], 0
+    for _ in range(MOST_DEPTH):
+        nodes += len(level)
+        if nodes > MOST_NODES:
+            return f"has more than {MOST_NODES:,} syntax nodes"
+        level = [child for node in level for child in ast.iter_child_nodes(node)]
+    return f"is nested more than {MOST_DEPTH} deep" if level else None
 
 
 def _can_move(statement: ast.Import | ast.ImportFrom) -> bool:

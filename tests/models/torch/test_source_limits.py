@@ -1,0 +1,45 @@
+"""A forward that is past the limits on source is left as it is, and `explain` says why."""
+
+import runpy
+
+import pytest
+import torch
+
+import lightop.torch as ops
+
+SOURCE = """
+import torch
+
+class Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = torch.nn.LayerNorm(8)
+
+    def forward(self, x):
+        {}
+        return self.norm(x + x.sin())
+"""
+
+
+def branches(count):
+    return "\n        el".join(f"if len(x) == {size}: x = x * {size}" for size in range(count))
+
+
+@pytest.mark.parametrize(
+    ("code", "reason"),
+    [
+        pytest.param(branches(50), None, id="within"),
+        pytest.param(branches(150), "is nested more than 64 deep", id="branches"),
+        pytest.param("x = " + " + ".join(["x"] * 300), "is nested more than 64 deep", id="sum"),
+        pytest.param("x = x; " * 2500, "has more than 10,000 syntax nodes", id="long"),
+        pytest.param("#" * (4 << 20), "is in a file of more than 4 MB", id="large file"),
+        pytest.param("x = " + " + ".join(["x"] * 1500), "is nested more than 64 deep", id="past the stack"),
+    ],
+)
+def test_limits(code, reason, device, tmp_path):
+    (tmp_path / "layer.py").write_text(SOURCE.format(code))
+    layer, x = runpy.run_path(str(tmp_path / "layer.py"))["Layer"]().to(device), torch.randn(2, 8, device=device)
+    stock = layer(x)
+    torch.testing.assert_close(ops.optimize(layer)(x), stock)
+    whole = next(iter(ops.explain(layer)))
+    assert whole.fused if reason is None else (whole.fused, whole.detail) == (False, f"its forward {reason}")
