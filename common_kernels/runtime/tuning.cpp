@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <filesystem>
 #include <fstream>
 #include <mutex>
 #include <optional>
@@ -40,6 +41,9 @@ std::string choices_path() {
 // The lines that hold anything, with one space between words, however an editor saved the file.
 std::vector<std::string> tidy_lines(const std::string& path) {
   constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+  // A pipe or a device has no size, and reading one might never end.
+  std::error_code has_no_size;
+  if (std::filesystem::file_size(path, has_no_size) > kMostFileBytes || has_no_size) return {};
   std::stringstream contents;
   contents << std::ifstream(path).rdbuf();
   std::string text = contents.str();

@@ -1,7 +1,7 @@
 // The core's side of `lightop tune`. Ops only read its choices, from a file that is loaded once.
 //
 // The file's first line is kTuningHeader. Each other line is a problem's key and then a tactic's name. Whatever is
-// missing or not understood leaves the choice to the op's rule. python/lightop/_tune writes it.
+// missing or not understood leaves the choice to the op's rule. `lightop tune` writes it.
 #pragma once
 
 #include <initializer_list>
@@ -13,6 +13,7 @@
 namespace lightop::tuning {
 
 constexpr const char* kTuningHeader = "lightop tuning 1";
+constexpr size_t kMostFileBytes = 4 << 20;
 
 using Fields = std::initializer_list<std::pair<const char*, int64_t>>;
 

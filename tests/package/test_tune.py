@@ -63,6 +63,8 @@ def test_the_core_follows_a_choice_and_survives_any_file(path, convolution):
         (good + bytes(range(256)), by_baseline),
         (b"\xef\xbb\xbf\r\n" + good.replace(b"\n", b" \r\n").replace(b"\t", b"    "), by_baseline),
         (good[:-4], by_rule),
+        (good.ljust(choices.MOST_BYTES), by_baseline),
+        (good.ljust(choices.MOST_BYTES + 1), by_rule),
         (b"", by_rule),
         (bytes(range(256)), by_rule),
         (good.replace(b"baseline", b"retired"), by_rule),
@@ -71,6 +73,9 @@ def test_the_core_follows_a_choice_and_survives_any_file(path, convolution):
     ]:
         path.write_bytes(contents)
         assert bits_of_a_fresh_process() == expected
+    path.unlink()
+    os.mkfifo(path)
+    assert bits_of_a_fresh_process() == by_rule
 
 
 def test_tuning_a_command_is_silent_and_stores_its_problems(path, convolution):
@@ -118,6 +123,7 @@ def test_bad_requests_get_one_line(path, arguments, message):
         (b"export PATH=/opt/bin\n", "is not a tuning file"),
         (b"\xff damaged", "is not a tuning file"),
         ("lightop tuning 1\nproblem\tquads\n".encode("utf-16"), "which is UTF-8 text"),
+        pytest.param(b"lightop tuning 1".ljust(choices.MOST_BYTES + 1), "is over 4 MB", id="too large"),
     ],
 )
 def test_another_file_is_left_alone_before_the_command_runs(path, contents, message, capsys):
@@ -129,6 +135,14 @@ def test_another_file_is_left_alone_before_the_command_runs(path, contents, mess
     with pytest.raises(ValueError, match=message):
         choices.store(path, {"problem": "baseline"})
     assert path.read_bytes() == contents
+
+
+def test_a_full_file_does_not_grow_past_what_ops_read(path):
+    choices.store(path, {"p" * (choices.MOST_BYTES - 30): "baseline"})
+    full = path.read_bytes()
+    with pytest.raises(ValueError, match="would grow past 4 MB"):
+        choices.store(path, {"problem": "baseline"})
+    assert path.read_bytes() == full
 
 
 def test_what_is_no_regular_file_is_left_alone(path):

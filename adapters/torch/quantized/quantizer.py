@@ -21,6 +21,7 @@ _METHOD = "lightop"
 _HUB_OPTIONS = "cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token"
 _CONFIG_NAMES = "quantization_config", "compression_config"
 _OWN_FILES = "quantize_config.json", "quant_config.json"  # AutoGPTQ's and AutoAWQ's
+MOST_CONFIG_BYTES = 16 << 20
 
 
 @register_quantization_config(_METHOD)
@@ -78,6 +79,8 @@ def load(name: str, options: dict[str, Any]) -> Any:
     hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
     config = copy.deepcopy(options.pop("config", None))
     if not isinstance(config, transformers.PreTrainedConfig):
+        if config is None:
+            _config_file(name, "config.json", hub)
         config = transformers.AutoConfig.from_pretrained(
             config or name, trust_remote_code=options.get("trust_remote_code"), **hub
         )
@@ -105,12 +108,19 @@ def _take_stored_config(config: Any, name: str, hub: dict[str, Any]) -> Any:
     ]
     if stored := next(filter(None, found), None):
         return stored.to_dict() if isinstance(stored, QuantizationConfigMixin) else stored
-    for path in filter(None, (_file(name, each, hub) for each in _OWN_FILES)):
+    for path in filter(None, (_config_file(name, each, hub) for each in _OWN_FILES)):
         try:
             return json.loads(Path(path).read_bytes())
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise refusal(f"{path} is not valid JSON: {error}") from None
     raise refusal(f"{name} has no quantization_config. For a float checkpoint, call from_pretrained and then quantize")
+
+
+def _config_file(name: str, file: str, hub: dict[str, Any]) -> str | None:
+    path = _file(name, file, hub)
+    if path and Path(path).stat().st_size > MOST_CONFIG_BYTES:
+        raise refusal(f"{path} is over {MOST_CONFIG_BYTES >> 20} MB, the most that a config may be")
+    return path
 
 
 def _file(name: str, file: str, hub: dict[str, Any]) -> str | None:

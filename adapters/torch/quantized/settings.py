@@ -1,14 +1,17 @@
 """Reads a checkpoint's quantisation config, as each tool spells it, into how each layer is stored."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import regex
 
 from lightop._ops.quant_gemm.checkpoints.checkpoint import FP8_BLOCK
 from lightop._ops.quant_gemm.form import GROUP_SIZE_CHOICES, is_group_size
 from lightop._ops.quant_gemm.packed_format import STEP_DEPTH
 
 Config = Mapping[str, Any]
+MOST_MATCHING_SECONDS = 1
 
 
 class Storage(NamedTuple):
@@ -80,6 +83,39 @@ def _group_size(config: Config, *names: str, default: int | None = None) -> int:
     return size
 
 
+def _texts(config: Config, name: str, default: Sequence[str] = ()) -> Sequence[str]:
+    value = _first(config, name, default=default)
+    if not isinstance(value, list | tuple) or not all(isinstance(each, str) for each in value):
+        raise refusal(f"{name} must be a list of names, got {value!r}")
+    return value
+
+
+def _pattern(text: str) -> Callable[[str], bool]:
+    """A short pattern can backtrack for years, and `re` has no time limit."""
+    try:
+        compiled = regex.compile(text)
+    except regex.error as error:
+        raise refusal(f"the config's {text!r} is not a regular expression: {error}") from None
+
+    def matches(name: str) -> bool:
+        try:
+            return bool(compiled.match(name, timeout=MOST_MATCHING_SECONDS))
+        except TimeoutError:
+            raise refusal(f"the config's {text!r} takes over {MOST_MATCHING_SECONDS} s to match {name}") from None
+
+    return matches
+
+
+def _matcher(targets: Collection[str]) -> Callable[[Sequence[str]], list[str]]:
+    """Finds the compressed-tensors targets that a layer's names match. A name comes before a pattern."""
+    patterns = {target: _pattern(target[3:]) for target in targets if target.startswith("re:")}
+    exact = set(targets)
+    return lambda names: [
+        *(name for name in names if name in exact),
+        *(target for target, matches in patterns.items() if any(map(matches, names))),
+    ]
+
+
 def _four_bits(config: Config) -> Storage:
     """GPTQ and AWQ, which GPTQModel writes with the same words."""
     is_awq = _word(config, "quant_method", "method") == "awq" or "w_bit" in config
@@ -100,14 +136,17 @@ def _four_bits(config: Config) -> Storage:
 def _gptq_or_awq(config: Config) -> Settings:
     """GPTQModel's `dynamic` maps patterns to settings of their own, or with "-:" to none. The first match holds."""
     usual = _four_bits(config)
+    dynamic = config.get("dynamic") or {}
+    if not isinstance(dynamic, Mapping):
+        raise refusal(f"dynamic must map patterns to settings, got {dynamic!r}")
     overrides = [
         (
-            pattern[2:] if pattern[:2] in ("+:", "-:") else pattern,
+            _pattern(pattern[2:] if pattern[:2] in ("+:", "-:") else pattern),
             None if pattern[:2] == "-:" else _four_bits({**config, **own}),
         )
-        for pattern, own in (config.get("dynamic") or {}).items()
+        for pattern, own in dynamic.items()
     ]
-    return lambda names: next((own for pattern, own in overrides if re.match(pattern, names[0])), usual)
+    return lambda names: next((own for matches, own in overrides if matches(names[0])), usual)
 
 
 def _fp8(config: Config) -> Settings:
@@ -136,20 +175,15 @@ def _compressed_tensors(config: Config) -> Settings:
         target: _scheme(group, _word(group, "format", default=_word(config, "format")))
         for group in groups.values()
         if group.get("weights")
-        for target in group.get("targets", ["Linear"])
+        for target in _texts(group, "targets", ["Linear"])
     }
-    ignored = list(config.get("ignore") or ())
-
-    def matching(targets: Sequence[str], names: Sequence[str]) -> list[str]:
-        """A name comes before a pattern, and that before a class."""
-        patterns = [each for each in targets if each[:3] == "re:" and any(re.match(each[3:], name) for name in names)]
-        return [name for name in names if name in targets] + patterns
+    ignoring, matching = _matcher(_texts(config, "ignore")), _matcher(storages)
 
     def storage_of(names: Sequence[str]) -> Storage | None:
-        if matching(ignored, names):
+        if ignoring(names):
             return None
         classes = [name for name in ("Linear", "Embedding") if name in storages]
-        return next((storages[target] for target in matching(list(storages), names) + classes), None)
+        return next((storages[target] for target in matching(names) + classes), None)
 
     return storage_of
 

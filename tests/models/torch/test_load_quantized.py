@@ -234,6 +234,11 @@ def test_configs_that_are_unsupported_or_contradict_the_tensors(tmp_path):
         (compressed(), "has no weight_packed or weight, which its config"),
         (GPTQ | {"checkpoint_format": "gptq_v2"}, "Set checkpoint_format to 'gptq'"),
         (GPTQ | {"dynamic": {"-:.*q_proj": {}}}, "q_proj is quantised, which contradicts the config"),
+        (GPTQ | {"dynamic": {"-:*.q_proj": {}}}, "'*.q_proj' is not a regular expression"),
+        (GPTQ | {"dynamic": ["lm_head"]}, "dynamic must map patterns to settings"),
+        (compressed() | {"ignore": "lm_head"}, "ignore must be a list of names"),
+        (compressed() | {"ignore": [r"re:(.|.|..)*\1{40}"]}, "takes over 1 s to match model.layers.0"),
+        (GPTQ | {"meta": " " * (16 << 20)}, "config.json is over 16 MB"),
     ]:
         configure(tmp_path, config)
         with pytest.raises(ValueError, match=rf"lightop\.load_quantized: .*{re.escape(message)}"):

@@ -229,7 +229,7 @@ def test_plans_are_cached_by_layout():
         ("ij -> ii", 7, "the result repeats 'i'"),
         ("ij->k", 4, "the result's 'k' is in no operand"),
         ("abcdefghijklmnopq", 16, "a term has more than 16 axes"),
-        ("," * 10**6, 63, "there are more than 64 operands"),
+        ("," * 100, 63, "there are more than 64 operands"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -237,6 +237,12 @@ def test_an_error_points_at_the_character(equation, position, problem):
     with pytest.raises(ValueError, match=re.escape(problem)) as error:
         plan_for(Problem(equation, [[2]]))
     assert str(error.value).splitlines()[1:] == [f"  {equation}", f"  {' ' * position}^"]
+
+
+def test_a_long_equation_is_refused_unread():
+    assert plan_for(Problem("i".ljust(4096), [[2]])).steps
+    with pytest.raises(ValueError, match=r"the equation has 4097 characters, and the most is 4096$"):
+        plan_for(Problem("?" * 4097, [[2]]))
 
 
 @pytest.mark.parametrize(

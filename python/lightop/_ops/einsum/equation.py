@@ -4,6 +4,7 @@ import string
 from collections import Counter
 from typing import NamedTuple, NoReturn
 
+MAX_CHARACTERS = 4096
 MAX_OPERANDS = 64
 MAX_AXES = 16
 ELLIPSIS = "..."
@@ -21,6 +22,8 @@ def refusal(problem: str) -> ValueError:
 
 
 def parse(text: str) -> Equation:
+    if len(text) > MAX_CHARACTERS:
+        raise refusal(f"the equation has {len(text)} characters, and the most is {MAX_CHARACTERS}")
     terms: list[list[str]] = [[]]
     has_arrow, position = False, 0
 

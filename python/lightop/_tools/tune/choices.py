@@ -11,6 +11,7 @@ from pathlib import Path
 from lightop._builder.adapter import cache_folder
 
 VERSION = 1
+MOST_BYTES = 4 << 20
 _HEADER = f"lightop tuning {VERSION}"
 _ADVICE = "It is left as it is. Set LIGHTOP_TUNING_FILE to another file"
 
@@ -34,8 +35,11 @@ def store(path: Path, choices: Mapping[str, str]) -> None:
         fcntl.flock(lock, fcntl.LOCK_EX)
         kept = [line for line in _lines(path) if _choice(line)[0] not in choices]
         lines = [_HEADER, *kept, *map("\t".join, choices.items())]
+        contents = "".join(f"{line}\n" for line in lines).encode("utf-8", "surrogateescape")
+        if len(contents) > MOST_BYTES:
+            raise ValueError(f"{path} would grow past {MOST_BYTES >> 20} MB, the most that ops read. {_ADVICE}")
         draft = path.with_name(f"{path.name}.draft")
-        draft.write_text("\n".join(lines) + "\n", "utf-8", "surrogateescape")
+        draft.write_bytes(contents)
         if path.exists():
             shutil.copymode(path, draft)
         draft.replace(path)
@@ -47,6 +51,8 @@ def _lines(path: Path) -> list[str]:
         return []
     if not path.is_file():
         raise ValueError(f"{path} is not a regular file. {_ADVICE}")
+    if path.stat().st_size > MOST_BYTES:
+        raise ValueError(f"{path} is over {MOST_BYTES >> 20} MB, the most that ops read. {_ADVICE}")
     header, *lines = (path.read_text("utf-8-sig", "surrogateescape").strip() or _HEADER).split("\n")
     match = re.fullmatch(r"lightop tuning (\d+)", " ".join(header.split()))
     if match and int(match[1]) > VERSION:
