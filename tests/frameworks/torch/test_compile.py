@@ -4,6 +4,7 @@ import io
 
 import pytest
 import torch
+from torch.fx.experimental import _config as shapes_config
 
 import lightop.torch as ops
 from tests import drivers
@@ -23,9 +24,15 @@ def _case_for_one_graph(spec, shape, device):
     return spec.case_like((*shape[:-1], width), spec.dtypes_on(device)[0])
 
 
+@pytest.fixture
+def untied_extents():
+    """Else PyTorch ties together the extents of different ops that happen to be equal in the first call."""
+    with shapes_config.patch(use_duck_shape=False):
+        yield
+
+
+@pytest.mark.usefixtures("untied_extents")
 def test_every_op_under_inductor_with_dynamic_shapes(device, monkeypatch):
-    # Else PyTorch ties together the extents of different ops that happen to be equal in the first call.
-    monkeypatch.setattr("torch.fx.experimental._config.use_duck_shape", False)
     # Equal bits need the same kernels on both sides, and fused_experts composes a substitute only outside a graph.
     for target in {spec.forcing for spec in SPECS.values() if spec.forcing}:
         monkeypatch.setattr(target, lambda *arguments: True)

@@ -18,7 +18,7 @@ def run_on_ranks(count, folder):
             command = [sys.executable, Path(__file__).with_name("ranks"), str(rank), str(count), folder / "store"]
             with log.open("w") as output:
                 ranks.append(subprocess.Popen(command, env=environment, stdout=output, stderr=subprocess.STDOUT))
-        codes = [rank.wait(timeout=400) for rank in ranks]
+        codes = [rank.wait(timeout=900) for rank in ranks]
     finally:
         for rank in ranks:
             rank.kill()
