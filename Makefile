@@ -22,7 +22,7 @@ pytest = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 .envs/$1/bin/python -m pytest 
 	$(if $(FULL),--full)
 
 .PHONY: demo kernels generate test test-install release lint format cuda hip emulate emulate-hip fuzz sanitize clean
-.PHONY: $(FRAMEWORKS:%=test-%)
+.PHONY: $(FRAMEWORKS:%=test-%) test-torch-oldest test-torch-newest cuda-blackwell
 .SECONDARY:
 
 demo: kernels .envs/torch/installed
@@ -47,12 +47,23 @@ $(FRAMEWORKS:%=test-%): test-%: kernels .envs/%/installed
 	.envs/$*/bin/lightop build $*
 	$(call pytest,$*) $(SELECTION) $(PYTEST_ARGS)
 
+# The two ends of the range of PyTorch releases that lightop supports. pip picks a torchvision to match.
+test-torch-oldest: TORCH := torch==2.11.0
+test-torch-newest: TORCH := --upgrade torch
+test-torch-oldest test-torch-newest: test-%: kernels | .envs/%/bin/python
+	grep -vE '^torch(vision)?==' requirements/torch.txt > .envs/$*/requirements.txt
+	LIGHTOP_SKIP_KERNELS=1 LIGHTOP_CUDA_ARCHS= .envs/$*/bin/python -m pip install -q $(PIP_ARGS) \
+		$(TORCH) torchvision -r .envs/$*/requirements.txt -e ".[test]"
+	.envs/$*/bin/lightop build torch
+	$(call pytest,$*) --frameworks torch $(PYTEST_ARGS)
+
 # The sdist, the wheel, and the CUDA library for C programs and with an old driver. Needs nvcc.
 test-install: kernels .envs/torch/installed build/wheel/built cuda
 	$(WITH_TOOLS) $(call pytest,torch) --frameworks c tests/installs $(PYTEST_ARGS)
 
 release:
-	$(MAKE) FULL=1 lint test cuda hip emulate emulate-hip fuzz test-install
+	$(MAKE) FULL=1 lint test cuda cuda-blackwell hip emulate emulate-hip fuzz test-install
+	$(MAKE) FULL= test-torch-oldest test-torch-newest
 
 lint: .envs/tools/installed .envs/torch/installed
 	$(TOOLS)/ruff check .
@@ -80,6 +91,10 @@ cuda: .envs/tools/installed
 	$(BUILD) build/sm_90
 	$(CONFIGURE_GPU) -B build/sm_80 -DLIGHTOP_CUDA_ARCHS=80
 	$(BUILD) build/sm_80 $(if $(FULL),,--target $(AMPERE_OBJECTS:%=CMakeFiles/%.cu.o))
+
+cuda-blackwell: .envs/tools/installed
+	$(CONFIGURE_GPU) -B build/blackwell -DLIGHTOP_CUDA_ARCHS=100,120
+	$(BUILD) build/blackwell
 
 # Needs hipcc, but no GPU.
 hip: .envs/tools/installed
@@ -135,6 +150,7 @@ build/wheel/built: $(SOURCES) .envs/tools/installed
 .envs/tools/installed: requirements/tools.txt requirements/cutlass.txt | .envs/tools/bin/python
 	$(TOOLS)/python -m pip install -q $(PIP_ARGS) -r $<
 	$(TOOLS)/python -m pip install -q $(PIP_ARGS) --no-deps -r requirements/cutlass.txt
+	! command -v nvidia-smi || command -v nvcc || $(TOOLS)/python -m pip install -q $(PIP_ARGS) -r requirements/nvcc.txt
 	touch $@
 
 .envs/%/bin/python:

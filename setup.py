@@ -6,6 +6,9 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
+import venv
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -17,19 +20,54 @@ ROOT = Path(__file__).resolve().parent
 OLDEST_CUDA_ARCH = 80
 OLDEST_CUDA = 12
 CUTLASS = (ROOT / "requirements/cutlass.txt").read_text().split()
+# NVIDIA packages nvcc itself only from CUDA 13 on. This release's programs run on every CUDA 13 driver.
+PACKAGED_NVCC, PACKAGED_CUDA = (ROOT / "requirements/nvcc.txt").read_text().split(), 13
+OR_CPU_ALONE = "For the CPU kernels alone, set LIGHTOP_CUDA_ARCHS to nothing."
+# By distribution. OneFlow's adapter is tied to the folder that OneFlow lies in, so no wheel can hold it.
+FRAMEWORKS = {"torch": "torch", "paddlepaddle": "paddle", "paddlepaddle-gpu": "paddle"}
+
+
+def nvidia_smi(*options: str) -> subprocess.CompletedProcess[str]:
+    command = ["nvidia-smi", *options]
+    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
+
+
+def installed_gpu_archs() -> set[int]:
+    if not shutil.which("nvidia-smi"):
+        return set()
+    answer = nvidia_smi("--query-gpu=compute_cap", "--format=csv,noheader")
+    archs = re.findall(r"^(\d+)\.(\d)\s*$", answer.stdout, re.MULTILINE)
+    if not archs:
+        sys.exit(
+            f"lightop cannot tell which cards to build for, since nvidia-smi says: {answer.stdout.strip()}\n"
+            f"Mend the driver, or name the cards, as in LIGHTOP_CUDA_ARCHS=80,90. {OR_CPU_ALONE}"
+        )
+    return {int(major + minor) for major, minor in archs}
+
+
+def cuda_of_driver() -> int | None:
+    """The newest major version that it runs, if there is a driver."""
+    found = shutil.which("nvidia-smi") and re.search(r"CUDA (?:\w+ )?Version: *(\d+)", nvidia_smi().stdout)
+    return int(found[1]) if found else None
+
+
+def require_driver_for(cuda: int, problem: str) -> None:
+    if (supported := cuda_of_driver() or cuda) >= cuda:
+        return
+    cure = "Update the driver."
+    if supported >= OLDEST_CUDA:
+        cure = (
+            f"Update the driver, or install nvcc {supported} and set CUDACXX to its path. "
+            f"NVIDIA's toolkit has it, and so does: conda install -c conda-forge cuda-nvcc={supported}"
+        )
+    sys.exit(f"This NVIDIA driver supports only CUDA {supported}, and {problem}.\n{cure}\n{OR_CPU_ALONE}")
 
 
 def find_nvcc() -> str | None:
     toolkit = os.environ.get("CUDA_HOME", "/usr/local/cuda")
-    return os.environ.get("CUDACXX") or shutil.which("nvcc") or shutil.which("nvcc", path=f"{toolkit}/bin")
-
-
-def installed_gpu_archs() -> set[int]:
-    try:
-        query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
-        return parse_archs(subprocess.run(query, capture_output=True, text=True, check=True).stdout)
-    except (OSError, subprocess.CalledProcessError, ValueError):
-        return set()
+    system = os.environ.get("CUDACXX") or shutil.which("nvcc") or shutil.which("nvcc", path=f"{toolkit}/bin")
+    packaged = (file for package in metadata.distributions(name="nvidia-cuda-nvcc") for file in package.files or ())
+    return system or next((str(file.locate()) for file in packaged if file.name == "nvcc"), None)
 
 
 def parse_archs(text: str) -> set[int]:
@@ -40,7 +78,9 @@ def parse_archs(text: str) -> set[int]:
     return {int(word.replace(".", "")) for word in words}
 
 
-def archs_offered_by(nvcc: str) -> list[int]:
+def describe(nvcc: str) -> tuple[int, list[int]]:
+    """Its major version, and the architectures that it offers."""
+
     def ask(option: str) -> str:
         try:
             return subprocess.run([nvcc, option], capture_output=True, text=True, check=True).stdout
@@ -48,22 +88,13 @@ def archs_offered_by(nvcc: str) -> list[int]:
             sys.exit(f"lightop cannot run {nvcc}: {error}")
 
     release = re.search(r"release ((\d+)\.\d+)", ask("--version"))
-    if release and int(release[2]) < OLDEST_CUDA:
+    if not release or int(release[2]) < OLDEST_CUDA:
         sys.exit(
-            f"lightop needs CUDA {OLDEST_CUDA} or newer, and {nvcc} is of CUDA {release[1]}. "
-            "Set CUDACXX to another nvcc, or LIGHTOP_CUDA_ARCHS to nothing for the CPU kernels alone."
+            f"lightop needs CUDA {OLDEST_CUDA} or newer, and {nvcc} is of CUDA {release[1] if release else 'unknown'}. "
+            f"Set CUDACXX to another nvcc. {OR_CPU_ALONE}"
         )
     offered = {int(arch) for arch in re.findall(r"sm_(\d+)", ask("--list-gpu-code"))}
-    return sorted(arch for arch in offered if arch >= OLDEST_CUDA_ARCH)
-
-
-def archs_for_installed_gpus() -> list[int]:
-    nvcc, cards = find_nvcc(), [arch for arch in installed_gpu_archs() if arch >= OLDEST_CUDA_ARCH]
-    if not nvcc or not cards:
-        return []
-    # A card that is newer than the toolkit runs the PTX of an earlier one.
-    offered = archs_offered_by(nvcc)
-    return sorted({max(arch for arch in offered if arch <= card) for card in cards})
+    return int(release[2]), sorted(arch for arch in offered if arch >= OLDEST_CUDA_ARCH)
 
 
 def hip_archs() -> str:
@@ -71,27 +102,59 @@ def hip_archs() -> str:
     return ",".join(re.findall(r"[^\s,;]+", os.environ.get("LIGHTOP_HIP_ARCHS", "")))
 
 
-def cuda_archs() -> list[int]:
+def wanted_archs() -> list[int]:
+    """Those that are named, or else those of this machine's cards. Needs no nvcc."""
     requested = os.environ.get("LIGHTOP_CUDA_ARCHS", "" if hip_archs() else None)
     if requested is None:
-        return archs_for_installed_gpus()
+        return sorted(arch for arch in installed_gpu_archs() if arch >= OLDEST_CUDA_ARCH)
     try:
         archs = sorted(parse_archs(requested))
     except ValueError:
         sys.exit(f"LIGHTOP_CUDA_ARCHS must list architectures, such as 80,90; got {requested!r}")
-    if not archs:
-        return []
-    if archs[0] < OLDEST_CUDA_ARCH:
+    if archs and archs[0] < OLDEST_CUDA_ARCH:
         sys.exit(f"LIGHTOP_CUDA_ARCHS must name sm_{OLDEST_CUDA_ARCH} or newer; got {requested!r}")
+    return archs
+
+
+def cuda_requirements() -> list[str]:
+    """What pip must add to the build's environment."""
+    if not wanted_archs():
+        return []
+    cutlass = [] if find_spec("cutlass_library") else CUTLASS
+    if find_nvcc():
+        return cutlass
+    require_driver_for(PACKAGED_CUDA, f"no nvcc was found. lightop can fetch only CUDA {PACKAGED_CUDA}'s")
+    return cutlass + PACKAGED_NVCC
+
+
+def cuda_archs() -> list[int]:
+    if not (archs := wanted_archs()):
+        return []
     if not (nvcc := find_nvcc()):
-        sys.exit("LIGHTOP_CUDA_ARCHS is set, but nvcc was not found. Put it on the PATH, or set CUDA_HOME.")
-    offered = archs_offered_by(nvcc)
+        sys.exit("lightop found no nvcc. Without build isolation, first run: pip install -r requirements/nvcc.txt")
+    cuda, offered = describe(nvcc)
+    if "LIGHTOP_CUDA_ARCHS" not in os.environ:
+        require_driver_for(cuda, f"{nvcc} is of CUDA {cuda}")
+        # A card that is newer than the toolkit runs the PTX of an earlier one.
+        return sorted({max(arch for arch in offered if arch <= card) for card in archs})
     if unknown := [arch for arch in archs if arch not in offered]:
         sys.exit(
             f"LIGHTOP_CUDA_ARCHS names sm_{unknown[0]}, which {nvcc} cannot compile for. "
             f"It offers {','.join(map(str, offered))}, and later cards run the newest one's PTX."
         )
     return archs
+
+
+def adapter_releases() -> list[tuple[str, str]]:
+    """Each requirement in LIGHTOP_ADAPTERS, with its framework."""
+    requested = os.environ.get("LIGHTOP_ADAPTERS", "")
+    releases = re.findall(r"[^\s,;]+", re.sub(r"\s*==\s*", "==", requested.lower()))
+    if not all(re.fullmatch(rf"({'|'.join(FRAMEWORKS)})==\d[\w.+]*", release) for release in releases):
+        sys.exit(
+            f"LIGHTOP_ADAPTERS must list exact releases of {', '.join(FRAMEWORKS)}, "
+            f"such as 'torch==2.13.0 paddlepaddle==3.3.1'; got {requested!r}"
+        )
+    return [(release, FRAMEWORKS[release.partition("==")[0]]) for release in releases]
 
 
 def require_compiler() -> None:
@@ -141,9 +204,33 @@ class BuildKernels(build_ext):
             shutil.copy(path, target)
 
 
-class WheelForAnyPython(bdist_wheel):
+class BuildWheel(bdist_wheel):
+    """The kernels serve any Python, but an adapter only the one that it was built with."""
+
     def get_tag(self) -> tuple[str, str, str]:
-        return "py3", "none", super().get_tag()[2]
+        python, abi, platform = super().get_tag()
+        return (python, abi, platform) if adapter_releases() else ("py3", "none", platform)
+
+    def run(self) -> None:
+        self.releases = adapter_releases()  # refuses a bad list before the long build
+        super().run()
+
+    def write_wheelfile(self, *arguments: str) -> None:
+        """By now the package is laid out in `bdist_dir`, and it is packed next."""
+        for release, framework in self.releases:
+            self.add_adapter(release, framework)
+        super().write_wheelfile(*arguments)
+
+    def add_adapter(self, release: str, framework: str) -> None:
+        # pip's isolation comes through PYTHONPATH, and would hide the new environment's packages.
+        environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        with tempfile.TemporaryDirectory() as folder:
+            venv.create(folder, symlinks=True, with_pip=True)
+            install = ["pip", "install", "--no-compile", release, *self.distribution.install_requires]
+            for command in (install, ["lightop._builder.adapter", "ship", framework]):
+                python = [f"{folder}/bin/python", "-B", "-m"]
+                if subprocess.run([*python, *command], cwd=self.bdist_dir, env=environment, check=False).returncode:
+                    sys.exit(f"lightop could not build its adapter for {release}, for the reason above.")
 
 
 setup(
@@ -151,7 +238,7 @@ setup(
     package_dir={"": "python"},
     package_data={"": ["py.typed", "*.pyi", "*.h", "csrc/*.h", "csrc/*.cpp"]},
     include_package_data=False,
-    setup_requires=CUTLASS if cuda_archs() and not find_spec("cutlass_library") else [],
+    setup_requires=cuda_requirements(),
     ext_modules=[Extension("lightop.lib.liblightop", sources=[])],
-    cmdclass={"build_ext": BuildKernels, "bdist_wheel": WheelForAnyPython},
+    cmdclass={"build_ext": BuildKernels, "bdist_wheel": BuildWheel},
 )

@@ -17,19 +17,25 @@ def fake_tool(tmp_path, monkeypatch):
         (tmp_path / name).write_text(f"#!/bin/sh\necho '{output}'\n")
         (tmp_path / name).chmod(0o755)
 
-    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    for name in ("CUDACXX", "LIGHTOP_CUDA_ARCHS"):
+    for name in ("PATH", "CUDA_HOME"):
+        monkeypatch.setenv(name, str(tmp_path))
+    for name in ("CUDACXX", "LIGHTOP_CUDA_ARCHS", "LIGHTOP_ADAPTERS"):
         monkeypatch.delenv(name, raising=False)
     make("nvcc", "Cuda compilation tools, release 12.6, V12.6.85\nsm_75\nsm_80\nsm_86\nsm_89\nsm_90")
-    make("nvidia-smi", "")
     return make
 
 
 @pytest.fixture
-def chosen_archs(fake_tool, monkeypatch):
+def from_setup(fake_tool, monkeypatch):
+    """Calls a function of setup.py."""
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr("setuptools.setup", lambda **arguments: None)
-    return lambda: runpy.run_path("setup.py")["cuda_archs"]()
+    return lambda name: runpy.run_path("setup.py")[name]()
+
+
+@pytest.fixture
+def chosen_archs(from_setup):
+    return lambda: from_setup("cuda_archs")
 
 
 @pytest.mark.parametrize(
@@ -68,6 +74,70 @@ def test_an_old_or_missing_toolkit(chosen_archs, fake_tool, monkeypatch):
     monkeypatch.setenv("CUDACXX", "/no/such/nvcc")
     with pytest.raises(SystemExit, match="cannot run /no/such/nvcc"):
         chosen_archs()
+
+
+NVCC_PACKAGE = "cuda-toolkit[nvcc,cccl]==13.0.*"
+
+
+def driver(cuda, card="9.0"):
+    """Both of nvidia-smi's answers at once."""
+    return f"| NVIDIA-SMI 580.65   Driver Version: 580.65   CUDA Version: {cuda} |\n{card}"
+
+
+@pytest.mark.parametrize("cuda", ["13.0", "13.2", "14.0"])
+def test_nvcc_is_fetched_for_a_card_only_if_there_is_none(cuda, from_setup, fake_tool, tmp_path):
+    fake_tool("nvidia-smi", driver(cuda))
+    assert NVCC_PACKAGE not in from_setup("cuda_requirements")
+    (tmp_path / "nvcc").unlink()
+    assert NVCC_PACKAGE in from_setup("cuda_requirements")
+
+
+def test_nvcc_is_fetched_without_a_card_only_for_named_architectures(from_setup, tmp_path, monkeypatch):
+    (tmp_path / "nvcc").unlink()
+    assert from_setup("cuda_requirements") == []
+    monkeypatch.setenv("LIGHTOP_CUDA_ARCHS", "100,120")
+    assert NVCC_PACKAGE in from_setup("cuda_requirements")
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        (driver("12.4"), "supports only CUDA 12, and no nvcc was found.* cuda-nvcc=12"),
+        (driver("11.8", "8.0"), r"supports only CUDA 11, and no nvcc was found.*\nUpdate the driver\.\s"),
+        ("Failed to initialize NVML: Driver/library version mismatch", "which cards to build for.* version mismatch"),
+    ],
+)
+def test_a_card_that_cannot_be_served_stops_the_build(answer, message, from_setup, fake_tool, tmp_path, monkeypatch):
+    (tmp_path / "nvcc").unlink()
+    fake_tool("nvidia-smi", answer)
+    with pytest.raises(SystemExit, match=f"(?s){message}.*set LIGHTOP_CUDA_ARCHS to nothing"):
+        from_setup("cuda_requirements")
+    monkeypatch.setenv("LIGHTOP_CUDA_ARCHS", "")
+    assert from_setup("cuda_requirements") == []
+
+
+def test_a_toolkit_that_is_newer_than_the_driver_builds_only_for_named_cards(chosen_archs, fake_tool, monkeypatch):
+    fake_tool("nvidia-smi", driver("12.8"))
+    fake_tool("nvcc", "Cuda compilation tools, release 13.0, V13.0.88\nsm_90")
+    with pytest.raises(SystemExit, match=r"supports only CUDA 12, and .*nvcc is of CUDA 13"):
+        chosen_archs()
+    monkeypatch.setenv("LIGHTOP_CUDA_ARCHS", "90")
+    assert chosen_archs() == [90]
+
+
+@pytest.mark.parametrize(
+    "value", ["torch==2.13.0+cpu paddlepaddle==3.3.1", "Torch == 2.13.0+CPU,\r\nPaddlePaddle==3.3.1"]
+)
+def test_adapters(value, from_setup, monkeypatch):
+    monkeypatch.setenv("LIGHTOP_ADAPTERS", value)
+    assert from_setup("adapter_releases") == [("torch==2.13.0+cpu", "torch"), ("paddlepaddle==3.3.1", "paddle")]
+
+
+@pytest.mark.parametrize("value", ["torch", "torch>=2.11", "paddle==3.3.1", "oneflow==0.9.0", "torch==2.13.0 --pre"])
+def test_bad_adapters(value, from_setup, monkeypatch):
+    monkeypatch.setenv("LIGHTOP_ADAPTERS", value)
+    with pytest.raises(SystemExit, match="LIGHTOP_ADAPTERS must list exact releases of torch, paddlepaddle"):
+        from_setup("adapter_releases")
 
 
 def test_a_missing_compiler(tmp_path):

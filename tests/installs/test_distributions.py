@@ -26,7 +26,15 @@ def test_the_sdist_has_every_source(sdist):
     """The wheel is built from it, but that reads no GPU source."""
     with tarfile.open(sdist) as archive:
         held = {file.name: archive.extractfile(file).read() for file in archive if file.isfile()}
-    folders = ["common_kernels", "adapters", "python", "requirements/cutlass.txt", "examples", "docs"]
+    folders = [
+        "common_kernels",
+        "adapters",
+        "python",
+        "requirements/cutlass.txt",
+        "requirements/nvcc.txt",
+        "examples",
+        "docs",
+    ]
     assert lacking(set(held.values()), *folders) == []
     assert [name for name in held if name.endswith((".so", ".pyc"))] == []
 

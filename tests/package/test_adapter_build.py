@@ -59,6 +59,30 @@ def test_a_built_adapter_needs_no_compiler(source, monkeypatch):
     assert build() == path
 
 
+def test_a_wheels_adapter_is_used_only_while_it_matches_and_is_whole(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(adapter, "SHIPPED_FOLDER", tmp_path / "shipped")
+    shipped = AdapterBuild("tiny").ship()
+    monkeypatch.setenv("LIGHTOP_CACHE_DIR", str(tmp_path / "empty"))
+    with monkeypatch.context() as patch:
+        patch.setenv("CXX", "no-such-compiler")
+        assert AdapterBuild("tiny").load(ctypes.CDLL)._name == str(shipped)
+        assert not (tmp_path / "empty").exists()
+        os.truncate(shipped, 999)
+        with pytest.raises(BuildError, match=r"shipped/.* is damaged\. lightop needs a C"):
+            build()
+        patch.setitem(adapter.RECIPES, "tiny", lambda root: Recipe("1.1", "", [], [], []))
+        with pytest.raises(BuildError, match=r"The wheel's adapter is for tiny 1\.0, not 1\.1\. lightop needs a C"):
+            build()
+    assert build().is_relative_to(tmp_path / "empty")
+
+
+def test_a_forced_build_comes_before_the_wheels_adapter(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(adapter, "SHIPPED_FOLDER", tmp_path / "shipped")
+    shipped = AdapterBuild("tiny").ship()
+    monkeypatch.setenv("LIGHTOP_CACHE_DIR", str(tmp_path / "empty"))
+    assert AdapterBuild("tiny").ensure(force=True) == build() != shipped
+
+
 def test_a_failed_build_leaves_a_log_and_no_library(source):
     source.write_text("int broken = ;")
     with pytest.raises(BuildError, match=r"(?s)does not compile against tiny 1\.0.*error.*build\.log"):

@@ -1,4 +1,4 @@
-"""Compiles an adapter against the installed framework, once, into a cache."""
+"""Compiles an adapter against the installed framework, once, into a cache, unless the wheel came with it."""
 
 import fcntl
 import hashlib
@@ -26,6 +26,7 @@ from .recipes import RECIPES, Recipe
 
 FRAMEWORKS = tuple(RECIPES)
 READY = "the adapter is ready"
+SHIPPED_FOLDER = abi.LIBRARY_FOLDER / "adapters"
 _COMMON_FLAGS = ("-O2", "-fPIC", "-DNDEBUG")
 _SCRATCH_PREFIX = "scratch-"
 _Loaded = TypeVar("_Loaded")
@@ -59,7 +60,8 @@ class AdapterBuild:
         self.source_folder = package_folder(f"lightop.{framework}") / "csrc"
         self.include_folders = [Path(__file__).with_name("csrc"), abi.LIBRARY_FOLDER]
         self.generated = {"generated/op_table.h": op_table(), **self.recipe.generated}
-        self.path = cache_folder() / f"{framework}-{self.recipe.version}-{self._key()}" / f"lightop_{framework}.so"
+        name = Path(f"{framework}-{self.recipe.version}-{self._key()}", f"lightop_{framework}.so")
+        self.path, self.shipped_path = cache_folder() / name, SHIPPED_FOLDER / name
 
     def _key(self) -> str:
         """Covers all that the binary depends on. It reaches the core through the C ABI alone."""
@@ -72,17 +74,19 @@ class AdapterBuild:
                 digest.update(source.read_bytes())
         return digest.hexdigest()[:16]
 
-    def is_ready(self) -> bool:
-        return seal.is_intact(self.path)
+    def ready_path(self) -> Path | None:
+        """The cache comes first, so that `lightop build --force` can replace a wheel's adapter that does not load."""
+        return next(filter(seal.is_intact, (self.path, self.shipped_path)), None)
 
-    def is_damaged(self) -> bool:
-        return os.access(self.path, os.R_OK) and not self.is_ready()
+    def damaged_path(self) -> Path | None:
+        readable = (path for path in (self.path, self.shipped_path) if os.access(path, os.R_OK))
+        return next((path for path in readable if not seal.is_intact(path)), None)
 
     def ensure(self, force: bool = False) -> Path:
         """Returns the path of a whole library. Of many processes that call this at once, one compiles."""
         abi.library()  # the adapter finds the core by its soname, once that is loaded
-        if self.is_ready() and not force:
-            return self.path
+        if not force and (ready := self.ready_path()):
+            return ready
         reason = self._reason_to_build()
         try:
             find_compiler()
@@ -92,7 +96,7 @@ class AdapterBuild:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with (self.path.parent / "lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                if force or not self.is_ready():
+                if force or not self.ready_path():
                     self._build(reason)
         except OSError as error:
             raise BuildError(
@@ -100,6 +104,13 @@ class AdapterBuild:
                 "Set LIGHTOP_CACHE_DIR to a folder that you can write to."
             ) from None
         return self.path
+
+    def ship(self) -> Path:
+        """Puts the adapter into the package, while a wheel is being made of that."""
+        ready = self.ensure()
+        self.shipped_path.parent.mkdir(parents=True, exist_ok=True)
+        self.shipped_path.write_bytes(ready.read_bytes())
+        return self.shipped_path
 
     def load(self, loader: Callable[[str], _Loaded]) -> _Loaded:
         path = self.ensure()
@@ -123,17 +134,20 @@ class AdapterBuild:
 
     def _reason_to_build(self) -> str:
         """A sentence for those who thought that it was built already."""
-        if self.is_damaged():
-            return f"{self.path} is damaged. "
-        try:
-            others = [path.parent.name for path in cache_folder().glob(f"*-*/{self.path.name}") if path != self.path]
-        except OSError:
+        if damaged := self.damaged_path():
+            return f"{damaged} is damaged. "
+        if self.ready_path():
             return ""
-        versions = sorted({name.partition("-")[2].rpartition("-")[0] for name in others})
-        if self.recipe.version in versions and not self.is_ready():
-            return f"The cached adapter is for another build of lightop, Python or {self.framework}. "
-        if versions and not self.is_ready():
-            return f"The cached adapter is for {self.framework} {' or '.join(versions)}, not {self.recipe.version}. "
+        for folder, which in ((SHIPPED_FOLDER, "The wheel's adapter"), (cache_folder(), "The cached adapter")):
+            try:
+                others = [path.parent.name for path in folder.glob(f"*-*/{self.path.name}")]
+            except OSError:
+                continue
+            versions = sorted({name.partition("-")[2].rpartition("-")[0] for name in others})
+            if self.recipe.version in versions:
+                return f"{which} is for another build of lightop, Python or {self.framework}. "
+            if versions:
+                return f"{which} is for {self.framework} {' or '.join(versions)}, not {self.recipe.version}. "
         return ""
 
     def _build(self, reason: str) -> None:
