@@ -13,7 +13,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
-# A fence marked python3 needs a package or a model that the tests lack, as PaddleOCR does.
+# A fence marked python3 needs another package or a pretrained model, so it is not run here.
 EXAMPLES = [code for page in PAGES for kind, code in FENCE.findall(page.read_text()) if kind in ("py", "python")]
 
 
