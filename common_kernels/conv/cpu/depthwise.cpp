@@ -115,14 +115,18 @@ class Depthwise {
   }
 
   // A strip walks its pixels side by side, which the processor's own prefetcher does not follow. So each tile fetches a
-  // part of the rows that are new to the next strip.
+  // part of what the next strip reads and writes.
   template <int kVectors>
   LIGHTOP_INLINE void fetch_share_of_next_strip(const Table& table, const Strip& strip, int64_t channel) const {
     constexpr int kCacheLines = ceil_div(kStripPixels * kStride * kVectors * kLanes, kPanelLanes);
     const int64_t ahead = (shape_.in_channels + channel) * kStripPixels * kStride;
     const float* const* line = table.entries + (table.lines - 1) * table.pitch + strip.entry + kWidth - 1;
-    for (int64_t left = new_lines_; left > 0; --left, line -= table.pitch) {
+    for (int64_t left = kWidth == 1 ? 1 : table.lines; left > 0; --left, line -= table.pitch) {
       unrolled<kCacheLines>([&](auto i) { __builtin_prefetch(*line + ahead + i() * kPanelLanes); });
+    }
+    const float* result = epilogue_.y + (strip.pixel + kStripPixels) * shape_.out_channels + channel * kStripPixels;
+    for (int row = 0; row < kRows; ++row, result += shape_.out_width * shape_.out_channels) {
+      unrolled<ceil_div(kCacheLines, kStride)>([&](auto i) { __builtin_prefetch(result + i() * kPanelLanes, 1); });
     }
   }
 
@@ -171,7 +175,6 @@ class Depthwise {
   const float *weights_, *x_;
   float* zeros_;
   Epilogue epilogue_;
-  int64_t new_lines_ = kWidth == 1 ? 1 : std::min(shape_.stride_h * kRows, shape_.kernel_h);
 };
 
 template <int kWidth, int kStride, int kRows = 1>
