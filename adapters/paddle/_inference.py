@@ -7,8 +7,9 @@ from typing import Any
 
 import paddle
 
+SUBGRAPH_PASS = "lightop_subgraph_pass"
 # In the order in which they must run.
-PASSES = ("lightop_conv_pass", "lightop_row_pass", "lightop_layout_pass")
+PASSES = ("lightop_conv_pass", "lightop_row_pass", "lightop_layout_pass", SUBGRAPH_PASS)
 
 _Config = paddle.inference.Config
 _set_custom_passes = _Config.enable_custom_passes

@@ -101,7 +101,7 @@ paddle::Tensor arithmetic(const std::string& operation, const Floats& a, const F
   if (operation == "subtract") return apply(a, b, std::minus<float>());
   if (operation == "multiply") return apply(a, b, std::multiplies<float>());
   if (operation == "divide") return apply(a, b, std::divides<float>());
-  require(operation == "prelu", "this optimised model needs a newer lightop");
+  require(operation == "prelu", kNeedsNewerLightop);
   // A product inside the choice would keep it a branch.
   return apply(a, b, [](float x, float slope) { return (x < 0 ? 0 : x) + slope * (x < 0 ? x : 0); });
 }

@@ -1,7 +1,8 @@
-// The ops that carry NHWC images between the CPU's convolutions: pooling, and reducing or moving channels.
+// The ops that carry NHWC images between the CPU's convolutions: pooling, padding, and reducing or moving channels.
 //
 // Paddle's own will not do, because its plain NHWC kernels walk one channel at a time.
 #include <cfloat>
+#include <numeric>
 
 #include "pass_ops.h"
 
@@ -32,17 +33,16 @@ struct PoolAxis {
     }
   }
 
+  // Leaves an axis as it is.
+  explicit PoolAxis(int64_t size) : PoolAxis(size, 1, 1, 0, 0, false, false, false) {}
+
+  int64_t first_length() const { return spans[0].second - spans[0].first; }
+
   std::vector<std::pair<int64_t, int64_t>> spans;
+  int64_t divisor = 0;  // of a mean, if that is not the number of pixels
 };
 
-void pool(Kernel* kernel) {
-  const Image x(kernel->InputAt(0));
-  const auto &size = kernel->AttrAt<std::vector<int>>(0), &strides = kernel->AttrAt<std::vector<int>>(1);
-  const auto& pads = kernel->AttrAt<std::vector<int>>(2);
-  const bool is_max = kernel->AttrAt<bool>(3), adaptive = kernel->AttrAt<bool>(4), same = kernel->AttrAt<bool>(5);
-  const bool ceil_mode = kernel->AttrAt<bool>(6), counts_padding = kernel->AttrAt<bool>(7);
-  const PoolAxis rows(x.height, size.at(0), strides.at(0), pads.at(0), pads.at(1), adaptive, same, ceil_mode);
-  const PoolAxis columns(x.width, size.at(1), strides.at(1), pads.at(2), pads.at(3), adaptive, same, ceil_mode);
+Image pooled(const Image& x, const PoolAxis& rows, const PoolAxis& columns, bool is_max) {
   const Image y(x.samples, rows.spans.size(), columns.spans.size(), x.channels);
   const int64_t channels = x.channels;
   for_each_row(y, x.tensor.numel(), [&](int64_t sample, int64_t row) {
@@ -64,11 +64,31 @@ void pool(Kernel* kernel) {
         }
       }
       if (is_max) continue;
-      const float count = counts_padding ? int64_t{size[0]} * size[1] : (bottom - top) * (right - left);
+      const float count =
+          (rows.divisor ? rows.divisor : bottom - top) * (columns.divisor ? columns.divisor : right - left);
 #pragma omp simd
       for (int64_t c = 0; c < channels; ++c) out[c] /= count;
     }
   });
+  return y;
+}
+
+void pool(Kernel* kernel) {
+  const Image x(kernel->InputAt(0));
+  const auto &size = kernel->AttrAt<std::vector<int>>(0), &strides = kernel->AttrAt<std::vector<int>>(1);
+  const auto& pads = kernel->AttrAt<std::vector<int>>(2);
+  const bool is_max = kernel->AttrAt<bool>(3), adaptive = kernel->AttrAt<bool>(4), same = kernel->AttrAt<bool>(5);
+  const bool ceil_mode = kernel->AttrAt<bool>(6), counts_padding = kernel->AttrAt<bool>(7);
+  PoolAxis rows(x.height, size.at(0), strides.at(0), pads.at(0), pads.at(1), adaptive, same, ceil_mode);
+  PoolAxis columns(x.width, size.at(1), strides.at(1), pads.at(2), pads.at(3), adaptive, same, ceil_mode);
+  if (counts_padding) rows.divisor = size[0], columns.divisor = size[1];
+  // A large window goes one axis at a time. That shares a global pool among the threads, and overlapping windows' work.
+  constexpr int64_t kLargeWindow = 25;
+  const bool is_large =
+      (adaptive ? rows.first_length() * columns.first_length() : size[0] * int64_t{size[1]}) >= kLargeWindow;
+  const Image y =
+      is_large ? pooled(pooled(x, PoolAxis(x.height), columns, is_max), rows, PoolAxis(columns.spans.size()), is_max)
+               : pooled(x, rows, columns, is_max);
   kernel->ValidateAndAssignOutputs({y.tensor});
 }
 
@@ -138,12 +158,87 @@ void gather(Kernel* kernel) {
   kernel->ValidateAndAssignOutputs({y.tensor});
 }
 
+// Which of `size` positions each one of a padded axis repeats, or -1 for the constant. `mode` is Paddle's.
+Ints padded_axis(int64_t size, int64_t before, int64_t after, const std::string& mode) {
+  require(mode == "constant" || size > (mode == "reflect" ? std::max(before, after) : 0),
+          "the image is too small for its padding");
+  Ints sources(before + size + after);
+  std::iota(sources.begin(), sources.end(), -before);
+  for (int64_t& at : sources) {
+    if (at >= 0 && at < size) continue;
+    at = mode == "reflect"     ? (at < 0 ? -at : 2 * (size - 1) - at)
+         : mode == "replicate" ? (at < 0 ? 0 : size - 1)
+         : mode == "circular"  ? (at % size + size) % size
+                               : -1;
+  }
+  return sources;
+}
+
+void pad(Kernel* kernel) {
+  const Image x(kernel->InputAt(0));
+  const auto& pads = kernel->AttrAt<std::vector<int>>(0);
+  const auto& mode = kernel->AttrAt<std::string>(1);
+  const float value = kernel->AttrAt<float>(2);
+  const Ints rows = padded_axis(x.height, pads.at(0), pads.at(1), mode);
+  const Ints columns = padded_axis(x.width, pads.at(2), pads.at(3), mode);
+  const Image y(x.samples, rows.size(), columns.size(), x.channels);
+  for_each_row(y, y.tensor.numel(), [&](int64_t sample, int64_t row) {
+    for (int64_t column = 0, pixels; column < y.width; column += pixels) {
+      pixels = column == pads[2] ? std::max<int64_t>(x.width, 1) : 1;
+      float* out = y.pixel(sample, row, column);
+      if (rows[row] < 0 || columns[column] < 0) {
+        std::fill_n(out, pixels * x.channels, value);
+      } else {
+        std::copy_n(x.pixel(sample, rows[row], columns[column]), pixels * x.channels, out);
+      }
+    }
+  });
+  kernel->ValidateAndAssignOutputs({y.tensor});
+}
+
+// The order that moves the axis `from` to `to`.
+std::vector<int> moving_axis(int rank, int from, int to) {
+  std::vector<int> order(rank);
+  std::iota(order.begin(), order.end(), 0);
+  order.erase(order.begin() + from);
+  order.insert(order.begin() + to, from);
+  return order;
+}
+
+// Paddle's reshape of a tensor whose channels are its axis 1, where both tensors are kept with that axis last. If the
+// samples and the channels stay, as between an image and its tokens, no value moves.
+void regroup(Kernel* kernel) {
+  const Floats x(kernel->InputAt(0));
+  const int rank = x.shape.size();
+  const std::vector<int> channels_first = moving_axis(rank, rank - 1, 1);
+  Ints seen;
+  for (const int axis : channels_first) seen.push_back(x.shape[axis]);
+  const paddle::Tensor regrouped =
+      paddle::experimental::reshape(reshaped(x.tensor, seen), integers_in(kernel->InputAt(1)));
+  Ints shape = regrouped.shape();
+  const int new_rank = shape.size();
+  if (shape.at(0) != seen[0] || shape.at(1) != seen[1]) {
+    const Floats moved(paddle::experimental::transpose(x.tensor, channels_first));
+    const Floats y(
+        paddle::experimental::transpose(reshaped(moved.tensor, shape), moving_axis(new_rank, 1, new_rank - 1)));
+    return kernel->ValidateAndAssignOutputs({y.tensor});
+  }
+  std::rotate(shape.begin() + 1, shape.begin() + 2, shape.end());
+  const Floats y(shape);  // no view, since Paddle would not know it for one and might write to it in place
+  const int64_t count = y.tensor.numel();
+  for_each_share(count, count >= kElementsWorthThreads,
+                 [&](int64_t first, int64_t end) { std::copy(x.data + first, x.data + end, y.data + first); });
+  kernel->ValidateAndAssignOutputs({y.tensor});
+}
+
 const bool registered_nhwc_ops = [] {
   register_op("nhwc_pool", {"x"},
               {"size: std::vector<int>", "strides: std::vector<int>", "pads: std::vector<int>", "is_max: bool",
                "adaptive: bool", "same: bool", "ceil_mode: bool", "counts_padding: bool"},
               pool);
   register_op("nhwc_reduce_channels", {"x"}, {"operation: std::string"}, reduce_channels);
+  register_op("nhwc_pad", {"x"}, {"pads: std::vector<int>", "mode: std::string", "value: float"}, pad);
+  register_op("nhwc_regroup", {"x", "shape"}, {}, regroup);
   register_op("nhwc_spread", {"x"}, {"down: int", "across: int"}, spread);
   register_op("nhwc_gather", {paddle::Vec("images")}, {"inputs: std::vector<int>", "channels: std::vector<int>"},
               gather);

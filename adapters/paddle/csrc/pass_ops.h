@@ -14,6 +14,7 @@ using Kernel = paddle::CustomOpKernelContext;
 using Ints = std::vector<int64_t>;
 
 constexpr int64_t kElementsWorthThreads = 1 << 14;
+constexpr char kNeedsNewerLightop[] = "this optimised model needs a newer lightop";
 
 inline void require(bool condition, const char* what) {
   if (!condition) PADDLE_THROW(common::errors::InvalidArgument("lightop: %s", what));
@@ -37,6 +38,12 @@ struct Floats {
 inline std::optional<Floats> optional_floats(Kernel* kernel, int index) {
   const auto given = kernel->OptionalInputAt(index);
   return given ? std::optional(Floats(*given)) : std::nullopt;
+}
+
+inline Ints integers_in(const paddle::Tensor& given) {
+  const paddle::Tensor plain = in_plain_layout(given);
+  const paddle::Tensor wide = plain.dtype() == DataType::INT64 ? plain : plain.cast(DataType::INT64);
+  return {wide.data<int64_t>(), wide.data<int64_t>() + wide.numel()};
 }
 
 // The same memory, which must be dense.

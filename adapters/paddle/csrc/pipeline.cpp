@@ -65,7 +65,7 @@ constexpr char kSwitchedOn[] = "lightop_switched_on", kRowsWait[] = "lightop_row
 // Whichever of the passes comes first makes the program lightop's.
 void switch_on(ProgramPass& pass) {
   if (pass.is_noted(kSwitchedOn)) return;
-  if (pass.on_cpu()) pass.apply(simplify);
+  if (pass.on_cpu()) pass.apply(simplify), pass.apply(swap_image_moves);
   pass.apply(copy_what_loops_start_from);
   pass.note(kSwitchedOn);
 }
@@ -89,6 +89,11 @@ void layout_pass(ProgramPass& pass) {
   if (pass.on_cpu()) pass.apply(join_convolutions);
 }
 
+void subgraph_pass(ProgramPass& pass) {
+  switch_on(pass);
+  if (pass.on_cpu()) pass.apply(join_subgraphs);
+}
+
 void gpu_pass(ProgramPass& pass) {
   if (pass.is_noted(kRowsWait)) pass.apply(swap_row_ops);
   if (pass.has_op("custom_op.lightop_")) pass.apply(let_results_follow_precision);
@@ -102,7 +107,7 @@ void onednn_pass(ProgramPass& pass) {
   if (!pass.is_noted(kSwitchedOn)) {
     if (!pass.has_op("custom_op.lightop_")) return;
     // A model that was exported with lightop's ops would otherwise lose oneDNN's fusions and gain none.
-    for (const auto other_pass : {conv_pass, row_pass, layout_pass}) other_pass(pass);
+    for (const auto other_pass : {conv_pass, row_pass, layout_pass, subgraph_pass}) other_pass(pass);
   }
   if (FLAGS_use_onednn || FLAGS_use_mkldnn) return;
   pass.apply(call_onednn_on_plain_memory);
@@ -118,6 +123,7 @@ const bool registered_passes = [] {
   register_pass("lightop_conv_pass", conv_pass);
   register_pass("lightop_row_pass", row_pass);
   register_pass("lightop_layout_pass", layout_pass);
+  register_pass("lightop_subgraph_pass", subgraph_pass);
   paddle::kPirGpuPasses.push_back(register_pass("lightop_gpu_pass", gpu_pass));
   // oneDNN's list begins with the plain CPU's, which stays.
   std::vector<std::string>&onednn = paddle::kPirOnednnPasses, &plain = paddle::kPirCpuPasses;

@@ -19,7 +19,7 @@ class RecycledMemory {
     const phi::DenseTensorMeta meta(dtype, common::make_ddim(shape));
     double bytes = phi::SizeOf(dtype);  // cannot overflow
     for (const int64_t extent : shape) bytes *= extent;
-    if (bytes < kSmallestBlock || bytes > kMostBytesKept) return paddle::empty(shape, dtype, phi::CPUPlace());
+    if (bytes <= 0 || bytes > kMostBytesKept) return paddle::empty(shape, dtype, phi::CPUPlace());
     const Block block = instance().take(bytes);
     if (!block.data) return paddle::empty(shape, dtype, phi::CPUPlace());  // for Paddle's own error
     auto give_back = [](phi::Allocation* freed) { instance().keep({freed->ptr(), freed->size()}); };
@@ -43,6 +43,7 @@ class RecycledMemory {
   }
 
   Block take(size_t bytes) {
+    if (bytes < kSmallestBlock) return {operator new(bytes, kAlignment, std::nothrow), bytes};
     const std::lock_guard lock(mutex_);
     for (auto block = kept_.begin(); block != kept_.end(); ++block) {
       if (block->bytes < bytes || block->bytes > kMostOversize * bytes) continue;
@@ -55,6 +56,7 @@ class RecycledMemory {
   }
 
   void keep(Block block) {
+    if (block.bytes < kSmallestBlock) return operator delete(block.data, kAlignment);
     const std::lock_guard lock(mutex_);
     kept_.push_front(block);
     for (bytes_kept_ += block.bytes; bytes_kept_ > kMostBytesKept; kept_.pop_back()) {

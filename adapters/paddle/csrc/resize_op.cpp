@@ -121,8 +121,8 @@ struct ResizeCall {
     }
     if (!size_tensor && !size_list) return scale.empty() ? Ints(size.begin(), size.end()) : to;
     for (const paddle::Tensor& given : size_list ? *size_list : std::vector{*size_tensor}) {
-      const paddle::Tensor extents = in_plain_layout(given).cast(DataType::INT64);
-      to.insert(to.end(), extents.data<int64_t>(), extents.data<int64_t>() + extents.numel());
+      const Ints extents = integers_in(given);
+      to.insert(to.end(), extents.begin(), extents.end());
     }
     return to;
   }

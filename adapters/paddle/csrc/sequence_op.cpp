@@ -259,7 +259,7 @@ std::vector<Layer> read_layers(Kernel* kernel) {
   const auto& integers = paddle::any_cast<const std::vector<int64_t>&>(kernel->Attrs().at(1));
   const auto& reals = paddle::any_cast<const std::vector<float>&>(kernel->Attrs().at(2));
   const size_t each = integers.size() / std::max<size_t>(count, 1);
-  require(each <= Layer::op().attrs.size(), "this optimised model needs a newer lightop");
+  require(each <= Layer::op().attrs.size(), kNeedsNewerLightop);
   std::vector<Layer> layers;
   for (size_t i = kernel->InputRangeAt(2).first; i < kernel->InputRangeAt(2).second; ++i) {
     Floats parameter(kernel->InputAt(i));

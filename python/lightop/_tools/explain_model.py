@@ -22,8 +22,7 @@ def explain_model(model: Path, device: str = "cpu", dtype: str = "float32", shap
 
     import paddle
 
-    from lightop.paddle import enable
-    from lightop.paddle._backend.calls import ADAPTER
+    from lightop.paddle import _inference as switch
 
     config = paddle.inference.Config(str(program), str(parameters))
     config.disable_glog_info()
@@ -31,7 +30,9 @@ def explain_model(model: Path, device: str = "cpu", dtype: str = "float32", shap
         if not paddle.is_compiled_with_cuda():
             raise ValueError("--device cuda needs a GPU build of Paddle")
         config.enable_use_gpu(_GPU_POOL_MEGABYTES, 0, getattr(paddle.inference.PrecisionType, _PRECISIONS[dtype]))
-    enable(config)
+    switch.enable(config)
+    # A subgraph would hide its ops from the executor, and so from the clock.
+    config.enable_custom_passes([name for name in switch.PASSES if name != switch.SUBGRAPH_PASS])
     try:
         predictor = paddle.inference.create_predictor(config)
     except Exception as error:  # Paddle raises half a dozen kinds
@@ -40,11 +41,15 @@ def explain_model(model: Path, device: str = "cpu", dtype: str = "float32", shap
             f"Paddle loads {program} on the CPU without lightop, so the files are sound. "
             f"With lightop's passes on {device}, the predictor fails: {str(error).strip()}"
         ) from error
-    findings = _latest_findings(ADAPTER)
+    findings = _latest_findings()
     if device != "cpu":  # a GPU's ops only queue their work, so the host cannot time them one by one
         return _describe(findings)
-    inputs = {name: Declared(shape, kind) for name, shape, kind in findings["input"]}
-    return f"{_describe(findings)}\n\n{time_shares(predictor, inputs, shapes)}"
+    return f"{_describe(findings)}\n\n{time_shares(predictor, latest_inputs(), shapes)}"
+
+
+def latest_inputs() -> dict[str, Declared]:
+    """Those of the last model that lightop's passes saw. A predictor does not tell their dtypes."""
+    return {name: Declared(shape, kind) for name, shape, kind in _latest_findings()["input"]}
 
 
 def _check_files(program: Path, parameters: Path) -> None:
@@ -79,9 +84,11 @@ def find_model_files(model: Path) -> tuple[Path, Path]:
     return program, parameters
 
 
-def _latest_findings(adapter: ctypes.CDLL) -> dict[str, list[list[str]]]:
+def _latest_findings() -> dict[str, list[list[str]]]:
     """The lines of adapters/paddle/csrc/report.h, by their first field."""
-    report: Any = adapter.lightop_paddle_report
+    from lightop.paddle._backend.calls import ADAPTER
+
+    report: Any = ADAPTER.lightop_paddle_report
     report.restype = ctypes.c_char_p
     findings: dict[str, list[list[str]]] = {"input": [], "convolution": [], "row": [], "transpose": []}
     for line in report().decode(errors="replace").splitlines():

@@ -69,12 +69,41 @@ def predict(predictor, *inputs):
     return [predictor.get_output_handle(name).copy_to_cpu() for name in predictor.get_output_names()]
 
 
+def steps_of(subgraph):
+    """As saved ops, each with its attributes by their places. adapters/paddle/csrc/subgraph.h has the form."""
+    tapes = {tape["N"]: iter([value["D"] for value in tape["AT"]["D"]]) for tape in subgraph["A"]}
+    integers, reals, texts = tapes["integers"], tapes["reals"], tapes["texts"]
+
+    def listed(tape):
+        return [next(tape) for _ in range(next(integers))]
+
+    def attribute():
+        stored_type = next(integers)
+        tape = {3: reals, 4: texts, 7: reals}.get(stored_type, integers)
+        return listed(tape) if stored_type > 4 else next(tape)
+
+    listed(integers), next(integers)
+    for _ in range(next(integers)):
+        name = next(texts)
+        inputs = [listed(integers) for _ in range(next(integers))]
+        yield {"#": name, "I": inputs, "A": [{"AT": {"D": attribute()}} for _ in range(next(integers))]}
+        listed(integers), listed(integers)
+
+
 def saved_ops(program_file):
-    """With those inside control flow."""
+    """With those inside control flow. A subgraph's steps stand for it and for the list of its inputs."""
+
+    def opened(ops):
+        found = []
+        for op in ops:
+            found.append(op)
+            if op["#"].endswith("lightop_subgraph"):
+                found[-2:] = steps_of(op)
+        return found
 
     def within(owner):
         for region in owner.get("regions", []):
-            for op in (op for block in region["blocks"] for op in block["ops"]):
+            for op in (op for block in region["blocks"] for op in opened(block["ops"])):
                 yield op
                 yield from within(op)
 
@@ -86,8 +115,8 @@ def count_ops(program_file):
     convolutions as "conv2d_packed", whatever their form and whether or not they are in a sequence."""
 
     def names(op):
-        def attribute(name):
-            return next(attribute["AT"]["D"] for attribute in op["A"] if attribute["N"] == name)
+        def attribute(name):  # which is its op's first
+            return next(attribute["AT"]["D"] for attribute in op["A"] if attribute.get("N", name) == name)
 
         own = op["#"].rpartition(".")[2].removeprefix("lightop_")
         if own == "conv2d_sequence":

@@ -65,6 +65,17 @@ def attention(net, a, b):
     return op("matmul", "matmul_v2", op("softmax", "softmax", scores), a).transpose([0, 2, 1, 3]) * 1.5
 
 
+def as_tokens(net, a, b):
+    tokens = net.linear(F.hardswish(net.depthwise(a).flatten(2).transpose([0, 2, 1])))
+    return net.pointwise(tokens.transpose([0, 2, 1]).reshape([-1, SIDE, SIDE, SIDE]))
+
+
+def regrouped(net, a, b):
+    """It looks like a change to tokens and back, but the channels change too."""
+    tokens = tanh(a.reshape([0, 4, -1]).transpose([0, 2, 1]))
+    return tokens.transpose([0, 2, 1]).reshape([-1, SIDE, SIDE, SIDE]) * 1.5
+
+
 def halves(net, a, b):
     return paddle.concat([paddle.split(a, 2, net.channels)[1], paddle.split(b, 2, net.channels)[0]], net.channels)
 
@@ -101,6 +112,8 @@ STEPS = {
     "max pool": lambda net, a, b: F.max_pool2d(a, 3, 1, 1, **net.layout),
     "nearest": lambda net, a, b: F.interpolate(F.max_pool2d(a, 2, **net.layout), scale_factor=2, **net.layout),
     "bilinear": lambda net, a, b: F.interpolate(net.strided(a), [SIDE, SIDE], mode="bilinear", **net.layout),
+    "pad and conv": lambda net, a, b: net.dense(F.pad(net.strided(a), [1, 3, 4, 0], **net.layout)),
+    "reflect": lambda net, a, b: F.pad(net.strided(a), [3, 1, 2, 2], mode="reflect", **net.layout),
     "halves": halves,
     "shuffle": lambda net, a, b: F.channel_shuffle(a, 2, **net.layout),
     "rows": lambda net, a, b: paddle.concat([a[:, :, 3:], b[:, :, :3]], 2),
@@ -120,6 +133,8 @@ STEPS_OF_KNOWN_SIZE = {
     "linear and residual": lambda net, a, b: F.dropout(net.linear(a), training=False) + b,
     "attention": attention,
     "conv3d": volume,
+    "tokens": as_tokens,
+    "regrouped": regrouped,
 }
 # What `optimize` leaves in a model. Only a .json file can hold them.
 OWN_STEPS = {

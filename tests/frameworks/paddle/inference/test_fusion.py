@@ -133,6 +133,8 @@ def test_winograd_is_allowed_for_dense_3x3_layers_only(tmp_path):
     layers = [conv(32, 40), conv(32, 40, padding="same"), conv(32, 40, stride=2), conv(32, 40, groups=2)]
     net = Net(lambda net, x: [F.relu(layer(x)) for layer in net.convs], convs=nn.LayerList(layers))
     check(net, tmp_path, [[None, 32, None, None]], [[2, 32, 37, 30]], [[1, 32, 9, 8]], [[1, 32, 1, 2]])
+    without_subgraphs = lightop.paddle.PASSES[:-1]  # which do not name their steps' attributes
+    optimised(tmp_path / "model", switch=lambda config: config.enable_custom_passes(without_subgraphs))
     assert (tmp_path / "_optimized.json").read_text().count('true},"N":"winograd"') == 2
 
 

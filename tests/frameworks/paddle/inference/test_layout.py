@@ -39,6 +39,9 @@ def squeeze_and_excite(net, y):
 
 CARRIED = {
     "max pool": lambda net, y: F.max_pool2d(y, 3, 2, 1),
+    "max pool, large": lambda net, y: F.max_pool2d(y, (5, 7), 1, (2, 3)),
+    "average pool, large": lambda net, y: F.avg_pool2d(y, 5, (2, 1), 2),
+    "average pool, large and with its padding": lambda net, y: F.avg_pool2d(y, (5, 7), 1, (2, 1), exclusive=False),
     "max pool, ceil": lambda net, y: F.max_pool2d(y, (2, 3), 2, ceil_mode=True),
     "max pool, ceil and padding": lambda net, y: F.max_pool2d(y, 3, 2, 1, ceil_mode=True),
     "max pool, same": lambda net, y: F.max_pool2d(y, 3, 2, "SAME"),
