@@ -1,23 +1,16 @@
-"""Paddle Inference on the CPU, with oneDNN on: the stock predictor against `lightop.paddle.enable`."""
+"""Models to export for Paddle Inference, with random weights."""
 
-import functools
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import paddle
 from paddle import nn
 from paddle.base.layer_helper import LayerHelper
 from paddle.nn import functional
 from paddle.vision import models
 
-import lightop.paddle
-from lightop._tools.bench.host import Host
-from lightop._tools.bench.runner import Contest, Entrant
-
-TURN_SECONDS = 0.1  # long, since a turn begins with the caches full of the other predictor's weights
+VOCABULARY = 4000
 
 
 def conv_bn(channels: int, filters: int, size: int, stride: int = 1, groups: int = 1, act: Any = nn.Identity) -> Any:
@@ -116,6 +109,22 @@ class TextDetector(nn.Layer):
         return self.head(paddle.concat([*maps, self.smoothers[0](levels[0])], axis=1))
 
 
+class Encoder(nn.Layer):
+    """Shaped like ERNIE 3.0 medium."""
+
+    def __init__(self, width: int = 768) -> None:
+        super().__init__()
+        self.words, self.places = nn.Embedding(VOCABULARY, width), nn.Embedding(512, width)
+        self.norm, self.pooler = nn.LayerNorm(width), nn.Linear(width, width)
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(width, 12, 4 * width, activation="gelu"), 6)
+
+    def forward(self, ids: Any) -> Any:
+        mask = paddle.unsqueeze((ids == 0).astype("float32") * -1e4, [1, 2])
+        places = paddle.cumsum(paddle.ones_like(ids), 1) - 1
+        tokens = self.encoder(self.norm(self.words(ids) + self.places(places)), mask)
+        return tokens, paddle.tanh(self.pooler(tokens[:, 0]))
+
+
 # Each with the side of the image that it is timed on.
 MODELS: dict[str, tuple[Callable[[], Any], int]] = {
     "mobilenet_v1": (models.mobilenet_v1, 224),
@@ -145,49 +154,3 @@ def export(name: str, folder: Path, side: int | None) -> Path:
     model = calibrate(MODELS[name][0]())
     paddle.jit.save(model, str(folder / name), input_spec=[paddle.static.InputSpec([None, 3, side, side])])
     return folder / name
-
-
-def saved(name: str, suffix: str, folder: Path) -> Path:
-    if suffix == ".json":
-        return export(name, folder, MODELS[name][1]).with_suffix(suffix)
-    with paddle.pir_utils.OldIrGuard():
-        paddle.disable_static()
-        return export(name, folder, MODELS[name][1]).with_suffix(suffix)
-
-
-def predictor_step(program: Path, x: np.ndarray, threads: int, with_lightop: bool) -> Callable[[], np.ndarray]:
-    config = paddle.inference.Config(str(program), str(program.with_suffix(".pdiparams")))
-    config.enable_onednn()
-    config.set_cpu_math_library_num_threads(threads)
-    config.disable_glog_info()
-    if with_lightop:
-        lightop.paddle.enable(config)
-    predictor = paddle.inference.create_predictor(config)
-    given = predictor.get_input_handle(predictor.get_input_names()[0])
-    result = predictor.get_output_handle(predictor.get_output_names()[0])
-
-    def run() -> np.ndarray:
-        given.copy_from_cpu(x)
-        predictor.run()
-        return np.asarray(result.copy_to_cpu())
-
-    return run
-
-
-def entrants(host: Host, name: str, suffix: str) -> list[Entrant]:
-    """The error is against the stock predictor."""
-    x = np.random.default_rng(0).standard_normal((1, 3, MODELS[name][1], MODELS[name][1]), np.float32)
-    with tempfile.TemporaryDirectory() as folder:
-        program = saved(name, suffix, Path(folder))
-        stock, ours = (predictor_step(program, x, host.threads, with_lightop) for with_lightop in (False, True))
-    expected = stock()
-    return [Entrant("eager", stock), Entrant("lightop", ours, np.abs(ours() - expected).max() / np.abs(expected).max())]
-
-
-def paddle_models(host: Host) -> Iterator[Contest]:
-    """In both formats, since the stock predictor has a different executor for each."""
-    for name, (make, side) in MODELS.items():
-        # With oneDNN on, it fails on any .json model that resizes an image.
-        for suffix in (".pdmodel",) if make is TextDetector else (".json", ".pdmodel"):
-            prepare = functools.partial(entrants, host, name, suffix)
-            yield Contest(name, f"1x3x{side}x{side} {suffix}", "float32", prepare, TURN_SECONDS)

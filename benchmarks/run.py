@@ -48,7 +48,7 @@ TABLES = {
     "quantised_cpu": Table("quantised", "cpu"),
     "mlps_cpu": Table("mlps", "cpu"),
     "blocks": Table("blocks", "cpu", ("paddle", "oneflow"), threads=None),
-    "paddle_models": Table("paddle_models", "cpu", ("paddle",), unit="ms"),
+    "paddle_deployments": Table("paddle_deployments", "cpu", ("paddle",), unit="ms"),
 }
 GPU_TABLES = [name for name, table in TABLES.items() if table.device is None]
 
@@ -79,6 +79,14 @@ def parser() -> argparse.ArgumentParser:
     add("--threads", type=positive, help="CPU threads; default: 2, but the framework's for blocks and on OneFlow")
     add("--rounds", type=positive, default=ROUNDS, help="how many wall times each median is taken over")
     add("--kernels", type=positive, default=0, metavar="N", help="print the N longest kernels of each model")
+    add(
+        "--model",
+        nargs="+",
+        action="append",
+        default=[],
+        metavar=("PATH", "SHAPE"),
+        help="an exported model and its inputs' shapes, such as 1x3x640x640, for paddle_deployments to time too",
+    )
     return parser
 
 
@@ -89,7 +97,7 @@ def host_for(name: str, options: argparse.Namespace) -> Host:
         raise ValueError(f"{name} is for {' or '.join(table.frameworks)}{' on the CPU' * (table.device == 'cpu')}")
     threads = options.threads or (None if framework == "oneflow" else table.threads)
     host = make_host(framework, options.device or table.device, threads)
-    host.compiles = options.compile
+    host.compiles, host.models = options.compile, options.model
     return host
 
 

@@ -24,6 +24,7 @@ class Host:
     copy_bytes = 1 << 27
     cpu_dtypes: Sequence[str] = ("float32", "float16", "bfloat16")  # that its own operators take
     compiles = True  # False leaves out every contender that would have to be compiled
+    models: Sequence[Sequence[str]] = ()  # the user's own to time: each a path, and then its inputs' shapes
 
     def __init__(self, device: str | None, threads: int | None) -> None:
         self.api: Any = importlib.import_module(f"lightop.{self.framework}")
@@ -103,8 +104,13 @@ class Host:
         self.synchronize()
         return (time.perf_counter() - started) / repeats
 
-    def wall_seconds(self, steps: Sequence[Step], rounds: int = ROUNDS, turn: float = TURN_SECONDS) -> list[float]:
-        """Each step's median. The steps take turns, so that a noisy spell costs them all alike."""
+    def wall_seconds(
+        self, steps: Sequence[Step], rounds: int = ROUNDS, turn: float = TURN_SECONDS, run_up: float = 0.0
+    ) -> list[float]:
+        """Each step's median. The steps take turns, so that a noisy spell costs them all alike.
+
+        A turn begins with `run_up` seconds of calls that are not timed.
+        """
 
         def calls_per_turn(step: Step) -> int:
             step()  # warms it up, for capture too
@@ -114,8 +120,14 @@ class Host:
             # On a GPU, several let the host run ahead as it does in training.
             return max(3 if self.device == "cuda" else 1, round(turn / seconds))
 
+        def take_turn(step: Step, calls: int) -> float:
+            ready = time.perf_counter() + run_up
+            while time.perf_counter() < ready:
+                step()
+            return self.mean_seconds(step, calls)
+
         repeats = list(map(calls_per_turn, steps))
-        times = [list(map(self.mean_seconds, steps, repeats)) for _ in range(rounds)]
+        times = [list(map(take_turn, steps, repeats)) for _ in range(rounds)]
         return [statistics.median(column) for column in zip(*times, strict=True)]
 
     def copier(self, source: Any) -> Step:

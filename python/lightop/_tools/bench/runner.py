@@ -29,6 +29,7 @@ class Contest(NamedTuple):
     entrants: Callable[[], Sequence[Entrant]]  # makes them, and only then their tensors
     turn_seconds: float = TURN_SECONDS
     rest_seconds: float = 0.0  # before each GPU time, for steps that make the card throttle
+    run_up_seconds: float = 0.0  # before each turn, for entrants whose threads spin on after their own
 
 
 class Row(NamedTuple):
@@ -50,7 +51,8 @@ def measure(host: Host, contest: Contest, rounds: int = ROUNDS, kernels: int = 0
     """A row for each entrant. It prints the `kernels` longest kernels of a whole model."""
     host.prepare_to_time()
     entrants, rows = contest.entrants(), []
-    walls = host.wall_seconds([entrant.step for entrant in entrants], rounds, contest.turn_seconds)
+    steps = [entrant.step for entrant in entrants]
+    walls = host.wall_seconds(steps, rounds, contest.turn_seconds, contest.run_up_seconds)
     where = host.device_name(), f"lightop {__version__}, {host.framework} {host.library.__version__}"
     for entrant, wall in zip(entrants, walls, strict=True):
         gpu, peak = None, None
