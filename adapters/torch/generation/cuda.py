@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# PyTorch allows one capture at a time, and no thread may draw random numbers on the device during it.
+# PyTorch allows one capture at a time. During it no thread may use the device's generator, as draws and replays do.
 CAPTURE_LOCK = threading.Lock()
 # cuBLAS keeps a workspace for each stream that it has seen. So streams are used again, by one graph at a time.
 _idle_streams: dict[torch.device, list[Any]] = collections.defaultdict(list)
@@ -40,7 +40,8 @@ class Graph:
         self._device, self._stream, self._graph = device, stream, graph
 
     def replay(self) -> None:
-        self._graph.replay()
+        with CAPTURE_LOCK:
+            self._graph.replay()
 
     def close(self) -> None:
         torch.cuda.current_stream(self._device).synchronize()  # a step that ran ahead may still be running

@@ -1,7 +1,7 @@
 """Stands in for the model's call on each new token, in the fastest of three ways that the model allows.
 
 The first step runs the stock code on a twin and a static cache. Later steps come from a graph, once its replay has
-agreed with an eager step, or else from the fused twin. If a twin's step fails, the model itself takes it and the rest.
+agreed with an eager step, or else from that twin. If a twin's step fails, the model itself takes it and the rest.
 """
 
 import contextlib
@@ -11,13 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightop._fuse.layers import is_changed
+
 from . import LOG, cuda
 from .cache import CACHE, StaticCache, Uncovered
 from .captured import CapturedStep, capturable_twin
 from .joined import finding_groups
+from .one_row import spread_over_threads
 from .twin import PythonState, fuse, twin_of
 
-# Fewer steps would not repay fusing a twin, or capturing it.
+# Fewer steps would not repay making a twin, or capturing it.
 FEWEST_STEPS = 8
 # A cache that is full moves, and its graph is captured again. So it has room for this many tokens over the whole batch,
 # or for a part of its length, but a generous limit on the length costs no memory.
@@ -28,7 +31,7 @@ _TOLERANCES = {torch.float32: 0.05, torch.float16: 0.5, torch.bfloat16: 0.5}
 
 class Steps:
     def __init__(self, model: Any) -> None:
-        self._model, self._is_stock, self._is_fused = model, False, False
+        self._model, self._is_stock, self._is_hastened = model, False, False
         self._may_capture = cuda.has_graphs(model.device)
         self._cache: Any = None
         self._twin: Any = None
@@ -62,6 +65,9 @@ class Steps:
             self._cache.show(self._cache.length + 1)
             return outputs
         ids = inputs.get("input_ids")
+        if self._twin is None and most_steps <= FEWEST_STEPS and not self._is_stock:
+            LOG.info("the stock model takes the steps: they are too few")
+            self._is_stock = True
         if not self._is_stock and inputs.get(CACHE) is not None and ids is not None and ids.shape[1:] == (1,):
             try:
                 # Joined layers read a tensor's version, and a capture leaves tensors that later ones write to.
@@ -84,11 +90,17 @@ class Steps:
             return self._first(inputs)
         if most_steps >= FEWEST_STEPS and self._may_capture and self._graph is None:
             return self._capture(inputs)
-        if most_steps >= FEWEST_STEPS and not self._is_fused:
-            fuse(self._twin, self._model)
-            self._is_fused = True
-            LOG.info("a fused twin takes the steps")
+        if most_steps >= FEWEST_STEPS and not self._is_hastened:
+            self._hasten()
         return self._eager(inputs)
+
+    def _hasten(self) -> None:
+        """On the CPU, fusing saves too little of a step to repay reading the code, unless that has been done."""
+        spread_over_threads(self._twin)
+        if self._model.device.type != "cpu" or any(map(is_changed, self._model.modules())):
+            fuse(self._twin, self._model)
+        self._is_hastened = True
+        LOG.info("the steps run eagerly, on a static cache")
 
     def _first(self, inputs: dict[str, Any]) -> Any:
         self._twin = twin_of(self._model)

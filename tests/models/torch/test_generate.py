@@ -8,6 +8,7 @@ import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import peft
 import pytest
@@ -23,7 +24,7 @@ from lightop.torch.generation.dry_step import DryStep
 from tests.models.torch.decoders import STEPS, assert_as_stock, cache_of, prompt, tiny
 from tests.models.torch.stand_in_graph import StandIn
 
-GRAPH, FUSED, STOCK_CALL = "a CUDA graph takes", "a fused twin", "model.generate runs"
+GRAPH, EAGER, STOCK_CALL = "a CUDA graph takes", "the steps run eagerly, on a static cache", "model.generate runs"
 PADDED = (3, 0, 6)
 
 
@@ -82,14 +83,34 @@ def test_a_graph_gives_the_stock_tokens(device, graphs, unfused, log, family, pa
 def test_eager_steps_give_the_stock_tokens(device, unfused, log, monkeypatch, family):
     monkeypatch.setattr(cuda, "has_graphs", lambda device: False)
     assert_as_stock(tiny(family, device), PADDED)
-    assert log.messages == [f"{FUSED} takes the steps"]
+    assert log.messages == [EAGER]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+def test_an_optimised_models_eager_steps_are_fused(device, log, monkeypatch, family):
+    monkeypatch.setattr(cuda, "has_graphs", lambda device: False)
+    with mock.patch.object(steps, "fuse", wraps=steps.fuse) as fuse:
+        assert_as_stock(ops.optimize(tiny(family, device)), PADDED)
+    assert (fuse.call_count, log.messages) == (1, [EAGER])
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(("padding", "products"), [((0,), STEPS - 2), (PADDED, 0)])
+def test_a_large_layers_one_row_is_a_batch_of_products(device, monkeypatch, padding, products):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    model = tiny(vocab_size=4112)
+    model.lm_head.bias = torch.nn.Parameter(torch.randn(4112))
+    with mock.patch("torch.bmm", wraps=torch.bmm) as bmm:
+        assert_as_stock(model, padding)
+    assert bmm.call_count == products
 
 
 @pytest.mark.parametrize("family", ["bloom", "mpt", "gpt_neo"])
 def test_a_model_that_takes_the_length_from_a_shape_is_not_captured(device, graphs, unfused, log, family):
     assert_as_stock(tiny(family, device), PADDED)
     assert "the model's own code reads" in log.messages[0]
-    assert log.messages[1:] == [f"{FUSED} takes the steps"]
+    assert log.messages[1:] == [EAGER]
 
 
 @pytest.mark.cpu
@@ -202,10 +223,10 @@ def test_other_ways_to_give_the_prompt(llama, log):
     assert log.text.count(GRAPH) == 4
 
 
-@pytest.mark.parametrize("count", [1, 2, 3])
-def test_a_few_tokens_are_not_worth_a_capture(llama, log, count):
+@pytest.mark.parametrize(("count", "captures"), [(1, 0), (2, 0), (9, 0), (10, 1)])
+def test_a_few_tokens_are_not_worth_a_capture(llama, log, count, captures):
     assert_as_stock(llama, max_new_tokens=count)
-    assert log.messages == []
+    assert log.text.count(GRAPH) == captures
 
 
 def test_a_conversation_goes_on_in_the_callers_cache(device, graphs, unfused, log):
@@ -265,7 +286,7 @@ def test_a_step_that_depends_on_python_is_not_captured(llama, unfused, log, part
     llama.model.norm = part()
     got = ops.generate(copy.deepcopy(llama), **prompt(llama), max_new_tokens=STEPS)
     assert got.equal(llama.generate(**prompt(llama), max_new_tokens=STEPS))
-    assert [message[:12] for message in log.messages] == ["no CUDA grap", FUSED]
+    assert [message.partition(":")[0] for message in log.messages] == ["no CUDA graph", EAGER]
 
 
 class Fickle(torch.nn.Module):
