@@ -41,7 +41,7 @@ WEIGHTS = {
     "cuda": {"stock": ["bfloat16"], "compiled": ["bfloat16"], "lightop": ["bfloat16", "bfloat16+w4a16"]},
     "cpu": {
         "stock": ["float32"],
-        "lightop": ["float32", "float32+w4a16", "bfloat16+w4a16", "bfloat16+w4a8"],
+        "lightop": ["float32", "float32+w4a16", "bfloat16+w4a16"],
         "llama.cpp": ["Q4_0"],
     },
 }

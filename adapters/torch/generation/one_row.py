@@ -21,7 +21,9 @@ def spread_over_threads(twin: Any) -> None:
             continue
         weight = layer.weight
         if weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _FEWEST_WEIGHTS:
-            layer.forward = functools.partial(_linear, weight, weight.unflatten(0, (blocks, -1)).mT, layer.bias)
+            vars(layer)["forward"] = functools.partial(
+                _linear, weight, weight.unflatten(0, (blocks, -1)).mT, layer.bias
+            )
 
 
 def _linear(weight: Tensor, blocks: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
