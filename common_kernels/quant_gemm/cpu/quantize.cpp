@@ -24,45 +24,41 @@ float largest_magnitude(const StridedRows& x, int64_t row, int64_t width, TileBu
   return largest_of_lanes(largest);
 }
 
-}  // namespace
-
-float quantize_row(const StridedRows& x, int64_t row, int64_t width, int8_t* target) {
+// `rounded` takes a vector of quotients, which may pass the limit.
+template <class Value, class Rounded>
+float quantize_to(float limit, const StridedRows& x, int64_t row, int64_t width, Value* target, Rounded rounded) {
   TileBuffer buffer;
-  const float scale = token_scale(largest_magnitude(x, row, width, buffer), kLargestQuantum);
+  const float scale = token_scale(largest_magnitude(x, row, width, buffer), limit);
   if (!(scale > 0)) {
     std::fill_n(target, width, 0);
     return scale;
   }
   for_each_tile(row, width, [&](const Tile& tile) {
     const float* values = read(x, tile, buffer.values);
-    for_each_step(tile.count, [=](auto s) {
-      // The sum's last place is 1, so the addition rounds, and leaves the integer in the low bits.
-      constexpr float kRounder = 0x1.8p23f;
-      const Vec limited = smaller(larger(s.load(values) / scale, splat(-kLargestQuantum)), splat(kLargestQuantum));
-      s.store(target + tile.column, __builtin_convertvector(narrow((Words)(limited + kRounder) & 0xFF), Bytes));
-    });
+    for_each_step(tile.count, [=](auto s) { s.store(target + tile.column, rounded(s.load(values) / scale)); });
   });
   return scale;
 }
 
-float quantize_row_to_fp8(const StridedRows& x, int64_t row, int64_t width, float* target) {
-  TileBuffer buffer;
-  const float scale = token_scale(largest_magnitude(x, row, width, buffer), kLargestFp8);
-  if (!(scale > 0)) {
-    std::fill_n(target, width, 0);
-    return scale;
-  }
-  for_each_tile(row, width, [&](const Tile& tile) {
-    const float* values = read(x, tile, buffer.values);
-    for_each_step(tile.count, [=](auto s) {
-      // The sum's last place is that of the FP8, so the addition rounds.
-      const Vec quotient = s.load(values) / scale, magnitude = smaller(Math::abs(quotient), splat(kLargestFp8));
-      const Words power = (Words)larger(magnitude, splat(kSmallestNormalFp8)) & 0x7F800000;
-      const Vec rounder = (Vec)(power + (kFp8DroppedBits << 23));
-      s.store(target + tile.column, (Vec)((Words)(magnitude + rounder - rounder) | ((Words)quotient & 0x80000000)));
-    });
+}  // namespace
+
+float quantize_row(const StridedRows& x, int64_t row, int64_t width, int8_t* target) {
+  return quantize_to(kLargestQuantum, x, row, width, target, [](Vec quotient) {
+    // The sum's last place is 1, so the addition rounds, and leaves the integer in the low bits.
+    constexpr float kRounder = 0x1.8p23f;
+    const Vec limited = smaller(larger(quotient, splat(-kLargestQuantum)), splat(kLargestQuantum));
+    return __builtin_convertvector(narrow((Words)(limited + kRounder) & 0xFF), Bytes);
   });
-  return scale;
+}
+
+float quantize_row_to_fp8(const StridedRows& x, int64_t row, int64_t width, float* target) {
+  return quantize_to(kLargestFp8, x, row, width, target, [](Vec quotient) {
+    // The sum's last place is that of the FP8, so the addition rounds.
+    const Vec magnitude = smaller(Math::abs(quotient), splat(kLargestFp8));
+    const Words power = (Words)larger(magnitude, splat(kSmallestNormalFp8)) & 0x7F800000;
+    const Vec rounder = (Vec)(power + (kFp8DroppedBits << 23));
+    return (Vec)((Words)(magnitude + rounder - rounder) | ((Words)quotient & 0x80000000));
+  });
 }
 
 void quantize(const QuantizeArgs& args, Launch& launch) {
