@@ -11,8 +11,7 @@ from tests.oracle.autodiff import ARITHMETIC_ERROR, Bounded
 NO_EXPERT = -1
 LARGEST_QUANTUM = 127
 STEEPEST_SILU = 1.1
-# Hopper's FP8 product cuts each of a step's terms off 13 bits below the largest, which their 2-norm stands for.
-FP8_TERM_ERROR, FP8_STEP = 2.0**-13, 128
+FP8_LAST_PLACE, FP8_INSTRUCTION_DEPTH, FP8_STEP = 2.0**-13, 32, 128
 
 
 def _quanta(ratios):
@@ -43,6 +42,26 @@ def dense(a, b, scale_a, scale_b, bias):
     return product if bias is None else product + Bounded(bias)
 
 
+def _lost_by_hopper(a, b):
+    """A bound on what Hopper's FP8 product cuts off a @ b, as the DeepSeek-V3 report describes it in section 3.5.2.
+
+    An instruction aligns 32 products and the running sum to the largest of them, and truncates each to 14 bits of that.
+    It truncates its result to 14 bits too. The kernel begins a new sum after four. Within such a step this is the worst
+    case, except that the products' 2-norm stands for their largest. The steps' errors have either sign, so they add in
+    squares.
+    """
+    squares = 0
+    for step in range(0, len(b), FP8_STEP):
+        total = places = 0
+        for first in range(step, min(step + FP8_STEP, len(b)), FP8_INSTRUCTION_DEPTH):
+            left, right = a[:, first : first + FP8_INSTRUCTION_DEPTH], b[first : first + FP8_INSTRUCTION_DEPTH]
+            largest = np.maximum(np.sqrt(left**2 @ right**2), np.abs(total))
+            total = total + left @ right
+            places = places + (len(right) - (first == step)) * largest + np.abs(total)  # the largest loses nothing
+        squares = squares + places**2
+    return FP8_LAST_PLACE * np.sqrt(squares)
+
+
 def routed(rows, scale_a, weights, ids, topk_weights, on_gpu=False):
     """`rows` is Bounded, [M, K] or [M, top_k, K]. It holds integers or FP8s unless `scale_a` is None."""
     experts, channels, depth = weights.values.shape
@@ -64,8 +83,7 @@ def routed(rows, scale_a, weights, ids, topk_weights, on_gpu=False):
             sizes = sizes + (2 + math.log2(depth)) * np.abs(values)
         sums = Bounded.rounded(values @ matrix.T, sizes @ np.abs(matrix.T) if sizes.any() else 0)
         if weights.kind.fp8 and on_gpu:
-            cut_off = min(depth, FP8_STEP) * FP8_TERM_ERROR * np.sqrt(values**2 @ matrix.T**2)
-            sums = Bounded(sums.value, sums.size + cut_off / ARITHMETIC_ERROR)
+            sums = Bounded(sums.value, sums.size + _lost_by_hopper(values, matrix.T) / ARITHMETIC_ERROR)
         result = sums * Bounded(channel_scales) * Bounded(factors.value[chosen], factors.size[chosen])
         y.value[chosen], y.size[chosen] = result.value, result.size
     return y
