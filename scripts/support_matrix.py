@@ -22,7 +22,8 @@ HEAD = """\
 <!-- Written by scripts/support_matrix.py. Edit that and run it again. -->
 
 Every op is in PyTorch, Paddle, OneFlow and the C ABI, with a CPU and a CUDA kernel. The README's
-[limits](../README.md#limits) say which of those have been run, and the [HIP build](hip.md) has fewer kernels.
+[limits](../README.md#limits) say which of those have been run, and the [HIP build](hip.md) has
+every op too, but only slow kernels for attention, dense convolution, LoRA and float feed-forward blocks.
 
 ## Dtypes and gradients
 

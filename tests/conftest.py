@@ -121,7 +121,7 @@ def pytest_collection_modifyitems(config, items):
         on_hip = abi.is_hip() and bool({"cuda", "emulated"} & set(devices))
         if item.get_closest_marker("emulated_cuda") and (on_hip or "emulated" not in devices):
             return False
-        if item.get_closest_marker("quantised_gemms" if on_hip else "hip"):
+        if item.get_closest_marker("nvidia" if on_hip else "hip"):
             return False
         return all(wanted in devices for wanted in ("cpu", "cuda") if item.get_closest_marker(wanted))
 
@@ -146,7 +146,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: applies to CUDA devices alone")
     config.addinivalue_line("markers", "emulated_cuda: applies to the emulator's CUDA cards alone")
     config.addinivalue_line("markers", "hip: applies to a HIP build's GPU alone")
-    config.addinivalue_line("markers", "quantised_gemms: applies to all but that GPU, which refuses them")
+    config.addinivalue_line("markers", "nvidia: applies to all but that GPU")
     config.addinivalue_line("markers", "driver: set on each test that takes one")
     config.addinivalue_line("markers", "adapter: set on each test whose driver or path names a framework")
     for marker in sampling.MARKERS:

@@ -28,7 +28,7 @@ if(LIGHTOP_WERROR)
   list(APPEND hip_flags -Werror)
 endif()
 
-foreach(source IN LISTS gpu_sources)
+foreach(source IN LISTS gpu_sources hip_kernel_sources)
   file(RELATIVE_PATH name ${PROJECT_SOURCE_DIR} ${source})
   string(REPLACE "/" "." object ${name}.o)
   # Left alone, hipcc hands over to nvcc wherever it finds that.

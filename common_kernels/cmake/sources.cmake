@@ -12,5 +12,6 @@ file(GLOB gpu_sources CONFIGURE_DEPENDS ${root}/gpu/*.cu ${root}/*/gpu/*.cu)
 file(GLOB sm80_sources CONFIGURE_DEPENDS ${root}/*/sm80/*.cu)
 # With Hopper's own instructions.
 file(GLOB sm90_sources CONFIGURE_DEPENDS ${root}/*/sm90/*.cu)
-# For the host of a HIP build, in place of those two.
+# For a HIP build, in place of those two: its own kernels, and its host code.
+file(GLOB hip_kernel_sources CONFIGURE_DEPENDS ${root}/*/hip/*.cu)
 file(GLOB hip_sources CONFIGURE_DEPENDS ${root}/*/hip/*.cpp)

@@ -12,7 +12,7 @@ add_subdirectory(${kernels} kernels)
 
 include(${kernels}/cmake/sources.cmake)
 if(LIGHTOP_EMULATE_HIP)
-  set(cuda_sources ${gpu_sources} ${hip_sources})
+  set(cuda_sources ${gpu_sources} ${hip_kernel_sources} ${hip_sources})
   set(definitions LIGHTOP_WITH_HIP)
   set(arch gfx906)
   # The suite knows a HIP build by what lightop_cuda_archs says.

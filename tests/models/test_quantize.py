@@ -10,8 +10,6 @@ import pytest
 
 from tests.oracle.arrays import Array
 
-pytestmark = pytest.mark.quantised_gemms
-
 TOLERANCES = {"w8a8": 0.02, "fp8": 0.08, "w4a16": 0.2, "w4a8": 0.2}
 
 

@@ -39,7 +39,6 @@ def test_a_call_on_any_card(gpu_c_abi, before):
 
 
 @pytest.mark.cuda
-@pytest.mark.quantised_gemms
 def test_a_thread_without_a_context_can_describe_tensors_and_is_left_with_none(gpu_c_abi, monkeypatch):
     core, driver, left = abi.library(), ctypes.CDLL("libcuda.so.1"), []
     run = core.lightop_run
@@ -69,7 +68,7 @@ print(status, is_active.value)
 
 
 @pytest.mark.cuda
-@pytest.mark.quantised_gemms  # which means an NVIDIA card
+@pytest.mark.nvidia
 def test_turning_to_another_card_creates_no_context_on_the_first(gpu_c_abi):
     command = [sys.executable, "-c", ASK_ABOUT_THE_LAST_CARD, abi.LIBRARY_PATH]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout.split() == ["0", "0"]

@@ -1,17 +1,14 @@
-"""What a HIP build leaves out is declined by the teller, and refused in the same words."""
+"""What the teller says in a HIP build, and which of that build's own kernels run."""
 
 import pytest
 
 from lightop import teller
 from lightop._core import abi
 from lightop._ops import OPS
-from tests.ops.quant_gemm.cases import FORMS, block_case, dense_case, laid_out, linear_case, moe_case, quantize_case
-from tests.oracle.arrays import LAYOUTS
-from tests.oracle.comparison import check
+from lightop._tools.tune.convolution import last_trial, on_trial
+from tests.ops.quant_gemm.cases import FORMS, Product, block_case, dense_case, linear_case, moe_case
 
 pytestmark = pytest.mark.hip
-
-NO_GEMMS = "the quantised GEMMs need NVIDIA's tensor cores, and this is a HIP build"
 
 
 def tell(name, tensors, attrs):
@@ -21,24 +18,21 @@ def tell(name, tensors, attrs):
     return bool(verdict.supported), bool(verdict.profitable), verdict.reason.decode()
 
 
-def test_quantised_gemms_are_declined_and_refused(gpu_c_abi):
+def test_quantised_gemms_are_accepted(gpu_c_abi):
     for case in [
         dense_case(),
         *(make(forms[0]) for forms in FORMS.values() for make in (linear_case, moe_case, block_case)),
     ]:
         name, options = case.spec.lower(case)
         attrs = {attr.name: options[attr.name] for attr in OPS[name].attrs if attr.name in options}
-        assert tell(name, options | case.tensors, attrs) == (False, False, NO_GEMMS)
-        with pytest.raises(RuntimeError, match=NO_GEMMS):
-            gpu_c_abi.run(case)
+        assert tell(name, options | case.tensors, attrs)[:2] == (True, True)
 
 
-def test_quantising_stays(gpu_c_abi):
-    """At the layouts and empty shapes that other builds check beside their GEMMs."""
-    for layout in LAYOUTS:
-        check(gpu_c_abi, laid_out(quantize_case((4, 256), "float16"), layout))
-    for shape in [(0, 16), (3, 0), (2, 0, 5)]:
-        check(gpu_c_abi, quantize_case(shape))
+def test_few_rows_are_streamed_and_many_are_staged(gpu_c_abi):
+    for rows, tactics in [(1, ["streamed", "staged"]), (40, ["staged", "streamed"])]:
+        with on_trial(""):
+            gpu_c_abi.run(dense_case(Product(rows, 48, 24)))
+        assert last_trial()[1] == tactics
 
 
 def test_only_depthwise_convolutions_are_accepted(gpu_c_abi):

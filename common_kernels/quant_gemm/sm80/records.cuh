@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpu/ptx.cuh"
-#include "quant_gemm/sm80/product.cuh"
+#include "quant_gemm/gpu/product.cuh"
 
 namespace lightop::quant_gemm::gpu {
 

@@ -3,7 +3,6 @@
 #include <vector>
 
 #include "quant_gemm/sm80/tactics.h"
-#include "runtime/tuning.h"
 
 namespace lightop::quant_gemm::gpu {
 namespace {
@@ -36,8 +35,6 @@ bool can_run(const Tactic& tactic, const Product& p, bool device_has_warpgroups)
       device_has_warpgroups && p.steps > 0 && suits_copy_engine(p.rows) && suits_copy_engine(p.weights);
   return has_kernel(p.form, tiling) && (suits_warpgroups || !tiling.by_warpgroups);
 }
-
-int expert_count(const Product& p) { return p.weight_rows / p.expert_channels; }
 
 // Routing is taken to be random, so an expert's rows vary by their square root. A narrow band counts as half.
 double expected_bands(const Product& p, int band_rows) {
@@ -104,12 +101,9 @@ Tiling choose_tiling(std::initializer_list<const Product*> products, const Launc
   }
   std::sort(ranked.begin(), ranked.end());
   if (!tuning::has_a_say()) return ranked[0].second->tiling;
-  // Nothing tunes these, but the tests try each.
   std::vector<const char*> names;
   for (const auto& each : ranked) names.push_back(each.second->name);
-  const Product& first = **products.begin();
-  const tuning::Fields fields = {{"rows", first.row_count}, {"channels", first.channels}, {"steps", first.steps}};
-  return ranked[tuning::choose("quant_gemm", row_dtype(first.form), fields, launch.context(), names)].second->tiling;
+  return ranked[tactic_on_trial(names, **products.begin(), launch)].second->tiling;
 }
 
 void enqueue_product(const Product& p, Tiling tiling, const Launch& launch) {

@@ -129,7 +129,6 @@ def test_the_attention_that_cuda_composes_in_float32_is_captured(llama, log, mon
     assert GRAPH in log.text
 
 
-@pytest.mark.quantised_gemms
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", *in_full("gpt2", "gpt_oss")])
 @pytest.mark.parametrize("scheme", ["w4a16", *in_full("w8a8", "w4a8", "fp8")])
 def test_quantised_models(device, graphs, unfused, log, family, scheme):

@@ -14,8 +14,6 @@ import lightop.torch as ops
 from tests.models.torch.quantised import distance, logits, quantised_layers, tiny
 from tests.ops.quant_gemm.checkpoints import Experts
 
-pytestmark = pytest.mark.quantised_gemms
-
 CHECKPOINTS = Path(__file__).with_name("checkpoints")
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True, "desc_act": False}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True, "version": "gemm"}

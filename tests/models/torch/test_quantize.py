@@ -13,8 +13,6 @@ import transformers
 import lightop.torch as ops
 from tests.models.torch.quantised import FAMILIES, SIZES, distance, logits, quantised_layers, tiny, with_weights_of
 
-pytestmark = pytest.mark.quantised_gemms
-
 COUNTS = {"llama": 7, "falcon": 4, "gpt2": 4, "qwen2_moe": 8, "mixtral": 5, "gpt_oss": 5}
 # transformers rounds activations in its own way, and not at all for experts.
 TOLERANCES = {"w4a16": 1e-5, "w4a8": 0.05, "w8a8": 0.05, "fp8": 0.15}

@@ -100,7 +100,6 @@ def test_a_wrong_description_of_packed_experts(c_abi, form, options, message):
     assert_refused(c_abi, moe_case(form).with_options(**options), ValueError, message)
 
 
-@pytest.mark.quantised_gemms
 def test_packed_tensors_must_be_contiguous(c_abi):
     form = Form(16, Kind(4, 32, shuffled=True))
     for case, option, prefix in [(moe_case(form), "experts", ""), (block_case(form), "w2", "w2_")]:

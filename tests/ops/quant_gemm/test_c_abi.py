@@ -33,7 +33,6 @@ def one_of_each(dtype, routed, product):
     yield from (make_case(forms[0], routed, dtype) for forms in FORMS.values() for make_case in (moe_case, block_case))
 
 
-@pytest.mark.quantised_gemms
 def test_b_as_layers_store_it(c_abi):
     for problem in (*PRODUCTS[:4], Product(0, 8, 3), Product(3, 0, 8)):
         check(c_abi, as_linear(dense_case(problem)))
@@ -42,13 +41,11 @@ def test_b_as_layers_store_it(c_abi):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.quantised_gemms
 def test_misaligned_outputs(c_abi, dtype):
     for case in one_of_each(dtype, Routed(3, 2, 2, 64, 32), Product(3, 64, 32)):
         assert_matches(c_abi.run(case, misalign_outputs=True), expected(case, device=c_abi.device))
 
 
-@pytest.mark.quantised_gemms
 def test_negative_strides(c_abi):
     for case in one_of_each("float16", Routed(3, 2, 2, 144, 20), Product(3, 144, 20)):
         check(c_abi, laid_out(case, "reversed"))
@@ -70,7 +67,6 @@ def test_bits_do_not_depend_on_the_threads(c_abi):
 @pytest.mark.parametrize(
     ("dtype", "wrong"), [("int32", [3, -2, 2**31 - 1, -(2**31)]), ("int64", [2**32, 2**32 - 1, -(2**32), -(2**63)])]
 )
-@pytest.mark.quantised_gemms
 def test_an_id_that_names_no_expert_gives_nan(c_abi, make_case, form, dtype, wrong):
     ids = np.array([[0, 2], *([1, each] for each in wrong), [-1, 1]])
     case = with_values(make_case(form, Routed(6, 2, 3, 48, 20), "bfloat16", id_dtype=dtype), topk_ids=ids)
@@ -80,7 +76,6 @@ def test_an_id_that_names_no_expert_gives_nan(c_abi, make_case, form, dtype, wro
 
 @each_op
 @one_form_of_each_width
-@pytest.mark.quantised_gemms
 def test_no_experts(c_abi, make_case, form):
     case = make_case(form, Routed(2, 2, 0, 48, 20))
     check(c_abi, case)
@@ -88,7 +83,6 @@ def test_no_experts(c_abi, make_case, form):
 
 
 @one_form_of_each_width
-@pytest.mark.quantised_gemms
 def test_misaligned_packed_tensors_work_on_the_cpu_and_are_refused_on_a_gpu(c_abi, form):
     case = moe_case(form._replace(kind=form.kind._replace(shuffled=True)))
     packed = {name: a for name, a in case.options["experts"].lowered().items() if isinstance(a, Array)}
@@ -102,7 +96,6 @@ def test_misaligned_packed_tensors_work_on_the_cpu_and_are_refused_on_a_gpu(c_ab
 
 
 @pytest.mark.parametrize("bits", [8, 16])
-@pytest.mark.quantised_gemms
 def test_an_order_that_names_no_input_channel_is_padding(c_abi, bits):
     case = moe_case(Form(bits, Kind(4, 32, True, True)))
     weights = case.options["experts"]

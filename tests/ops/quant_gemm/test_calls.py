@@ -6,8 +6,6 @@ import pytest
 from tests.ops.quant_gemm.checkpoints import Experts, on_device
 from tests.oracle.arrays import Array
 
-pytestmark = pytest.mark.quantised_gemms
-
 
 def calls(driver):
     """Each MoE function, from float rows [M, 64] and ids [M, 2] over three experts."""

@@ -70,13 +70,11 @@ def test_a_row_that_is_not_finite_gets_a_nan_scale_and_zeros(eager, dtype, width
 
 
 @each_dtype
-@pytest.mark.quantised_gemms
 def test_shapes(driver, dtype):
     for problem in [PRODUCTS[FLOATS.index(dtype)]] if driver.traced else PRODUCTS:
         check(driver, dense_case(problem, dtype))
 
 
-@pytest.mark.quantised_gemms
 def test_empty_tensors(driver):
     for shape in [(0, 16), (3, 0), (2, 0, 5)][: 1 if driver.traced else None]:
         check(driver, quantize_case(shape))
@@ -84,7 +82,6 @@ def test_empty_tensors(driver):
         check(driver, dense_case(Product(*problem)))
 
 
-@pytest.mark.quantised_gemms
 def test_scales_and_biases_of_every_shape_and_dtype(eager):
     tokens, _, channels = PRODUCTS[0]
     shapes = itertools.product([(), (1,), (1, 1), (tokens, 1)], [(), (1, 1), (channels,), (1, channels)])
@@ -93,33 +90,28 @@ def test_scales_and_biases_of_every_shape_and_dtype(eager):
         check(eager, dense_case(scale_dtype=scale_dtype, bias_dtype=bias_dtype, scale_shapes=scale_shapes))
 
 
-@pytest.mark.quantised_gemms
 def test_strides_and_alignment(driver):
     for layout in ["padded_rows"] if driver.traced else LAYOUTS:
         check(driver, laid_out(quantize_case((4, 256), "float16"), layout))
         check(driver, laid_out(dense_case(Product(3, 272, 35), "float16", "float16"), layout))
 
 
-@pytest.mark.quantised_gemms
 def test_broadcast_inputs(eager):
     case = with_values(dense_case(), a=-3, b=5, scale_a=0.5, scale_b=0.25, bias=1)
     check(eager, laid_out(case, "broadcast"))
     check(eager, laid_out(with_values(quantize_case(), x=-3), "broadcast"))
 
 
-@pytest.mark.quantised_gemms
 def test_an_odd_shape_of_the_most_negative_values(driver):
     assert (sums(driver, Product(1, 33, 17), -128, -128) == 540672).all()
 
 
 @pytest.mark.parametrize("tokens", [1, 7])
-@pytest.mark.quantised_gemms
 def test_no_pair_of_products_saturates(eager, tokens):
     for a, b in itertools.product([-128, 127], repeat=2):
         assert (sums(eager, Product(tokens, 256, 16), a, b) == 256 * a * b).all()
 
 
-@pytest.mark.quantised_gemms
 def test_large_sums_that_cancel_are_exact(eager):
     """They pass 2^24 on the way, so a float32 total would lose the last product."""
     b = np.concatenate([np.full(2047, 127), [1], np.full(2047, -127), [0]])[:, None]
@@ -127,12 +119,10 @@ def test_large_sums_that_cancel_are_exact(eager):
 
 
 @pytest.mark.parametrize("depth", [130_944, 131_072, 140_001])
-@pytest.mark.quantised_gemms
 def test_sums_past_32_bits(eager, depth):
     assert (sums(eager, Product(1, depth, 2), -128, -128) == np.float32(depth * 128 * 128)).all()
 
 
-@pytest.mark.quantised_gemms
 def test_a_scale_or_bias_that_is_not_finite_stays_in_its_row_or_column(eager):
     case = dense_case()
     values = {name: case.tensors[name].values.copy() for name in ("scale_a", "scale_b", "bias")}
@@ -142,7 +132,6 @@ def test_a_scale_or_bias_that_is_not_finite_stays_in_its_row_or_column(eager):
 
 @settings(max_examples=25)
 @given(data=st.data())
-@pytest.mark.quantised_gemms
 def test_random_calls(eager, data):
     dtypes, layouts = st.sampled_from(FLOATS), st.none() | st.sampled_from(LAYOUTS)
     depths = st.integers(0, 70) | st.builds(lambda n, d: 64 * n + d, st.integers(1, 9), st.integers(-1, 1))

@@ -14,8 +14,6 @@ from tests.ops.quant_gemm.weights import Kind
 from tests.oracle.arrays import FLOATS, LAYOUTS, Array
 from tests.oracle.comparison import assert_same_bits, check
 
-pytestmark = pytest.mark.quantised_gemms
-
 each_op = pytest.mark.parametrize("make_case", [moe_case, block_case], ids=["gemm", "block"])
 each_width = pytest.mark.parametrize("forms", FORMS.values(), ids=FORMS)
 one_form_of_each_width = pytest.mark.parametrize("form", [forms[0] for forms in FORMS.values()], ids=FORMS)

@@ -11,8 +11,6 @@ from tests import ROOT
 from tests.ops.quant_gemm.checkpoints import Experts, block, on_device
 from tests.oracle.arrays import Array, random_array
 
-pytestmark = pytest.mark.quantised_gemms
-
 STORED = ROOT / "tests/stored/quantised_layers.npz"
 HIDDEN, INNER = 64, 40
 W1 = Experts.random((3, 2 * INNER, HIDDEN), 4, 32, asymmetric=True, shuffled=True)

@@ -15,8 +15,6 @@ from tests.ops.quant_gemm.test_layers import arrays_of, assert_near, float_linea
 from tests.oracle.arrays import FLOATS, LAYOUTS, Array, random_array
 from tests.oracle.comparison import check
 
-pytestmark = pytest.mark.quantised_gemms
-
 W4A16 = FORMS["w4a16"][0]
 each_scheme = pytest.mark.parametrize("scheme", FORMS)
 

@@ -31,10 +31,12 @@ each_width = pytest.mark.parametrize("forms", FORMS.values(), ids=FORMS)
 
 
 def check_every_tactic(driver, case):
-    if driver.device == "cpu":  # which has only one
+    if driver.device == "cpu":  # test_vnni.py tries its two
         check(driver, case)
         return
-    answers, shapes = expected(case, device=driver.device), {name: array.shape for name, array in case.tensors.items()}
+    # Forward, only Hopper's FP8 product may err more than the CPU, and the emulator leaves that out.
+    answers = expected(case, device="cpu" if driver.device == "emulated" and not case.wanted else driver.device)
+    shapes = {name: array.shape for name, array in case.tensors.items()}
     with on_trial(""):
         accepted = driver.run(case)
     key, tactics = last_trial()
@@ -52,7 +54,6 @@ def large(shapes, driver):
     return shapes["cuda" if driver.device == "cuda" else "cpu"]
 
 
-@pytest.mark.quantised_gemms
 def test_small_dense_shapes(gpu_c_abi):
     for problem, dtype in zip([Product(3, 144, 20), Product(70, 272, 130), Product(130, 33, 9)], FLOATS, strict=True):
         check_every_tactic(gpu_c_abi, dense_case(problem, dtype))
@@ -60,7 +61,6 @@ def test_small_dense_shapes(gpu_c_abi):
 
 @each_op
 @each_width
-@pytest.mark.quantised_gemms
 def test_every_form(gpu_c_abi, make_case, forms):
     """One expert has more rows than the smaller tiles, and another few."""
     ids = np.where(np.arange(72) % 18 == 0, 2, 0).reshape(36, 2)
@@ -72,7 +72,6 @@ def test_every_form(gpu_c_abi, make_case, forms):
 
 @pytest.mark.parametrize("has_zeros", [False, True])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.quantised_gemms
 def test_short_groups_whose_scales_have_the_rows_dtype(gpu_c_abi, dtype, has_zeros):
     """Hopper's widest tile has a loop for each such form."""
     case = moe_case(Form(16, Kind(4, 32, has_zeros, False, dtype)), Routed(70, 1, 1, 400, 24), dtype)
@@ -80,7 +79,6 @@ def test_short_groups_whose_scales_have_the_rows_dtype(gpu_c_abi, dtype, has_zer
 
 
 @each_width
-@pytest.mark.quantised_gemms
 def test_every_form_of_a_linear_layer(gpu_c_abi, forms):
     """Its last step is short, and its rows are read in place where their form allows."""
     for index, form in enumerate(forms):
@@ -89,14 +87,12 @@ def test_every_form_of_a_linear_layer(gpu_c_abi, forms):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.quantised_gemms
 def test_every_tactic_of_a_gradient(gpu_c_abi, dtype):
     """Forward must have each of backward's tactics, which it does in int8."""
     check_every_tactic(gpu_c_abi, linear_case(FORMS["w8a8"][0], Product(140, 136, 72), dtype))
 
 
 @each_width
-@pytest.mark.quantised_gemms
 def test_large_linear_layers(device_kernels, forms):
     """The forms take the shapes in turn."""
     problems = large(LARGE_PRODUCTS, device_kernels)
@@ -110,7 +106,6 @@ def test_large_rows(device_kernels):
 
 
 @pytest.mark.parametrize("half", range(2))
-@pytest.mark.quantised_gemms
 def test_large_dense_shapes(device_kernels, half):
     for index, problem in enumerate(large(LARGE_PRODUCTS, device_kernels)[half::2]):
         check_every_tactic(device_kernels, dense_case(problem, FLOATS[(half - index) % 3]))
@@ -118,7 +113,6 @@ def test_large_dense_shapes(device_kernels, half):
 
 @each_op
 @pytest.mark.parametrize("width", FORMS)
-@pytest.mark.quantised_gemms
 def test_large_routed_shapes(device_kernels, make_case, width):
     """The block and the plain product take the forms and dtypes in different turns."""
     turn = list(FORMS).index(width) + 4 * (make_case is block_case)
@@ -132,7 +126,6 @@ def test_large_routed_shapes(device_kernels, make_case, width):
 
 
 @pytest.mark.parametrize("form", [forms[0] for forms in FORMS.values()], ids=FORMS)
-@pytest.mark.quantised_gemms
 def test_many_tokens_on_the_last_expert(device_kernels, form):
     case = moe_case(form, Routed(300, 2, 5, 144, 130), "bfloat16")
     check_every_tactic(device_kernels, with_values(case, topk_ids=4))

@@ -147,7 +147,7 @@ _ROWS = Example(
     ranks=(2, 3),
     tolerance=1.5 / 127,  # a quotient near a tie may round either way
 )
-_GEMM = Example(_gemm_arguments, GEMM_CHECKED, (32, 3072, 3072), (2, 3), needs_tensor_cores=True, for_peers=_as_floats)
+_GEMM = Example(_gemm_arguments, GEMM_CHECKED, (32, 3072, 3072), (2, 3), for_peers=_as_floats)
 FORMULAS = (
     Formula(quantize_per_token, quantised, _ROWS, results=()),
     Formula(gemm_w8a8, _gemm_formula, _GEMM, results=()),

@@ -120,8 +120,6 @@ def _for_peers(stock: Stock, given: Arguments) -> Arguments:
     return {"weight": routed.float_weights(stock, given["weight"], given["x"].dtype)[0]}
 
 
-_EXAMPLE = Example(
-    _arguments, GEMM_CHECKED, (32, 3072, 3072), (2, 3), _floor, needs_tensor_cores=True, for_peers=_for_peers
-)
+_EXAMPLE = Example(_arguments, GEMM_CHECKED, (32, 3072, 3072), (2, 3), _floor, for_peers=_for_peers)
 FORMULAS = (Formula(quantized_linear, _formula, _EXAMPLE, results=()),)
 OP_FORMULAS = {"quantized_linear": _op_formula}

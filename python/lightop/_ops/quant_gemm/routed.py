@@ -153,7 +153,7 @@ def _for_peers(stock: Stock, given: Arguments) -> Arguments:
 def _example(
     arguments: Callable[[Maker, Extents], Arguments], timed: Extents, floor: Callable[[Extents, int], float]
 ) -> Example:
-    return Example(arguments, GEMM_CHECKED, timed, (2, 3), floor, needs_tensor_cores=True, for_peers=_for_peers)
+    return Example(arguments, GEMM_CHECKED, timed, (2, 3), floor, for_peers=_for_peers)
 
 
 def product_example(weight_bits: int, activation_bits: int, fp8: bool = False) -> Example:

@@ -22,5 +22,9 @@ T __shfl_xor(T value, int distance) {
 inline bool __any(bool condition) { return __any_sync(0, condition); }
 
 inline float __builtin_amdgcn_rcpf(float x) { return emulator::approximately(1.0 / x, 1); }
+inline int __builtin_amdgcn_sdot4(int a, int b, int sum, bool /*saturates*/) {
+  for (int shift = 0; shift < 32; shift += 8) sum += static_cast<int8_t>(a >> shift) * static_cast<int8_t>(b >> shift);
+  return sum;
+}
 inline void __builtin_amdgcn_fence(int, const char*) {}
 inline void __builtin_amdgcn_wave_barrier() { __syncwarp(); }

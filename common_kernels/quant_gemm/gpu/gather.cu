@@ -1,7 +1,7 @@
 // A block takes one source row. It converts the row once and stores it for all the token's experts, unless each of
 // them has an order of its own.
+#include "quant_gemm/gpu/gather.cuh"
 #include "quant_gemm/gpu/source_row.cuh"
-#include "quant_gemm/sm80/gather.cuh"
 
 namespace lightop::quant_gemm::gpu {
 namespace {

@@ -5,11 +5,13 @@
 // registers, where 4-bit weights are expanded, and the right the one that may be narrow, which suits decoding. A tile
 // is 128 channels, a slab for each of 8 warps, by a band of 16 to 256 rows. For each 8 rows, a lane has the sums of
 // rows 2 * (lane % 4) and the next: first with channel lane / 4 of the slab, and then with the one 8 further on.
+// The kernels of a HIP build take the same products and tiles, but share them out in their own ways.
 #pragma once
 
 #include "gpu/matrix.cuh"
 #include "gpu/sm90/support.h"
 #include "quant_gemm/format.h"
+#include "quant_gemm/rounding.h"
 
 namespace lightop::quant_gemm::gpu {
 
@@ -47,6 +49,13 @@ using Total = std::conditional_t<scales_groups(kForm), float, Sum<kForm>>;
 
 LIGHTOP_DEVICE float as_float(uint32_t sum) { return static_cast<int>(sum); }
 LIGHTOP_DEVICE float as_float(float sum) { return sum; }
+
+// Of the FP8 in the low byte. A subnormal, read as if it had a leading 1, is worth less by the second term.
+LIGHTOP_DEVICE float fp8_value(uint32_t byte) {
+  const float normal = __uint_as_float(((byte & 0x7F) << kFp8DroppedBits) + (kFp8Rebias << 23));
+  const float magnitude = fminf(normal, 2 * normal - kSmallestNormalFp8);
+  return byte & 0x80 ? -magnitude : magnitude;
+}
 
 // A few bands of one expert. All meet one tile of channels before any meets the next, so that its weights are read from
 // memory once, and their rows stay in L2.

@@ -1,4 +1,4 @@
-#include "quant_gemm/sm80/packed_product.h"
+#include "quant_gemm/gpu/packed_product.h"
 
 namespace lightop::quant_gemm::gpu {
 namespace {

@@ -1,7 +1,7 @@
 // Sorts the slots of a call by expert, on the device. Slot token * top_k + choice becomes one row of the product.
 #pragma once
 
-#include "quant_gemm/sm80/product.cuh"
+#include "quant_gemm/gpu/product.cuh"
 
 namespace lightop::quant_gemm::gpu {
 

@@ -1,7 +1,7 @@
 // The dense int8 GEMM: the product with one expert, on the caller's own operands where their strides allow.
 #include "generated/dense_gemm_args.h"
 #include "quant_gemm/gpu/runs.cuh"
-#include "quant_gemm/sm80/tactics.h"
+#include "quant_gemm/gpu/tiling.h"
 #include "runtime/divisor.h"
 
 namespace lightop::quant_gemm::gpu {

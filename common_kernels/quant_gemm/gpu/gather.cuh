@@ -1,7 +1,7 @@
 // Writes the rows of an experts' product: sorted by expert, padded to whole steps, and in the form that it multiplies.
 #pragma once
 
-#include "quant_gemm/sm80/routing.cuh"
+#include "quant_gemm/gpu/routing.cuh"
 
 namespace lightop::quant_gemm::gpu {
 

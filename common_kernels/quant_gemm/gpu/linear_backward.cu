@@ -4,8 +4,7 @@
 // weights to the workspace, scaled, transposed and in grad_y's dtype, and a plain product follows. Training has so many
 // rows that the pass costs little, and no float weights outlive the call.
 #include "generated/quantized_linear_backward_args.h"
-#include "quant_gemm/rounding.h"
-#include "quant_gemm/sm80/packed_product.h"
+#include "quant_gemm/gpu/packed_product.h"
 
 namespace lightop::quant_gemm::gpu {
 namespace {
@@ -18,12 +17,6 @@ struct Unpacking {
 
   LIGHTOP_DEVICE int position(int step, int part, int i) const {
     return step * kStepDepth + (has_nibbles ? position_of_nibble(part, i) : part * kPositions + i);
-  }
-
-  LIGHTOP_DEVICE static float fp8_value(uint32_t byte) {
-    const float normal = __uint_as_float(((byte & 0x7F) << kFp8DroppedBits) + (kFp8Rebias << 23));
-    const float magnitude = fminf(normal, 2 * normal - kSmallestNormalFp8);
-    return byte & 0x80 ? -magnitude : magnitude;
   }
 
   // All eight positions lie in one group.

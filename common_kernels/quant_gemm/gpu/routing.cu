@@ -1,7 +1,7 @@
 // A counting sort. Each block ranks its slots in shared memory, and claims that many rows of each expert at once. One
 // block then lays out the experts' rows and lists their bands. Decoding needs one block, and so one launch, for it all.
-#include "quant_gemm/sm80/routing.cuh"
-#include "quant_gemm/sm80/tactics.h"
+#include "quant_gemm/gpu/routing.cuh"
+#include "quant_gemm/gpu/tiling.h"
 
 namespace lightop::quant_gemm::gpu {
 namespace {

@@ -1,8 +1,8 @@
 // Products with packed weights, as the host describes them.
 #pragma once
 
-#include "quant_gemm/sm80/gather.cuh"
-#include "quant_gemm/sm80/tactics.h"
+#include "quant_gemm/gpu/gather.cuh"
+#include "quant_gemm/gpu/tiling.h"
 
 namespace lightop::quant_gemm::gpu {
 

@@ -1,7 +1,7 @@
 // GEMMs over experts: sort the slots, gather their rows, and multiply for all experts in one launch. The whole expert
 // block sorts once, and its second gather applies SwiGLU and quantises. Nothing about the routing reaches the host.
 #include "generated/moe_gemm_args.h"
-#include "quant_gemm/sm80/packed_product.h"
+#include "quant_gemm/gpu/packed_product.h"
 
 namespace lightop::quant_gemm::gpu {
 namespace {
