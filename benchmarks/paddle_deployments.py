@@ -30,7 +30,8 @@ Step = Callable[[], list[np.ndarray]]
 Programs = dict[str, Path]  # one model's, by their suffixes
 
 # OpenMP's threads spin for 0.2 s after their last work, and until then take a core from the next contender.
-RUN_UP_SECONDS, TURN_SECONDS = 0.22, 0.1
+SPIN_SECONDS = 0.22
+WARMING_SECONDS, TURN_SECONDS = 0.04, 0.06
 
 CLASSIFIERS: dict[str, tuple[Callable[[], Any], tuple[int, ...]]] = {
     **{name: (MODELS[name][0], (1, 3, 224, 224)) for name in MODELS if name != "text_detector"},
@@ -188,7 +189,8 @@ def paddle_deployments(host: Host) -> Iterator[Contest]:
     def contest(name: str, save: Callable[[Path], Programs], shapes: Shapes) -> Contest:
         prepare = functools.partial(entrants, name, save, shapes, host.threads)
         shape = " ".join("x".join(map(str, each)) for each in shapes)
-        return Contest(name, shape, "float32", prepare, TURN_SECONDS, run_up_seconds=RUN_UP_SECONDS)
+        run_up = SPIN_SECONDS if host.threads > 1 else WARMING_SECONDS
+        return Contest(name, shape, "float32", prepare, TURN_SECONDS, run_up_seconds=run_up)
 
     for path, *words in host.models:
         program = find_model_files(Path(path))[0]
