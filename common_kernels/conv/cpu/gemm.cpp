@@ -23,6 +23,8 @@ namespace {
 constexpr int kTilePixels = 6, kTileVectors = kLanes == 16 ? 4 : 2;
 constexpr int64_t kColumnWidth = kTileVectors * kLanes;
 constexpr int64_t kColumnPanels = ceil_div(kColumnWidth, kPanelLanes);
+// A wide column is fetched ahead as two halves at once, so that the few tiles of a small image can fetch all of it.
+constexpr int64_t kFetchedPanels = ceil_div(kColumnPanels, 2);
 constexpr int64_t kMaxBlockPixels = 64 * kTilePixels;
 constexpr int64_t kSliceFloats = 48 << 10;  // two fit the second-level cache, beside a block of x
 constexpr int kUnroll = 4;
@@ -43,8 +45,9 @@ struct Window {
   int64_t rows, runs;
   uint64_t run_length;
   int64_t depth;
-  int64_t run_gap, row_gap;  // from the end of a run to the next in its row, or to the next row
-  bool resumes = false;      // it is a slice, and the result holds the sums of those before it
+  int64_t run_gap, row_gap;    // from the end of a run to the next in its row, or to the next row
+  int64_t to_second_half = 0;  // of what is fetched ahead
+  bool resumes = false;        // it is a slice, and the result holds the sums of those before it
 };
 
 struct Column {
@@ -69,7 +72,7 @@ template <int kPixels, int kVectors, bool kWhole>
   const float* pixels[kPixels];
   unrolled<kPixels>([&](auto p) { pixels[p] = origins[p]; });
   const float* weights = column.weights;
-  const int64_t depth = window.depth;
+  const int64_t depth = window.depth, to_second_half = window.to_second_half;
 
   auto add_products = [&](int64_t at) {
     Vec factors[kVectors];
@@ -84,6 +87,7 @@ template <int kPixels, int kVectors, bool kWhole>
   while (true) {
     for (int64_t left = window.run_length / kUnroll; left > 0; --left) {
       __builtin_prefetch(ahead, 0, 2);
+      if constexpr (kColumnPanels > 1) __builtin_prefetch(ahead + to_second_half, 0, 2);
       unrolled<kUnroll>([&](auto step) { add_products(at + step()); });
       at = opaque(at + kUnroll), weights = opaque(weights), ahead = opaque(ahead + kPanelLanes);
     }
@@ -164,6 +168,7 @@ class Product {
       for (int64_t slice = 0; slice < slices; ++slice) {
         const int64_t first = part_begin(depth, slices, slice), end = part_begin(depth, slices, slice + 1);
         Window window = window_;
+        window.to_second_half = kFetchedPanels * depth * kPanelLanes;
         if (slices > 1) window.run_length = end - first, window.resumes = slice > 0;
         const Column column{whole.weights + first * kPanelLanes, whole.in_channel + first, whole.out_channel,
                             whole.width};
@@ -172,7 +177,7 @@ class Product {
         const int64_t share = (end - first) / kUnroll * kPanelLanes;
         int64_t tiles_left = ceil_div(count, kTilePixels);
         for_each_pixel_tile(count, [&](int64_t at, int64_t pixels) {
-          const int64_t turn = kColumnPanels * kUnroll - tiles_left--;
+          const int64_t turn = kFetchedPanels * kUnroll - tiles_left--;
           const float* ahead = turn < 0 || count <= 3 * kTilePixels
                                    ? column.weights
                                    : next + turn / kUnroll * depth * kPanelLanes + turn % kUnroll * share;
