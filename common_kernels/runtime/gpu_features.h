@@ -14,6 +14,4 @@ constexpr bool kHasAsyncCopies = !kIsHip;
 // That some of a block's warps can meet at without the others.
 constexpr bool kHasPartialBarriers = !kIsHip;
 
-constexpr const char* kNoQuantisedGemms = "the quantised GEMMs need NVIDIA's tensor cores, and this is a HIP build";
-
 }  // namespace lightop
