@@ -158,9 +158,8 @@ class OneFlowKit(Kit):
         return not flow._oneflow_internal.lazy_mode.is_enabled() and super().may_keep(inputs)
 
     def watch(self, tensor: Any, copy: Any) -> Watch:
-        """Its tensors have no versions, and its backward would read what was written."""
-        now, before = tensor.detach(), copy.detach()
-        return Watch(lambda: bool((now != before).any()))
+        """Its tensors have no versions, so backward would silently read a later write. The copying never ends."""
+        return Watch(lambda: True)
 
     def outside_graphs(self) -> AbstractContextManager[Any]:
         guard: AbstractContextManager[Any] = flow._oneflow_internal.lazy_mode.guard(False)

@@ -207,6 +207,10 @@ class PaddleKit(Kit):
     def is_traced(self) -> bool:
         return not paddle.in_dynamic_mode()
 
+    def can_spare_gradients(self, layer: Any, *tensors: Any) -> bool:
+        is_for_inference = not layer.training and not paddle.in_dynamic_mode()
+        return is_for_inference or super().can_spare_gradients(layer, *tensors)
+
     def watch(self, tensor: Any, copy: Any) -> Watch:
         alias, version = tensor.detach(), tensor.inplace_version
         return Watch(lambda: alias.inplace_version != version)

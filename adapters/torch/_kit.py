@@ -91,7 +91,10 @@ def _has_no_hub_kernel(wrapper: Any, caller: Any) -> bool:
     return all([KIT.is_plain(each, type(each)) for each in (wrapper, *copies)])
 
 
-_LONE_ACTIVATIONS = {dtype: break_evens("lone_activation", "torch", dtype=dtype_name(dtype)) for dtype in FLOATS}
+_LONE_ACTIVATIONS = {
+    name: {dtype: break_evens(name, "torch", dtype=dtype_name(dtype)) for dtype in FLOATS}
+    for name in ("lone_activation", "lone_sigmoid")
+}
 _ACTIVATIONS = (
     nn.ReLU,
     nn.ReLU6,
@@ -279,8 +282,11 @@ class TorchKit(Kit):
         return all([type(each) in (Tensor, nn.Parameter) and each.layout == torch.strided for each in tensors])
 
     def pays(self, fusion: str, layer: Any, x: Tensor) -> bool:
-        if fusion == "lone_activation":  # torch.compile would fuse it with its neighbours
-            return not is_compiling() and x.numel() >= _LONE_ACTIVATIONS[x.dtype][layer.training][x.is_cuda]
+        if fusion in _LONE_ACTIVATIONS:  # torch.compile would fuse it with its neighbours
+            return not is_compiling() and x.numel() >= _LONE_ACTIVATIONS[fusion][x.dtype][layer.training][x.is_cuda]
+        return True
+
+    def can_spare_gradients(self, layer: Any, *tensors: Any) -> bool:
         return True
 
     def may_be_written(self, value: Any) -> bool:

@@ -23,5 +23,12 @@ const BreakEven kLoneActivation("lone_activation", [](const Setting& setting) ->
   return setting.training ? 1 << 18 : kNever;
 });
 
+// SiLU or GLU with nothing to take in. Only PyTorch's on the CPU in float32 are known to be slower. A tensor of a few
+// thousand elements loses 2 microseconds at most.
+const BreakEven kLoneSigmoid("lone_sigmoid", [](const Setting& setting) -> int64_t {
+  const bool gains = setting.framework == "torch" && setting.device == LIGHTOP_CPU && setting.dtype == LIGHTOP_FLOAT32;
+  return gains ? kAlways : kNever;
+});
+
 }  // namespace
 }  // namespace lightop::elementwise

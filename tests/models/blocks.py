@@ -138,12 +138,12 @@ def runner(library, model, traced):
     return block(Inference, model=model)
 
 
-def training_step(library, model, traced, rate=0.02):
+def training_step(library, model, traced, rate=0.02, optimiser=None):
     """A function of (target, *inputs) that takes a step of SGD and returns the loss."""
     paddle = is_paddle(library)
-    optimiser = (
-        library.optimizer.SGD(rate, model.parameters()) if paddle else library.optim.SGD(model.parameters(), rate)
-    )
+    if optimiser is None:
+        parameters = model.parameters()
+        optimiser = library.optimizer.SGD(rate, parameters) if paddle else library.optim.SGD(parameters, rate)
     if traced and not paddle:
 
         class Training(library.nn.Graph):

@@ -39,9 +39,7 @@ def observed(driver, model, seed, with_gradients):
             inputs[0].requires_grad_(True)
             results = model(*inputs, extra)
             sum((y * y).mean() for y in [*results, inputs[0]]).backward()
-            # Paddle and OneFlow give an op zeros for a result that is not used, so its weight gets zeros too.
-            absent = (lambda p: p * 0 + 1234) if driver.framework == "torch" else (lambda p: p * 0)
-            seen += [inputs[0].grad, *(absent(p) if p.grad is None else p.grad for p in model.parameters())]
+            seen += [inputs[0].grad, *(p * 0 + 1234 if p.grad is None else p.grad for p in model.parameters())]
         else:
             with library.no_grad():
                 results = model(*inputs, extra)

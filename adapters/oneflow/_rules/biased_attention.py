@@ -19,7 +19,7 @@ from lightop._fuse.rules import Swap, become, quiet_subclass
 from lightop.oneflow import functional
 from lightop.oneflow._backend.calls import Tensor
 
-_MASKED_SCORE, _MASKED_BIAS = -10000.0, -1000.0
+_MASKED_BIAS = -1000.0
 _SETTINGS = ("num_heads", "head_size", "is_cross_attention", "has_relative_attention_bias")
 _PARTS = ("dense", "dropout", "output_dropout")
 # The probe varies or stands in for each of these, so the stock code may read no others.
@@ -129,7 +129,7 @@ def _attend(
     # The stock code gives all masked keys one score, so a query that sees none attends to all alike. Zeroing that query
     # and its bias does the same.
     sees_a_key = mask.any(dim=3, keepdim=True)
-    masked_bias = flow.where(mask, bias, sees_a_key.to(bias.dtype) * _MASKED_SCORE)
+    masked_bias = flow.where(mask, bias, flow.logical_not(sees_a_key).to(bias.dtype).log())  # -inf, or zero
     options = {"layout": form.layout, "scale": 1.0, "bias": masked_bias, "p": p}
     kept = sees_a_key.permute(["BHSD".index(axis) for axis in form.layout])
     outer, inner, _ = states.shape

@@ -106,6 +106,9 @@ class Fusion:
     replays: bool = False
     keeps_as_stock: bool = False
     narrows: bool = False
+    only_reads: tuple[str, ...] = ()
+    keeps_result: bool = False
+    only_for_result: tuple[str, ...] = ()
 
 
 FUSIONS: list[Fusion] = []
@@ -118,6 +121,9 @@ def fusion(
     replays: bool = False,
     keeps_as_stock: bool = False,
     narrows: bool = False,
+    only_reads: tuple[str, ...] = (),
+    keeps_result: bool = False,
+    only_for_result: tuple[str, ...] = (),
 ) -> Callable[[Step], Step]:
     """Makes `step(kit, layer, dtype, **found)` run in place of the code that matches.
 
@@ -128,13 +134,17 @@ def fusion(
     devices, its other arguments, and the modes: training, gradients and autocast. Where it declines, or just gives its
     tensors to one op, PyTorch's adapter then does the same for like calls without running it.
 
-    Unless a step `keeps_as_stock` for backward, a layer's first training step gives it copies of its tensors.
+    Unless a step `keeps_as_stock` for backward, a layer's first training step gives it copies of its tensors, but for
+    those that it `only_reads`. If it `keeps_result` where the stock code does not, later code gets a copy of that.
 
     One that `narrows` is given autocast's `dtype` where only matmuls read its result.
+
+    The tensors that are `only_for_result` affect no other output, and must get no gradient if the result is unused.
     """
 
     def register(step: Step) -> Step:
-        FUSIONS.append(Fusion(name, pattern, step, where, replays, keeps_as_stock, narrows))
+        traits = replays, keeps_as_stock, narrows, only_reads, keeps_result, only_for_result
+        FUSIONS.append(Fusion(name, pattern, step, where, *traits))
         return step
 
     return register

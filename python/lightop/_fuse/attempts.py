@@ -15,9 +15,12 @@ RAN, DECLINED, TRUSTED, WRITTEN = 1, 2, 4, 8
 
 
 class Attempt:
-    def __init__(self, kit: Kit, function: Callable[..., Any], exposed: Sequence[int], has_outputs: bool) -> None:
+    def __init__(
+        self, kit: Kit, function: Callable[..., Any], exposed: Sequence[int], has_outputs: bool, keeps_result: bool
+    ) -> None:
         """`function(layer, *arguments)` gives what the step does. Other code can reach the arguments at `exposed`."""
         self._kit, self._function, self._exposed, self._has_outputs = kit, function, exposed, has_outputs
+        self._keeps_result, self._is_at_risk = keeps_result, bool(exposed) or has_outputs or keeps_result
         self.history: dict[int, int] = {}  # by the layer's id
         self._watches: dict[int, list[Watch]] = {}
         self._declined_kind: list[Any] | None = None  # no copies are wasted on the next such call
@@ -28,7 +31,7 @@ class Attempt:
     def __call__(self, layer: Any, *arguments: Any) -> Any:
         origin = self._kit.origin(layer)
         seen = self.history.get(id(origin), 0)
-        if not seen & TRUSTED and (self._exposed or self._has_outputs) and self._needs_copies(origin, arguments):
+        if not seen & TRUSTED and self._is_at_risk and self._needs_copies(origin, arguments):
             result = self._on_copies(layer, arguments)
         else:
             result = self._function(layer, *arguments)
@@ -59,7 +62,9 @@ class Attempt:
         return True
 
     def _kind(self, layer: Any, arguments: Sequence[Any]) -> list[Any]:
-        return [layer.training, *(getattr(each, "shape", None) for each in arguments)]
+        numbers = [each for each in arguments if isinstance(each, int | float)]
+        tensors = [(each.shape, each.dtype) for each in arguments if self._kit.backend.is_tensor(each)]
+        return [layer.training, numbers, tensors]
 
     def _on_copies(self, layer: Any, arguments: Sequence[Any]) -> Any:
         kit, given, watches = self._kit, list(arguments), []
@@ -71,12 +76,17 @@ class Attempt:
         if result is None:
             self._declined_kind = self._kind(layer, arguments)
             return None
+
+        def handed_on(kept: Any) -> Any:
+            if not kit.may_be_written(kept):
+                return kept
+            watches.append(kit.watch(copy := kept.clone(), kept))
+            return copy
+
         if self._has_outputs:
-            result = list(result)
-            for place, output in enumerate(result[1:], 1):
-                if kit.may_be_written(output):
-                    result[place] = output.clone()
-                    watches.append(kit.watch(result[place], output))
+            result = [result[0], *map(handed_on, result[1:])]
+        elif self._keeps_result:
+            result = handed_on(result)
         self._note(layer, RAN if watches else RAN | TRUSTED)
         self._watches.setdefault(id(layer), []).extend(watches)
         return result

@@ -99,6 +99,8 @@ class Writer:
                 checks.append(f"type({code}) in (int, float)")
         for name, node in ((part.value, node) for part, node in found.bound if part.op == "output"):
             arguments += [f"{name}_dtype={self._dtype(node, tensors)}", f"wants_{name}={name in site.outputs}"]
+        if unused := site.perhaps_unused():
+            checks.append(f"_kit.can_spare_gradients(_layer, {', '.join(each.code for each in unused)})")
         dtype = self._dtype(site.result, tensors)
         if (guards := site.narrowing_guards()) is not None:
             self.guards += guards
@@ -125,7 +127,9 @@ class Writer:
         function = compiled(self.kit, self.program, "step", arguments, [f"return {expression}"], site.fusion.name)
         exposed = sorted({names.index(value.code) for value in site.exposed()})
         at_risk = not site.fusion.keeps_as_stock
-        attempt = Attempt(self.kit, function, exposed * at_risk, at_risk and bool(site.outputs))
+        attempt = Attempt(
+            self.kit, function, exposed * at_risk, at_risk and bool(site.outputs), site.fusion.keeps_result
+        )
         self.attempts.append((site, attempt))
         return self.program.name_for(self.kit.replaying(attempt) if site.fusion.replays else attempt) + arguments
 

@@ -17,6 +17,7 @@ from .vocabulary import OPERATORS, Meaning
 
 # Two attributes of a fused class, and one of a layer that `optimize` was told to leave.
 STOCK_CLASS, METHODS, EXCLUDED = "_lightop_stock", "_lightop_methods", "_lightop_excluded"
+RETURNS_TERMS = "_lightop_returns_terms"  # of a forward whose caller adds its two results
 HAS_CUDA_KERNELS = teller.layernorm([None], dtype="float32", device="cuda").supported
 # Those of the teller's that steps ask `Kit.pays` about.
 BREAK_EVENS = ("dropout", "gelu", "lone_activation", "row_norm", "group_norm", "batch_norm")
@@ -220,6 +221,10 @@ class Kit:
     def may_keep(self, inputs: Sequence[Any]) -> bool:
         """Whether an op on these is recorded for backward."""
         return any([self.backend.wants_gradient(each) for each in inputs])
+
+    def can_spare_gradients(self, layer: Any, *tensors: Any) -> bool:
+        """Whether an op can give them no gradient, instead of zeros, if the result that they affect is unused."""
+        return not any([self.backend.wants_gradient(each) for each in tensors])
 
     def may_be_written(self, value: Any) -> bool:
         """Whether it is a tensor that code may write to between forward and backward, as it may not to a parameter."""

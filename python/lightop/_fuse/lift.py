@@ -21,7 +21,7 @@ from .constants import descendants
 from .expressions import ExpressionLifter
 from .functions import NoLayer
 from .if_given import lifted_if_given
-from .kit import METHODS, STOCK_CLASS, Kit, stock_class
+from .kit import METHODS, RETURNS_TERMS, STOCK_CLASS, Kit, stock_class
 from .logits import OnlyReturned, with_labels_first
 from .program import Call, Program, Value
 from .rules import RULE
@@ -192,6 +192,8 @@ class _Lifter(ExpressionLifter):
 
     def _Return(self, node: ast.Return, later: Statements) -> None:
         value = self.lift(node.value or ast.Constant(None))
+        if value.op == "tuple" and hasattr(self.scope.function, RETURNS_TERMS):
+            value.op = "terms"
         self.emit([f"return {value.code}"], "opaque", [value])
 
     def _If(self, node: ast.If, later: Statements) -> None:

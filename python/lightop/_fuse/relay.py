@@ -14,7 +14,7 @@ from types import FunctionType
 from typing import Any
 
 from . import source
-from .kit import Kit, stock_class
+from .kit import RETURNS_TERMS, Kit, stock_class
 from .rules import RULE
 from .source import names_in
 
@@ -169,7 +169,8 @@ def _handing_over(function: FunctionType, has_addend: bool) -> FunctionType | No
     if has_addend:
         tree.body[:0] = ast.parse(f"{parameters[1].arg} = {parameters[1].arg} + {_ADDEND}").body
         parameters.insert(2, ast.arg(_ADDEND))
-    return _defined(tree, function, {})
+    setattr(forward := _defined(tree, function, {}), RETURNS_TERMS, True)
+    return forward
 
 
 def _defined(tree: ast.FunctionDef, like: FunctionType, defaults: dict[str, Any]) -> FunctionType:

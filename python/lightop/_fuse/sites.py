@@ -17,7 +17,7 @@ _MAY_ALIAS = frozenset({"cast", "same", "dropout", "reshape", "item", "chunk", "
 _MAY_ALIAS |= {"rows", "contiguous", "expand", "bool", "moved", "only_returned"}
 _MAY_ALIAS |= {"add_if_given", "masked_fill_if_given"}
 _MAY_ALIAS |= {"transpose", "permute", "flatten", "unbind", "as_complex", "as_real"}
-_UNKNOWN_MEMORY = frozenset({"unknown", "constant", "piece", "attribute", "tuple"})
+_UNKNOWN_MEMORY = frozenset({"unknown", "constant", "piece", "attribute", "tuple", "terms"})
 _MOST_MATCHES = 256  # of one pattern at one place
 
 
@@ -39,10 +39,45 @@ class Site:
         return self.result.if_only_multiplied() if self.fusion.narrows and not self.absorbed[-1].contexts else None
 
     def exposed(self) -> list[Value]:
-        """The inputs that code which was not read may write to."""
-        inputs = [node for wildcard, node in self.found.bound if wildcard.op == "tensor" and isinstance(node, Value)]
+        """The inputs that backward may keep, and that code which was not read may write to."""
+        kept = [
+            node for each, node in self.found.bound if each.op == "tensor" and each.value not in self.fusion.only_reads
+        ]
+        inputs = [node for node in kept if isinstance(node, Value)]
         variables = [each for each in inputs if not each.is_constant and each not in self.overwritten]
         return [each for each in variables if not _is_private_memory(each, set(self.absorbed))]
+
+    def perhaps_unused(self) -> list[Value]:
+        """The inputs that need not reach the loss, though one of the step's outputs does."""
+        inputs = [node for wildcard, node in self.found.bound if wildcard.value in self.fusion.only_for_result]
+        readers = [user for value in self.outputs.values() for user in value.users() if user not in self.absorbed]
+        if not inputs or all(_ends_in_a_sum(user, _made_from(self.result)) for user in readers):
+            return []
+        return [node for node in inputs if isinstance(node, Value)]
+
+
+def _ends_in_a_sum(instruction: Instruction, sums: set[Value]) -> bool:
+    """Whether what it reads reaches the loss only by being added into one of these."""
+    if len(instruction.results) != 1:
+        return instruction.effect == "check"
+    (value,) = instruction.results
+    if value.op in ("same", "cast"):
+        return all(_ends_in_a_sum(user, sums) for user in value.users())
+    return _only_measures(instruction) or (value.op in ("add", "terms") and value in sums)
+
+
+def _only_measures(instruction: Instruction) -> bool:
+    """Whether it reads no more of a tensor than its shape or dtype. A tuple has no effect either, but hands it on."""
+    return instruction.effect == "removable" and all(each.op not in ("tuple", "terms") for each in instruction.results)
+
+
+def _made_from(value: Value) -> set[Value]:
+    found, waiting = set[Value](), [value]
+    while waiting:
+        new = {result for user in waiting.pop().uses if not _only_measures(user) for result in user.results} - found
+        found |= new
+        waiting += new
+    return found
 
 
 def choose_sites(
@@ -65,7 +100,7 @@ def choose_sites(
             site
             for fusion in fusions
             for found in itertools.islice(matcher.match(fusion.pattern, root.results[0], Found()), _MOST_MATCHES)
-            if (site := _site(fusion, found, root.results[0], positions, free))
+            if (site := _site(kit, fusion, found, root.results[0], positions, free))
             and (not minds_order or _can_wait(site, block, positions))
         ]
         if candidates:
@@ -76,7 +111,7 @@ def choose_sites(
 
 
 def _site(
-    fusion: Fusion, found: Found, result: Value, positions: dict[Instruction, int], free: set[Instruction]
+    kit: Kit, fusion: Fusion, found: Found, result: Value, positions: dict[Instruction, int], free: set[Instruction]
 ) -> Site | None:
     covered = [node for node in found.covered if isinstance(node, Value)]
     absorbed = {value.instruction for value in covered if value.instruction is not None}
@@ -115,6 +150,7 @@ def _site(
     for node, name in shared.items():
         facts[f"{name}_readers"] = [user for user in getattr(node, "users", list)() if user not in absorbed - checks]
     facts["operators"] = sum(value.op not in ("same", "cast", "reshape") for value in covered)
+    facts["framework"] = kit.library.__name__
     facts["is_outside_autocast"] = any(instruction.contexts for instruction in absorbed)
     facts["is_stateful"] = any(instruction.effect == "stateful" for instruction in absorbed)
     values = [node for node in inputs if isinstance(node, Value)]
@@ -135,7 +171,7 @@ def _is_kept(value: Value, absorbed: set[Instruction], positions: dict[Instructi
 
 def _is_private_memory(value: Any, absorbed: set[Instruction]) -> bool:
     """Whether writing to it can change nothing outside the match."""
-    if not all(user in absorbed or user.effect == "removable" for user in value.users()):
+    if not all(user in absorbed or _only_measures(user) for user in value.users()):
         return False
     if value.op in ("piece", "item") and value.args[0].op == "topk":
         return True
@@ -196,7 +232,7 @@ def _can_wait(site: Site, block: Sequence[Instruction], positions: dict[Instruct
             for value in _tensors_read(instruction, site):
                 # A call's result that nothing else has seen may still be one of that call's arguments.
                 is_private = all(
-                    user in site.absorbed or user.effect in ("removable", "check") for user in value.users()
+                    user in site.absorbed or user.effect == "check" or _only_measures(user) for user in value.users()
                 )
                 if not is_private or not _is_returned(value):
                     return False

@@ -82,6 +82,11 @@ def _length(x: Node, p: Any = 2, dim: Any = None, keepdim: Any = False, *, axis:
     return autocast_as("norm", op("length", x, along))
 
 
+def _clamp(x: Node, min: Any = None, max: Any = None) -> Node:
+    require(is_none(max) and not is_none(min))
+    return op("at_least", x, min)
+
+
 def _variance(
     x: Node, dim: Any = None, unbiased: Any = True, keepdim: Any = False, *, axis: Any = None, correction: Any = None
 ) -> Node:
@@ -249,6 +254,7 @@ OPERATORS: dict[str, Meaning] = {
     "mean": _mean,
     "sum": _sum,
     "norm": _length,
+    **dict.fromkeys(("clamp", "clamp_min", "clip"), _clamp),
     "unsqueeze": lambda x, dim: op("unsqueeze", x, known(dim)),
     "var": _variance,
     "reshape": _reshape,

@@ -7,6 +7,7 @@ from typing import Any
 from lightop._core.patterns import Node, anything, either, number, op, optional, shared, tagged, tensor, vector
 
 X, RESIDUAL = tensor("x"), tensor("residual")
+ADDENDS = "x", "residual"
 
 
 def square(x: Node) -> Node:

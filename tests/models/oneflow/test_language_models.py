@@ -96,6 +96,13 @@ def test_attention_drops_when_the_stock_code_does(attention, training):
     assert_close(*results)
 
 
+def test_a_masked_key_has_no_weight_however_high_its_score():
+    stock, model = twins(BatchFirstAttention)
+    scales = flow.tensor([1.0, 1.0, 1.0, 1.0, 1e6], **PLACE).reshape(5, 1)
+    x, visible = states(3, 5) * scales, (scales < 2).reshape(1, 1, 1, 5)
+    assert_close(*(layer(x, None, visible)[0][:, :4] for layer in (model, stock)))
+
+
 def test_other_calls_of_attention_run_the_stock_code():
     stock, model = twins(BatchFirstAttention)
     x, visible = states(3, 5), mask(5, 5)

@@ -60,7 +60,7 @@ def test_transformers_train_as_the_stock_ones(traced, pre_norm, activation, mask
         model(source, target)
     assert (counts["attention_bshd"], counts["ln_add_dropout"] + counts["ln_add_dropout_bias"]) == (
         3,
-        3 if pre_norm else 5,
+        2 if pre_norm else 5,  # a branch hides whether the norm before the cross-attention is used with its sum
     )
     assert counts["bias_gelu"] == (2 if activation == "gelu" else 0)
     blocks.assert_trains_alike(paddle, stock, model, traced, target * 0.5, source, target, *masks(mask))

@@ -26,7 +26,7 @@ def _written_out() -> Node:
     return op("matmul", dropped(op("softmax", either(*fills, twice), number("axis"))), V, False)
 
 
-@fusion("attention", _written_out())
+@fusion("attention", _written_out(), keeps_result=True)
 def _softmax_attention(
     kit: Any,
     layer: Any,

@@ -43,8 +43,8 @@ def by_sample(parameter: Any, x: Any) -> Any:
     return parameter
 
 
-@fusion("layer scale + residual", LAYER_SCALE_SUM, is_layer_scale, replays=True)
-@fusion("gate + residual", GATE_SUM, is_gate)
+@fusion("layer scale + residual", LAYER_SCALE_SUM, is_layer_scale, replays=True, only_reads=("residual",))
+@fusion("gate + residual", GATE_SUM, is_gate, only_reads=("residual",))
 def scaled_sum(
     kit: Any,
     layer: Any,

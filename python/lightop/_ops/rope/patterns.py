@@ -30,6 +30,7 @@ def _table(name: str) -> Node:
 
 
 COS, SIN = _table("cos"), _table("sin")
+_HEADS = "q_x", "k_x"
 
 
 def _tagged(side: str, pattern: Node, **options: Any) -> Node:
@@ -122,7 +123,7 @@ def _source(side: str, found: dict[str, Any]) -> Source:
     return Source(**{name[2:]: value for name, value in found.items() if name[:2] == f"{side}_"})
 
 
-@fusion("rotary embedding", beside(_embedded("k", False), "first", _embedded("q", False)))
+@fusion("rotary embedding", beside(_embedded("k", False), "first", _embedded("q", False)), only_reads=_HEADS)
 @fusion("norm + rotary embedding", beside(_embedded("k", True), "first", _embedded("q", True)))
 def _on_both(kit: Any, layer: Any, dtype: Any, first_dtype: Any, wants_first: bool, **found: Any) -> Any:
     results = embed(kit, [_source("q", found), _source("k", found)], dtype, found) if first_dtype == dtype else None
@@ -131,7 +132,7 @@ def _on_both(kit: Any, layer: Any, dtype: Any, first_dtype: Any, wants_first: bo
     return (results[1], results[0]) if wants_first else results[1]
 
 
-@fusion("rotary embedding", _embedded("q", False))
+@fusion("rotary embedding", _embedded("q", False), only_reads=_HEADS)
 @fusion("norm + rotary embedding", _embedded("q", True))
 def _on_one(kit: Any, layer: Any, dtype: Any, **found: Any) -> Any:
     results = embed(kit, [_source("q", found)], dtype, found)

@@ -27,6 +27,7 @@ from lightop._ops.elementwise.scale_patterns import (
     scaled_sum,
 )
 from lightop._ops.spellings import (
+    ADDENDS,
     RESIDUAL,
     X,
     before_casts,
@@ -208,6 +209,16 @@ def _unit_length(kit: Any, layer: Any, dtype: Any, x: Any, axis: int, min_length
     return in_memory_order(kit, x, normalise) if after <= 1 or all([extent > 0 for extent in x.shape]) else None
 
 
+_UNIT = X / op("at_least", op("length", X, anything("axis")), anything("min_length"))
+
+
+@fusion("unit length", either(_UNIT * number("scale"), _UNIT), replays=True)
+def _by_length(kit: Any, layer: Any, dtype: Any, x: Any, axis: int, min_length: Any, scale: float = 1) -> Any:
+    """`normalize`, written out."""
+    unit = _unit_length(kit, layer, dtype, x, axis, min_length) if isinstance(min_length, int | float) else None
+    return unit if unit is None or scale == 1 else unit * scale
+
+
 @fusion("norm by a sum of squares", either(X * _INVERSE_LENGTH * WEIGHT, X * _INVERSE_LENGTH), replays=True)
 def _by_sum(kit: Any, layer: Any, dtype: Any, x: Any, eps: float = 0.0, count: Any = 1, weight: Any = None) -> Any:
     """An RMS norm but for a constant. With a count of one it makes unit vectors."""
@@ -251,7 +262,14 @@ def _after_dropout(
     return rn_dropout(x, weight, p=p, eps=eps, weight_offset=weight_offset, out_dtype=dtype)
 
 
-@fusion("residual + norm", _norm(output("total", dropped(biased(X)) + RESIDUAL)), replays=True, narrows=True)
+@fusion(
+    "residual + norm",
+    _norm(output("total", dropped(biased(X)) + RESIDUAL)),
+    replays=True,
+    narrows=True,
+    only_reads=ADDENDS,
+    only_for_result=("weight", "bias"),
+)
 def _after_residual(
     kit: Any,
     layer: Any,
@@ -293,8 +311,11 @@ def _after_residual(
     return rn_add_dropout_bias(x, residual, input_bias, weight, weight_offset=weight_offset, **options)
 
 
-@fusion("layer scale + residual + norm", _norm(output("total", LAYER_SCALE_SUM)), is_layer_scale, narrows=True)
-@fusion("gate + residual + norm", _norm(output("total", GATE_SUM)), is_gate, narrows=True)
+_OF_SCALED_SUM: dict[str, Any] = {"narrows": True, "only_reads": ("residual",)}
+
+
+@fusion("layer scale + residual + norm", _norm(output("total", LAYER_SCALE_SUM)), is_layer_scale, **_OF_SCALED_SUM)
+@fusion("gate + residual + norm", _norm(output("total", GATE_SUM)), is_gate, **_OF_SCALED_SUM)
 def _after_scaled_sum(
     kit: Any,
     layer: Any,
