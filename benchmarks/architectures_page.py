@@ -107,6 +107,9 @@ python benchmarks/architectures_page.py
 - **Equal** means that each result and each parameter's gradient is within 0.001 of the stock one, relative to its
   length or, if that is more, to a hundredth of the longest's. {rounding} are up to 0.05 off, but at most three times as
   far as the stock model moves when its weights change in their last bits. The full table marks them `rounding`.
+  One rounding can move a result that far where the model makes a choice. In maskformer one ReLU's input is within
+  4e-7 of zero, and the optimised gradients are within 1e-6 of a float64 run's. In mm-grounding-dino a top-k meets two
+  scores that differ in their last bits, and two of its queries change places.
 - **The count** does not ask `explain`. It is of PyTorch's own operators in the step's autograd graph, before and after
   `optimize`. A norm is a layer, group, batch or vector norm, or a square root. An activation is any of PyTorch's, so a
   router's sigmoid and a pooler's tanh count too. With two layers, a stem and a head weigh more than in the real model.
@@ -115,7 +118,8 @@ python benchmarks/architectures_page.py
 ## What is left
 
 An activation stays with PyTorch if it has no bias, gate or norm beside it for a kernel to take in, but for GELU, Mish,
-ELU and softplus, which are faster in lightop by themselves. That takes some thousands of elements, which these tiny
+ELU and softplus, which are faster in lightop by themselves. So are SiLU and GLU, but only on the CPU in float32. On a
+GPU they stay with PyTorch, so the shares are lower there. The gain takes some thousands of elements, which these tiny
 models may lack. A convolution's bias with its activation gains on a GPU, and on the CPU is about level.
 
 {_left(run)}

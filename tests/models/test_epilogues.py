@@ -21,6 +21,7 @@ def host(eager_framework, monkeypatch):
 def spellings(library):
     """Each name's forward, and the lightop ops of one call."""
     F, found = library.nn.functional, {}
+    is_torch = library.__name__ == "torch"
 
     def runs(*ops):
         return lambda forward: found.setdefault(forward.__name__, (forward, set(ops)))
@@ -73,9 +74,21 @@ def spellings(library):
     def normalize(self, x, c):
         return F.normalize(x)
 
+    @runs("l2_normalize")
+    def normalize_written_out(self, x, c):
+        return x * (3.0 / x.norm(2, -1, True).clip(min=2.5))
+
     @runs()
+    def length_with_a_ceiling(self, x, c):
+        return x / x.norm(2, -1, True).clip(min=1.0, max=2.5)
+
+    @runs(*["bias_act"] * is_torch)
     def lone_silu(self, x, c):
         return F.silu(x)
+
+    @runs(*["bias_glu"] * is_torch)
+    def lone_glu_of_channels(self, x, c):
+        return F.glu(x, 1)
 
     @runs()
     def tanh_which_keeps_its_result(self, x, c):
@@ -196,6 +209,20 @@ def ops_of_an_equal_step(host, name, samples):
 @pytest.mark.parametrize("name", spellings(_Anything()))
 def test_a_spelling_runs_its_ops_and_changes_no_result(host, name):
     assert ops_of_an_equal_step(host, name, 3) == spellings(host.library)[name][1]
+
+
+def test_a_tensor_without_axes_gives_the_stock_result(host):
+    library, F = host.library, host.library.nn.functional
+
+    def forward(self, x, c):
+        alone = F.softplus(x), F.silu(x), F.gelu(x), x * F.sigmoid(1.702 * x), 2.0 * library.tanh(x / 2.0)
+        return (*alone, F.silu(x) * c, library.square(F.relu(x)), c + F.dropout(x, 1.0, training=True))
+
+    stock, model = blocks.twins(host.api, library, lambda: model_of(library, forward))
+    x = random_tensor(library, (3,)).sum()
+    for got, want in zip(model(x, x * 2), stock(x, x * 2), strict=True):
+        assert list(got.shape) == list(want.shape)
+        assert_close(got, want)
 
 
 def test_one_samples_scale_and_shift_are_the_norms_parameters(host):

@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from lightop._core.break_evens import NEVER, break_even
 from lightop._core.patterns import Node, either, fusion, number, op, shared, tagged, tensor
 from lightop._ops.spellings import (
+    ADDENDS,
     RESIDUAL,
     X,
     activated,
@@ -48,7 +50,7 @@ def _bias_act(
     if input_bias is None and act in ("relu", "relu6", "leaky_relu", "hardswish", *_FASTER_ALONE[1:]):
         return None  # the product has taken the bias in, which leaves one operator
     x = with_view(x, input_bias, view)
-    if x is None or not kit.pays("gelu", layer, x):
+    if x is None or len(x.shape) == 0 or not kit.pays("gelu", layer, x):
         return None
     if kit.is_permuted(x):
         act = "gelu_tanh" if approximate == "tanh" else act
@@ -61,6 +63,8 @@ def _bias_act(
 
 
 def _alone(kit: Any, x: Any, act: str, act_param: float | None, dtype: Any) -> Any:
+    if len(x.shape) == 0:
+        return None
     return in_memory_order(kit, x, lambda rows: bias_act(rows, act=act, act_param=act_param, out_dtype=dtype))
 
 
@@ -81,6 +85,28 @@ def _lone(
     if not kit.pays("lone_activation", layer, x):
         return None
     return _alone(kit, x, "gelu_tanh" if approximate == "tanh" else act, act_param, dtype)
+
+
+def _has_slow_sigmoid(found: Mapping[str, Any]) -> bool:
+    return break_even("lone_sigmoid", found["framework"], "cpu") != NEVER
+
+
+@fusion("activation", op("silu", X), _has_slow_sigmoid, replays=True)
+def _lone_silu(kit: Any, layer: Any, dtype: Any, x: Any) -> Any:
+    return _alone(kit, x, "silu", None, dtype) if kit.pays("lone_sigmoid", layer, x) else None
+
+
+@fusion("GLU", op("glu", X, number("axis")), _has_slow_sigmoid, replays=True)
+def _lone_glu(kit: Any, layer: Any, dtype: Any, x: Any, axis: int) -> Any:
+    """The halves of an axis are also those of it and the later axes as one."""
+    shape = list(x.shape)
+    if not kit.pays("lone_sigmoid", layer, x) or not -len(shape) <= axis < len(shape):
+        return None
+    if shape[axis] % 2 or 0 in shape or not x.is_contiguous():
+        return None
+    shape[axis] //= 2
+    y = bias_glu(x.flatten(axis), act="sigmoid", gate_last=True, out_dtype=dtype)
+    return y if y.ndim == len(shape) else y.view(shape)
 
 
 @fusion("soft cap", op("tanh", X / number("cap")) * number("cap"), replays=True)
@@ -156,7 +182,9 @@ def _gated_halves(
     return bias_glu(x, input_bias, act=act, act_param=act_param, gate_last=gate_last, out_dtype=dtype)
 
 
-@fusion("dropout + residual", dropped(biased(X)) + RESIDUAL, lambda found: "p" in found, replays=True)
+@fusion(
+    "dropout + residual", dropped(biased(X)) + RESIDUAL, lambda found: "p" in found, replays=True, only_reads=ADDENDS
+)
 def _add_dropout(
     kit: Any,
     layer: Any,
@@ -179,8 +207,8 @@ def _add_dropout(
     return kit.cast(bias_dropout_add(x, no_wider(kit, input_bias, dtype), residual, p=p), dtype)
 
 
-@fusion("drop path", path_dropped(X), replays=True)
-@fusion("drop path + residual", path_dropped(X) + RESIDUAL, replays=True)
+@fusion("drop path", path_dropped(X), replays=True, only_reads=ADDENDS)
+@fusion("drop path + residual", path_dropped(X) + RESIDUAL, replays=True, only_reads=ADDENDS)
 def _droppath(kit: Any, layer: Any, dtype: Any, x: Any, keep: float, scale_by_keep: bool, residual: Any = None) -> Any:
     if not 0 < keep <= 1 or not kit.pays("dropout", layer, x):
         return None
