@@ -1,4 +1,4 @@
-// The product with wgmma and TMA. quant_gemm/sm80/product.cuh has its shape.
+// The product with wgmma and TMA. quant_gemm/gpu/product.cuh has its shape.
 //
 // The grid is persistent, on the pipeline of gpu/sm90/pipeline.cuh, and two consumer warpgroups multiply 64 channels
 // each. Where tiles are too few to draw memory's bandwidth, a cluster splits each one's steps (split-K). Its blocks
