@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import venv
+from collections.abc import Sequence
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -206,6 +207,8 @@ class BuildKernels(build_ext):
 
 class BuildWheel(bdist_wheel):
     """The kernels serve any Python, but an adapter only the one that it was built with."""
+
+    releases: Sequence[tuple[str, str]] = ()  # an editable install writes its wheel file without `run`
 
     def get_tag(self) -> tuple[str, str, str]:
         python, abi, platform = super().get_tag()
