@@ -213,9 +213,11 @@ void regroup(Kernel* kernel) {
   const std::vector<int> channels_first = moving_axis(rank, rank - 1, 1);
   Ints seen;
   for (const int axis : channels_first) seen.push_back(x.shape[axis]);
-  const paddle::Tensor regrouped =
-      paddle::experimental::reshape(reshaped(x.tensor, seen), integers_in(kernel->InputAt(1)));
-  Ints shape = regrouped.shape();
+  const Ints target = integers_in(kernel->InputAt(1));
+  // This target stands for a flatten, which takes an empty image too. Paddle's reshape does not.
+  Ints shape = target == Ints{0, 0, -1} && rank == 4
+                   ? Ints{seen[0], seen[1], seen[2] * seen[3]}
+                   : paddle::experimental::reshape(reshaped(x.tensor, seen), target).shape();
   const int new_rank = shape.size();
   if (shape.at(0) != seen[0] || shape.at(1) != seen[1]) {
     const Floats moved(paddle::experimental::transpose(x.tensor, channels_first));

@@ -68,3 +68,10 @@ def test_a_reshape_that_changes_the_samples_or_channels(tmp_path, as_tokens, as_
         return paddle.sin(y.reshape(as_tokens).transpose([0, 2, 1])).transpose([0, 2, 1]).reshape(as_image)
 
     assert check(between_convolutions(move), tmp_path, [ANY_IMAGE], *CALLS)["nhwc_regroup"] == 2
+
+
+def test_an_empty_batch_becomes_no_tokens(tmp_path):
+    net = Net(lambda net, x: net.conv(x).flatten(2).transpose([0, 2, 1]), conv=conv())
+    predictor, ops = optimised(export(net, tmp_path / "model", ANY_IMAGE))
+    assert ops["nhwc_regroup"] == 1
+    assert predict(predictor, random(0, 8, 6, 5))[0].shape == (0, 30, 8)
