@@ -2,7 +2,6 @@
 
 import csv
 import textwrap
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -55,23 +54,13 @@ def _summary(rows: Sequence[Row]) -> str:
     return _table(table)
 
 
-def _left(rows: Sequence[Row]) -> str:
-    short = [row for row in _having(rows, "equal", "rounding") if not _reaches_most(row, *KINDS)]
-    found = Counter(each.partition(":")[0] for row in short for each in row["detail"].split())
-    return _table([["Operator", "Architectures below four fifths that have it left"], *found.most_common(8)])
-
-
-def _releases(rows: Sequence[Row], newest: Sequence[Row]) -> str:
-    names = sorted({row["architecture"] for row in rows})
-    rows = [*rows, *(row for row in newest if row["library"] == "transformers" and row["architecture"] in names)]
-    cells = {
-        (row["architecture"], row["version"]): "{} of {}".format(*_counts([row], *KINDS))
-        if row["outcome"] == "equal"
-        else row["outcome"]
-        for row in rows
-    }
-    versions = list(dict.fromkeys(row["version"] for row in rows))
-    return _table([["Family", *versions], *([name, *(cells[name, each] for each in versions)] for name in names)])
+def _releases(rows: Sequence[Row]) -> str:
+    versions = " and ".join(dict.fromkeys(row["version"] for row in rows))
+    families = len({row["architecture"] for row in rows})
+    return (
+        f"[{families} common families](../benchmarks/results/architectures/releases.csv) were also run on transformers "
+        f"{versions}. {len(_having(rows, 'equal'))} of those {len(rows)} runs are equal."
+    )
 
 
 def contents() -> str:
@@ -89,10 +78,12 @@ and the operators that are left.
 {_summary(run)}
 
 The last three columns count the architectures in which at least four fifths of those computations run in lightop.
-Results or gradients differ, or the optimised model raises, in: {_names(_having(rows, "differs", "raises"))}
+Most of what is left is [activations with nothing to fuse](models.md#what-is-recognised). A GPU leaves more of those.
 
-With random weights, these stock models magnify rounding so much that no comparison is possible:
-{_names(_having(rows, "unstable"))}
+- Results or gradients differ, or the optimised model raises, in: {_names(_having(rows, "differs", "raises"))}
+- With random weights, these stock models magnify rounding too much to compare: {_names(_having(rows, "unstable"))}
+- For another {len(unbuilt)}, the script finds no small config that the stock model runs within a minute.
+- {_releases(_read("releases.csv"))}
 
 ## Method
 
@@ -101,41 +92,13 @@ python benchmarks/architectures.py --csv benchmarks/results/architectures/all.cs
 python benchmarks/architectures_page.py
 ```
 
-- **The model** has its default config cut to two layers and small widths, random norms and biases, and no dropout. It
-  runs one training step on the CPU in float32. A language model that takes images or sound gets text alone, so its
-  other towers are not counted.
-- **Equal** means that each result and each parameter's gradient is within 0.001 of the stock one, relative to its
-  length or, if that is more, to a hundredth of the longest's. {rounding} are up to 0.05 off, but at most three times as
-  far as the stock model moves when its weights change in their last bits. The full table marks them `rounding`.
-  One rounding can move a result that far where the model makes a choice. In maskformer one ReLU's input is within
-  4e-7 of zero, and the optimised gradients are within 1e-6 of a float64 run's. In mm-grounding-dino a top-k meets two
-  scores that differ in their last bits, and two of its queries change places.
-- **The count** does not ask `explain`. It is of PyTorch's own operators in the step's autograd graph, before and after
-  `optimize`. A norm is a layer, group, batch or vector norm, or a square root. An activation is any of PyTorch's, so a
-  router's sigmoid and a pooler's tanh count too. With two layers, a stem and a head weigh more than in the real model.
-  It is no measure of time: [performance](performance.md#whole-models) has that.
-
-## What is left
-
-An activation stays with PyTorch if it has no bias, gate or norm beside it for a kernel to take in, but for GELU, Mish,
-ELU and softplus, which are faster in lightop by themselves. So are SiLU and GLU, but only on the CPU in float32. On a
-GPU they stay with PyTorch, so the shares are lower there. The gain takes some thousands of elements, which these tiny
-models may lack. A convolution's bias with its activation gains on a GPU, and on the CPU is about level.
-
-{_left(run)}
-
-## Releases of transformers
-
-The norms and activations that run in lightop. Where there is a figure, results and gradients are equal.
-
-{_releases(_read("releases.csv"), rows)}
-
-## Not built
-
-For these {len(unbuilt)} the script finds no small config and batch that the stock model runs within a minute.
-The full table has each one's error.
-
-{_names(unbuilt)}
+- **The model** has its default config cut to two layers and small widths, random weights, and no dropout. It runs one
+  training step on the CPU in float32. A multimodal language model gets text alone.
+- **Equal** means that each result and gradient is within 0.001 of the stock one. The error is relative to the tensor's
+  norm, or to a hundredth of the largest norm if that is more. The {rounding} models marked `rounding` count too.
+  They are up to 0.05 off, but at most three times as far as the stock model moves when its weights' last bits change.
+- **The count** is of PyTorch's own norms and activations in the autograd graph, before and after `optimize`. It is no
+  measure of [time](performance.md#whole-models).
 """
 
 

@@ -1,4 +1,4 @@
-/* Layer norm of one row through the C ABI. docs/install.md says how to build it. */
+/* Layer norm of one row through the C ABI. docs/c.md says how to build it. */
 #include <stdio.h>
 #include <stdlib.h>
 

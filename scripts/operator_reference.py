@@ -1,4 +1,4 @@
-"""Writes docs/reference.md from the public functions and the ops' declarations. It imports no framework."""
+"""Writes docs/reference.md from the public functions' signatures and docstrings. It imports no framework."""
 
 import ast
 import importlib
@@ -6,8 +6,7 @@ import inspect
 from collections.abc import Iterator
 from pathlib import Path
 
-from lightop._core.declaration import Axes, Input, Shape
-from lightop._ops import FUNCTIONS, HOME_OF, OPS
+from lightop._ops import FUNCTIONS, HOME_OF
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "reference.md"
@@ -18,11 +17,8 @@ HEAD = """\
 <!-- Written by scripts/operator_reference.py. Edit the docstrings and run it again. -->
 
 `lightop.torch`, `lightop.paddle` and `lightop.oneflow` all have these functions. [Operators](operators.md) has the
-rules that they share, and the [support matrix](support.md) their dtypes and gradients. In a shape, `name...` is a run
-of axes, and tensors agree wherever they share a name."""
-
-# Their ops' shapes are not what the functions take, or depend on an option.
-WITHOUT_SHAPES = ("lattice", "cross_entropy", "router", "cast", "conv", "quant_gemm")
+rules that they share. Unless a function says otherwise, a weight or a bias is 1-D. It lies along the last axis, or
+along the channels for group norms, batch norms and convolutions."""
 
 
 def public_functions() -> dict[str, list[ast.FunctionDef]]:
@@ -42,23 +38,6 @@ def signature(function: ast.FunctionDef) -> str:
     return f"{function.name}({ast.unparse(function.args)})".replace("'", '"')
 
 
-def shape_text(shape: Shape) -> str:
-    names = (axes.name + "..." * axes.variadic if isinstance(axes, Axes) else str(axes) for axes in shape)
-    return f"`[{', '.join(names)}]`"
-
-
-def shapes(function: ast.FunctionDef) -> str:
-    def rule(tensor: Input) -> str:
-        return ("broadcastable to " if tensor.broadcasts_to else "") + shape_text(tensor.broadcasts_to or tensor.shape)
-
-    op, tensors = OPS[function.name], dict[str, list[str]]()
-    for tensor in op.inputs:
-        if tensor.name != "seed":  # the function draws it
-            tensors.setdefault(rule(tensor), []).append(f"`{tensor.name}`")
-    tensors.setdefault(shape_text(op.outputs[0].shape), []).append("the result")
-    return "Shapes: " + "; ".join(f"{text} for {', '.join(names)}" for text, names in tensors.items()) + "."
-
-
 def paragraphs() -> Iterator[str]:
     yield HEAD
     for family, functions in public_functions().items():
@@ -68,8 +47,6 @@ def paragraphs() -> Iterator[str]:
         yield f"## {heading}" + (f"\n\n[More on these]({more})." if more else "")
         for function in functions:
             yield f"### {function.name}\n\n`{signature(function)}`\n\n{ast.get_docstring(function)}"
-            if function.name in OPS and family not in WITHOUT_SHAPES:
-                yield shapes(function)
 
 
 def contents() -> str:

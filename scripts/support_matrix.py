@@ -21,23 +21,24 @@ HEAD = """\
 
 <!-- Written by scripts/support_matrix.py. Edit that and run it again. -->
 
-Every op is in PyTorch, Paddle, OneFlow and the C ABI, with a CPU and a CUDA kernel. The README's
-[limits](../README.md#limits) say which of those have been run, and the [HIP build](hip.md) has
-every op too, but only slow kernels for attention, dense convolution, LoRA and float feed-forward blocks.
+Every op is in PyTorch, Paddle, OneFlow and the C ABI, with a CPU, a CUDA and a [HIP](hip.md) kernel. The README's
+[limits](../README.md#limits) say which of those have been run.
 
 ## Dtypes and gradients
 
 These are the [native ops](c.md#the-ops) that the [functions](reference.md) call. "Floats" are float32, float16 and
-bfloat16. `y` is the result and `seed` is 16 bytes. `stats` is 8 bytes for each row, group or channel;
-[Losses](losses.md#memory) sizes theirs. Double backward is [PyTorch's alone](torch.md#transforms).
+bfloat16. Double backward is [PyTorch's alone](torch.md#transforms). To see what an op keeps for backward, look up the
+inputs of `<op>_backward` in `lightop ops`.
 """
 VERDICTS = """\
 ## What the teller says
 
-The teller has rules for layer norms, attention, convolutions and
-[feed-forward blocks](feed-forward.md#when-the-kernels-run), and calls every other valid call fast. A slow call is
-supported, but the framework's own operators are expected to beat it. Unless a call is fast, `attention` and
-`conv2d_bias_act` turn to those, and the inference passes leave it alone.
+The teller says whether lightop has a kernel for a call, and whether it should beat the framework's own operators.
+If not, the inference passes leave the call alone, and attention, convolution, LoRA and the feed-forward blocks use
+those operators instead. To ask it yourself, call `lightop.teller.layernorm(x_shape, dtype=..., device=...)`,
+`.rmsnorm` or `.conv2d`. The answer is a `Verdict(supported, profitable, reason)`.
+
+The CUDA table is for any card. On Hopper, attention is also fast with 16-bit heads of 256.
 """
 CUDA_HEADING = "### On CUDA\n"
 
@@ -52,22 +53,19 @@ def names(items: Iterable[str]) -> str:
     return ", ".join(f"`{name}`" for name in items)
 
 
-def declared(op: Op) -> tuple[str, ...]:
+def declared(op: Op) -> tuple[str, str]:
     dtypes = op.inputs[0].dtypes
     first = {FLOATS: "Floats", ANY_DTYPE: "[Any](operators.md#permute)"}.get(dtypes, ", ".join(dtypes))
     if op.backward is None:
-        return first, "None", "", ""
-    gradients = names(tensor.name for tensor in op.inputs if tensor.differentiable)
-    kept = names(tensor.name for tensor in op.backward.saves) or "Nothing"
-    return first, gradients, kept, "Yes" if op.name in OP_FORMULAS and op.is_restorable else "No"
+        return first, "None"
+    return first, "Backward and double backward" if op.name in OP_FORMULAS and op.is_restorable else "Backward"
 
 
 def declarations() -> str:
-    alike: dict[tuple[str, ...], list[str]] = {}
+    alike: dict[tuple[str, str], list[str]] = {}
     for op in FORWARD_OPS:
         alike.setdefault(declared(op), []).append(op.name)
-    rows = [(names(ops), *cells) for cells, ops in alike.items()]
-    return table(("Ops", "First input", "Gradients", "Backward keeps", "Double backward"), rows)
+    return table(("First input", "Gradients", "Ops"), [(*cells, names(ops)) for cells, ops in alike.items()])
 
 
 def attention(head_size: int, *, dtype: str, device: str) -> teller.Verdict:
@@ -100,11 +98,9 @@ PROBES: dict[str, Probe] = {
 def verdicts(device: str) -> str:
     rows = []
     for call, probe in PROBES.items():
-        answers = [probe(dtype=dtype, device=device) for dtype in FLOATS]
-        words = ["Fast" if each.profitable else "Slow" if each.supported else "No" for each in answers]
-        reasons = dict.fromkeys(each.reason for each in answers if not each.profitable)
-        rows.append((call, *words, "; ".join(reasons)))
-    return table(("Call", *FLOATS, "Reason"), rows)
+        fast = tuple(dtype for dtype in FLOATS if probe(dtype=dtype, device=device).profitable)
+        rows.append((call, "Floats" if fast == FLOATS else ", ".join(fast) or "None"))
+    return table(("Call", "Fast in"), rows)
 
 
 def contents() -> str:
