@@ -22,7 +22,7 @@ pytest = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 .envs/$1/bin/python -m pytest 
 	$(if $(FULL),--full)
 
 .PHONY: demo kernels generate test test-install release lint format cuda hip emulate emulate-hip fuzz sanitize clean
-.PHONY: $(FRAMEWORKS:%=test-%) test-torch-oldest test-torch-newest cuda-blackwell
+.PHONY: $(FRAMEWORKS:%=test-%) test-torch-oldest test-torch-newest test-paddleocr cuda-blackwell
 .SECONDARY:
 
 demo: kernels .envs/torch/installed
@@ -57,12 +57,18 @@ test-torch-oldest test-torch-newest: test-%: kernels | .envs/%/bin/python
 	.envs/$*/bin/lightop build torch
 	$(call pytest,$*) --frameworks torch $(PYTEST_ARGS)
 
+# PaddleOCR brings many packages that nothing else needs, so its guide runs in an environment of its own.
+test-paddleocr: kernels | .envs/paddleocr/bin/python
+	LIGHTOP_SKIP_KERNELS=1 LIGHTOP_CUDA_ARCHS= .envs/paddleocr/bin/python -m pip install -q $(PIP_ARGS) \
+		-r requirements/paddleocr.txt -e ".[paddle,test]"
+	$(call pytest,paddleocr) --frameworks paddle tests/paddleocr $(PYTEST_ARGS)
+
 # The sdist, the wheel, and the CUDA library for C programs and with an old driver. Needs nvcc.
 test-install: kernels .envs/torch/installed build/wheel/built cuda
 	$(WITH_TOOLS) $(call pytest,torch) --frameworks c tests/installs $(PYTEST_ARGS)
 
 release:
-	$(MAKE) FULL=1 lint test cuda cuda-blackwell hip emulate emulate-hip fuzz test-install
+	$(MAKE) FULL=1 lint test cuda cuda-blackwell hip emulate emulate-hip fuzz test-install test-paddleocr
 	$(MAKE) FULL= test-torch-oldest test-torch-newest
 
 lint: .envs/tools/installed .envs/torch/installed
