@@ -157,7 +157,7 @@ class OneFlowKit(Kit):
     def may_keep(self, inputs: Sequence[Any]) -> bool:
         return not flow._oneflow_internal.lazy_mode.is_enabled() and super().may_keep(inputs)
 
-    def watch(self, tensor: Any, copy: Any) -> Watch:
+    def watch(self, tensor: Any, kept: Any) -> Watch:
         """Its tensors have no versions, so backward would silently read a later write. The copying never ends."""
         return Watch(lambda: True)
 

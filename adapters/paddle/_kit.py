@@ -16,7 +16,7 @@ from lightop._fuse import vocabulary as means
 from lightop._fuse.kit import Kit, Watch
 from lightop._fuse.rules import Swap
 
-from . import _backend
+from . import _backend, _saving_hooks
 from ._rules import payoff
 from ._rules.transformer import SWAPS
 
@@ -211,9 +211,12 @@ class PaddleKit(Kit):
         is_for_inference = not layer.training and not paddle.in_dynamic_mode()
         return is_for_inference or super().can_spare_gradients(layer, *tensors)
 
-    def watch(self, tensor: Any, copy: Any) -> Watch:
+    def watch(self, tensor: Any, kept: Any) -> Watch:
         alias, version = tensor.detach(), tensor.inplace_version
         return Watch(lambda: alias.inplace_version != version)
+
+    def has_saving_hooks(self) -> bool:
+        return _saving_hooks.are_set
 
     def outside_graphs(self) -> AbstractContextManager[Any]:
         guard: AbstractContextManager[Any] = paddle.base.dygraph.guard()

@@ -292,13 +292,20 @@ class TorchKit(Kit):
     def may_be_written(self, value: Any) -> bool:
         return super().may_be_written(value) and not isinstance(value, nn.Parameter)
 
-    def watch(self, tensor: Tensor, copy: Tensor) -> Watch:
+    def watch(self, tensor: Tensor, kept: Any) -> Watch:
         if tensor.is_inference():  # it has no version, and backward may not keep it
             return Watch(lambda: True)
-        alias, version, kept = tensor.detach(), tensor._version, weakref.ref(copy)
+        alias, version, reference = tensor.detach(), tensor._version, weakref.ref(kept)
         if type(alias) is Tensor and alias.layout is torch.strided and not alias.is_nested:
             alias.data = alias.new_empty(0)  # it goes on sharing the version, and lets the memory go
-        return Watch(lambda: alias._version != version, lambda: kept() is not None)
+        return Watch(lambda: alias._version != version, lambda: reference() is not None)
+
+    def has_saving_hooks(self) -> bool:
+        return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+    def checkpoint(self) -> Any:
+        pack, _ = torch._C._autograd._top_saved_tensors_default_hooks(False) or (None, None)
+        return pack if getattr(pack, "__module__", None) == "torch.utils.checkpoint" else None
 
     def may_overlap(self, tensor: Any, other: Any) -> bool:
         if is_dynamo_compiling() or not isinstance(tensor, Tensor):

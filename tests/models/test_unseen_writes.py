@@ -71,33 +71,84 @@ def test_a_write_by_the_caller_changes_no_gradient(eager_framework, monkeypatch,
     assert any(entry.fused for entry in api.explain(model))
 
 
-def test_a_write_inside_a_checkpoint_changes_no_gradient(pytorch):
-    """There PyTorch does not check what backward reads."""
+@pytest.mark.parametrize("first_step", [0, 3])
+@pytest.mark.parametrize("name", ["OfInput", "OfSum", "Attention"])
+def test_a_write_inside_a_checkpoint_changes_no_gradient(pytorch, monkeypatch, name, first_step):
+    """There PyTorch does not check what backward reads. The layer runs twice in each, and only one call is followed."""
     torch = pytorch.library
     from torch.utils.checkpoint import checkpoint
 
     def block(model, x):
         y, kept = model(x * 1)
-        return y * kept.mul_(3).sin(), x * 1
+        again = model(x * 2)[0]
+        return y * (kept.mul_(3) if step >= first_step else kept).sin() + again, x * 1
 
     def run(model, x):
         return checkpoint(block, model, x, use_reentrant=False)
 
-    stock, model = blocks.twins(pytorch.api, torch, norms(torch)["OfInput"])
-    for _ in range(3):
-        torch.testing.assert_close(*(gradients(torch, each, True, run) for each in (model, stock)))
+    monkeypatch.setattr(payoff, "_ask_teller", lambda *question: (0,) * 6)
+    stock, model = blocks.twins(pytorch.api, torch, norms(torch)[name])
+    for step in range(5):  # noqa: B007
+        torch.testing.assert_close(
+            *(gradients(torch, each, True, run) for each in (model, stock)), rtol=1e-4, atol=1e-4
+        )
+    assert any(entry.fused for entry in pytorch.api.explain(model))
+
+
+def assert_late_write_is_harmless(driver, hooks):
+    library = driver.library
+
+    def run(model, x):
+        with hooks(lambda tensor: tensor, lambda tensor: tensor):
+            return model(x)
+
+    stock, model = blocks.twins(driver.api, library, norms(library)["OfInput"])
+    for step in range(5):
+        both = [gradients(library, each, True, run, writes=step >= 3) for each in (model, stock)]
+        for got, want in zip(*both, strict=True):
+            assert_close(got, want)
+    assert any(entry.fused for entry in driver.api.explain(model))
+
+
+def test_a_late_write_under_pytorchs_saving_hooks_changes_no_gradient(pytorch):
+    assert_late_write_is_harmless(pytorch, pytorch.library.autograd.graph.saved_tensors_hooks)
+
+
+def test_a_late_write_under_paddles_saving_hooks_changes_no_gradient(paddlepaddle, monkeypatch):
+    blocks.fuse_at_any_size(paddlepaddle.api, monkeypatch)
+    assert_late_write_is_harmless(paddlepaddle, paddlepaddle.library.autograd.saved_tensors_hooks)
+
+
+def test_a_checkpoint_ends_the_copying_too(pytorch):
+    torch = pytorch.library
+    from torch.utils.checkpoint import checkpoint
+
+    model = pytorch.api.optimize(norms(torch)["OfInput"]())
+
+    def copies():
+        with torch.profiler.profile() as profile:
+            checkpoint(model, torch.randn(4, 8, requires_grad=True) * 2, use_reentrant=False)[
+                0
+            ].square().sum().backward()
+        return any(event.name == "aten::clone" for event in profile.events())
+
+    assert [copies() for _ in range(3)] == [True, False, False]
 
 
 def test_copying_ends_for_a_layer_whose_input_is_left_alone_and_not_for_another(pytorch):
     torch = pytorch.library
+    from torch.multiprocessing.reductions import StorageWeakRef
+
     make = norms(torch)["OfInput"]
     (stock, model), other = blocks.twins(pytorch.api, torch, make), pytorch.api.optimize(make())
 
     def keeps_its_input():
-        x, kept = torch.randn(4, 8), []
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.data_ptr()) or t, lambda t: t):
-            other(x)[0].sum().backward()
-        return x.data_ptr() in kept
+        x = torch.randn(4, 8)
+        memory, y = StorageWeakRef(x.untyped_storage()), other(x)[0]
+        del x
+        is_kept = not memory.expired()
+        y.sum().backward()
+        return is_kept
 
     assert [keeps_its_input() for _ in range(3)] == [False, True, True]
     assert type(other) is type(model)

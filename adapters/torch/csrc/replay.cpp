@@ -1,6 +1,7 @@
 #include "replay.h"
 
 #include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/randint.h>
 #include <c10/util/hash.h>
@@ -23,7 +24,8 @@ class Facts {
   // Returns false if they do not describe the call.
   bool read(Arguments arguments) {
     static PyObject* const kTraining = PyUnicode_InternFromString("training");
-    if (at::impl::torch_function_mode_enabled()) return false;
+    // Under hooks on saved tensors, only the attempt can notice a write to one.
+    if (at::impl::torch_function_mode_enabled() || at::SavedTensorDefaultHooks::get_hooks()) return false;
     const THPObjectPtr training(PyObject_GetAttr(arguments[0], kTraining));
     if (!training) throw python_error();
     add(training.get() == Py_True, at::GradMode::is_enabled());

@@ -1,7 +1,9 @@
 """Runs a site's step in an eager call, and remembers for each layer what came of it.
 
 A kernel may keep a tensor for backward where the stock code kept a copy or nothing, and code that was not read may then
-write to it. So a layer's first calls use copies, and watch the originals. If none is written the copying ends.
+write to it. So a layer's first calls use copies, and watch the originals. If none is written the copying ends, and the
+framework's own check catches a later write. Hooks on saved tensors switch that check off, so under them the copying
+goes on. A checkpoint's need only the watching, since backward reads what a second call keeps.
 """
 
 import weakref
@@ -31,10 +33,13 @@ class Attempt:
     def __call__(self, layer: Any, *arguments: Any) -> Any:
         origin = self._kit.origin(layer)
         seen = self.history.get(id(origin), 0)
-        if not seen & TRUSTED and self._is_at_risk and self._needs_copies(origin, arguments):
+        is_safe = not self._is_at_risk or (seen & TRUSTED and not self._kit.has_saving_hooks())
+        if is_safe or not self._kit.may_keep(arguments):
+            result = self._function(layer, *arguments)
+        elif self._needs_copies(origin, arguments):
             result = self._on_copies(layer, arguments)
         else:
-            result = self._function(layer, *arguments)
+            result = self._watched(layer, arguments)
         if not seen & (outcome := DECLINED if result is None else RAN):
             self._note(origin, outcome)
         return result
@@ -49,17 +54,26 @@ class Attempt:
         self._watches.pop(key, None)
 
     def _needs_copies(self, layer: Any, arguments: Sequence[Any]) -> bool:
-        if not self._kit.may_keep(arguments) or self._kind(layer, arguments) == self._declined_kind:
+        if self._declined_kind and self._kind(layer, arguments) == self._declined_kind:
             return False
         watches = self._watches.pop(id(layer), [])
         if any(watch.was_written() for watch in watches):
-            self._note(layer, WRITTEN)
+            self.history[id(layer)] = self.history[id(layer)] & ~TRUSTED | WRITTEN
         elif pending := [watch for watch in watches if watch.is_kept()]:
             self._watches[id(layer)] = pending
         elif watches and not self.history[id(layer)] & WRITTEN:
             self._note(layer, TRUSTED)
-            return False
-        return True
+        is_trusted = self.history.get(id(layer), 0) & TRUSTED
+        return not is_trusted or (self._kit.has_saving_hooks() and self._kit.checkpoint() is None)
+
+    def _watched(self, layer: Any, arguments: Sequence[Any]) -> Any:
+        kit, result = self._kit, self._function(layer, *arguments)
+        if result is not None and (checkpoint := kit.checkpoint()) is not None:
+            results = result[1:] if self._has_outputs else [result] * self._keeps_result
+            reachable = filter(kit.may_be_written, [*(arguments[place] for place in self._exposed), *results])
+            self._note(layer, RAN)
+            self._watches.setdefault(id(layer), []).extend(kit.watch(tensor, checkpoint) for tensor in reachable)
+        return result
 
     def _kind(self, layer: Any, arguments: Sequence[Any]) -> list[Any]:
         numbers = [each for each in arguments if isinstance(each, int | float)]
@@ -68,10 +82,11 @@ class Attempt:
 
     def _on_copies(self, layer: Any, arguments: Sequence[Any]) -> Any:
         kit, given, watches = self._kit, list(arguments), []
+        checkpoint = kit.checkpoint()  # which keeps no copy
         for place in self._exposed:
             if kit.may_be_written(original := arguments[place]):
                 given[place] = original.clone()
-                watches.append(kit.watch(original, given[place]))
+                watches.append(kit.watch(original, checkpoint or given[place]))
         result = self._function(layer, *given)
         if result is None:
             self._declined_kind = self._kind(layer, arguments)
@@ -80,13 +95,13 @@ class Attempt:
         def handed_on(kept: Any) -> Any:
             if not kit.may_be_written(kept):
                 return kept
-            watches.append(kit.watch(copy := kept.clone(), kept))
+            watches.append(kit.watch(copy := kept.clone(), checkpoint or kept))
             return copy
 
         if self._has_outputs:
             result = [result[0], *map(handed_on, result[1:])]
         elif self._keeps_result:
             result = handed_on(result)
-        self._note(layer, RAN if watches else RAN | TRUSTED)
+        self._note(layer, RAN if watches or self.history.get(id(layer), 0) & WRITTEN else RAN | TRUSTED)
         self._watches.setdefault(id(layer), []).extend(watches)
         return result

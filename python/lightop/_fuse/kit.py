@@ -30,10 +30,10 @@ def stock_class(cls: type) -> type:
 
 
 class Watch(NamedTuple):
-    """On a tensor, of which backward has been given a copy."""
+    """On a tensor that backward would read, were it not given a copy or going to make the tensor again."""
 
     was_written: Callable[[], bool]
-    is_kept: Callable[[], bool] = lambda: False  # whether backward is known to hold the copy still
+    is_kept: Callable[[], bool] = lambda: False  # whether that backward is known to be still to come
 
 
 class Kit:
@@ -230,8 +230,17 @@ class Kit:
         """Whether it is a tensor that code may write to between forward and backward, as it may not to a parameter."""
         return bool(self.backend.is_tensor(value) and not (value.is_leaf and self.backend.wants_gradient(value)))
 
-    def watch(self, tensor: Any, copy: Any) -> Watch:
+    def watch(self, tensor: Any, kept: Any) -> Watch:
+        """`kept` lives as long as backward may be run."""
         raise NotImplementedError
+
+    def has_saving_hooks(self) -> bool:
+        """Whether hooks take what is saved for backward, so that the framework does not check it for writes."""
+        return False
+
+    def checkpoint(self) -> Any:
+        """If those hooks are a checkpoint's, which will run the code again, something that lives as long as it does."""
+        return None
 
     def may_overlap(self, tensor: Any, other: Any) -> bool:
         return True
