@@ -8,6 +8,7 @@ import weakref
 import numpy as np
 import pytest
 
+from tests.models import blocks
 from tests.oracle.arrays import Array
 
 TOLERANCES = {"w8a8": 0.02, "fp8": 0.08, "w4a16": 0.2, "w4a8": 0.2}
@@ -151,3 +152,33 @@ def test_wrong_arguments_change_nothing(eager_framework):
         with pytest.raises(error, match=re.escape(f"lightop.quantize: {message}")):
             call()
     assert quantised_names(eager_framework, model) == []
+
+
+def test_code_that_casts_to_a_weights_dtype_gets_the_float_one(framework):
+    library, is_paddle = framework.library, framework.framework == "paddle"
+
+    class Casting(blocks.layers_of(library).Module):
+        def forward(self, x):
+            weight = self.linear.weight
+            assert list(weight.shape) == ([64, 32] if is_paddle else [32, 64])
+            return self.linear(x.astype(weight.dtype) if is_paddle else x.to(weight.dtype))
+
+    model = framework.place(blocks.block(Casting, linear=library.nn.Linear(64, 32)))
+    x = framework.tensor(Array(np.linspace(-0.9, 0.9, 128).reshape(2, 64)))
+    want = framework.to_numpy(model(x))
+    framework.api.quantize(model, "w8a8", verbose=False)
+    run = blocks.runner(library, model, framework.traced and framework.framework != "torch")
+    assert np.linalg.norm(framework.to_numpy(run(x)) - want) < TOLERANCES["w8a8"] * np.linalg.norm(want)
+    model.to(dtype="float16") if is_paddle else model.half()
+    assert model.linear.weight.dtype == library.float16
+
+
+def test_code_that_needs_a_weights_values_is_told_what_to_do(eager_paddle_or_oneflow):
+    driver = eager_paddle_or_oneflow
+    weight = driver.api.quantize(language_model(driver), "w8a8", verbose=False)[1].weight
+    with pytest.raises(AttributeError, match="give that layer to quantize's `exclude`"):
+        weight.numpy()
+    x = driver.tensor(Array(np.ones((64, 64))))
+    for use in (lambda: x * weight, lambda: x @ weight, lambda: driver.library.nn.functional.linear(x, weight)):
+        with pytest.raises((TypeError, ValueError, AttributeError)):
+            use()

@@ -3,12 +3,14 @@
 The bases keep no state beyond the stock layers', so that `optimize` can turn a stock layer into one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import oneflow as flow
 
+from lightop._core.abi import dtype_name
 from lightop._ops.quant_gemm.guarded_buffers import GuardedBuffers
+from lightop._ops.quant_gemm.weight_description import QuantizedWeightDescription
 
 from .calls import Tensor
 from .views import viewable, with_viewable_gradient
@@ -94,6 +96,25 @@ class QuantizedLinearBase(QuantizedBase):
 
     def _stand_for(self, dtype: Any) -> None:
         pass
+
+
+class PackedLinearBase(QuantizedLinearBase):
+    _CODES = "codes"
+    _weight_dtype = "float32"  # by name, since OneFlow cannot pickle a dtype
+
+    @property
+    def weight(self) -> QuantizedWeightDescription:
+        shape, dtype = flow.Size([self.out_features, self.in_features]), getattr(flow, self._weight_dtype)
+        place = ("placement", "sbp") if self.codes.is_global else ("device",)
+        facts = {name: getattr(self.codes, name) for name in ("is_global", "is_cuda", *place)}
+        return QuantizedWeightDescription(shape=shape, dtype=dtype, requires_grad=False, **facts)
+
+    def _stand_for(self, dtype: Any) -> None:
+        self._weight_dtype = dtype_name(dtype)
+
+    def _apply(self, fn: Callable[[Any], Any], *arguments: Any, **options: Any) -> Any:
+        self._stand_for(fn(self.format.to(self.weight.dtype)).dtype)
+        return super()._apply(fn, *arguments, **options)
 
 
 def linear_weight(linear: Any) -> Tensor:

@@ -10,6 +10,7 @@ from typing import Any
 import paddle
 
 from .calls import Tensor
+from .quantized_layers import PackedLinearBase as PackedLinearBase
 from .quantized_layers import QuantizedBase as QuantizedBase
 from .quantized_layers import QuantizedLinearBase as QuantizedLinearBase
 

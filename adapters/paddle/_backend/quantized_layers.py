@@ -9,6 +9,9 @@ from typing import Any
 
 import paddle
 
+from lightop._core.abi import dtype_name
+from lightop._ops.quant_gemm.weight_description import QuantizedWeightDescription
+
 from .calls import Tensor
 
 
@@ -48,8 +51,8 @@ class QuantizedBase(paddle.nn.Layer):
             return state
         if not use_hook:  # as set_state_dict asks
             state.update({prefix + name: receiver for name, receiver in self._receivers().items()})
-        elif prefix + "weight" in state:
-            state[prefix + "weight"] = self._as_saved(state[prefix + "weight"])
+        if (codes := state.pop(prefix + self._CODES, None)) is not None:
+            state[prefix + "weight"] = self._as_saved(codes) if use_hook else codes
         return state
 
     def _receivers(self) -> dict[str, _Receiver]:
@@ -81,3 +84,21 @@ class QuantizedLinearBase(QuantizedBase):
         view = codes.reshape(list(codes.shape)[::-1])
         view.name = codes.name
         return view
+
+
+class PackedLinearBase(QuantizedLinearBase):
+    _CODES = "codes"
+    _weight_dtype = "float32"
+
+    @property
+    def weight(self) -> QuantizedWeightDescription:
+        shape, dtype = [self.in_features, self.out_features], getattr(paddle, self._weight_dtype)
+        place = {"place": self.codes.place} if paddle.in_dynamic_mode() else {}
+        return QuantizedWeightDescription(shape=shape, dtype=dtype, stop_gradient=True, **place)
+
+    def _stand_for(self, dtype: Any) -> None:
+        self._weight_dtype = dtype_name(dtype)
+
+    def _apply(self, convert: Callable[..., Any], device: Any, dtype: Any, *arguments: Any, **options: Any) -> None:
+        self._stand_for(convert(paddle.zeros([1], self._weight_dtype), None, dtype, True).dtype)
+        super()._apply(convert, device, dtype, *arguments, **options)

@@ -115,6 +115,9 @@ class QuantizedLinearBase(QuantizedBase, torch.nn.Linear):
         super().__setstate__({"_weight_dtype": torch.float32, **state, "_buffers": buffers})
 
 
+PackedLinearBase = QuantizedLinearBase
+
+
 def linear_weight(linear: Linear) -> Tensor:
     """[out, in], and no part of any gradient."""
     return linear.weight.detach()

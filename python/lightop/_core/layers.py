@@ -60,6 +60,10 @@ class QuantizedLinearBase(QuantizedBase):
     """`_stand_for(dtype)` gives it the dtype of the float layer that it replaces."""
 
 
+class PackedLinearBase(QuantizedLinearBase):
+    """`quantize` puts it in models that read a float layer's `weight`, so on every framework the buffer is `codes`."""
+
+
 def bind(written: type, backend: Backend, module: str) -> type:
     """The subclass that users meet, in `module`. A public base of `written` must have been bound before it."""
     bases = [backend.CLASSES[base.__name__] for base in written.__bases__ if base.__name__ in backend.CLASSES]

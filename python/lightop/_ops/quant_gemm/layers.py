@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 from lightop._core.abi import dtype_name
 from lightop._core.arguments import positive_integer, type_error
 from lightop._core.backend import Tensor
-from lightop._core.layers import Layer, QuantizedBase, QuantizedLinearBase
+from lightop._core.layers import Layer, PackedLinearBase, QuantizedBase, QuantizedLinearBase
 
 from . import dense
 from . import experts as ops
@@ -121,7 +121,7 @@ class W8A8Linear(_Stored, QuantizedLinearBase):
         return getattr(self, self._CODES) * self.scale[:, None]
 
 
-class QuantizedLinear(_Stored, QuantizedLinearBase):
+class QuantizedLinear(_Stored, PackedLinearBase):
     """A linear layer that holds a copy of packed weights of one expert, and passes a gradient to its input.
 
     With `activation_bits=8`, which is the default for 8-bit weights, it quantises its input per token.
