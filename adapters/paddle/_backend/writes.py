@@ -36,9 +36,7 @@ pir_io.pir_prune_with_input = _prune_all_but_writes
 
 def require_own_block(op: Op, index: int, written: Any) -> None:
     """Paddle would not order a later read after a branch or a loop that writes to a value from outside it."""
-    block = paddle.pir.get_current_insertion_point().block()
-    is_nested = block != paddle.static.default_main_program().global_block()
-    if is_nested and not op.evaluation and not (isinstance(written, Value) and written.block == block):
+    if not op.evaluation and _is_from_outside(written, paddle.pir.get_current_insertion_point().block()):
         raise ValueError(
             f"lightop.{op.name}: {op.inputs[index].name} is updated in place, so inside a program's branch or loop it "
             "must be made there, or be one of the loop's variables"
@@ -48,9 +46,16 @@ def require_own_block(op: Op, index: int, written: Any) -> None:
 def record(old: Any, new: Value) -> None:
     """Makes later code read `new`, as `to_static` does after an assignment to a slice.
 
-    Otherwise Paddle would merge reads from either side of the write.
+    Otherwise Paddle would merge reads from either side of the write. Code after a branch or a loop cannot read a value
+    that was made inside it, so there it goes on reading `old`, as it does after Paddle's own batch norm.
     """
     new.stop_gradient = True
+    if _is_from_outside(old, new.block):
+        return
+    if _outlives_the_run(old):
+        # Or its last reader could write a result over it. `jit.save` fails on that mark if the op has attributes.
+        (new,) = paddle._C_ops._run_custom_op("lightop_variable", new, new)
+        new.stop_gradient = new.persistable = True
     _global_inplace_map.add(paddle.static.default_main_program(), old, new)
 
 
@@ -73,7 +78,18 @@ def kept_from_folding(written: Any, operands: Iterable[Any]) -> Any:
     written.replace_all_uses_with(variable)
     variable.get_defining_op().operand(0).set_source(written)
     record(written, variable)
-    return variable
+    return latest(written)
+
+
+def _is_from_outside(tensor: Any, block: Any) -> bool:
+    is_nested = block != paddle.static.default_main_program().global_block()
+    return is_nested and not (isinstance(tensor, Value) and tensor.block == block)
+
+
+def _outlives_the_run(tensor: Any) -> bool:
+    if not isinstance(tensor, Value):
+        return True
+    return (op := tensor.get_defining_op()) is not None and (op.name() == "pd_op.data" or bool(tensor.persistable))
 
 
 def _is_parameter(tensor: Any) -> bool:

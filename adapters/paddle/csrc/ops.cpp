@@ -317,7 +317,7 @@ bool register_forms(std::index_sequence<kEach...>) {
 
 const bool registered = register_forms(std::make_index_sequence<std::size(kForms)>{});
 
-// Does nothing to a buffer, in place. `anchor` is random, so the predictor folds neither this op nor what reads its
+// Does nothing to a buffer, in place. If `anchor` is random, the predictor folds neither this op nor what reads its
 // result.
 const auto variable = paddle::OpMetaInfoBuilder("lightop_variable", 0)
                           .Inputs({"buffer", "anchor"})
