@@ -43,6 +43,8 @@ test: $(FRAMEWORKS:%=test-%)
 # What needs no framework runs in PyTorch's, with the C ABI.
 test-torch: SELECTION := --frameworks c,torch
 test-paddle test-oneflow: SELECTION = --frameworks $* $(if $(FULL),,-m adapter)
+# OneFlow ends a process that has built about 1,300 graphs, so the full sweeps are spread over more of them.
+test-oneflow: SELECTION += $(if $(FULL),-n 8)
 $(FRAMEWORKS:%=test-%): test-%: kernels .envs/%/installed
 	.envs/$*/bin/lightop build $*
 	$(call pytest,$*) $(SELECTION) $(PYTEST_ARGS)

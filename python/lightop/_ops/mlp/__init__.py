@@ -1,1 +1,1 @@
-"""Feed-forward blocks on float weights: dense, gated, and mixtures of experts."""
+"""Feed-forward blocks: docs/feed-forward.md"""
