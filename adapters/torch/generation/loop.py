@@ -15,6 +15,7 @@ from . import LOG, cuda
 from .cache import CACHE, compact, is_plain
 from .steps import Steps
 from .twin import has_own_hooks
+from .user_code import is_users
 
 
 def decode(
@@ -47,7 +48,9 @@ def decode(
         return model.prepare_inputs_for_generation(input_ids, next_sequence_length=1, **model_kwargs)
 
     outputs = model._prefill(input_ids, settings, model_kwargs)
-    with Steps(model) as steps:
+    callbacks = [*logits_processor, *stopping_criteria, streamer]
+    has_callbacks = any(is_users(each) or hasattr(each, "_prefix_allowed_tokens_fn") for each in callbacks)
+    with Steps(model, has_callbacks) as steps:
         while True:
             model_kwargs = model._update_model_kwargs_for_generation(outputs, model_kwargs)
             logits = outputs.logits[:, -1].to(input_ids.device, torch.float32, copy=True)

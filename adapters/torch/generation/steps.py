@@ -19,6 +19,7 @@ from .captured import CapturedStep, capturable_twin
 from .joined import finding_groups
 from .one_row import spread_over_threads
 from .twin import PythonState, fuse, twin_of
+from .user_code import Attributes, variable_read_by
 
 # Fewer steps would not repay making a twin, or capturing it.
 FEWEST_STEPS = 8
@@ -30,7 +31,10 @@ _TOLERANCES = {torch.float32: 0.05, torch.float16: 0.5, torch.bfloat16: 0.5}
 
 
 class Steps:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, has_callbacks: bool) -> None:
+        """`has_callbacks` if the user's code runs between steps."""
+        self._has_callbacks = has_callbacks
+        self._attributes: Attributes | None = None
         self._model, self._is_stock, self._is_hastened = model, False, False
         self._may_capture = cuda.has_graphs(model.device)
         self._cache: Any = None
@@ -58,6 +62,8 @@ class Steps:
 
     def take(self, inputs: dict[str, Any], most_steps: int) -> Any:
         """Returns the model's outputs. `most_steps` counts this one."""
+        if self._attributes is not None and self._attributes.have_changed():
+            self._leave_to_the_model("a callback has changed it")
         if self._ahead is None:
             self.run_ahead(inputs)
         if (outputs := self._ahead) is not None:
@@ -66,17 +72,14 @@ class Steps:
             return outputs
         ids = inputs.get("input_ids")
         if self._twin is None and most_steps <= FEWEST_STEPS and not self._is_stock:
-            LOG.info("the stock model takes the steps: they are too few")
-            self._is_stock = True
+            self._leave_to_the_model("they are too few")
         if not self._is_stock and inputs.get(CACHE) is not None and ids is not None and ids.shape[1:] == (1,):
             try:
                 # Joined layers read a tensor's version, and a capture leaves tensors that later ones write to.
                 with torch.inference_mode(False), torch.no_grad():
                     return self._on_twin(inputs, most_steps)
             except Exception as error:  # the model's own call raises any that is the caller's
-                LOG.info("the stock model takes the steps: %s", _described(error))
-                self._is_stock = True
-                self._drop_cache()
+                self._leave_to_the_model(_described(error))
         elif not self._is_stock:
             LOG.info("the stock model takes a step that is not one token on a cache")
         return self._model(**inputs, return_dict=True)
@@ -104,6 +107,9 @@ class Steps:
 
     def _first(self, inputs: dict[str, Any]) -> Any:
         self._twin = twin_of(self._model)
+        self._attributes = Attributes(self._model) if self._has_callbacks else None
+        if self._may_capture and (reason := variable_read_by(self._twin)):
+            self._give_up_graphs(reason)
         if not self._may_capture:
             return self._eager(inputs)
         state = PythonState(self._twin)
@@ -141,6 +147,11 @@ class Steps:
         elif self._graph is not None:
             LOG.info("a CUDA graph takes the steps, up to token %d", self._cache.end)
         return outputs
+
+    def _leave_to_the_model(self, reason: str) -> None:
+        LOG.info("the stock model takes the steps: %s", reason)
+        self._is_stock, self._attributes = True, None
+        self._drop_cache()
 
     def _give_up_graphs(self, reason: str) -> None:
         LOG.info("no CUDA graph: %s", reason)

@@ -1,6 +1,7 @@
 """`generate` gives what `model.generate` does. On the CPU a stand-in takes the place of CUDA's graphs."""
 
 import copy
+import functools
 import gc
 import logging
 import subprocess
@@ -286,6 +287,57 @@ def test_a_step_that_depends_on_python_is_not_captured(llama, unfused, log, part
     got = ops.generate(copy.deepcopy(llama), **prompt(llama), max_new_tokens=STEPS)
     assert got.equal(llama.generate(**prompt(llama), max_new_tokens=STEPS))
     assert [message.partition(":")[0] for message in log.messages] == ["no CUDA graph", EAGER]
+
+
+STRENGTH = 1.0
+
+
+def scaled_by_a_global(x):
+    return x * STRENGTH
+
+
+@pytest.mark.parametrize("patched", ["method", "function", "attribute"])
+def test_a_patch_that_reads_a_variable_is_not_captured(llama, unfused, log, monkeypatch, patched):
+    code, strengths = sys.modules[type(llama).__module__], [1.0]
+    forward, rotate_half = code.LlamaMLP.forward, code.rotate_half
+    if patched == "method":
+        patch = functools.wraps(forward)(lambda layer, x: forward(layer, x) * strengths[0])
+        monkeypatch.setattr(code.LlamaMLP, "forward", patch)
+    elif patched == "function":
+        monkeypatch.setattr(code, "rotate_half", lambda x: scaled_by_a_global(rotate_half(x)))
+    else:
+        del llama.model.layers[0].mlp.act_fn
+        llama.model.layers[0].mlp.act_fn = scaled_by_a_global
+
+    def steer(ids, scores):
+        strengths[0] = globals()["STRENGTH"] = -3.0 if 12 < ids.shape[1] < 18 else 1.0
+        return scores
+
+    assert_as_stock(llama, logits_processor=[steer])
+    assert "reads the variable" in log.messages[0]
+    assert log.messages[1:] == [EAGER]
+
+
+@pytest.mark.parametrize("change", ["attribute", "hook"])
+@pytest.mark.parametrize("role", ["logits_processor", "stopping_criteria"])
+def test_a_callback_may_change_the_model(llama, unfused, log, role, change):
+    attention, handles = llama.model.layers[0].self_attn, []
+    scaling = attention.scaling
+
+    def steer(ids, scores):
+        if ids.shape[1] == 13 and change == "attribute":
+            attention.scaling = -scaling
+        elif ids.shape[1] == 13:
+            handles.append(attention.o_proj.register_forward_hook(lambda layer, inputs, y: -y))
+        elif ids.shape[1] == 18:
+            attention.scaling = scaling
+            while handles:
+                handles.pop().remove()
+        return scores if role == "logits_processor" else torch.zeros_like(ids[:, 0], dtype=torch.bool)
+
+    assert_as_stock(llama, **{role: [steer]})
+    assert GRAPH in log.text
+    assert log.messages[-1] == "the stock model takes the steps: a callback has changed it"
 
 
 class Fickle(torch.nn.Module):
