@@ -14,6 +14,9 @@ constexpr int kAlignedWidth = 8;
 constexpr int64_t kLeastRows = 1024, kLeastWidth = 384;
 // Multiply-adds in the first projection of one weight. A gate's backward has the longest epilogue.
 constexpr double kLeastProducts = 7e9, kLeastToTrainAGate = 1.2e10;
+// Tensor cores truncate, so a sum's error grows with its terms: to float16's rounding at this many of one sign.
+constexpr double kMostRowsToSum = 1 << 17;
+constexpr Verdict kTooManyRows = unprofitable("cuBLAS sums a weight's gradient over this many rows more exactly");
 
 // An unknown extent passes every test.
 bool is_below(int64_t extent, int64_t least) { return extent != LIGHTOP_UNKNOWN && extent < least; }
@@ -33,6 +36,7 @@ Verdict judge_products(const Tensor& x, const Tensor& first, const Tensor& secon
 
 const Rule<MlpArgs> kDense([](const MlpArgs& args, int32_t device) {
   const Tensor &first = either(args.w1, args.gate), &second = either(args.w2, args.down);
+  if (args.for_backward && args.x.has_known_shape() && args.x.rows() > kMostRowsToSum) return kTooManyRows;
   if (const Verdict verdict = judge_products(args.x, first, second, device); !verdict.profitable) return verdict;
   for (const Tensor& weight : {first, second}) {
     if (weight.rank() == 2 && (is_below(weight.size(0), kLeastWidth) || is_below(weight.size(1), kLeastWidth))) {
@@ -48,6 +52,10 @@ const Rule<MlpArgs> kDense([](const MlpArgs& args, int32_t device) {
 });
 
 const Rule<FloatExpertsArgs> kExperts([](const FloatExpertsArgs& args, int32_t device) {
+  if (args.for_backward && args.topk_ids.has_known_shape() && args.w1.has_known_shape() &&
+      args.topk_ids.elements() > kMostRowsToSum * args.w1.size(0)) {
+    return kTooManyRows;
+  }
   return judge_products(args.x, args.w1, args.w2, device);
 });
 

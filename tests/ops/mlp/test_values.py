@@ -5,6 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from lightop._core import abi
+from lightop._core.abi import TensorType
 from lightop._ops import OPS
 from tests.ops.mlp.cases import EXPERTS, GATED, GPT_OSS, MLP, Block
 from tests.oracle.arrays import FLOATS, Array, round_to
@@ -169,3 +171,18 @@ def test_integers_give_exact_results(device_kernels, block, shape, dtype, weight
     result = device_kernels.run(case).named()
     for (name, got), wanted in zip(result.items(), exact_answers(case), strict=True):
         np.testing.assert_array_equal(got.values, round_to(wanted, got.dtype), name)
+
+
+@pytest.mark.parametrize(
+    ("rows", "trains", "is_left"), [(2**17, True, False), (2**20, True, True), (2**20, False, False)]
+)
+def test_long_sums_of_a_weights_gradient_are_left_to_the_framework(rows, trains, is_left):
+    x, square, experts = (TensorType(shape, "bfloat16") for shape in [(rows, 512), (512, 512), (2, 512, 256)])
+    routes = TensorType((rows, 2), "float32"), TensorType((rows, 2), "int32")
+    for name, tensors in {
+        "gated_mlp": [x, square, square, square],
+        "float_experts": [x, TensorType((2, 512, 512), "bfloat16"), experts, *routes, None, None],
+    }.items():
+        verdict = abi.tell(OPS[name], tensors, {"act": 0, "for_backward": trains}, "cpu")
+        assert verdict.supported
+        assert ("over this many rows" in str(verdict.reason)) == is_left
