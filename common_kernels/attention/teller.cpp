@@ -50,6 +50,8 @@ const BreakEven kDecode("decode_attention", [](const Setting& setting) { return 
 // Without a mask the forward passes are level, and the gain is in backward: for causal calls, and for wide heads.
 const BreakEven kCausal("causal_attention",
                         [](const Setting& setting) { return on_hopper(setting, setting.training ? kAlways : kNever); });
+// With narrow heads that gain ends here, where backward's two further products outweigh it.
+const BreakEven kLongCausal("stock_causal_attention", [](const Setting&) -> int64_t { return 8192; });
 // For any other call it is the framework's kernel that pays, from this many keys.
 const BreakEven kStock("stock_attention", [](const Setting& setting) -> int64_t {
   return setting.training && on_hopper(setting, kAlways) == kAlways ? 2049 : kAlways;

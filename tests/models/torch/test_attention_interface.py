@@ -43,7 +43,7 @@ DECODERS = list(MODELS)[:5]
 @pytest.fixture(autouse=True)
 def attention_pays(monkeypatch, device):
     if device == "cpu":
-        monkeypatch.setattr(payoff, "_ask_teller", lambda *question: (0, 0, 0, 0, NEVER, 0))
+        monkeypatch.setattr(payoff, "_ask_teller", lambda *question: (0, 0, 0, 0, NEVER, 0, 8192))
     elif break_even("masked_attention", "torch", "cuda", dtype="bfloat16") == NEVER:
         pytest.skip("only on Hopper does lightop's attention beat PyTorch's")
     with sdpa_kernel(SDPBackend.MATH):  # cuDNN takes seconds to plan each new shape
@@ -224,7 +224,9 @@ def test_gradient_checkpointing_of_a_pickled_model(device, reentrant, dense_mask
 def test_both_passes_of_a_checkpoint_drop_the_same_weights(device, monkeypatch):
     """The first runs without autograd, and attention pays only in training."""
     if device == "cpu":
-        monkeypatch.setattr(payoff, "_ask_teller", lambda _, training, *call: (0, 0, 0, 0, 0, NEVER if training else 0))
+        monkeypatch.setattr(
+            payoff, "_ask_teller", lambda _, training, *call: (0, 0, 0, 0, 0, NEVER if training else 0, 8192)
+        )
     _, model = twins("bert", device)
     for layer in model.bert.encoder.layer:
         layer.attention.self.dropout.p = 0.5

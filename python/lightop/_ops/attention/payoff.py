@@ -18,9 +18,9 @@ _NAMES = (
     "decode_attention",
     "causal_attention",
     "stock_attention",
+    "stock_causal_attention",
 )
 _MOST_DECODED_QUERIES, _MOST_NARROW_DEPTH = 8, 128
-_FEWEST_LOSING_CAUSAL_KEYS = 8192  # of narrow heads, where backward's two further products outweigh its gains
 
 
 class Payoff:
@@ -34,7 +34,7 @@ class Payoff:
         self.dtype, tracing = backend.autocast_operand_dtype("matmul", x) or x.dtype, backend.tracing
         call = tracing.constant(depth), tracing.constant(value_depth), self.dtype, tracing.device(x), bias_dtype
         sizes = _least_sizes(backend.stock.library.__name__, training, *call)
-        self._scores, self._queries, self._masked, self._decoded, self._causal, self._stock = sizes
+        self._scores, self._queries, self._masked, self._decoded, self._causal, self._stock, self._stock_causal = sizes
         self._is_wide = max(call[0], call[1]) > _MOST_NARROW_DEPTH
 
     def beats_softmax(self, batch: int, heads: int, queries: int, keys: int) -> bool:
@@ -45,9 +45,7 @@ class Payoff:
         """The framework's own attention. A mask is a tensor that it would be given: causality is none."""
         if is_masked:
             return _reaches(self._masked, keys)
-        if _reaches(self._causal, keys) and (
-            self._is_wide or (causal and not _reaches(_FEWEST_LOSING_CAUSAL_KEYS, keys))
-        ):
+        if _reaches(self._causal, keys) and (self._is_wide or (causal and not _reaches(self._stock_causal, keys))):
             return True
         if not _reaches(self._stock, keys):
             return True
