@@ -1,5 +1,7 @@
 // y = act(gate + gate_bias) * (up + up_bias) on the CPU, where all but `gate` may be absent. Backward works
 // the activation out again, and sums the biases' gradients while the operands' are still in cache.
+#include "elementwise/cpu/activation.h"
+
 #include "elementwise/activations.h"
 #include "elementwise/cpu/spans.h"
 #include "elementwise/problem.h"
@@ -9,17 +11,6 @@
 
 namespace lightop::elementwise::LIGHTOP_ISA {
 namespace {
-
-// One operand within a span.
-struct Biased {
-  const float *values, *bias;
-
-  explicit operator bool() const { return values != nullptr; }
-  template <class Step>
-  LIGHTOP_INLINE Vec at(Step s) const {
-    return bias ? s.load(values) + s.load(bias) : s.load(values);
-  }
-};
 
 class Operand {
  public:
@@ -45,15 +36,19 @@ void for_each_span(const Operands& inputs, const Operands& biases, const Spans& 
 }
 
 // Calls body(step, the activated gate). Only this loop is compiled for each activation.
-template <class Args, class Body>
-void for_each_activated(const Args& args, int64_t count, Biased gate, Body body) {
-  const float parameter = args.act_param;
-  with_constant(EveryMlpAct{}, activation_of(args), [=](auto which) {
+template <class Body>
+void for_each_activated(MlpAct act, float parameter, int64_t count, Biased gate, Body body) {
+  with_constant(EveryMlpAct{}, act, [=](auto which) {
     for_each_step(count, [=](auto s) { body(s, mlp_activated<Math, which()>(gate.at(s), parameter)); });
   });
 }
 
 }  // namespace
+
+void activate_run(MlpAct act, float parameter, int64_t count, Biased gate, Biased up, float* y) {
+  for_each_activated(act, parameter, count, gate,
+                     [=](auto s, Activated<Vec> act) { s.store(y, up ? act.value * up.at(s) : act.value); });
+}
 
 void activation(const ActivationArgs& args, Launch& launch) {
   const SpanTensor ys(args.y);
@@ -62,8 +57,7 @@ void activation(const ActivationArgs& args, Launch& launch) {
   for_each_span(inputs, biases, spans, launch, [&](const Span& span, Biased gate, Biased up) {
     ShortTileBuffer buffer;
     float* y = ys.destination(span, buffer);
-    for_each_activated(args, span.count, gate,
-                       [=](auto s, Activated<Vec> act) { s.store(y, up ? act.value * up.at(s) : act.value); });
+    activate_run(activation_of(args), args.act_param, span.count, gate, up, y);
     ys.write(span, y);
   });
 }
@@ -80,7 +74,7 @@ void activation_backward(const ActivationBackwardArgs& args, Launch& launch) {
         ShortTileBuffer buffers[2];
         const float* grad_y = grad_ys.read(span, buffers[0]);
         float *grad_gate = grad_gates.destination(span, buffers[0]), *grad_up = grad_ups.destination(span, buffers[1]);
-        for_each_activated(args, span.count, gate, [=](auto s, Activated<Vec> act) {
+        for_each_activated(activation_of(args), args.act_param, span.count, gate, [=](auto s, Activated<Vec> act) {
           const Vec grad = s.load(grad_y);
           if (up) s.store(grad_up, grad * act.value);
           s.store(grad_gate, up ? grad * up.at(s) * act.slope : grad * act.slope);

@@ -3,12 +3,11 @@
 //
 // Every byte moves once, in 16-byte chunks that a queue fetches ahead (elementwise/gpu/pieces.cuh). Each activation and
 // its slope together cost one exponential and one reciprocal.
-#include "elementwise/activations.h"
+#include "elementwise/gpu/activated.cuh"
 #include "elementwise/gpu/pieces.cuh"
 #include "elementwise/problem.h"
 #include "generated/activation_args.h"
 #include "generated/activation_backward_args.h"
-#include "gpu/math.cuh"
 
 namespace lightop::elementwise::gpu {
 namespace {
@@ -23,16 +22,6 @@ static_assert(UsualActs::kCount + OtherActs::kCount == EveryMlpAct::kCount);
 template <MlpAct... kActs>
 bool is_among(Choices<kActs...>, MlpAct act) {
   return ((act == kActs) || ...);
-}
-
-// The branch is uniform, and is taken once for a whole chunk.
-template <MlpAct kFirst, MlpAct... kOthers, int kSize>
-LIGHTOP_DEVICE Activated<Chunk<kSize>> activated(Choices<kFirst, kOthers...>, MlpAct act, const Chunk<kSize>& x,
-                                                 float parameter) {
-  if constexpr (sizeof...(kOthers) > 0) {
-    if (act != kFirst) return activated(Choices<kOthers...>{}, act, x, parameter);
-  }
-  return for_each_element(x, [&](float value) { return mlp_activated<Math, kFirst>(value, parameter); });
 }
 
 // Each array has the gate's, then that of `up`.

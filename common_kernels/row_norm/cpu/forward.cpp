@@ -3,18 +3,16 @@
 //
 // Threads take bands of rows. A row is built, measured and normalised while it sits in cache, so memory
 // is read once and written once. A row wider than a tile is built a second time instead of being stored.
+#include "row_norm/cpu/forward.h"
+
 #include <functional>
 
-#include "generated/row_norm_args.h"
 #include "row_norm/problem.h"
 #include "runtime/dropout.h"
 #include "runtime/moments.h"
 #include "simd/dropout.h"
-#include "simd/row_bands.h"
 
 namespace lightop::row_norm::LIGHTOP_ISA {
-
-using namespace lightop::LIGHTOP_ISA;
 
 namespace {
 
@@ -46,17 +44,16 @@ class Forward {
         scaling_(args, width_),
         x_(args.x),
         residual_(args.residual),
-        y_(args.y),
         sum_(args.sum),
         input_bias_(args.input_bias, args.input_bias ? width_ : 0, 0, launch),
         weight_(args.weight, width_, 1, launch, args.weight_offset),
         bias_(args.bias, width_, 0, launch),
         masks_(args, args.x, launch.context(), /*whole_rows=*/true) {}
 
-  void run(int64_t first_row, int64_t end_row) const {
+  void run(int64_t first_row, int64_t end_row, const StridedRows& y) const {
     measure_then_write(
         first_row, end_row, width_, [this](auto... given) { return measure_row(given...); },
-        [this](auto... given) { write_row(given...); });
+        [&](auto... given) { write_row(y, given...); });
   }
 
  private:
@@ -84,19 +81,19 @@ class Forward {
     return {z, mean, 1 / std::sqrt(scaling_.clamped(variance + args_.eps)), static_cast<float>(mean - exact_mean)};
   }
 
-  void write_row(int64_t row, const Measured& measured, float* buffer, float* scratch) const {
+  void write_row(const StridedRows& ys, int64_t row, const Measured& measured, float* buffer, float* scratch) const {
     const float mean = measured.mean, rstd = measured.rstd, correction = measured.mean_rounding * rstd;
     if (float* stats = args_.stats.data<float>()) stats[2 * row] = mean, stats[2 * row + 1] = rstd;
     for_each_tile(row, width_, [&](const Tile& tile) {
       const float* z = width_ > kTileWidth ? build(tile, buffer, scratch) : measured.last_tile;
       const float *weight = weight_.at(tile), *bias = bias_.at(tile);
       const float path = masks_.drops_samples ? masks_.row_multiplier(row, masks_.dropout.seed()) : 1;
-      float* y = destination(y_, tile, scratch);
+      float* y = destination(ys, tile, scratch);
       for_each_step(tile.count, [=](auto s) {
         const Vec normalised = (s.load(z) - mean) * rstd + correction;
         s.store(y, (normalised * s.load(weight) + s.load(bias)) * path);
       });
-      write(y_, tile, y);
+      write(ys, tile, y);
     });
   }
 
@@ -124,18 +121,32 @@ class Forward {
   int64_t width_;
   double inverse_width_;
   Scaling scaling_;
-  StridedRows x_, residual_, y_, sum_;
+  StridedRows x_, residual_, sum_;
   FloatParameter input_bias_, weight_, bias_;
   Masks masks_;
 };
 
+class ForwardWriter : public RowWriter {
+ public:
+  ForwardWriter(const RowNormArgs& args, Launch& launch) : forward_(args, launch) {}
+  void write(int64_t row, const StridedRows& y) const override { forward_.run(row, row + 1, y); }
+
+ private:
+  Forward forward_;
+};
+
 }  // namespace
+
+std::unique_ptr<RowWriter> row_writer(const RowNormArgs& args, Launch& launch) {
+  return std::make_unique<ForwardWriter>(args, launch);
+}
 
 void row_norm(const RowNormArgs& args, Launch& launch) {
   const Forward forward(args, launch);
   if (launch.sizing()) return;
   const RowBands bands(args.x.rows(), args.x.size(-1));
-  launch.parallel_for(bands.count(), [&](int64_t band) { forward.run(bands.begin(band), bands.end(band)); });
+  const StridedRows y(args.y);
+  launch.parallel_for(bands.count(), [&](int64_t band) { forward.run(bands.begin(band), bands.end(band), y); });
 }
 
 }  // namespace lightop::row_norm::LIGHTOP_ISA

@@ -49,17 +49,17 @@ APPROXIMATE = Attr(
 ACT = Attr("act", "int", choices=MlpAct, spelling=lambda op: named(MlpAct(op["act"]).name, op["act_param"]))
 ACT_PARAM = Attr("act_param", "float", 0.0)
 GATE_LAST = Attr("gate_last", "bool", False)
+HAS_HALVES = Check((WIDTH.extent % 2).equals(0), "the last axis of x", "have an even extent", WIDTH.extent)
+ACT_CHECKS = (
+    Check(ACT_PARAM.is_finite(), "act_param", "be finite", ACT_PARAM),
+    Check(ACT.differs_from(MlpAct.softcap) | (ACT_PARAM > 0), "act_param", "be above 0 for softcap", ACT_PARAM),
+)
 
 
 def _activation(name: str, inputs: tuple[Input, ...], act: MlpAct | None, *attrs: Attr, packed: bool = False) -> Op:
     """With `packed`, x holds the gate and what it multiplies. Without `act`, the call chooses it."""
     shape, attrs = (ROWS, HALF) if packed else inputs[0].shape, (ACT, ACT_PARAM, *attrs) if act is None else attrs
     y = Output("y", shape, (OUT_DTYPE, inputs[0]), differentiable=True)
-    is_even = Check((WIDTH.extent % 2).equals(0), "the last axis of x", "have an even extent", WIDTH.extent)
-    is_finite = Check(ACT_PARAM.is_finite(), "act_param", "be finite", ACT_PARAM)
-    has_a_cap = Check(
-        ACT.differs_from(MlpAct.softcap) | (ACT_PARAM > 0), "act_param", "be above 0 for softcap", ACT_PARAM
-    )
     # The next layer keeps a ReLU's result anyway.
     from_result = Backward(saves=(y,), restores=lambda saved: {"x": saved["y"]})
     return Op(
@@ -68,7 +68,7 @@ def _activation(name: str, inputs: tuple[Input, ...], act: MlpAct | None, *attrs
         inputs=inputs,
         outputs=(y,),
         attrs=(*attrs, OUT_DTYPE),
-        checks=(*((is_even,) if packed else ()), *((is_finite, has_a_cap) if act is None else ())),
+        checks=(*((HAS_HALVES,) if packed else ()), *(ACT_CHECKS if act is None else ())),
         switches={"packed": packed, **({} if act is None else {"act": act})},
         shardable=tuple(axes for axes in shape if isinstance(axes, Axes) and not axes.derived),
         backward=from_result if act is MlpAct.relu else Backward(saves=inputs, attrs=attrs),
@@ -100,7 +100,7 @@ def bias_act(
     `leaky_relu`, by default 0.01, the alpha of `elu`, by default 1, or the `c` of `softcap`: `c * tanh(x / c)`.
     """
     backend, activation = backend_of(x), activation_arguments("bias_act", act, act_param, MLP_ACT_CODES)
-    return backend.call("bias_act", x, bias, *activation, _result_dtype(out_dtype, act, x, bias))[0]
+    return backend.call("bias_act", x, bias, *activation, result_dtype(out_dtype, act, x, bias))[0]
 
 
 def bias_relu(x: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -114,7 +114,7 @@ def glu(
 ) -> Tensor:
     """`act(gate) * up`, in `out_dtype`, else in the gate's dtype. `act` is as for `bias_act`."""
     backend, activation = backend_of(gate), activation_arguments("glu", act, act_param, MLP_ACT_CODES)
-    return backend.call("glu", gate, up, *activation, _result_dtype(out_dtype, act, gate, up))[0]
+    return backend.call("glu", gate, up, *activation, result_dtype(out_dtype, act, gate, up))[0]
 
 
 def bias_glu(
@@ -128,10 +128,10 @@ def bias_glu(
 ) -> Tensor:
     """`glu` of the halves of the last axis of `x + bias`. The gate is the first, or with `gate_last` the second."""
     backend, activation = backend_of(x), activation_arguments("bias_glu", act, act_param, MLP_ACT_CODES)
-    return backend.call("bias_glu", x, bias, *activation, gate_last, _result_dtype(out_dtype, act, x, bias))[0]
+    return backend.call("bias_glu", x, bias, *activation, gate_last, result_dtype(out_dtype, act, x, bias))[0]
 
 
-def _result_dtype(out_dtype: Dtype | None, act: str, x: Tensor, other: Tensor | None) -> Dtype | None:
+def result_dtype(out_dtype: Dtype | None, act: str, x: Tensor, other: Tensor | None) -> Dtype | None:
     operator = "power" if act == "squared_relu" else act.removesuffix("_tanh")
     return backend_of(x).autocast_dtype(operator, x, other) if out_dtype is None else out_dtype
 
@@ -194,13 +194,13 @@ def _bias_act_formula(stock: Stock, x: Any, bias: Any, act: str = "relu", act_pa
     return stock.activations[act](x if bias is None else x + bias, parameter)
 
 
-def _glu_formula(stock: Stock, gate: Any, up: Any, act: str, act_param: float | None) -> Any:
+def glu_formula(stock: Stock, gate: Any, up: Any, act: str, act_param: float | None) -> Any:
     return _bias_act_formula(stock, gate, None, act, act_param) * up
 
 
-def _bias_glu_formula(stock: Stock, x: Any, bias: Any, gate_last: bool, **activation: Any) -> Any:
+def bias_glu_formula(stock: Stock, x: Any, bias: Any, gate_last: bool, **activation: Any) -> Any:
     first, second = (stock.viewable(x) if bias is None else x + bias).chunk(2, -1)
-    return _glu_formula(stock, *((second, first) if gate_last else (first, second)), **activation)
+    return glu_formula(stock, *((second, first) if gate_last else (first, second)), **activation)
 
 
 def _with(tensors: Callable[[Maker, Extents], Arguments], **options: Any) -> Callable[[Maker, Extents], Arguments]:
@@ -210,8 +210,8 @@ def _with(tensors: Callable[[Maker, Extents], Arguments], **options: Any) -> Cal
 FORMULAS = (
     Formula(bias_act, _bias_act_formula, example(_with(normals("x", "bias"), act="quick_gelu"))),
     Formula(bias_relu, _bias_act_formula, example(normals("x", "bias"))),
-    Formula(glu, _glu_formula, example(_with(normals("gate up"), act="squared_relu")), results=("gate",)),
-    Formula(bias_glu, _bias_glu_formula, example(_with(normals("x", "bias"), act="sigmoid", gate_last=True))),
+    Formula(glu, glu_formula, example(_with(normals("gate up"), act="squared_relu")), results=("gate",)),
+    Formula(bias_glu, bias_glu_formula, example(_with(normals("x", "bias"), act="sigmoid", gate_last=True))),
     Formula(bias_gelu, _bias_gelu_formula, example(normals("x", "bias"))),
     Formula(bias_swiglu, _bias_swiglu_formula, example(normals("x", "bias"), timed=(2, 2048, 512))),
     Formula(swiglu, _swiglu_formula, example(normals("gate up")), results=("gate",)),

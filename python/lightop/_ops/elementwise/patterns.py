@@ -120,12 +120,12 @@ def _is_other_gate(found: Mapping[str, Any]) -> bool:
     return found.get("act", "silu") not in ("silu", "softrelu") and found["gate"] is not found["up"] and not excites
 
 
-_GATED = activated(GATE) * UP
+GATED = activated(GATE) * UP
 
 
-@fusion("SwiGLU", _GATED, lambda found: found.get("act") == "silu", replays=True)
-@fusion("GeGLU", _GATED, lambda found: "approximate" in found, replays=True)
-@fusion("gated activation", _GATED, _is_other_gate, replays=True)
+@fusion("SwiGLU", GATED, lambda found: found.get("act") == "silu", replays=True)
+@fusion("GeGLU", GATED, lambda found: "approximate" in found, replays=True)
+@fusion("gated activation", GATED, _is_other_gate, replays=True)
 def _gated(
     kit: Any,
     layer: Any,
@@ -149,7 +149,7 @@ def _half(which: int) -> Node:
     return shared(f"half {which}", either(op("piece", halves, which), op("item", halves, which)))
 
 
-_OF_HALVES = either(
+OF_HALVES = either(
     tagged(activated(_half(0)) * _half(1), gate_last=False),
     tagged(activated(_half(1)) * _half(0), gate_last=True),
     tagged(op("glu", _SUM, number("axis")), act="sigmoid", gate_last=True),
@@ -157,7 +157,7 @@ _OF_HALVES = either(
 
 
 # Backward writes both halves' gradients in place, where the stock code joins them by a copy.
-@fusion("gated halves", _OF_HALVES, lambda found: "input_bias" in found or found["operators"] > 1, replays=True)
+@fusion("gated halves", OF_HALVES, lambda found: "input_bias" in found or found["operators"] > 1, replays=True)
 def _gated_halves(
     kit: Any,
     layer: Any,

@@ -63,7 +63,7 @@ def _handwritten(x: Node, axis: int | Node, weight: Node, bias: Node, *rms_weigh
     )
 
 
-def _norm(x: Node) -> Node:
+def norm(x: Node) -> Node:
     layer, rms = (op(name, x, anything("shape"), anything("eps")) for name in ("layer_norm", "rms_norm"))
     weight, bias = optional("weight"), optional("bias")
     return either(
@@ -76,7 +76,7 @@ def _norm(x: Node) -> Node:
     )
 
 
-def _fits(x: Any, shape: Any, weight: Any, bias: Any) -> bool:
+def fits(x: Any, shape: Any, weight: Any, bias: Any) -> bool:
     """Whether the norm is over the last axis alone, and neither parameter broadcasts."""
     width = list(x.shape)[-1:]
     if not width or (shape is not None and _extents(shape) != width):
@@ -96,7 +96,7 @@ def _normalise(
     return rmsnorm(x, weight, eps=eps, weight_offset=weight_offset, out_dtype=dtype)
 
 
-@fusion("norm", _norm(X), replays=True, narrows=True)
+@fusion("norm", norm(X), replays=True, narrows=True)
 def _plain(
     kit: Any,
     layer: Any,
@@ -111,7 +111,7 @@ def _plain(
 ) -> Any:
     if not kit.pays("row_norm", layer, x):
         return None
-    if not _fits(x, shape, weight, bias):
+    if not fits(x, shape, weight, bias):
         return _over_several_axes(kit, x, centered, _extents(shape or ()), weight, bias, eps, dtype, weight_offset)
     if (shape is not None and centered) or not kit.is_permuted(x):
         return _normalise(x, centered, weight, bias, eps, dtype, weight_offset)
@@ -153,7 +153,7 @@ def _over_channels(
     if len(x.shape) != 4 or not kit.pays("row_norm", layer, x):
         return None
     pixels, keeps_channels_last = kit.permuted(x, [0, 2, 3, 1]), kit.backend.is_channels_last(x)
-    if not _fits(pixels, None, weight, bias) or (kit.is_permuted(x) and not keeps_channels_last):
+    if not fits(pixels, None, weight, bias) or (kit.is_permuted(x) and not keeps_channels_last):
         return None
     y = kit.permuted(_normalise(pixels, centered, weight, bias, eps, dtype), [0, 3, 1, 2])
     return y if keeps_channels_last else y.contiguous()
@@ -224,7 +224,7 @@ def _by_sum(kit: Any, layer: Any, dtype: Any, x: Any, eps: float = 0.0, count: A
     """An RMS norm but for a constant. With a count of one it makes unit vectors."""
     if weight is None and isinstance(count, int) and count == 1 and eps >= 0:
         return _unit_length(kit, layer, dtype, x, -1, 0.0, eps)
-    if not _fits(x, None, weight, None) or kit.is_permuted(x) or not kit.pays("row_norm", layer, x):
+    if not fits(x, None, weight, None) or kit.is_permuted(x) or not kit.pays("row_norm", layer, x):
         return None
     width = x.shape[-1]
     if not isinstance(count, int | float) or not isinstance(width, int) or count <= 0 or width <= 0 or eps < 0:
@@ -238,7 +238,7 @@ def _by_sum(kit: Any, layer: Any, dtype: Any, x: Any, eps: float = 0.0, count: A
     return rmsnorm(x, weight, eps=eps * count / width, out_dtype=dtype)
 
 
-@fusion("dropout + norm", _norm(shared("kept", dropout(X))), replays=True, narrows=True)
+@fusion("dropout + norm", norm(shared("kept", dropout(X))), replays=True, narrows=True)
 def _after_dropout(
     kit: Any,
     layer: Any,
@@ -253,7 +253,7 @@ def _after_dropout(
     bias: Any = None,
     weight_offset: float = 0.0,
 ) -> Any:
-    if not (training and p) or not _fits(x, shape, weight, bias) or kit.is_permuted(x):
+    if not (training and p) or not fits(x, shape, weight, bias) or kit.is_permuted(x):
         return None
     if not kit.pays("dropout", layer, x):
         return None
@@ -264,7 +264,7 @@ def _after_dropout(
 
 @fusion(
     "residual + norm",
-    _norm(output("total", dropped(biased(X)) + RESIDUAL)),
+    norm(output("total", dropped(biased(X)) + RESIDUAL)),
     replays=True,
     narrows=True,
     only_reads=ADDENDS,
@@ -290,7 +290,7 @@ def _after_residual(
     training: bool = False,
 ) -> Any:
     x, p = with_view(x, input_bias, view), p if training else 0.0
-    if x is None or not _fits(x, shape, weight, bias):
+    if x is None or not fits(x, shape, weight, bias):
         return None
     is_contiguous_anyway = centered and shape is not None and not wants_total
     if not (kit.have_one_shape if is_contiguous_anyway else kit.line_up)(x, residual):
@@ -314,8 +314,8 @@ def _after_residual(
 _OF_SCALED_SUM: dict[str, Any] = {"narrows": True, "only_reads": ("residual",)}
 
 
-@fusion("layer scale + residual + norm", _norm(output("total", LAYER_SCALE_SUM)), is_layer_scale, **_OF_SCALED_SUM)
-@fusion("gate + residual + norm", _norm(output("total", GATE_SUM)), is_gate, **_OF_SCALED_SUM)
+@fusion("layer scale + residual + norm", norm(output("total", LAYER_SCALE_SUM)), is_layer_scale, **_OF_SCALED_SUM)
+@fusion("gate + residual + norm", norm(output("total", GATE_SUM)), is_gate, **_OF_SCALED_SUM)
 def _after_scaled_sum(
     kit: Any,
     layer: Any,
@@ -331,14 +331,14 @@ def _after_scaled_sum(
     weight_offset: float = 0.0,
     **summed: Any,
 ) -> Any:
-    total = scaled_sum(kit, layer, total_dtype, x, **summed) if _fits(x, shape, weight, bias) else None
+    total = scaled_sum(kit, layer, total_dtype, x, **summed) if fits(x, shape, weight, bias) else None
     if total is None:
         return None
     y = _normalise(total, centered, weight, bias, eps, dtype, weight_offset)
     return (y, total) if wants_total else y
 
 
-_SCALED_NORM = _norm(X) * (1 + tensor("scale"))
+_SCALED_NORM = norm(X) * (1 + tensor("scale"))
 
 
 def _scale_is_computed(found: Mapping[str, Any]) -> bool:
@@ -361,7 +361,7 @@ def _modulated(
     bias: Any = None,
     weight_offset: float = 0.0,
 ) -> Any:
-    if not _fits(x, shape, weight, bias) or kit.is_permuted(x) or not kit.pays("row_norm", layer, x):
+    if not fits(x, shape, weight, bias) or kit.is_permuted(x) or not kit.pays("row_norm", layer, x):
         return None
     if shift is not None and list(shift.shape) != list(scale.shape):
         return None
