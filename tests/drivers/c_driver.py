@@ -11,7 +11,7 @@ from lightop._core.abi import CContext
 from lightop._core.declaration import DTYPES, FOR_BACKWARD, Attr
 from lightop._ops import OPS
 from tests.drivers import Driver
-from tests.oracle.arrays import Array
+from tests.oracle.arrays import FP8, FP8_MAGNITUDES, Array
 from tests.oracle.comparison import Result
 
 GUARD_BYTES = 256
@@ -32,6 +32,8 @@ def backwards_on_three_threads(_pool, count, task, closure):
 def encode(values, dtype):
     if dtype == "bfloat16":
         return np.array(np.array(values, np.float32).view(np.uint32) >> 16, np.uint16, order="C")
+    if dtype == FP8:
+        return np.array(np.searchsorted(FP8_MAGNITUDES, np.abs(values)) + 128 * np.signbit(values), np.uint8, order="C")
     if dtype == "bool":
         return np.array(values != 0, order="C")
     return np.array(values, dtype, order="C")
@@ -40,6 +42,8 @@ def encode(values, dtype):
 def decode(raw, dtype):
     if dtype == "bfloat16":
         return (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32).astype(np.float64)
+    if dtype == FP8:
+        return np.append(FP8_MAGNITUDES, np.nan)[raw & 127] * np.where(raw & 128, -1, 1)
     return raw.view(dtype).astype(np.float64)
 
 
@@ -185,7 +189,7 @@ class CDriver(Driver):
         visible = [
             output.name
             for output in op.outputs
-            if op.backward is None
+            if (op.backward is None and output.name in produced)
             or (output.differentiable is True and output.name in produced)
             or (isinstance(output.differentiable, Attr) and attrs.get(output.differentiable.name))
         ]

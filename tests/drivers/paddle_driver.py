@@ -28,7 +28,7 @@ class PaddleDriver(FrameworkDriver):
 
     def from_numpy(self, values, dtype):
         paddle.set_device("gpu" if self.device == "cuda" else "cpu")
-        if dtype == "bfloat16":  # Paddle's cast truncates, which is exact here
+        if dtype in ("bfloat16", "float8_e4m3fn"):  # which NumPy lacks. Paddle's cast truncates, which is exact here
             return paddle.to_tensor(values).astype(dtype)
         return paddle.to_tensor(values.astype(dtype))
 

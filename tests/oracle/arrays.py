@@ -8,6 +8,9 @@ FLOATS = ("float32", "float16", "bfloat16")
 MANTISSA_BITS = {"float32": 23, "float16": 10, "bfloat16": 7}
 SMALLEST_EXPONENT = {"float32": -126, "float16": -14, "bfloat16": -126}
 LARGEST = {dtype: (2 - 2.0 ** -MANTISSA_BITS[dtype]) * 2.0 ** (1 - SMALLEST_EXPONENT[dtype]) for dtype in FLOATS}
+FP8 = "float8_e4m3fn"
+# By their bytes, up to the NaN.
+FP8_MAGNITUDES = np.array([(m + 8 * (e > 0)) * 2.0 ** (max(e, 1) - 10) for e in range(16) for m in range(8)][:-1])
 INTEGER_GAP = 101  # far from zero as a factor, and past the last expert as an id
 LAYOUTS = (
     *("dense", "transposed", "leading_swapped", "channels_last"),

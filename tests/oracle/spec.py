@@ -95,6 +95,7 @@ class Spec:
     results: int | None = None  # how many of the function's the reference gives, if the rest are integers
     # What a test that takes this spec must patch to return True, for the function never to compose a substitute.
     forcing: str | None = None
+    called: str = ""  # the function, if the spec has the name of one of its ops instead
     generic: bool = True  # else its family's tests take the place of the generic checks
 
     # ---- The C ABI
@@ -114,7 +115,7 @@ class Spec:
         return self.name
 
     def function(self, api):
-        function = getattr(api, self.name)
+        function = getattr(api, self.called or self.name)
         return function if self.results is None else lambda **arguments: function(**arguments)[: self.results]
 
     @property

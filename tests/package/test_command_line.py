@@ -83,7 +83,7 @@ def untimed_rows(driver, op, shape):
 def test_bench_of_the_quantised_ops(eager_framework, op):
     ours, peer = untimed_rows(eager_framework, op, (7, 160, 24))
     # A quotient near a tie may round either way.
-    assert max(ours.max_error, peer.max_error) < (0.008 if op == "quantize_per_token" else 1e-5)
+    assert max(ours.max_error, peer.max_error) < (0.008 if op.endswith(("quantize_per_token", "_quantize")) else 1e-5)
     assert ours.floor_us > 0
 
 

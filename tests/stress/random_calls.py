@@ -55,7 +55,7 @@ class Drawer:
         if attr.kind == "bool":
             return self.rng.random() < 0.5
         if attr.kind == "dtype":
-            return self.rng.choice([0, 1, 1, 2, 3])
+            return self.rng.choice([0, *map(DTYPES.index, (attr.dtypes[0], *attr.dtypes))])
         if attr.choices:
             return self.rng.choice(list(attr.choices)).value
         for name, choices in (self.spec.likely_attributes | LIKELY).items():

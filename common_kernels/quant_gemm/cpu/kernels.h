@@ -11,6 +11,8 @@ namespace lightop::quant_gemm::LIGHTOP_ISA {
 float quantize_row(const StridedRows& x, int64_t row, int64_t width, int8_t* target);
 // The same to FP8, whose values it gives as float32.
 float quantize_row_to_fp8(const StridedRows& x, int64_t row, int64_t width, float* target);
+// Into the same row of an op's outputs, as int8 or FP8.
+void store_quantized(const StridedRows& x, int64_t row, const Tensor& quantized, const Tensor& scales);
 
 // The most rows that share one reading of a slab.
 constexpr int kBlockRows = 96;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "quant_gemm/cpu/batch.h"
+#include "quant_gemm/cpu/slab.h"
 
 namespace lightop::quant_gemm::LIGHTOP_ISA {
 
@@ -50,6 +51,18 @@ class PackedProduct {
     product_.store_row(batch, row, values, stride,
                        order ? order + batch.block_of(row).expert * experts_.order.size(1) : nullptr);
     factors_[row] = factor;
+  }
+
+  // Of int8 values, or of the bytes of FP8 ones for such weights.
+  void store_quantized_row(const Batch& batch, int row, const int8_t* codes, int64_t stride, float factor) {
+    if (!experts_.is_fp8) return store_row(batch, row, codes, stride, factor);
+    float* const values = floats_[row];
+    for (int64_t column = 0; column < experts_.in_channels; ++column) {
+      const uint32_t word = codes[column * stride];
+      std::memcpy(values + column, &word, sizeof(word));
+    }
+    for_each_step(experts_.in_channels, [=](auto s) { s.store(values, fp8_values((Words)s.load(values))); });
+    store_row(batch, row, values, 1, factor);
   }
 
   void store_float_row(const Batch& batch, int row, const StridedRows& x, int64_t source, float factor = 1) {

@@ -40,6 +40,27 @@ float quantize_to(float limit, const StridedRows& x, int64_t row, int64_t width,
   return scale;
 }
 
+// The sum's last place is that of the FP8, so adding `rounder` rounds `magnitude`.
+struct Fp8Rounding {
+  explicit Fp8Rounding(Vec quotient)
+      : magnitude(smaller(Math::abs(quotient), splat(kLargestFp8))),
+        power((Words)larger(magnitude, splat(kSmallestNormalFp8)) & 0x7F800000),
+        rounder((Vec)(power + (kFp8DroppedBits << 23))),
+        sign((Words)quotient & 0x80000000) {}
+
+  Vec value() const { return (Vec)((Words)(magnitude + rounder - rounder) | sign); }
+  // The low bits of the sum are the mantissa, leading 1 included.
+  Bytes code() const {
+    const Words bits = (power >> kFp8DroppedBits) - ((kFp8Rebias + 1) << 3) + (Words)(magnitude + rounder);
+    return __builtin_convertvector(narrow((bits & 0x7F) | sign >> 24), Bytes);
+  }
+
+  Vec magnitude;
+  Words power;
+  Vec rounder;
+  Words sign;
+};
+
 }  // namespace
 
 float quantize_row(const StridedRows& x, int64_t row, int64_t width, int8_t* target) {
@@ -52,22 +73,23 @@ float quantize_row(const StridedRows& x, int64_t row, int64_t width, int8_t* tar
 }
 
 float quantize_row_to_fp8(const StridedRows& x, int64_t row, int64_t width, float* target) {
-  return quantize_to(kLargestFp8, x, row, width, target, [](Vec quotient) {
-    // The sum's last place is that of the FP8, so the addition rounds.
-    const Vec magnitude = smaller(Math::abs(quotient), splat(kLargestFp8));
-    const Words power = (Words)larger(magnitude, splat(kSmallestNormalFp8)) & 0x7F800000;
-    const Vec rounder = (Vec)(power + (kFp8DroppedBits << 23));
-    return (Vec)((Words)(magnitude + rounder - rounder) | ((Words)quotient & 0x80000000));
-  });
+  return quantize_to(kLargestFp8, x, row, width, target, [](Vec quotient) { return Fp8Rounding(quotient).value(); });
+}
+
+void store_quantized(const StridedRows& x, int64_t row, const Tensor& quantized, const Tensor& scales) {
+  const int64_t width = quantized.width();
+  int8_t* const target = quantized.data<int8_t>() + row * width;
+  const auto fp8_code = [](Vec quotient) { return Fp8Rounding(quotient).code(); };
+  scales.data<float>()[row] = quantized.dtype() == LIGHTOP_INT8
+                                  ? quantize_row(x, row, width, target)
+                                  : quantize_to(kLargestFp8, x, row, width, target, fp8_code);
 }
 
 void quantize(const QuantizeArgs& args, Launch& launch) {
   if (launch.sizing()) return;
   const StridedRows x(args.x);
-  const int64_t width = args.x.width();
-  for_each_in_parallel(args.x.rows(), width, launch, [&](int64_t row) {
-    args.scale.data<float>()[row] = quantize_row(x, row, width, args.quantized.data<int8_t>() + row * width);
-  });
+  for_each_in_parallel(args.x.rows(), args.x.width(), launch,
+                       [&](int64_t row) { store_quantized(x, row, args.quantized, args.scale); });
 }
 
 }  // namespace lightop::quant_gemm::LIGHTOP_ISA

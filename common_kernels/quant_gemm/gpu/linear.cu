@@ -1,15 +1,51 @@
 // A linear layer with packed weights: the product with one expert, and a bias.
 //
 // 16-bit rows that meet 4-bit weights are multiplied where they lie, in one launch. Rows that must be quantised,
-// reordered, split into terms or aligned take the gather first, as all do without tensor cores.
+// reordered, split into terms or aligned take the gather first, as all do without tensor cores. Rows that come
+// quantised are multiplied where they lie too, if they are whole steps in the form that the gather would leave.
 #include "generated/quantized_linear_args.h"
 #include "quant_gemm/gpu/packed_product.h"
 
 namespace lightop::quant_gemm::gpu {
+namespace {
+
+void enqueue_in_place(Product p, const Launch& launch) {
+  const Tiling tiling = choose_tiling({&p}, launch);
+  p.bands = ceil_div(p.row_count, tiling.rows);
+  enqueue_product(p, tiling, launch);
+}
+
+void multiply_quantized_rows(const QuantizedLinearArgs& args, const Experts& weights, Launch& launch) {
+  const int64_t rows = args.a.rows(), depth = weights.in_channels;
+  const AsMatrix scales(args.scale_a, launch);
+  const Matrix& column = scales.matrix();
+  const int64_t scale_stride = column.row_bytes / float_bytes(column.dtype);
+  // Without tensor cores, the rows that meet 4-bit weights must be aligned, which sizing cannot know.
+  const bool takes_any_address = kHasTensorCores || weights.bits == 8;
+  if (takes_any_address && args.a.is_dense() && depth % kStepDepth == 0 && !weights.order) {
+    Product p = packed_product(weights, args.a.dtype(), rows, dense_matrix(args.y), launch);
+    if (launch.sizing()) return;
+    scales.prepare(launch);
+    p.rows = {args.a.data(), depth}, p.row_scales = {column.data, scale_stride, column.dtype};
+    p.bias = Vector(args.bias);
+    return enqueue_in_place(p, launch);
+  }
+  const GatheredProduct gathered(weights, args.a.dtype(), rows, dense_matrix(args.y), launch, Vector(args.bias));
+  if (launch.sizing()) return;
+  scales.prepare(launch);
+  Gather gather{Routing(rows), StridedRows(args.a)};
+  gather.source.dtype = LIGHTOP_INT8;  // which it copies as they are
+  gather.source_scales = SlotValues(args.scale_a, scale_stride, 0);
+  gather.source_scales.data = column.data;
+  gathered.enqueue(gather, choose_tiling({gathered.product()}, launch), launch);
+}
+
+}  // namespace
 
 void quantized_linear(const QuantizedLinearArgs& args, Launch& launch) {
   if (args.y.elements() == 0) return;
   const Experts weights = Experts::of(args);
+  if (args.a) return multiply_quantized_rows(args, weights, launch);
   const StridedRows x(args.x);
   const Dtype dtype = weights.row_dtype(x.dtype, args.activation_bits);
   const int64_t rows = args.x.rows(), row_bytes = weights.in_channels * float_bytes(x.dtype);
@@ -25,9 +61,7 @@ void quantized_linear(const QuantizedLinearArgs& args, Launch& launch) {
   Product p = packed_product(weights, dtype, rows, dense_matrix(args.y), launch);
   if (launch.sizing()) return;
   p.rows = {x.data, pitch}, p.row_bytes = row_bytes, p.has_callers_order = true, p.bias = Vector(args.bias);
-  const Tiling tiling = choose_tiling({&p}, launch);
-  p.bands = ceil_div(p.row_count, tiling.rows);
-  enqueue_product(p, tiling, launch);
+  enqueue_in_place(p, launch);
 }
 
 }  // namespace lightop::quant_gemm::gpu

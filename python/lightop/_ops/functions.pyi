@@ -47,6 +47,11 @@ from lightop._ops.quant_gemm.experts import moe_gemm_fp8 as moe_gemm_fp8
 from lightop._ops.quant_gemm.experts import moe_gemm_w4a16 as moe_gemm_w4a16
 from lightop._ops.quant_gemm.experts import moe_gemm_w4a8 as moe_gemm_w4a8
 from lightop._ops.quant_gemm.experts import moe_gemm_w8a8 as moe_gemm_w8a8
+from lightop._ops.quant_gemm.fused_quantize import bias_glu_quantize as bias_glu_quantize
+from lightop._ops.quant_gemm.fused_quantize import glu_quantize as glu_quantize
+from lightop._ops.quant_gemm.fused_quantize import layernorm_quantize as layernorm_quantize
+from lightop._ops.quant_gemm.fused_quantize import rmsnorm_quantize as rmsnorm_quantize
+from lightop._ops.quant_gemm.linear import quantized_gemm as quantized_gemm
 from lightop._ops.quant_gemm.linear import quantized_linear as quantized_linear
 from lightop._ops.rope.ops import rmsnorm_rope as rmsnorm_rope
 from lightop._ops.rope.ops import rope as rope

@@ -11,7 +11,7 @@ import numpy as np
 
 from tests.ops.quant_gemm import oracle
 from tests.ops.quant_gemm.weights import Kind, Weights
-from tests.oracle.arrays import Array, random_array
+from tests.oracle.arrays import FP8, Array, random_array
 from tests.oracle.autodiff import Variable
 from tests.oracle.spec import Case, Layer, Spec
 
@@ -108,9 +108,9 @@ def _values(variable):
     return None if variable is None else variable.data.value
 
 
-def _quantize(mask, x):
-    quanta, scale = oracle.quantize(_values(x))
-    return [(Variable(quanta), "int8"), (Variable(scale), "float32")]
+def _quantize(mask, x, dtype="int8"):
+    quanta, scale = oracle.quantize(_values(x), dtype == FP8)
+    return [(Variable(quanta), dtype), (Variable(scale), "float32")]
 
 
 def _dense(mask, a, b, scale_a, scale_b, out_dtype, bias=None):
@@ -141,6 +141,10 @@ def _packed_linear(mask, x, weight, activation_bits, bias=None, on_gpu=False):
     return [(Variable(y, [(x, to_x)]), x.dtype)]
 
 
+def _packed_gemm(mask, a, scale_a, weight, out_dtype, bias=None, on_gpu=False):
+    return [(Variable(oracle.dense_packed(a.data, scale_a.data, weight, _values(bias), on_gpu)), out_dtype)]
+
+
 def _block(mask, x, w1, w2, topk_weights, topk_ids, activation_bits, on_gpu=False):
     y = oracle.block(_values(x), x.dtype, w1, w2, _values(topk_weights), _values(topk_ids), activation_bits, on_gpu)
     return [(Variable(y), x.dtype)]
@@ -151,9 +155,8 @@ def _lower(case):
     for name, value in case.options.items():
         prefix = "" if name in ("experts", "weight") else f"{name}_"
         arguments |= value.lowered(prefix) if isinstance(value, Weights) else {name: value}
-    if case.spec.name != "moe_gemm_fp8" and any(
-        isinstance(each, Weights) and each.kind.fp8 for each in case.options.values()
-    ):
+    has_fp8 = any(isinstance(each, Weights) and each.kind.fp8 for each in case.options.values())
+    if has_fp8 and not case.spec.name.endswith("_fp8"):
         arguments["fp8"] = True
     return case.spec.name, arguments
 
@@ -199,7 +202,9 @@ MOE = {
     name: _experts_spec(f"moe_gemm_{name}", {"w4a16": _float_rows, "fp8": _fp8_rows}.get(name, _int8_rows), "MoEGemm")
     for name in FORMS
 }
-SPECS = QUANTIZE, GEMM, LINEAR, PACKED_LINEAR, *MOE.values(), BLOCK
+PACKED_GEMM = _experts_spec("quantized_gemm", _packed_gemm, "QuantizedLinear")
+PACKED_GEMM_FP8 = replace(PACKED_GEMM, name="quantized_gemm_fp8", called="quantized_gemm")
+SPECS = QUANTIZE, GEMM, LINEAR, PACKED_LINEAR, PACKED_GEMM, PACKED_GEMM_FP8, *MOE.values(), BLOCK
 
 
 def _generator(*seeds):
@@ -255,6 +260,16 @@ def linear_case(form, problem=PRODUCTS[0], dtype="float32", bias_dtype="float32"
     tensors = {"x": random_array(rng, (*leading, depth), dtype)}
     tensors |= {"bias": random_array(rng, (channels,), bias_dtype)} if bias_dtype else {}
     return Case(PACKED_LINEAR, tensors, options, (random_array(rng, (*leading, channels), dtype),), ("x",))
+
+
+def packed_gemm_case(form, problem=PRODUCTS[0], dtype="float32", bias_dtype="float32", leading=None):
+    """As linear_case, of rows that are quantised already."""
+    linear = linear_case(form, problem, dtype, bias_dtype, leading)
+    tensors, fp8 = dict(linear.tensors), form.kind.fp8
+    codes, scale = oracle.quantize(tensors.pop("x").values, fp8)
+    rows = {"a": Array(np.float64(codes.value), FP8 if fp8 else "int8"), "scale_a": Array.of(scale.value)}
+    options = {"weight": linear.options["weight"], "out_dtype": dtype}
+    return Case(PACKED_GEMM_FP8 if fp8 else PACKED_GEMM, rows | tensors, options, (None,), ())
 
 
 def moe_case(form, problem=ROUTED[0], dtype="float32", own_rows=False, id_dtype="int32", weight_dtype="float32"):

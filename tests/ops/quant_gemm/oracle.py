@@ -4,8 +4,7 @@ import math
 
 import numpy as np
 
-from tests.ops.quant_gemm.weights import FP8_MAGNITUDES
-from tests.oracle.arrays import last_place, round_to
+from tests.oracle.arrays import FP8_MAGNITUDES, last_place, round_to
 from tests.oracle.autodiff import ARITHMETIC_ERROR, Bounded
 
 NO_EXPERT = -1
@@ -114,7 +113,7 @@ def _swiglu(halves):
 def _quantize_inexact(rows, fp8):
     limit, rounded = _grid(fp8)
     magnitudes, errors = np.abs(rows.value), ARITHMETIC_ERROR * rows.size
-    largest = _stepped(lambda value: value.max(-1, keepdims=True), magnitudes, errors)
+    largest = _stepped(lambda value: value.max(-1, initial=0, keepdims=True), magnitudes, errors)
     scale = Bounded(np.where(np.isfinite(largest.value), largest.value, np.nan), largest.size)
     scale = scale.scaled(1 / limit)
     scale_error, divides = ARITHMETIC_ERROR * scale.size, scale.value > 0
@@ -123,6 +122,11 @@ def _quantize_inexact(rows, fp8):
     quanta = _stepped(rounded, ratios, np.where(divides, spread + ARITHMETIC_ERROR * np.abs(ratios), 0))
     # The scale's error also multiplies that of the quanta.
     return Bounded(quanta.value, quanta.size * np.where(divides, 1 + scale_error / scale.value, 1)), scale
+
+
+def quantize_result(result, dtype, fp8):
+    """Of another op, whose Bounded result would be rounded to `dtype`."""
+    return _quantize_inexact(_rounded_to(result, dtype), fp8)
 
 
 def block(x, dtype, w1, w2, topk_weights, ids, activation_bits, on_gpu=False):
@@ -134,10 +138,15 @@ def block(x, dtype, w1, w2, topk_weights, ids, activation_bits, on_gpu=False):
 
 
 def linear(x, weights, bias, activation_bits, on_gpu):
-    rows = x.reshape(-1, x.shape[-1])
-    rows = quantize(rows, weights.kind.fp8) if activation_bits == 8 else (Bounded(rows), None)
-    y = routed(*rows, weights, np.zeros((len(rows[0].value), 1), int), None, on_gpu)
-    y = y.rearranged(lambda array: array.reshape(*x.shape[:-1], array.shape[-1]))
+    rows, scale = quantize(x, weights.kind.fp8) if activation_bits == 8 else (Bounded(x), None)
+    return dense_packed(rows, scale, weights, bias, on_gpu)
+
+
+def dense_packed(rows, scale, weights, bias, on_gpu):
+    leading = rows.value.shape[:-1]
+    rows, scale = (each and each.rearranged(lambda a: a.reshape(-1, a.shape[-1])) for each in (rows, scale))
+    y = routed(rows, scale, weights, np.zeros((len(rows.value), 1), int), None, on_gpu)
+    y = y.rearranged(lambda array: array.reshape(*leading, array.shape[-1]))
     return y if bias is None else y + Bounded(bias)
 
 

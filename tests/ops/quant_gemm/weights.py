@@ -10,10 +10,7 @@ import numpy as np
 from lightop._core.declaration import DTYPES
 from lightop._ops.quant_gemm.checkpoints.layout import packed_scales, packed_weight
 from lightop._ops.quant_gemm.packed_format import STEP_DEPTH
-from tests.oracle.arrays import Array, round_to
-
-# By their bytes, up to the NaN.
-FP8_MAGNITUDES = np.array([(m + 8 * (e > 0)) * 2.0 ** (max(e, 1) - 10) for e in range(16) for m in range(8)][:-1])
+from tests.oracle.arrays import FP8_MAGNITUDES, Array, round_to
 
 
 class Kind(NamedTuple):

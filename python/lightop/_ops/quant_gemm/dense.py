@@ -2,28 +2,37 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
 from lightop._core.backend import Dtype, Tensor, backend_of
-from lightop._core.declaration import Axes, Check, Input, Op, Output
+from lightop._core.declaration import Attr, Axes, Check, Input, Op, Output, Shape
 from lightop._core.formula import Arguments, Example, Extents, Formula, Maker
 from lightop._core.stock import Stock
 from lightop._ops.common import OUT_DTYPE, ROWS, WIDTH
 
-from .packed_format import INT8
+from .packed_format import FP8, INT8, LARGEST_FP8
 
 __all__ = ["gemm_w8a8", "quantize_per_token"]
 
 
 TOKENS, DEPTH = Axes("tokens"), Axes("depth")
 HAS_OUT_DTYPE = Check(OUT_DTYPE.differs_from(0), "out_dtype", "be float32, float16 or bfloat16", OUT_DTYPE)
+CODE_DTYPE = Attr("dtype", "dtype", dtypes=(*INT8, *FP8))
+
+
+def quantized_outputs(shape: Shape, dtype: Attr = CODE_DTYPE) -> tuple[Output, Output]:
+    return Output("quantized", shape, (dtype, *INT8)), Output("scale", (ROWS, 1), ("float32",))
 
 
 def _quantize() -> Op:
-    x = Input("x", (ROWS, WIDTH))
-    outputs = Output("quantized", x.shape, INT8), Output("scale", (ROWS, 1), ("float32",))
-    return Op(name="quantize_per_token", kernel="quantize", inputs=(x,), outputs=outputs, shardable=(ROWS,))
+    x, dtype = Input("x", (ROWS, WIDTH)), replace(CODE_DTYPE, since=2)
+    outputs = quantized_outputs(x.shape, dtype)
+    return Op(
+        name="quantize_per_token", kernel="quantize", inputs=(x,), outputs=outputs, attrs=(dtype,), shardable=(ROWS,)
+    )
 
 
 def _dense(transposed: bool) -> Op:
@@ -49,9 +58,12 @@ def _dense(transposed: bool) -> Op:
 OPS = (_quantize(), _dense(False), _dense(True))
 
 
-def quantize_per_token(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns int8 values of `x`'s shape and a float32 scale [..., 1], which maps each row's largest to 127."""
-    quantized, scale = backend_of(x).call("quantize_per_token", x)
+def quantize_per_token(x: Tensor, *, dtype: Dtype | None = None) -> tuple[Tensor, Tensor]:
+    """Returns int8 values of `x`'s shape and a float32 scale [..., 1], which maps each row's largest to 127.
+
+    With the `dtype` float8_e4m3fn, which OneFlow lacks, the values are FP8 and the largest is 448.
+    """
+    quantized, scale = backend_of(x).call("quantize_per_token", x, dtype)
     return quantized, scale
 
 
@@ -87,10 +99,13 @@ def as_scale(scale: Any, rows: Tensor) -> Any:
     )
 
 
-def quantised(stock: Stock, x: Any) -> tuple[Any, Any]:
-    x = stock.widened(x.detach())
-    scale = stock.library.amax(x.abs(), [-1], True) / 127
-    return stock.cast((x / (scale + stock.cast(scale == 0, x.dtype))).round(), stock.library.int8), scale
+def quantised(stock: Stock, x: Any, dtype: Dtype | None = None) -> tuple[Any, Any]:
+    x, is_fp8 = stock.widened(x.detach()), dtype is not None and dtype != stock.library.int8
+    scale = stock.library.amax(x.abs(), [-1], True) / (LARGEST_FP8 if is_fp8 else 127)
+    quotients = x / (scale + stock.cast(scale == 0, x.dtype))
+    if is_fp8:
+        return stock.cast(quotients.clip(-LARGEST_FP8, LARGEST_FP8), dtype), scale
+    return stock.cast(quotients.round(), stock.library.int8), scale
 
 
 def dequantised(stock: Stock, values: Any, scale: Any, out_dtype: Dtype) -> Any:
@@ -140,13 +155,14 @@ def _as_floats(stock: Stock, given: Arguments) -> Arguments:
     return {"a": a, "b": b, "scale_a": None, "scale_b": None}
 
 
-_ROWS = Example(
-    lambda make, shape: {"x": make.constant(shape[:2])},
-    GEMM_CHECKED,
-    timed=(2048, 3072),
-    ranks=(2, 3),
-    tolerance=1.5 / 127,  # a quotient near a tie may round either way
-)
+def rows_example(arguments: Callable[[Maker, Extents], Arguments]) -> Example:
+    """Of an op that quantises. A quotient near a tie may round either way."""
+    return Example(
+        lambda make, shape: arguments(make, shape[:2]), GEMM_CHECKED, (2048, 3072), (2, 3), tolerance=1.5 / 127
+    )
+
+
+_ROWS = rows_example(lambda make, shape: {"x": make.constant(shape)})
 _GEMM = Example(_gemm_arguments, GEMM_CHECKED, (32, 3072, 3072), (2, 3), for_peers=_as_floats)
 FORMULAS = (
     Formula(quantize_per_token, quantised, _ROWS, results=()),

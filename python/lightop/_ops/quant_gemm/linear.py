@@ -1,23 +1,26 @@
-"""A linear layer's product with packed weights, which has a gradient for its input."""
+"""A linear layer's product with packed weights: of float rows, with a gradient for them, or of quantised ones."""
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 from typing import Any
 
-from lightop._core.backend import Tensor, backend_of
+from lightop._core.backend import Dtype, Tensor, backend_of
 from lightop._core.declaration import Attr, Axes, Backward, Check, Input, Op, Output
 from lightop._core.formula import Arguments, Example, Extents, Formula, Maker
+from lightop._core.quantized_rows import QuantizedRows
 from lightop._core.stock import Stock
+from lightop._ops.common import OUT_DTYPE
 
 from . import routed
-from .dense import GEMM_CHECKED, gemm_extents
+from .dense import GEMM_CHECKED, HAS_OUT_DTYPE, ROW_STEP, dequantised, gemm_extents, small_integers, steps
 from .expert_weights import ExpertWeights
 from .experts import ACTIVATION_BITS, autocast_rows, require_experts
 from .form import Form
-from .packed_format import PACK_VERSION, VERSION, VERSION_CHECKS, one_of, packed_arguments
+from .packed_format import FP8, INT8, PACK_VERSION, VERSION, VERSION_CHECKS, one_of, packed_arguments
 
-__all__ = ["quantized_linear"]
+__all__ = ["quantized_gemm", "quantized_linear"]
 
 
 def _declaration() -> Op:
@@ -44,7 +47,26 @@ def _declaration() -> Op:
     )
 
 
-OPS = (_declaration(),)
+def _of_quantized_rows(fp8: bool) -> Op:
+    packed = packed_arguments("", fp8)
+    weights = tuple(replace(tensor, shape=(1, *tensor.shape[1:])) for tensor in packed.inputs)
+    leading, channels = Axes("leading", variadic=True), Axes("channels", derived=packed.attr("out_channels"))
+    a = Input("a", (leading, Axes("depth", derived=packed.attr("in_channels"))), FP8 if fp8 else INT8)
+    bits = packed.attr("bits")
+    is_wide = Check(bits.equals(8), "bits", "be 8 for FP8 weights", bits)
+    return Op(
+        name="quantized_gemm_fp8" if fp8 else "quantized_gemm",
+        kernel="quantized_linear",
+        switches={"fp8": fp8},
+        inputs=(a, Input("scale_a", (leading, 1)), *weights, Input("bias", (channels,), optional=True)),
+        outputs=(Output("y", (leading, channels), (OUT_DTYPE,)),),
+        attrs=(*packed.attrs, VERSION, OUT_DTYPE),
+        checks=(*VERSION_CHECKS, *packed.checks, *[is_wide] * fp8, HAS_OUT_DTYPE),
+        shardable=(leading,),
+    )
+
+
+OPS = (_declaration(), _of_quantized_rows(False), _of_quantized_rows(True))
 
 
 def quantized_linear(
@@ -71,8 +93,27 @@ def quantized_linear(
 
 
 def multiply(x: Any, packed: tuple[Any, ...], bias: Any, form: Form, activation_bits: int) -> Any:
+    if isinstance(x, QuantizedRows):
+        return _multiply_quantized(x.codes, x.scale, packed, bias, form, x.dtype)
     options = *form.attributes(), activation_bits, form.fp8 == 1, PACK_VERSION
     return backend_of(x).call("quantized_linear", x, *packed, bias, *options)[0]
+
+
+def quantized_gemm(
+    a: Tensor, scale_a: Tensor, weight: ExpertWeights, bias: Tensor | None = None, *, out_dtype: Dtype
+) -> Tensor:
+    """`quantized_linear` with 8-bit activations, of rows `a` [..., K] that `scale_a` [..., 1] has quantised.
+
+    They are int8, or for FP8 weights float8_e4m3fn without a NaN. It has no gradient.
+    """
+    require_one_expert("quantized_gemm", weight)
+    y: Tensor = _multiply_quantized(a, scale_a, weight._tensors, bias, weight._form, out_dtype)
+    return y
+
+
+def _multiply_quantized(a: Any, scale_a: Any, packed: tuple[Any, ...], bias: Any, form: Form, out_dtype: Dtype) -> Any:
+    op = "quantized_gemm_fp8" if form.fp8 else "quantized_gemm"
+    return backend_of(a).call(op, a, scale_a, *packed, bias, *form.attributes(), PACK_VERSION, out_dtype)[0]
 
 
 def require_one_expert(caller: str, weight: ExpertWeights) -> None:
@@ -96,13 +137,26 @@ def _formula(stock: Stock, x: Any, weight: Any, bias: Any, activation_bits: int 
     )
 
 
-def _op_formula(stock: Stock, x: Any, weight: Any, scales: Any, order: Any, bias: Any, **attrs: Any) -> Any:
+def _gemm_formula(stock: Stock, a: Any, scale_a: Any, weight: Any, bias: Any, out_dtype: Dtype) -> Any:
+    rows = dequantised(stock, a, scale_a, out_dtype)
+    matrix = routed.float_weights(stock, weight, rows.dtype)[0]
+    return stock.cast(_product(stock, rows, matrix, bias, 16, False), out_dtype)
+
+
+def _unpacked(weight: Any, scales: Any, order: Any, fp8: bool, **attrs: Any) -> Any:
     from .checkpoints.unpacking import float_weight
 
     names = "bits", "out_channels", "in_channels", "group_size", "scale_dtype", "has_zero_points"
-    form = Form(PACK_VERSION, 1, *(attrs[name] for name in names))._replace(fp8=attrs["fp8"])
-    matrix = float_weight(form, weight[0], scales[0], None if order is None else order[0])
-    return _product(stock, x, matrix, bias, attrs["activation_bits"], attrs["fp8"])
+    form = Form(PACK_VERSION, 1, *(attrs[name] for name in names))._replace(fp8=fp8)
+    return float_weight(form, weight[0], scales[0], None if order is None else order[0])
+
+
+def _op_formula(stock: Stock, x: Any, bias: Any, activation_bits: int, **packed: Any) -> Any:
+    return _product(stock, x, _unpacked(**packed), bias, activation_bits, packed["fp8"])
+
+
+def _gemm_op_formula(stock: Stock, a: Any, scale_a: Any, bias: Any, out_dtype: Dtype, **packed: Any) -> Any:
+    return _product(stock, dequantised(stock, a, scale_a, out_dtype), _unpacked(**packed), bias, 16, False)
 
 
 def _arguments(make: Maker, shape: Extents) -> Arguments:
@@ -120,6 +174,31 @@ def _for_peers(stock: Stock, given: Arguments) -> Arguments:
     return {"weight": routed.float_weights(stock, given["weight"], given["x"].dtype)[0]}
 
 
+def _gemm_arguments(make: Maker, shape: Extents) -> Arguments:
+    m, k, n = gemm_extents(shape)
+    rows = {"a": small_integers(make, (m, k), 127), "scale_a": steps(make, ROW_STEP, (m, 1))}
+    return rows | {"weight": routed.example_experts(make, 1, n, k, 4), "out_dtype": make.dtype}
+
+
+def _gemm_floor(shape: Extents, float_bytes: int) -> float:
+    m, k, n = gemm_extents(shape)
+    return n * k / 2 + m * (k + n * float_bytes)
+
+
+def _gemm_for_peers(stock: Stock, given: Arguments) -> Arguments:
+    dtype = given["out_dtype"]
+    a = stock.cast(dequantised(stock, given["a"], given["scale_a"], dtype), dtype)
+    return {"a": a, "scale_a": None, "weight": routed.float_weights(stock, given["weight"], dtype)}
+
+
 _EXAMPLE = Example(_arguments, GEMM_CHECKED, (32, 3072, 3072), (2, 3), _floor, for_peers=_for_peers)
-FORMULAS = (Formula(quantized_linear, _formula, _EXAMPLE, results=()),)
-OP_FORMULAS = {"quantized_linear": _op_formula}
+_GEMM_EXAMPLE = replace(_EXAMPLE, arguments=_gemm_arguments, floor=_gemm_floor, for_peers=_gemm_for_peers)
+FORMULAS = (
+    Formula(quantized_linear, _formula, _EXAMPLE, results=()),
+    Formula(quantized_gemm, _gemm_formula, _GEMM_EXAMPLE, results=()),
+)
+OP_FORMULAS = {
+    "quantized_linear": _op_formula,
+    "quantized_gemm": functools.partial(_gemm_op_formula, fp8=False),
+    "quantized_gemm_fp8": functools.partial(_gemm_op_formula, fp8=True),
+}

@@ -9,7 +9,7 @@ PACK_VERSION = 1
 SLAB_CHANNELS, STEP_DEPTH = 16, 128
 GROUP_SIZES = (32, 64, 128)
 _MOST_CHANNELS = 1 << 30
-INT8 = ("int8",)
+INT8, FP8 = ("int8",), ("float8_e4m3fn",)
 LARGEST_FP8 = 448
 
 VERSION = Attr("pack_version", "int", PACK_VERSION)
