@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.nn.modules import module as _module
@@ -19,6 +20,7 @@ from torch.nn.modules import module as _module
 from lightop._core.abi import dtype_name
 from lightop._core.break_evens import break_evens
 from lightop._core.patterns import Node, op
+from lightop._core.quantized_rows import row_dtype_of
 from lightop._fuse import vocabulary as means
 from lightop._fuse.attempts import DECLINED, RAN, TRUSTED
 from lightop._fuse.kit import Kit, Watch
@@ -237,6 +239,9 @@ class TorchKit(Kit):
     def replaying(self, attempt: Any) -> Any:
         return replaying(attempt, attempt.history, RAN | TRUSTED, DECLINED)
 
+    def code_dtypes_in(self, layer: Any) -> frozenset[str]:
+        return frozenset(filter(None, map(row_dtype_of, layer.modules())))
+
     def options_read_by(self, wrapper: Any) -> list[str] | None:
         module = getattr(wrapper, "__globals__", {}).get("__name__")
         if module == "transformers.utils.deprecation":
@@ -264,6 +269,9 @@ class TorchKit(Kit):
         return not is_dynamo_compiling() and (torch._C._is_tracing() or is_fx_symbolic_tracing())
 
     is_traced = staticmethod(is_compiling)
+
+    def may_have_tangents(self) -> bool:
+        return forward_ad._current_level >= 0
 
     def lowers_weights(self) -> bool:
         if is_dynamo_compiling() or not torch._C._is_any_autocast_enabled():

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightop._core.quantized_rows import QuantizedRows, takes_quantized_rows
 from lightop._ops.quant_gemm.form import Form
 from lightop._ops.quant_gemm.linear import multiply
 from lightop._ops.quant_gemm.packed_format import SLAB_CHANNELS
@@ -50,7 +51,21 @@ def join(twin: Any, groups: list[list[str]], budget: int) -> None:
         budget -= size
         group = _Group(_joined_product(layers), [layer.out_features for layer in layers])
         for place, layer in enumerate(layers):
-            layer.forward = functools.partial(group.part, place)
+            part = functools.partial(group.part, place)
+            if type(layer) is nn.Linear:
+                vars(layer)["forward"] = part
+            else:
+                layer.__class__, layer._part = _QuantizedPart, part
+
+
+class _QuantizedPart(QuantizedLinear):
+    """Fused code would not quantise for a layer whose forward has been replaced."""
+
+    _part: Callable[[Any], Any]
+
+    @takes_quantized_rows
+    def forward(self, x: Any) -> Any:
+        return self._part(x)
 
 
 class _Group:
@@ -60,11 +75,12 @@ class _Group:
         self._product, self._widths = product, widths
         self._waiting: dict[int, tuple[Tensor, int, Tensor]] = {}
 
-    def part(self, place: int, x: Tensor) -> Tensor:
+    def part(self, place: int, x: Any) -> Tensor:
         source, version, _ = self._waiting.get(place, (None, None, None))
-        if source is not x or version != x._version:
+        now = 0 if isinstance(x, QuantizedRows) else x._version
+        if source is not x or version != now:
             parts = self._product(x).split(self._widths, -1)
-            self._waiting = {at: (x, x._version, part) for at, part in enumerate(parts)}
+            self._waiting = {at: (x, now, part) for at, part in enumerate(parts)}
         return self._waiting.pop(place)[2]
 
 

@@ -109,6 +109,7 @@ class Fusion:
     only_reads: tuple[str, ...] = ()
     keeps_result: bool = False
     only_for_result: tuple[str, ...] = ()
+    quantises: bool = False
 
 
 FUSIONS: list[Fusion] = []
@@ -124,6 +125,7 @@ def fusion(
     only_reads: tuple[str, ...] = (),
     keeps_result: bool = False,
     only_for_result: tuple[str, ...] = (),
+    quantises: bool = False,
 ) -> Callable[[Step], Step]:
     """Makes `step(kit, layer, dtype, **found)` run in place of the code that matches.
 
@@ -139,11 +141,14 @@ def fusion(
 
     One that `narrows` is given autocast's `dtype` where only matmuls read its result.
 
+    One that `quantises` matches only where quantised linear layers alone read its result, and is then preferred. It is
+    given their `code_dtype` and the `dtype` that they would quantise from, and returns codes and scales for the result.
+
     The tensors that are `only_for_result` affect no other output, and must get no gradient if the result is unused.
     """
 
     def register(step: Step) -> Step:
-        traits = replays, keeps_as_stock, narrows, only_reads, keeps_result, only_for_result
+        traits = replays, keeps_as_stock, narrows, only_reads, keeps_result, only_for_result, quantises
         FUSIONS.append(Fusion(name, pattern, step, where, *traits))
         return step
 

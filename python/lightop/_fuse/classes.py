@@ -36,7 +36,7 @@ def fused_class(kit: Kit, layer: Any, stock: Any, have_nothing: set[Any]) -> typ
     """
     if stock.forward is kit.Layer.forward:  # type: ignore[attr-defined]
         return None
-    outline = stock.forward, _outline(kit, layer, _OUTLINE_DEPTH)
+    outline = stock.forward, _outline(kit, layer, _OUTLINE_DEPTH), kit.code_dtypes_in(layer)
     if outline in have_nothing:
         return None
     for cls in _classes.get(outline, ()):

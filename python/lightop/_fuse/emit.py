@@ -12,6 +12,7 @@ from typing import Any
 
 from lightop._core.abi import dtype_name
 from lightop._core.patterns import Fusion, Node
+from lightop._core.quantized_rows import QuantizedRows
 
 from . import source
 from .attempts import Attempt
@@ -102,7 +103,9 @@ class Writer:
         if unused := site.perhaps_unused():
             checks.append(f"_kit.can_spare_gradients(_layer, {', '.join(each.code for each in unused)})")
         dtype = self._dtype(site.result, tensors)
-        if (guards := site.narrowing_guards()) is not None:
+        if readers := site.quantised_readers():
+            arguments.append(f"code_dtype={program.name_for(getattr(self.kit.library, readers.code_dtype))}")
+        if (guards := readers.guards if readers else site.narrowing_guards()) is not None:
             self.guards += guards
             dtype = f"_kit.product_dtype({next(iter(tensors.values()))}, {dtype})"
         step = f"{program.name_for(site.fusion.step)}(_kit, _layer, {dtype}"
@@ -112,11 +115,15 @@ class Writer:
         results = [result, *(value.code for value in site.outputs.values())]
         stock = self.block(site.absorbed, [each for each in fusions if each is not site.fusion], frozenset(results))
         attempt = f"{step}, {', '.join(arguments)}) if {condition} else None"
+        given = result
+        if readers:
+            rows = f"{program.name_for(QuantizedRows)}({result}[0], {result}[1], {dtype})"
+            given = ", ".join([rows, *(f"{result}[{place}]" for place in range(2, len(results) + 1))])
         return [
             f"{result} = ({attempt}) if _kit.is_traced() else {self._eagerly(site, attempt)}",
             f"if {result} is None:",
             *_indented(stock),
-            *(["else:", f"    {', '.join(results)} = {result}"] if site.outputs else []),
+            *(["else:", f"    {', '.join(results)} = {given}"] if site.outputs or readers else []),
             *_indented([str(line) for check in site.checks for line in check.lines]),
         ]
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from lightop import teller
 from lightop._core.backend import Backend
 from lightop._core.patterns import op
+from lightop._core.quantized_rows import QuantizedRows
 
 from .program import StandIn
 from .rules import Swap
@@ -132,6 +133,10 @@ class Kit:
         """A faster stand-in for the `Attempt` of a step that `replays`."""
         return attempt
 
+    def code_dtypes_in(self, layer: Any) -> frozenset[str]:
+        """Of the `QuantizedRows` that its parts take. With none, no step quantises for them."""
+        return frozenset()
+
     def options_read_by(self, wrapper: Any) -> list[str] | None:
         """For a forward's decorator or a `__call__` that passes other calls on, unless the layer `wraps_calls`."""
         return None
@@ -160,6 +165,10 @@ class Kit:
     def is_traced(self) -> bool:
         """Whether a compiler is reading the code, or a graph is being built, instead of tensors being computed."""
         raise NotImplementedError
+
+    def may_have_tangents(self) -> bool:
+        """Whether derivatives are being taken in forward mode."""
+        return False
 
     def lowers_weights(self) -> bool:
         """Whether a layer should now be called by way of `call_with_weights_lowered`."""
@@ -210,6 +219,8 @@ class Kit:
     def apart(self, tensor: Any, callee: Any, *arguments: Any) -> Any:
         """The tensor, or a copy if that call could change it by writing to an argument."""
         for other in arguments:
+            if isinstance(other, QuantizedRows):
+                continue
             if not self.backend.is_tensor(other) or self.may_overlap(tensor, other):
                 return tensor.clone() if self.backend.is_tensor(tensor) else tensor
         return tensor

@@ -70,6 +70,7 @@ class _Lifter(ExpressionLifter):
     def __init__(self, kit: Kit, training: bool | None, inlines: Callable[[Any], bool], absent: Sequence[str]) -> None:
         super().__init__(kit, training)
         self.inlines, self.absent, self.scopes = inlines, absent, 0
+        self.has_quantised_parts = False
 
     def forward(self, layer: Any, method: Any) -> Program:
         if not isinstance(method, FunctionType):
@@ -79,6 +80,7 @@ class _Lifter(ExpressionLifter):
         is_method = not isinstance(layer, NoLayer)
         if is_method and not tree.args.posonlyargs + tree.args.args:
             raise source.Unreadable("does not name its layer")
+        self.has_quantised_parts = is_method and bool(self.kit.code_dtypes_in(layer))
         self.program.parameters = _parameters(function, self.program)
         self.program.stand_in_for = functools.partial(self.kit.stand_in_for, layer)
         self.scope = scope = Scope(self.program, function, tree, (), "")
@@ -113,6 +115,14 @@ class _Lifter(ExpressionLifter):
             lines += [opening, self.block]
         self.block = self.program.body
         self.emit(lines, "opaque")
+
+    def lift(self, node: ast.expr) -> Value:
+        value = super().lift(node)
+        may_be_fused = self.has_quantised_parts and isinstance(node, ast.BinOp | ast.Call) and hasattr(node, "lineno")
+        if may_be_fused and not value.uses and (caller := self._caller()):
+            place = self.scope.function, caller.value, caller.path, node, self.scope.calls
+            value.if_only_quantised = functools.cache(lambda: readers.if_only_quantised(self.kit, self.program, *place))
+        return value
 
     # Statements
 
@@ -363,12 +373,16 @@ class _Lifter(ExpressionLifter):
         return result
 
     def _search_of_readers(self, site: ast.Call, result: Value) -> Callable[[], list[str] | None]:
-        function = self.scope.function
-        caller = self.scope.values.get(next(iter(function.__code__.co_varnames), ""))
-        if result.uses or caller is None or not caller.path or not isinstance(caller.value, self.kit.Layer):
+        function, caller = self.scope.function, self._caller()
+        if result.uses or caller is None:
             return lambda: None
         search = readers.guards_if_only_multiplied
         return functools.cache(lambda: search(self.kit, self.program, function, caller.value, caller.path, site))
+
+    def _caller(self) -> Value | None:
+        """The layer whose method is being read."""
+        first = self.scope.values.get(next(iter(self.scope.function.__code__.co_varnames), ""))
+        return first if first is not None and first.path and isinstance(first.value, self.kit.Layer) else None
 
     def layer_call(self, text: str, layer: Value, meaning: Any, arguments: list[Value]) -> Value:
         """For a layer that the kit describes as a whole. Its meaning gets a function that reads an attribute."""

@@ -74,12 +74,16 @@ def fuse_again(kit: Kit, layer: Any) -> None:
     _recognise(kit, layer, set())
 
 
-def follow_new_part(kit: Kit, part: Any, holders: Iterable[Any]) -> None:
-    """For a part that takes another's place in an optimised model. torch.compile could not read its holders again."""
+def follow_new_part(kit: Kit, part: Any, holders: Iterable[Any], parts_are_quantised: bool = False) -> None:
+    """For a part that takes another's place in an optimised model. torch.compile could not read its holders again.
+
+    If their `parts_are_quantised` now, even those whose code still holds may have more to fuse.
+    """
     _follow_rule(kit, part)
     for layer in holders:
         methods = vars(type(layer)).get(METHODS, {}).values()
-        if not all(any(variant.holds(layer) for variant in method.variants) for method in methods):
+        may_gain = bool(methods) and parts_are_quantised and bool(kit.code_dtypes_in(layer))
+        if may_gain or not all(any(variant.holds(layer) for variant in method.variants) for method in methods):
             _recognise(kit, layer, set())
 
 

@@ -30,6 +30,8 @@ class Value(Node):
     uses: list[Instruction] = field(default_factory=list)
     # For a layer's result: gives the guards under which only matmuls read it, if there are such.
     if_only_multiplied: Callable[[], list[str] | None] = lambda: None
+    # For a result in a layer that has quantised parts: gives those that alone read it, if there are such.
+    if_only_quantised: Callable[[], QuantisedReaders | None] | None = None
 
     @property
     def is_constant(self) -> bool:
@@ -46,6 +48,13 @@ class Call:
     key: tuple[Any, ...]  # the same in each reading of the caller
     layer: Any  # None for a function or a method
     path: str
+
+
+@dataclass(frozen=True)
+class QuantisedReaders:
+    code_dtype: str
+    guards: list[str]
+    calls: tuple[Call, ...]  # those that the code which hands them the value is inside
 
 
 @dataclass(eq=False)

@@ -1,7 +1,8 @@
-"""Follows a call's result through the source, to see whether matmuls alone read it.
+"""Follows an expression's result through the source, to see whether matmuls alone read it, or quantised layers alone.
 
-Autocast would round it for each of them, so the step that makes it may as well. The walk goes into the layers and the
-methods that are given the value, and gives up at any use that it does not know.
+Autocast would round it for each of the former, and each of the latter would quantise it, so the step that makes it may
+as well. The walk goes into the layers and the methods that are given the value, and gives up at any use that it does
+not know.
 """
 
 import ast
@@ -10,10 +11,12 @@ from collections.abc import Iterable, Sequence
 from types import FunctionType
 from typing import Any
 
+from lightop._core.quantized_rows import row_dtype_of
+
 from . import source
 from .kit import Kit, stock_class
-from .layers import original_class
-from .program import Program
+from .layers import has_rules_class, original_class
+from .program import Call, Program, QuantisedReaders
 
 _DEEPEST_CALL = 4
 _FACTS = frozenset({"shape", "ndim", "device", "size", "dim", "numel"})
@@ -38,6 +41,27 @@ def guards_if_only_multiplied(
     return reader.guards if reader.products else None
 
 
+def if_only_quantised(
+    kit: Kit,
+    program: Program,
+    function: FunctionType,
+    layer: Any,
+    path: str,
+    origin: ast.expr,
+    calls: tuple[Call, ...],
+) -> QuantisedReaders | None:
+    """Likewise. None unless linear layers alone read the result, and all would quantise it alike."""
+    if kit.may_have_tangents():  # which those layers pass on from float rows
+        return None
+    code_dtypes: set[str] = set()
+    reader = _Reader(kit, program, function, layer, path, ["not _kit.may_have_tangents()"], origin, 0, code_dtypes)
+    try:
+        reader.read(())
+    except (_OtherUse, source.Unreadable):
+        return None
+    return QuantisedReaders(code_dtypes.pop(), reader.guards, calls) if len(code_dtypes) == 1 else None
+
+
 class _Reader:
     def __init__(
         self,
@@ -47,9 +71,12 @@ class _Reader:
         layer: Any,
         path: str,
         guards: list[str],
-        origin: ast.Call | None = None,
+        origin: ast.expr | None = None,
         depth: int = 0,
+        code_dtypes: set[str] | None = None,
     ) -> None:
+        """With `code_dtypes` it allows quantised layers instead of matmuls, and adds to that what they take."""
+        self._code_dtypes, self._allows_matmuls = code_dtypes, code_dtypes is None
         self._kit, self._program, self._function, self._layer, self._path = kit, program, function, layer, path
         self.guards, self._origin, self._depth, self.products = guards, origin, depth, 0
         self._own = function.__code__.co_varnames[0]
@@ -87,7 +114,7 @@ class _Reader:
         return bool(self._holders & source.names_in(node)) or any(map(self._is_origin, ast.walk(node)))
 
     def _is_origin(self, node: ast.AST) -> bool:
-        return self._origin is not None and isinstance(node, ast.Call) and _place(node) == _place(self._origin)
+        return type(node) is type(self._origin) and _place(node) == _place(self._origin)
 
     def _gives_it(self, node: ast.AST) -> bool:
         """Whether an expression may be the value, or a view of it."""
@@ -101,7 +128,10 @@ class _Reader:
         if isinstance(node, ast.Call):
             return self._call(node)
         inner = any([self._gives_it(each) for each in ast.iter_child_nodes(node)])
-        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult):
+        if self._is_origin(node):
+            self._require(not inner)
+            return True
+        if self._allows_matmuls and isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult):
             self.products += inner
             return False
         is_fact = isinstance(node, ast.Attribute) and node.attr in _FACTS
@@ -116,7 +146,7 @@ class _Reader:
         if self._is_origin(node):
             self._require(not is_passed)
             return True
-        if isinstance(node.func, ast.Attribute) and node.func.attr in _MOVES and not is_passed:
+        if self._allows_matmuls and isinstance(node.func, ast.Attribute) and node.func.attr in _MOVES and not is_passed:
             return self._gives_it(node.func.value)
         self._require(not self._gives_it(node.func))
         if is_passed:
@@ -132,7 +162,7 @@ class _Reader:
             target = self._function.__globals__.get(first)
             for name in names:
                 target = getattr(target, name, None)
-            self._require(any(target is each for each in self._kit.MATMULS))
+            self._require(self._allows_matmuls and any(target is each for each in self._kit.MATMULS))
             self.products += 1
             return
 
@@ -151,7 +181,11 @@ class _Reader:
                 f"_kit.is_plain({path}, {name_for(now)})",
                 f"{name_for(stock)}.forward is {name_for(forward)}",
             ]
-            if stock is kit.library.nn.Linear and kit.is_own(forward):
+            if self._code_dtypes is not None and (code_dtype := row_dtype_of(layer)):
+                self._require(kit.is_own(forward))
+                self.guards.append(f"{path}._row_dtype == {code_dtype!r}")
+                self._code_dtypes.add(code_dtype)
+            elif self._allows_matmuls and stock is kit.library.nn.Linear and kit.is_own(forward):
                 self.products += 1
             else:
                 self._enter(forward, layer, path, given, named)
@@ -167,6 +201,7 @@ class _Reader:
 
     def _enter(self, method: Any, layer: Any, path: str, given: list[bool], named: dict[Any, bool]) -> None:
         self._require(isinstance(method, FunctionType) and self._depth < _DEEPEST_CALL)
+        self._require(self._allows_matmuls or not has_rules_class(layer))  # whose code is not that method's
         *decorators, function = source.decorators_of(method)
         self._require(all(map(_only_passes_on, decorators)))
         try:
@@ -176,7 +211,9 @@ class _Reader:
         holders = [name for name, is_it in bound.items() if is_it is True]
         is_named = len(holders) == sum([*given, *named.values()])  # and so not among *args or **options
         self._require(is_named and set(holders).isdisjoint(function.__code__.co_cellvars))
-        inner = _Reader(self._kit, self._program, function, layer, path, self.guards, depth=self._depth + 1)
+        inner = _Reader(
+            self._kit, self._program, function, layer, path, self.guards, None, self._depth + 1, self._code_dtypes
+        )
         inner.read(holders)
         self.products += inner.products
 
@@ -189,7 +226,7 @@ def _is_tuple_of_names(target: ast.expr) -> bool:
     return isinstance(target, ast.Tuple) and all(isinstance(each, ast.Name) for each in target.elts)
 
 
-def _place(node: ast.expr) -> tuple[Any, ...]:
+def _place(node: Any) -> tuple[Any, ...]:
     return node.lineno, node.col_offset, node.end_lineno, node.end_col_offset
 
 

@@ -86,7 +86,7 @@ def _variant(kit: Kit, layer: Any, method: Any, label: str, training: bool | Non
     if absent:
         survey, sites = _survey(kit, layer, method, training, absent)
     original = source.decorators_of(method)[-1]
-    runs = [(site.absorbed, bool(site.overwritten) or site.narrowing_guards() is not None) for site in sites]
+    runs = [(_with_readers(site), bool(site.overwritten) or site.narrowing_guards() is not None) for site in sites]
     inlined = _calls_to_inline(kit, runs + [([call], False) for call, _ in _calls_of_copies(kit, survey)])
     # One inside a part is left to that part.
     if own := [calls for _, calls in survey.stand_ins if all(call.layer is None for call in calls)]:
@@ -109,6 +109,12 @@ def _variant(kit: Kit, layer: Any, method: Any, label: str, training: bool | Non
     return Variant(
         _guard(kit, survey, [guard for guard in guards if _depends_on_mode([guard])], label), original, (), on_mode
     )
+
+
+def _with_readers(site: Site) -> list[Instruction]:
+    """A step that quantises belongs to the layer whose code hands its result on, for which one more stands."""
+    readers = site.quantised_readers()
+    return [*site.absorbed, Instruction([], "pure", [], readers.calls)] if readers else site.absorbed
 
 
 def _fusions(kit: Kit, writer: Writer) -> Iterator[Fused]:

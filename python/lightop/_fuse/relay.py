@@ -119,7 +119,8 @@ class _Forms:
 
 
 def _fusions(variant: Any) -> Counter[str]:
-    return Counter(each.name for each in variant.fusions if each.is_first_choice and each.name != "norm")
+    names = [each.name.removesuffix(" + quantise") for each in variant.fusions if each.is_first_choice]
+    return Counter(name for name in names if name != "norm")
 
 
 def _is(node: ast.AST | None, name: str) -> bool:

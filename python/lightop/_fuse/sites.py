@@ -9,7 +9,7 @@ from lightop._core.patterns import Fusion, Node
 
 from .kit import Kit
 from .match import Found, Matcher
-from .program import Instruction, Value
+from .program import Instruction, QuantisedReaders, Value
 from .vocabulary import PRODUCTS
 
 # These may return their input itself, so writing to their result may change what others read.
@@ -37,6 +37,11 @@ class Site:
     def narrowing_guards(self) -> list[str] | None:
         """Those under which the step may round its result as autocast is about to. None if it may not."""
         return self.result.if_only_multiplied() if self.fusion.narrows and not self.absorbed[-1].contexts else None
+
+    def quantised_readers(self) -> QuantisedReaders | None:
+        """Those that the step quantises its result for."""
+        search = self.result.if_only_quantised
+        return search() if self.fusion.quantises and search else None
 
     def exposed(self) -> list[Value]:
         """The inputs that backward may keep, and that code which was not read may write to."""
@@ -99,12 +104,14 @@ def choose_sites(
         candidates = [
             site
             for fusion in fusions
+            if not fusion.quantises or root.results[0].if_only_quantised
             for found in itertools.islice(matcher.match(fusion.pattern, root.results[0], Found()), _MOST_MATCHES)
             if (site := _site(kit, fusion, found, root.results[0], positions, free))
+            and (not fusion.quantises or site.quantised_readers())
             and (not minds_order or _can_wait(site, block, positions))
         ]
         if candidates:
-            sites.append(max(candidates, key=lambda site: len(site.absorbed)))
+            sites.append(max(candidates, key=lambda site: (len(site.absorbed), site.fusion.quantises)))
             # What is read later must come from a step that runs, so an output's site is not absorbed in turn.
             free -= set(sites[-1].absorbed)
     return sites

@@ -39,7 +39,8 @@ def quantize(
         except NotFinite:
             left[name] = "has weights that are not finite"
     if count:  # the model may be optimised
-        follow_new_part(converter.kit, new, [layer for _, layer in converter.kit.named_layers(model)])
+        holders = [layer for _, layer in converter.kit.named_layers(model)]
+        follow_new_part(converter.kit, new, holders, parts_are_quantised=True)
     lines = [
         f"  {reason}: {summary(name for name in left if left[name] == reason)}"
         for reason in dict.fromkeys(left.values())

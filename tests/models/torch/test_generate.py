@@ -141,6 +141,14 @@ def test_quantised_models(device, graphs, unfused, log, family, scheme):
         assert graphs.launches.count("quantized_linear") == 2 * 4
 
 
+@pytest.mark.cpu
+def test_joined_layers_take_the_rows_that_a_norm_or_swiglu_has_quantised(device, graphs):
+    model = ops.quantize(tiny(), "w8a8", verbose=False)
+    assert_follows_stock_logits(model, 0.15)
+    counts = {name: graphs.launches.count(name) for name in graphs.launches if "quantize" in name}
+    assert counts == {"rmsnorm_quantize": 2 * 2, "glu_quantize": 2, "quantized_gemm": 2 * 3, "quantized_linear": 2}
+
+
 def assert_follows_stock_logits(model, tolerance):
     """Where rounding may choose another token, the stock model is made to follow lightop's."""
     options = prompt(model, PADDED) | {"max_new_tokens": STEPS, "return_dict_in_generate": True, "output_logits": True}

@@ -8,6 +8,7 @@ from lightop._core.abi import dtype_name
 from lightop._core.arguments import positive_integer, type_error
 from lightop._core.backend import Tensor
 from lightop._core.layers import Layer, PackedLinearBase, QuantizedBase, QuantizedLinearBase
+from lightop._core.quantized_rows import QuantizedRows, takes_quantized_rows
 
 from . import dense
 from . import experts as ops
@@ -16,7 +17,7 @@ from .experts import require_experts
 from .form import Form
 from .guarded_buffers import RefusedByFloatExperts
 from .linear import multiply, require_one_expert
-from .packed_format import PACK_VERSION
+from .packed_format import FP8, INT8, PACK_VERSION
 from .schemes import scheme_named
 from .stored_form import header, require_form, require_version, stored_shapes
 
@@ -162,13 +163,20 @@ class QuantizedLinear(_Stored, PackedLinearBase):
         """For the functions. They share the layer's memory."""
         return _experts_of(self)
 
+    @property
+    def _row_dtype(self) -> str | None:
+        return (FP8 if Form(*self._numbers).fp8 else INT8)[0] if self.activation_bits == 8 else None
+
+    @takes_quantized_rows
     def forward(self, x: Tensor) -> Tensor:
-        if not self._backend.is_tensor(x):
-            raise type_error(type(self).__name__, "x", "a tensor", x)
-        if self._TAKES_NESTED and x.is_nested:
-            return self._on_each_part(x)
+        if not isinstance(x, QuantizedRows):
+            if not self._backend.is_tensor(x):
+                raise type_error(type(self).__name__, "x", "a tensor", x)
+            if self._TAKES_NESTED and x.is_nested:
+                return self._on_each_part(x)
+            x = ops.autocast_rows(x)
         packed = getattr(self, self._CODES), self.scales, self.order
-        y: Tensor = multiply(ops.autocast_rows(x), packed, self.bias, Form(*self._numbers), self.activation_bits)
+        y: Tensor = multiply(x, packed, self.bias, Form(*self._numbers), self.activation_bits)
         return y
 
     def extra_repr(self) -> str:
