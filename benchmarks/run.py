@@ -35,6 +35,7 @@ TABLES = {
     "language_losses": Table("language_losses"),
     "quantised": Table("quantised"),
     "quantised_linear": Table("quantised_linear"),
+    "fused_quantise": Table("fused_quantise"),
     "mlps": Table("mlps"),
     "experts": Table("mlps"),
     "permute": Table("products"),
