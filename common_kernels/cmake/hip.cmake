@@ -33,8 +33,8 @@ foreach(source IN LISTS gpu_sources hip_kernel_sources)
   string(REPLACE "/" "." object ${name}.o)
   # Left alone, hipcc hands over to nvcc wherever it finds that.
   add_custom_command(OUTPUT ${object} DEPENDS ${source} DEPFILE ${object}.d COMMENT "Building HIP object ${name}"
-                     COMMAND ${CMAKE_COMMAND} -E env HIP_PLATFORM=amd ${LIGHTOP_HIPCC} ${hip_flags}
-                             -MD -MF ${object}.d -x hip -c ${source} -o ${object} VERBATIM)
+                     COMMAND ${CMAKE_COMMAND} -E env HIP_PLATFORM=amd ${CMAKE_CXX_COMPILER_LAUNCHER} ${LIGHTOP_HIPCC}
+                             ${hip_flags} -MD -MF ${object}.d -x hip -c ${source} -o ${object} VERBATIM)
   list(APPEND hip_objects ${PROJECT_BINARY_DIR}/${object})
 endforeach()
 # A target of their own lets them compile alongside the CPU kernels.
