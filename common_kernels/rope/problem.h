@@ -7,6 +7,7 @@
 // backward is forward with each pair's sines swapped.
 #pragma once
 
+#include "generated/rope_append_args.h"
 #include "generated/rope_args.h"
 #include "generated/rope_backward_args.h"
 
@@ -43,10 +44,8 @@ struct Settings {
 
 class Problem : public Settings {
  public:
-  explicit Problem(const RopeArgs& args) : Problem(args, false) {
-    add_side(sides[0], args.q, args.y_q, {}, args.q_weight, {});
-    add_side(sides[1], args.k, args.y_k, {}, args.k_weight, {});
-  }
+  explicit Problem(const RopeArgs& args) : Problem(args, false) { add_forward_sides(args); }
+  explicit Problem(const RopeAppendArgs& args) : Problem(args, false) { add_forward_sides(args); }
   explicit Problem(const RopeBackwardArgs& args) : Problem(args, true) {
     add_side(sides[0], args.grad_y_q, args.grad_q, args.q, args.q_weight, args.grad_q_weight);
     add_side(sides[1], args.grad_y_k, args.grad_k, args.k, args.k_weight, args.grad_k_weight);
@@ -54,6 +53,7 @@ class Problem : public Settings {
 
   int64_t tokens() const { return samples * positions; }
   bool has_work() const { return sides[0].heads > 0 || sides[1].heads > 0; }
+  Heads as_heads(const Tensor& tensor) const;
 
   Side sides[kSides];
   int64_t samples = 0, positions = 0;
@@ -67,13 +67,22 @@ class Problem : public Settings {
     eps = args.eps, weight_offset = args.weight_offset;
   }
 
+  template <class Args>
+  void add_forward_sides(const Args& args) {
+    add_side(sides[0], args.q, args.y_q, {}, args.q_weight, {});
+    add_side(sides[1], args.k, args.y_k, {}, args.k_weight, {});
+  }
   void add_side(Side& side, const Tensor& source, const Tensor& target, const Tensor& saved, const Tensor& weight,
                 const Tensor& grad_weight);
-  Heads as_heads(const Tensor& tensor) const;
   static Heads as_table(const Tensor& tensor);
   int position_axis() const { return 3 - sample_axis_ - head_axis_; }
 
   int sample_axis_, head_axis_;
 };
+
+// The slot of a cache that a position goes to, or -1. `first` is that of position 0, and may be any number.
+LIGHTOP_HOST_DEVICE int64_t slot_of(int64_t first, int64_t position, int64_t slots) {
+  return first >= -position && first < slots - position ? first + position : -1;
+}
 
 }  // namespace lightop::rope

@@ -29,7 +29,12 @@ class Cursor {
   void move_to(int64_t sample, int64_t position, int64_t head) { row_.data = tensor_.address(sample, position, head); }
   const float* read(float* buffer) const { return lightop::LIGHTOP_ISA::read(row_, whole_, buffer); }
   float* destination(float* buffer) const { return lightop::LIGHTOP_ISA::destination(row_, whole_, buffer); }
-  void write(const float* values) const { lightop::LIGHTOP_ISA::write(row_, whole_, values); }
+  void write(const float* values) const {
+    if (!row_ || row_.column_stride == 1) return lightop::LIGHTOP_ISA::write(row_, whole_, values);
+    for (int64_t column = 0; column < whole_.count; ++column) {
+      lightop::LIGHTOP_ISA::write(row_, {0, column, 1}, values + column);
+    }
+  }
 
  private:
   const Heads& tensor_;
@@ -186,7 +191,49 @@ void solve(const Problem& p, Launch& launch) {
   for (const ColumnSum& sum : grad_weights) sum.finish();
 }
 
+// From [B, H, positions, D] to [B, H, slots, D].
+class CacheCopy {
+ public:
+  CacheCopy(const Tensor& source, const Tensor& cache, Launch& launch)
+      : source_(source),
+        cache_(cache),
+        depth_(source.elements() > 0 ? source.width() : 0),
+        bands_(depth_ > 0 ? source.rows() : 0, depth_),
+        scratch_(launch.take<float>(bands_.count(), depth_)) {}
+
+  void run(const Problem& p, const Tensor& slot, const Launch& launch) const {
+    if (depth_ == 0) return;
+    const int64_t heads = source_.size(1), positions = source_.size(2);
+    const Heads from = p.as_heads(source_), to = p.as_heads(cache_);
+    launch.parallel_for(bands_.count(), [&](int64_t band) {
+      Cursor reader(from, depth_), writer(to, depth_);
+      for (int64_t row = bands_.begin(band); row < bands_.end(band); ++row) {
+        const int64_t position = row % positions, head = row / positions % heads, sample = row / positions / heads;
+        const int64_t place = slot_of(*slot.data<int64_t>(), position, cache_.size(2));
+        if (place < 0) continue;
+        reader.move_to(sample, position, head), writer.move_to(sample, place, head);
+        writer.write(reader.read(scratch_ + band * depth_));
+      }
+    });
+  }
+
+ private:
+  Tensor source_, cache_;
+  int64_t depth_;
+  RowBands bands_;
+  float* scratch_;
+};
+
 }  // namespace
+
+void rope_append(const RopeAppendArgs& args, Launch& launch) {
+  const Problem p(args);
+  // All the workspace is taken before anything is written, so that a refused call changes nothing.
+  const CacheCopy copies[] = {{args.y_k, args.keys, launch}, {args.v, args.values, launch}};
+  if (p.has_work()) solve(p, launch);
+  if (launch.sizing()) return;
+  for (const CacheCopy& copy : copies) copy.run(p, args.slot, launch);
+}
 
 void rope(const RopeArgs& args, Launch& launch) { solve(Problem(args), launch); }
 

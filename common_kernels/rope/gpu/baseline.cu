@@ -20,22 +20,6 @@ struct Plan : Settings {
   Divisor positions;
 };
 
-struct Row {
-  LIGHTOP_DEVICE Row(const Heads& tensor, int64_t sample, int64_t position, int64_t head)
-      : data(tensor.address(sample, position, head)), stride(tensor.column_stride), dtype(tensor.dtype) {}
-
-  LIGHTOP_DEVICE float operator[](int64_t column) const {
-    return unpack(load_whole<1>(data + column * stride, dtype), dtype)[0];
-  }
-  LIGHTOP_DEVICE void set(int64_t column, float value) const {
-    if (dtype != LIGHTOP_NONE) store_whole(data + column * stride, dtype, pack(Chunk<1>{value}, dtype));
-  }
-
-  char* data;
-  int64_t stride;
-  Dtype dtype;
-};
-
 LIGHTOP_DEVICE void embed_head(const Plan& p, const SidePlan& side, int64_t row, int64_t warp) {
   const Divisor::Result token = side.heads.divide(row), sample = p.positions.divide(token.quotient);
   auto row_of = [&](const Heads& tensor) { return Row(tensor, sample.quotient, sample.remainder, token.remainder); };
@@ -49,8 +33,7 @@ LIGHTOP_DEVICE void embed_head(const Plan& p, const SidePlan& side, int64_t row,
   };
   auto rotated = [&](int64_t column, auto value) {
     if (column >= p.rotary) return value(column);
-    const int64_t half = p.rotary / 2;
-    const int64_t partner = p.interleaved ? column ^ 1 : column < half ? column + half : column - half;
+    const int64_t partner = partner_of(p, column);
     const float sine = sin[p.is_backward ? partner : column];
     return value(column) * cos[column] + value(partner) * ((column < partner) == p.is_backward ? sine : -sine);
   };

@@ -1,4 +1,4 @@
-// The two ways that a GPU takes a rotary embedding, and what they share.
+// The ways that a GPU takes a rotary embedding, and what they share.
 #pragma once
 
 #include "gpu/column_sums.cuh"
@@ -9,6 +9,28 @@ namespace lightop::rope::gpu {
 using namespace lightop::gpu;
 
 constexpr int kPartialRowMultiple = 8;
+
+// One head, an element at a time.
+struct Row {
+  LIGHTOP_DEVICE Row(const Heads& tensor, int64_t sample, int64_t position, int64_t head)
+      : data(tensor.address(sample, position, head)), stride(tensor.column_stride), dtype(tensor.dtype) {}
+
+  LIGHTOP_DEVICE float operator[](int64_t column) const {
+    return unpack(load_whole<1>(data + column * stride, dtype), dtype)[0];
+  }
+  LIGHTOP_DEVICE void set(int64_t column, float value) const {
+    if (dtype != LIGHTOP_NONE) store_whole(data + column * stride, dtype, pack(Chunk<1>{value}, dtype));
+  }
+
+  char* data;
+  int64_t stride;
+  Dtype dtype;
+};
+
+LIGHTOP_DEVICE int64_t partner_of(const Settings& p, int64_t column) {
+  const int64_t half = p.rotary / 2;
+  return p.interleaved ? column ^ 1 : column < half ? column + half : column - half;
+}
 
 struct DeviceSide {
   Heads source, target, saved;

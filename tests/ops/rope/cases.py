@@ -104,6 +104,11 @@ def _meet_checks(drawer, known):
     known["rotary"] = (drawer.rng.choice([known["depth"][0], known["depth"][0] // 2]) // 2 * 2,)
 
 
+def _meet_checks_of_append(drawer, known):
+    _meet_checks(drawer, known)
+    known["normalises"] |= drawer.rng.random() < 0.6  # which a weight needs
+
+
 @st.composite
 def _random_shapes(draw):
     step = draw(st.sampled_from([2, 8, 16]))
@@ -163,4 +168,5 @@ SPECS = (
         bad_options={"eps": BAD_EPSILONS, "weight_offset": NOT_FINITE},
         activations_kept=1.5,
     ),
+    Spec("rope_append", None, None, generic=False, meet_checks=_meet_checks_of_append),
 )

@@ -28,8 +28,10 @@ COS, SIN = (
 Q_WEIGHT, K_WEIGHT = (Input(f"{name}_weight", (DEPTH,), optional=True, differentiable=True) for name in "qk")
 INTERLEAVED = Attr("interleaved", "bool", False)
 WEIGHT_OFFSET = Attr("weight_offset", "float", 0.0)
+NORM_ATTRS = EPS, WEIGHT_OFFSET
+NORM_CHECKS = EPS_IS_USABLE, Check(WEIGHT_OFFSET.is_finite(), "weight_offset", "be finite", WEIGHT_OFFSET)
 
-_TABLES_FIT = (
+TABLES_FIT = (
     Check((ROTARY.extent % 2).equals(0), "the last axis of cos and sin", "have an even extent", ROTARY.extent),
     Check(ROTARY.extent <= DEPTH.extent, "cos and sin", ("be no wider than a head, ", DEPTH.extent), ROTARY.extent),
 )
@@ -43,10 +45,9 @@ def _declared(layout: str, *, normalises: bool) -> Op:
     q = Input("q", _shape(layout, HEADS), differentiable=True)
     k = Input("k", _shape(layout, K_HEADS), optional=True, differentiable=True)
     weights = (Q_WEIGHT, K_WEIGHT) if normalises else ()
-    attrs = (INTERLEAVED, EPS, WEIGHT_OFFSET) if normalises else (INTERLEAVED,)
+    attrs = (INTERLEAVED, *NORM_ATTRS) if normalises else (INTERLEAVED,)
     norm_checks = (
-        EPS_IS_USABLE,
-        Check(WEIGHT_OFFSET.is_finite(), "weight_offset", "be finite", WEIGHT_OFFSET),
+        *NORM_CHECKS,
         Check(k.is_present | K_WEIGHT.is_absent, "k_weight", "be absent without k", K_WEIGHT.elements),
     )
     return Op(
@@ -58,7 +59,7 @@ def _declared(layout: str, *, normalises: bool) -> Op:
             for at, x in enumerate((q, k))
         ),
         attrs=(*attrs, OUT_DTYPE),
-        checks=_TABLES_FIT + norm_checks * normalises,
+        checks=TABLES_FIT + norm_checks * normalises,
         switches={"batch_axis": layout.index("B"), "head_axis": layout.index("H"), "normalises": normalises},
         shardable=(BATCH, POSITIONS, HEADS),
         # A head is short, so backward measures it again.
