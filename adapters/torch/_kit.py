@@ -6,7 +6,8 @@ import inspect
 import itertools
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -110,6 +111,9 @@ _ACTIVATIONS = (
     nn.ELU,
     nn.Softplus,
 )
+
+# While `generate` captures a step, this takes the place of `Kit.embedded`.
+EMBEDDER: ContextVar[Callable[..., Any] | None] = ContextVar("embedder", default=None)
 
 
 class TorchKit(Kit):
@@ -272,6 +276,10 @@ class TorchKit(Kit):
 
     def may_have_tangents(self) -> bool:
         return forward_ad._current_level >= 0
+
+    def embedded(self, function: Callable[..., Any], *tensors: Any, **options: Any) -> Any:
+        embedder = None if is_compiling() else EMBEDDER.get()
+        return function(*tensors, **options) if embedder is None else embedder(function, *tensors, **options)
 
     def lowers_weights(self) -> bool:
         if is_dynamo_compiling() or not torch._C._is_any_autocast_enabled():

@@ -11,6 +11,7 @@ from . import attention, cuda
 from .cache import CACHE, StaticCache, Uncovered
 from .dry_step import DryStep
 from .joined import join
+from .late_rotation import LateRotation
 from .sealed import Padding, SealedCache
 from .twin import fuse, own_configs, twin_of
 
@@ -45,6 +46,7 @@ class CapturedStep:
         self._tensors = {name: value.clone() for name, value in self._inputs.items() if isinstance(value, Tensor)}
         self._length = torch.zeros((), dtype=torch.int64, device=device)
         self._kept: Tensor | None = None
+        self._rotation = LateRotation()
         batch, mask = len(inputs["input_ids"]), inputs.get(_MASK)
         if mask is not None and not (_extends_masks_with_ones(twin) and mask.all()):
             self._kept = torch.ones(batch, cache.end, dtype=torch.bool, device=device)
@@ -92,8 +94,9 @@ class CapturedStep:
             self._kept[:, : self._cache.length + 1].copy_(inputs[_MASK])
 
     def _step(self) -> Any:
-        cache = SealedCache(self._cache, self._length)
-        outputs = self._twin(**self._inputs | self._tensors | {CACHE: cache}, return_dict=True)
+        cache = SealedCache(self._cache, self._length, self._rotation)
+        with self._rotation.step():
+            outputs = self._twin(**self._inputs | self._tensors | {CACHE: cache}, return_dict=True)
         if outputs.get(CACHE) is not cache or len(cache.updated) != len(cache.layers):
             raise Uncovered("a step does not add to every layer of its cache")
         outputs[CACHE] = self._cache.stock

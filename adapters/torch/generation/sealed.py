@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import Cache
 
 from .cache import Buffers, StaticCache, Uncovered
+from .late_rotation import LateRotation
 
 
 class Sealed:
@@ -54,10 +55,10 @@ class Padding(Sealed):
 class SealedCache(Cache):
     """For one step. `length` is on the device, and counts the tokens before it."""
 
-    def __init__(self, cache: StaticCache, length: Tensor) -> None:
+    def __init__(self, cache: StaticCache, length: Tensor, rotation: LateRotation) -> None:
         kinds: Any = [types.SimpleNamespace(is_sliding=layer.is_sliding, is_compileable=True) for layer in cache.layers]
         super().__init__(layers=kinds)
-        self._buffers, self._length = cache.buffers, length
+        self._buffers, self._length, self._rotation = cache.buffers, length, rotation
         self._places: dict[int, tuple[Tensor, Tensor]] = {}  # the new token's slot and the key lengths, by offset
         self.updated: set[int] = set()
 
@@ -68,8 +69,7 @@ class SealedCache(Cache):
             slot = self._length.view(1) - buffers.offset
             self._places[buffers.offset] = slot, slot.expand(len(key_states)).int() + 1
         slot, key_lengths = self._places[buffers.offset]
-        buffers.keys.index_copy_(2, slot, key_states)
-        buffers.values.index_copy_(2, slot, value_states)
+        self._rotation.append(key_states, value_states, buffers, slot)
         self.updated.add(layer_idx)
         return Stored(buffers.keys, buffers, key_lengths), Stored(buffers.values, buffers, key_lengths)
 

@@ -170,6 +170,10 @@ class Kit:
         """Whether derivatives are being taken in forward mode."""
         return False
 
+    def embedded(self, function: Callable[..., Any], *tensors: Any, **options: Any) -> Any:
+        """Calls `rope` or `rmsnorm_rope`."""
+        return function(*tensors, **options)
+
     def lowers_weights(self) -> bool:
         """Whether a layer should now be called by way of `call_with_weights_lowered`."""
         return False

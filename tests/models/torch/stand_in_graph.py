@@ -71,7 +71,7 @@ class Graph:
 
 
 class StandIn:
-    """`launches` names the operators of the last capture, views aside."""
+    """`launches` names the operators of the last capture, views and allocations aside."""
 
     def __init__(self, monkeypatch):
         self.replays, self.captures, self.streams, self.launches, self.is_capturing = 0, 0, 0, [], False
@@ -111,6 +111,6 @@ class StandIn:
                 yield
         finally:
             self.is_capturing = False
-        self.launches = [func.overloadpacket.__name__ for func, *_ in graph.calls]
+        self.launches = [func.overloadpacket.__name__ for func, *_ in graph.calls if "empty" not in func.__name__]
         for each in tensors_in([made for *_, made in graph.calls]):  # a real capture computes nothing
             each.fill_(torch.nan if each.is_floating_point() else 0)

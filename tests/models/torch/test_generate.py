@@ -115,12 +115,30 @@ def test_a_model_that_takes_the_length_from_a_shape_is_not_captured(device, grap
 
 
 @pytest.mark.cpu
-def test_a_layer_takes_eleven_launches(device, graphs):
+def test_a_layer_takes_nine_launches(device, graphs):
     counts = []
     for layers in (2, 3):
         assert_as_stock(tiny(num_hidden_layers=layers))
         counts.append(len(graphs.launches))
-    assert counts[1] - counts[0] == 11
+    assert counts[1] - counts[0] == 9
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {"num_key_value_heads": 4}),
+        ("qwen3", {}),
+        *(
+            pytest.param(each, {}, marks=pytest.mark.full)
+            for each in ("mistral", "gemma3_text", "gpt_oss", "qwen3_moe")
+        ),
+    ],
+    ids=str,
+)
+def test_the_rotary_embedding_writes_the_cache(device, graphs, family, changes):
+    assert_as_stock(tiny(family, **changes), PADDED)
+    assert [name for name in graphs.launches if "rope" in name or name == "index_copy_"] == ["rope_append"] * 2
 
 
 @pytest.mark.cpu

@@ -96,11 +96,11 @@ def embed(kit: Any, sources: Sequence[Source], dtype: Any, found: Mapping[str, A
     q, k, layout = heads[0], heads[1] if len(heads) > 1 else None, "BSHD" if axis == 2 else "BHSD"
     results: Any
     if eps is None:
-        results = rope(q, k, cos, sin, layout=layout, interleaved=interleaved, out_dtype=dtype)
+        results = kit.embedded(rope, q, k, cos, sin, layout=layout, interleaved=interleaved, out_dtype=dtype)
     else:
         weights = first.weight, None if k is None else last.weight
         options = {"layout": layout, "interleaved": interleaved, "eps": eps, "weight_offset": weight_offset}
-        results = rmsnorm_rope(q, k, cos, sin, *weights, **options, out_dtype=dtype)
+        results = kit.embedded(rmsnorm_rope, q, k, cos, sin, *weights, **options, out_dtype=dtype)
     if rank == 3:
         return [y.squeeze(0) for y in results[: len(heads)]]
     return [kit.permuted(y, _HEADS_SWAPPED) if is_swapped else y for y in results[: len(heads)]]
