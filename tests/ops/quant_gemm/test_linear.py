@@ -195,3 +195,11 @@ def test_wrong_arguments(eager_framework):
     ]:
         with pytest.raises(error, match=re.escape(message)):
             make()
+
+
+def test_a_layers_bias_can_be_trained(pytorch):
+    torch = pytorch.library
+    layer = pytorch.api.nn.QuantizedLinear.from_float(pytorch.place(torch.nn.Linear(128, 8)))
+    layer.bias.requires_grad_()
+    layer(torch.randn(3, 128, device=layer.bias.device)).sum().backward()
+    assert layer.bias.grad.tolist() == [3] * 8

@@ -78,25 +78,25 @@ def quantized_linear(
     `x` passes straight through that rounding.
     """
     require_one_expert("quantized_linear", weight)
-    backend, form = backend_of(x), weight._form
+    form = weight._form
     bits = (16 if form.bits == 4 else 8) if activation_bits is None else activation_bits
-    is_trained = backend.wants_gradient(bias)
-    y: Tensor = multiply(autocast_rows(x), weight._tensors, None if is_trained else bias, form, bits)
-    if not is_trained or bias is None:
-        return y
-    if list(bias.shape) != [form.out_features]:
-        raise ValueError(
-            f"lightop.quantized_linear: bias must have shape [{form.out_features}], got {list(bias.shape)}"
-        )
-    y = backend.cast(backend.cast(y, backend.FLOAT32) + backend.cast(bias, backend.FLOAT32), y.dtype)
+    y: Tensor = multiply(autocast_rows(x), weight._tensors, bias, form, bits)
     return y
 
 
 def multiply(x: Any, packed: tuple[Any, ...], bias: Any, form: Form, activation_bits: int) -> Any:
+    backend = backend_of(x.codes if isinstance(x, QuantizedRows) else x)
+    if bias is not None and backend.wants_gradient(bias):  # which the op does not give
+        if list(bias.shape) != [form.out_features]:
+            raise ValueError(
+                f"lightop.quantized_linear: bias must have shape [{form.out_features}], got {list(bias.shape)}"
+            )
+        y = multiply(x, packed, None, form, activation_bits)
+        return backend.cast(backend.cast(y, backend.FLOAT32) + backend.cast(bias, backend.FLOAT32), y.dtype)
     if isinstance(x, QuantizedRows):
         return _multiply_quantized(x.codes, x.scale, packed, bias, form, x.dtype)
     options = *form.attributes(), activation_bits, form.fp8 == 1, PACK_VERSION
-    return backend_of(x).call("quantized_linear", x, *packed, bias, *options)[0]
+    return backend.call("quantized_linear", x, *packed, bias, *options)[0]
 
 
 def quantized_gemm(
