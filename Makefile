@@ -45,9 +45,15 @@ test-torch: SELECTION := --frameworks c,torch
 test-paddle test-oneflow: SELECTION = --frameworks $* $(if $(FULL),,-m adapter)
 # OneFlow ends a process that has built about 1,300 graphs, so the full sweeps are spread over more of them.
 test-oneflow: SELECTION += $(if $(FULL),-n 8)
+test-oneflow: PRELOAD := LD_PRELOAD=$(CURDIR)/build/oneflow_launch_order.so
+test-oneflow: build/oneflow_launch_order.so
 $(FRAMEWORKS:%=test-%): test-%: kernels .envs/%/installed
 	.envs/$*/bin/lightop build $*
-	$(call pytest,$*) $(SELECTION) $(PYTEST_ARGS)
+	$(PRELOAD) $(call pytest,$*) $(SELECTION) $(PYTEST_ARGS)
+
+build/oneflow_launch_order.so: tests/drivers/oneflow_launch_order.cpp
+	mkdir -p build
+	$(CXX) -O2 -shared -fPIC -o $@ $< -ldl -pthread
 
 # The two ends of the range of PyTorch releases that lightop supports. pip picks a torchvision to match.
 test-torch-oldest: TORCH := torch==2.11.0

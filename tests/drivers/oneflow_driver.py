@@ -1,13 +1,8 @@
-from collections import deque
-
 import numpy as np
 import oneflow as flow
 
 import lightop.oneflow
 from tests.drivers.framework import FrameworkDriver
-
-# A graph that is dropped straight after its run may be torn down by OneFlow's own thread, while the next is built.
-RECENT_GRAPHS = deque(maxlen=4)
 
 
 def has_rows(tensor):
@@ -34,12 +29,10 @@ class Inference(flow.nn.Graph):
 
 def run_graph(graph, *inputs):
     """A build that raises leaves its tensors' names behind, and they can end a later one. See docs/oneflow.md."""
-    if graph not in RECENT_GRAPHS:
-        RECENT_GRAPHS.append(graph)
     try:
         return graph(*inputs)
     except Exception:
-        run_graph(Inference(flow.nn.ReLU()), flow.ones(1))
+        Inference(flow.nn.ReLU())(flow.ones(1))
         raise
 
 
