@@ -20,6 +20,8 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 # $(call pytest,ENVIRONMENT). Each core has a worker, so a worker's own threads would only spin against the others.
 pytest = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 .envs/$1/bin/python -m pytest -q -n $(JOBS) --dist worksteal \
 	$(if $(FULL),--full)
+# $(call install,ENVIRONMENT). It builds no kernels, since the checkout has them.
+install = LIGHTOP_SKIP_KERNELS=1 LIGHTOP_CUDA_ARCHS= .envs/$1/bin/python -m pip install -q $(PIP_ARGS)
 
 .PHONY: demo kernels generate test test-install release lint format cuda hip emulate emulate-hip fuzz sanitize clean
 .PHONY: $(FRAMEWORKS:%=test-%) test-torch-oldest test-torch-newest test-paddleocr cuda-blackwell
@@ -60,15 +62,13 @@ test-torch-oldest: TORCH := torch==2.11.0
 test-torch-newest: TORCH := --upgrade torch
 test-torch-oldest test-torch-newest: test-%: kernels | .envs/%/bin/python
 	grep -vE '^torch(vision)?==' requirements/torch.txt > .envs/$*/requirements.txt
-	LIGHTOP_SKIP_KERNELS=1 LIGHTOP_CUDA_ARCHS= .envs/$*/bin/python -m pip install -q $(PIP_ARGS) \
-		$(TORCH) torchvision -r .envs/$*/requirements.txt -e ".[test]"
+	$(call install,$*) $(TORCH) torchvision -r .envs/$*/requirements.txt -e ".[test]"
 	.envs/$*/bin/lightop build torch
 	$(call pytest,$*) --frameworks torch $(PYTEST_ARGS)
 
 # PaddleOCR brings many packages that nothing else needs, so its guide runs in an environment of its own.
 test-paddleocr: kernels | .envs/paddleocr/bin/python
-	LIGHTOP_SKIP_KERNELS=1 LIGHTOP_CUDA_ARCHS= .envs/paddleocr/bin/python -m pip install -q $(PIP_ARGS) \
-		-r requirements/paddleocr.txt -e ".[paddle,test]"
+	$(call install,paddleocr) -r requirements/paddleocr.txt -e ".[paddle,test]"
 	$(call pytest,paddleocr) --frameworks paddle tests/paddleocr $(PYTEST_ARGS)
 
 # The sdist, the wheel, and the CUDA library for C programs and with an old driver. Needs nvcc.
@@ -156,8 +156,7 @@ build/wheel/built: $(SOURCES) .envs/tools/installed
 
 # The environments share the checkout, and so its one build of the kernels.
 .envs/%/installed: pyproject.toml requirements/%.txt | .envs/%/bin/python
-	LIGHTOP_SKIP_KERNELS=1 LIGHTOP_CUDA_ARCHS= .envs/$*/bin/python -m pip install -q $(PIP_ARGS) \
-		-r requirements/$*.txt -e ".[$*,test]"
+	$(call install,$*) -r requirements/$*.txt -e ".[$*,test]"
 	$(if $(filter torch,$*),scripts/mend-torchvision .envs/$*/bin/python)
 	touch $@
 

@@ -10,6 +10,7 @@ import fnmatch
 import re
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -70,36 +71,32 @@ def packed(scheme: str) -> Any:
     return ops.nn.QuantizedLinear.from_float(torch.nn.Linear(WIDTH, WIDTH), scheme).packed
 
 
-def with_options(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    return lambda *arguments: function(*arguments, **options)
-
-
 # For each, the function, and its arguments for a number of tokens.
 CASES: dict[str, tuple[Callable[..., Any], Callable[[int], Any]]] = {
-    "bias_act": (with_options(ops.bias_act, act="gelu"), lambda n: (rows(n), floats(WIDTH))),
-    "glu": (with_options(ops.glu, act="silu"), lambda n: (rows(n), rows(n))),
-    "bias_glu": (with_options(ops.bias_glu, act="silu"), lambda n: (rows(n), floats(WIDTH))),
+    "bias_act": (partial(ops.bias_act, act="gelu"), lambda n: (rows(n), floats(WIDTH))),
+    "glu": (partial(ops.glu, act="silu"), lambda n: (rows(n), rows(n))),
+    "bias_glu": (partial(ops.bias_glu, act="silu"), lambda n: (rows(n), floats(WIDTH))),
     "modulate": (ops.modulate, lambda n: (rows(n), floats(n // SAMPLE, WIDTH), floats(n // SAMPLE, WIDTH))),
     "gate_add": (ops.gate_add, lambda n: (rows(n), floats(n // SAMPLE, WIDTH), rows(n))),
-    "scale_add": (with_options(ops.scale_add, p=0.1), lambda n: (rows(n), floats(WIDTH), rows(n))),
-    "add_droppath": (with_options(ops.add_droppath, p=0.1), lambda n: (rows(n), rows(n))),
-    "cast_together": (with_options(ops.cast_together, dtype=torch.float32), lambda n: (rows(n), rows(n))),
+    "scale_add": (partial(ops.scale_add, p=0.1), lambda n: (rows(n), floats(WIDTH), rows(n))),
+    "add_droppath": (partial(ops.add_droppath, p=0.1), lambda n: (rows(n), rows(n))),
+    "cast_together": (partial(ops.cast_together, dtype=torch.float32), lambda n: (rows(n), rows(n))),
     "l2_normalize": (ops.l2_normalize, lambda n: [rows(n)]),
-    "gn_act": (with_options(ops.gn_act, act="silu"), lambda n: (images(n), 32, floats(WIDTH), floats(WIDTH))),
+    "gn_act": (partial(ops.gn_act, act="silu"), lambda n: (images(n), 32, floats(WIDTH), floats(WIDTH))),
     "bn_add_relu": (
         lambda x, residual, *others: ops.bn_add_relu(x, *others, residual=residual, training=True),
         lambda n: (images(n), images(n), *statistics()),
     ),
-    "channel_bias_act": (with_options(ops.channel_bias_act, act="silu"), lambda n: (images(n), floats(WIDTH))),
+    "channel_bias_act": (partial(ops.channel_bias_act, act="silu"), lambda n: (images(n), floats(WIDTH))),
     "channel_affine_relu": (ops.channel_affine_relu, lambda n: (images(n), floats(WIDTH))),
-    "rope": (with_options(ops.rope, layout="BSHD"), lambda n: (*heads(n)[:2], *angles(n))),
+    "rope": (partial(ops.rope, layout="BSHD"), lambda n: (*heads(n)[:2], *angles(n))),
     "rmsnorm_rope": (
-        with_options(ops.rmsnorm_rope, layout="BSHD"),
+        partial(ops.rmsnorm_rope, layout="BSHD"),
         lambda n: (*heads(n)[:2], *angles(n), floats(HEAD), floats(HEAD)),
     ),
-    "attention in a window": (with_options(ops.attention, layout="BSHD", causal=True, window=128), heads),
+    "attention in a window": (partial(ops.attention, layout="BSHD", causal=True, window=128), heads),
     "attention_varlen": (
-        with_options(ops.attention_varlen, max_q=SAMPLE, max_k=SAMPLE, causal=True),
+        partial(ops.attention_varlen, max_q=SAMPLE, max_k=SAMPLE, causal=True),
         lambda n: (*(floats(n, HEADS, HEAD) for _ in range(3)), *starts(n)),
     ),
     "cross_entropy": (ops.cross_entropy, lambda n: (floats(n, CLASSES), targets(n))),
@@ -110,7 +107,7 @@ CASES: dict[str, tuple[Callable[..., Any], Callable[[int], Any]]] = {
     "moe_route": (ops.moe_route, lambda n: (rows(n, 128), 8)),
     "lora": (ops.lora, lambda n: (rows(n), floats(RANK, WIDTH), floats(WIDTH, RANK), rows(n))),
     "lora_linear": (ops.lora_linear, lambda n: (rows(n), square().detach(), floats(RANK, WIDTH), floats(WIDTH, RANK))),
-    "mlp": (with_options(ops.mlp, act="gelu"), lambda n: (rows(n), square(), floats(WIDTH), square(), floats(WIDTH))),
+    "mlp": (partial(ops.mlp, act="gelu"), lambda n: (rows(n), square(), floats(WIDTH), square(), floats(WIDTH))),
     "gated_mlp": (ops.gated_mlp, lambda n: (rows(n), square(), square(), square())),
     "fused_experts": (
         ops.fused_experts,

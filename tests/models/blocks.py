@@ -8,6 +8,8 @@ import types
 import numpy as np
 import pytest
 
+from lightop._ops.attention import payoff as attention_payoff
+
 
 def is_paddle(library):
     return library.__name__ == "paddle"
@@ -102,6 +104,10 @@ def fuse_at_any_size(api, patch):
             patch.setattr(payoff, name, {op: dict.fromkeys(by, by[2]) for op, by in getattr(payoff, name).items()})
     else:
         patch.setattr(api._kit, "_SMALLEST", {})
+
+
+def fuse_attention_at_any_size(patch):
+    patch.setattr(attention_payoff, "_ask_teller", lambda *question: (0,) * 6 + (8192,))
 
 
 @contextlib.contextmanager

@@ -6,7 +6,6 @@ import warnings
 import numpy as np
 import pytest
 
-from lightop._ops.attention import payoff
 from tests.models import blocks
 from tests.models.blocks import assert_close, counted_ops, is_paddle, random_tensor
 
@@ -18,7 +17,7 @@ SHAPE = (2, 3, 20, 8)
 def host(eager_framework, monkeypatch):
     if eager_framework.framework != "torch":
         blocks.fuse_at_any_size(eager_framework.api, monkeypatch)
-    monkeypatch.setattr(payoff, "_ask_teller", lambda *question: (0,) * 6 + (8192,))
+    blocks.fuse_attention_at_any_size(monkeypatch)
     return eager_framework
 
 
@@ -172,7 +171,7 @@ def test_on_the_cpu_only_a_written_out_softmax_is_replaced(pytorch):
 )
 def test_the_thirds_of_a_projection_get_one_gradient(pytorch, monkeypatch, order, reverses_k, joins):
     torch = pytorch.library
-    monkeypatch.setattr(payoff, "_ask_teller", lambda *question: (0,) * 6 + (8192,))
+    blocks.fuse_attention_at_any_size(monkeypatch)
 
     class Reversed(torch.autograd.Function):
         forward, backward = staticmethod(lambda _, x: x.view_as(x)), staticmethod(lambda _, grad: -grad)
@@ -191,7 +190,7 @@ def test_the_thirds_of_a_projection_get_one_gradient(pytorch, monkeypatch, order
 @pytest.mark.parametrize("name", ["plain", "masked_if_given", "masked"])
 def test_the_steps_compile_whole(pytorch, monkeypatch, name):
     torch = pytorch.library
-    monkeypatch.setattr(payoff, "_ask_teller", lambda *question: (0,) * 6 + (8192,))
+    blocks.fuse_attention_at_any_size(monkeypatch)
     stock, model = twins(pytorch, fused_calls(torch).get(name) or spellings(torch)[name][0])
     graphs = []
     torch.compiler.reset()

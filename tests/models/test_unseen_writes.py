@@ -2,7 +2,6 @@
 
 import pytest
 
-from lightop._ops.attention import payoff
 from tests.models import blocks
 from tests.models.blocks import assert_close, is_paddle, random_tensor
 
@@ -59,7 +58,7 @@ def gradients(library, model, x_wants_gradient, run=lambda model, x: model(x), w
 def test_a_write_by_the_caller_changes_no_gradient(eager_framework, monkeypatch, name, x_wants_gradient):
     """Nothing would tell of one on OneFlow, so there it may also come first in a later step."""
     library, api = eager_framework.library, eager_framework.api
-    monkeypatch.setattr(payoff, "_ask_teller", lambda *question: (0,) * 6 + (8192,))
+    blocks.fuse_attention_at_any_size(monkeypatch)
     if eager_framework.framework != "torch":
         blocks.fuse_at_any_size(api, monkeypatch)
     stock, model = blocks.twins(api, library, norms(library)[name])
@@ -86,7 +85,7 @@ def test_a_write_inside_a_checkpoint_changes_no_gradient(pytorch, monkeypatch, n
     def run(model, x):
         return checkpoint(block, model, x, use_reentrant=False)
 
-    monkeypatch.setattr(payoff, "_ask_teller", lambda *question: (0,) * 6 + (8192,))
+    blocks.fuse_attention_at_any_size(monkeypatch)
     stock, model = blocks.twins(pytorch.api, torch, norms(torch)[name])
     for step in range(5):  # noqa: B007
         torch.testing.assert_close(

@@ -156,6 +156,10 @@ OF_HALVES = either(
 )
 
 
+def has_last_halves(x: Any, axis: int) -> bool:
+    return len(x.shape) > 0 and axis in (-1, len(x.shape) - 1) and not x.shape[-1] % 2
+
+
 # Backward writes both halves' gradients in place, where the stock code joins them by a copy.
 @fusion("gated halves", OF_HALVES, lambda found: "input_bias" in found or found["operators"] > 1, replays=True)
 def _gated_halves(
@@ -172,9 +176,7 @@ def _gated_halves(
     view: Any = None,
 ) -> Any:
     x = with_view(x, input_bias, view)
-    if x is None or len(x.shape) == 0 or axis not in (-1, len(x.shape) - 1) or x.shape[-1] % 2:
-        return None
-    if kit.is_permuted(x) or not kit.pays("gelu", layer, x):
+    if x is None or not has_last_halves(x, axis) or kit.is_permuted(x) or not kit.pays("gelu", layer, x):
         return None
     if act == "silu" and not gate_last and dtype == x.dtype:
         return kit.backend.call("bias_swiglu", x, input_bias, dtype)[0]

@@ -18,23 +18,31 @@ from .dense import GEMM_CHECKED, HAS_OUT_DTYPE, ROW_STEP, dequantised, gemm_exte
 from .expert_weights import ExpertWeights
 from .experts import ACTIVATION_BITS, autocast_rows, require_experts
 from .form import Form
-from .packed_format import FP8, INT8, PACK_VERSION, VERSION, VERSION_CHECKS, one_of, packed_arguments
+from .packed_format import FP8, INT8, PACK_VERSION, VERSION, VERSION_CHECKS, PackedArguments, one_of, packed_arguments
 
 __all__ = ["quantized_gemm", "quantized_linear"]
+
+_LEADING = Axes("leading", variadic=True)
+
+
+def _one_expert(packed: PackedArguments) -> tuple[tuple[Input, ...], Axes, Axes]:
+    """Its tensors, and the last axes of the rows and of the result."""
+    weights = tuple(replace(tensor, shape=(1, *tensor.shape[1:])) for tensor in packed.inputs)
+    depth = Axes("depth", derived=packed.attr("in_channels"))
+    return weights, depth, Axes("channels", derived=packed.attr("out_channels"))
 
 
 def _declaration() -> Op:
     fp8 = Attr("fp8", "bool", False)
     packed = packed_arguments("", fp8)
-    weights = tuple(replace(tensor, shape=(1, *tensor.shape[1:])) for tensor in packed.inputs)
-    leading, channels = Axes("leading", variadic=True), Axes("channels", derived=packed.attr("out_channels"))
-    x = Input("x", (leading, Axes("depth", derived=packed.attr("in_channels"))), differentiable=True)
+    weights, depth, channels = _one_expert(packed)
+    x = Input("x", (_LEADING, depth), differentiable=True)
     is_narrow = packed.attr("bits").equals(4)
     return Op(
         name="quantized_linear",
         kernel="quantized_linear",
         inputs=(x, *weights, Input("bias", (channels,), optional=True)),
-        outputs=(Output("y", (leading, channels), (x,), differentiable=True),),
+        outputs=(Output("y", (_LEADING, channels), (x,), differentiable=True),),
         attrs=(*packed.attrs, ACTIVATION_BITS, fp8, VERSION),
         checks=(
             *VERSION_CHECKS,
@@ -42,27 +50,26 @@ def _declaration() -> Op:
             Check(one_of(ACTIVATION_BITS, 8, 16), "activation_bits", "be 8 or 16", ACTIVATION_BITS),
             Check(is_narrow | ACTIVATION_BITS.equals(8), "activation_bits", "be 8 for 8-bit weights", ACTIVATION_BITS),
         ),
-        shardable=(leading,),
+        shardable=(_LEADING,),
         backward=Backward(saves=weights, attrs=(*packed.attrs, fp8, VERSION), restores=lambda saved: {"bias": None}),
     )
 
 
 def _of_quantized_rows(fp8: bool) -> Op:
     packed = packed_arguments("", fp8)
-    weights = tuple(replace(tensor, shape=(1, *tensor.shape[1:])) for tensor in packed.inputs)
-    leading, channels = Axes("leading", variadic=True), Axes("channels", derived=packed.attr("out_channels"))
-    a = Input("a", (leading, Axes("depth", derived=packed.attr("in_channels"))), FP8 if fp8 else INT8)
+    weights, depth, channels = _one_expert(packed)
+    a = Input("a", (_LEADING, depth), FP8 if fp8 else INT8)
     bits = packed.attr("bits")
     is_wide = Check(bits.equals(8), "bits", "be 8 for FP8 weights", bits)
     return Op(
         name="quantized_gemm_fp8" if fp8 else "quantized_gemm",
         kernel="quantized_linear",
         switches={"fp8": fp8},
-        inputs=(a, Input("scale_a", (leading, 1)), *weights, Input("bias", (channels,), optional=True)),
-        outputs=(Output("y", (leading, channels), (OUT_DTYPE,)),),
+        inputs=(a, Input("scale_a", (_LEADING, 1)), *weights, Input("bias", (channels,), optional=True)),
+        outputs=(Output("y", (_LEADING, channels), (OUT_DTYPE,)),),
         attrs=(*packed.attrs, VERSION, OUT_DTYPE),
         checks=(*VERSION_CHECKS, *packed.checks, *[is_wide] * fp8, HAS_OUT_DTYPE),
-        shardable=(leading,),
+        shardable=(_LEADING,),
     )
 
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightop._core.patterns import fusion, output
-from lightop._ops.elementwise.patterns import GATED, OF_HALVES
+from lightop._ops.elementwise.patterns import GATED, OF_HALVES, has_last_halves
 from lightop._ops.row_norm.patterns import fits, norm
 from lightop._ops.spellings import RESIDUAL, X, dropped, with_view
 
@@ -95,9 +95,7 @@ def _gated_halves(
     view: Any = None,
 ) -> Any:
     x = with_view(x, input_bias, view)
-    if x is None or len(x.shape) == 0 or axis not in (-1, len(x.shape) - 1) or x.shape[-1] % 2:
-        return None
-    if not _suit(kit, x, input_bias):
+    if x is None or not has_last_halves(x, axis) or not _suit(kit, x, input_bias):
         return None
     act = "gelu_tanh" if approximate == "tanh" else act
     return bias_glu_quantize(
