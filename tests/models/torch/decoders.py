@@ -6,6 +6,8 @@ import transformers
 import lightop.torch as ops
 from lightop.torch.generation.cache import CACHE
 
+# What `generate` logs.
+GRAPH, EAGER, STOCK_CALL = "a CUDA graph takes", "the steps run eagerly, on a static cache", "model.generate runs"
 SIZES = {"vocab_size": 64, "hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2, "pad_token_id": 0}
 GROUPED = {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 16}
 WINDOWED = GROUPED | {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
