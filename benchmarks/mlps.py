@@ -147,6 +147,21 @@ def liger(trial: Trial, given: Arguments) -> Step | None:
     return lambda: function.apply(given["x"], given["w1"], given["w2"], ids, given["topk_weights"])
 
 
+def scattermoe(trial: Trial, given: Arguments) -> Step | None:
+    if not (trial.host.device == "cuda" and importlib.util.find_spec("scattermoe")):
+        return None
+    library = importlib.import_module("scattermoe.parallel_experts")
+    x, w1, w2, ids = (given[name] for name in ("x", "w1", "w2", "topk_ids"))
+
+    def step() -> Any:
+        order = library.flatten_sort_count(ids, len(w1))
+        gate, up = library.parallel_linear(x, w1.mT, ids.shape[1], *order, grouped_out=True).chunk(2, -1)
+        hidden = torch.nn.functional.silu(gate) * up
+        return library.parallel_linear(hidden, w2.mT, 1, *order, gates=given["topk_weights"], grouped_in=True)
+
+    return step
+
+
 def expert_contest(host: Host, row: Mixture, dtype: str, peers: dict[str, Peer]) -> Contest:
     example = replace(
         float_experts.EXAMPLE,
@@ -165,9 +180,8 @@ def mlps(host: Host) -> Iterator[Contest]:
 
 
 def experts(host: Host) -> Iterator[Contest]:
-    return (
-        expert_contest(host, row, host.usual_dtype, {"transformers": transformers, "liger": liger}) for row in MIXTURES
-    )
+    peers: dict[str, Peer] = {"transformers": transformers, "liger": liger, "scattermoe": scattermoe}
+    return (expert_contest(host, row, host.usual_dtype, peers) for row in MIXTURES)
 
 
 def mlps_cpu(host: Host) -> Iterator[Contest]:

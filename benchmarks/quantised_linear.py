@@ -1,10 +1,11 @@
-"""A quantised model's layers from float rows to float results, beside bfloat16 and PyTorch's own int4 and FP8."""
+"""A quantised model's layers from float rows to float results, beside bfloat16, Humming and PyTorch's int4 and FP8."""
 
 import functools
 from collections.abc import Iterator
 
+import humming_peer
 import torch
-from quantised import DTYPE, Load, Mixture, entrant, routing
+from quantised import DTYPE, REST_SECONDS, Load, Mixture, entrant, routing
 from torch import Tensor
 
 import lightop.torch as ops
@@ -14,8 +15,9 @@ from lightop._tools.bench.runner import Contest, Entrant
 
 Rows = dict[tuple[int, int], tuple[int, ...]]  # by N and K
 
-W4A16_ROWS: Rows = {(18944, 3584): (1, 16, 3000), (4096, 4096): (1, 16, 3000), (4096, 14336): (1, 256)}
-FP8_ROWS: Rows = {(8192, 8192): (4096,), (18944, 3584): (1,)}
+W4A16_ROWS: Rows = {(18944, 3584): (1, 16, 128, 3000), (4096, 4096): (1, 16, 64, 4096), (4096, 14336): (1, 256, 1024)}
+W4A16_MIXTURES = {Mixture(128, 8, 1536, 2048): (1, 64, 4096), Mixture(128, 8, 2048, 768): (1, 64, 4096)}  # and tokens
+FP8_ROWS: Rows = {(8192, 8192): (4096,), (18944, 3584): (1, 3000), (4096, 4096): (16, 512)}
 GRADIENT_ROWS: Rows = {(14336, 4096): (4096,)}
 FP8_MIXTURE, FP8_LOAD = Mixture(128, 8, 1536, 2048), Load(512)
 GROUP, MOST_INT4_ROWS = 128, 16
@@ -39,6 +41,8 @@ def w4a16(host: Host, rows: int, channels: int, depth: int) -> list[Entrant]:
     x, weight = normal(host, rows, depth), normal(host, channels, depth)
     packed = rounded_experts("quantize", weight, 4, GROUP, False)
     steps: dict[str, Step] = {"lightop": lambda: ops.quantized_linear(x, packed), "bfloat16": lambda: x @ weight.T}
+    if humming_peer.takes_part(host):
+        steps["humming"] = functools.partial(humming_peer.layer_of(weight, GROUP), x)
     if rows <= MOST_INT4_ROWS and host.device == "cuda":
         groups = weight.unflatten(1, (-1, GROUP))
         scale = groups.abs().amax(2) / 7
@@ -47,6 +51,20 @@ def w4a16(host: Host, rows: int, channels: int, depth: int) -> list[Entrant]:
         records = torch.stack([scale.T, 0 * scale.T], 2)
         steps["int4pack_mm"] = lambda: torch._weight_int4pack_mm(x, tiles, GROUP, records)
     return entrants(host, steps, x.float() @ weight.float().T, weight.numel() * (1 / 2 + 2 / GROUP))
+
+
+def w4a16_experts(host: Host, mixture: Mixture, tokens: int) -> list[Entrant]:
+    """Only lightop's time includes sorting the slots."""
+    x, weight = normal(host, tokens, mixture.depth), normal(host, mixture.experts, *mixture[2:])
+    ids = torch.rand(tokens, mixture.experts, device=host.device).topk(mixture.top_k).indices
+    packed = rounded_experts("quantize", weight, 4, GROUP, False)
+    steps: dict[str, Step] = {"lightop": lambda: ops.moe_gemm_w4a16(x, packed, ids)}
+    if humming_peer.takes_part(host):
+        steps["humming"] = humming_peer.routed(humming_peer.layer_of(weight, GROUP), x, ids)
+    exact = x.new_empty((*ids.shape, mixture.channels), dtype=torch.float32)
+    for expert in (chosen := ids.unique().tolist()):
+        exact[ids == expert] = (x[(ids == expert).any(1)] @ weight[expert].T).float()
+    return entrants(host, steps, exact, len(chosen) * weight[0].numel() * (1 / 2 + 2 / GROUP))
 
 
 def gradient(host: Host, rows: int, channels: int, depth: int) -> list[Entrant]:
@@ -87,7 +105,7 @@ def fp8_experts(host: Host) -> list[Entrant]:
 
 
 def quantised_linear(host: Host) -> Iterator[Contest]:
-    contest = functools.partial(Contest, dtype="bfloat16")
+    contest = functools.partial(Contest, dtype="bfloat16", rest_seconds=REST_SECONDS)
     for op, make, shapes in [
         ("w4a16", w4a16, W4A16_ROWS),
         ("w4a16 with backward", gradient, GRADIENT_ROWS),
@@ -96,5 +114,9 @@ def quantised_linear(host: Host) -> Iterator[Contest]:
         for (n, k), counts in shapes.items():
             for m in counts:
                 yield contest(op, f"{m}x{n}x{k}", entrants=functools.partial(make, host, m, n, k))
+    for mixture, counts in W4A16_MIXTURES.items():
+        for tokens in counts:
+            shape = f"{mixture.experts}x{mixture.channels}x{mixture.depth} {tokens} tokens"
+            yield contest("moe_gemm_w4a16", shape, entrants=functools.partial(w4a16_experts, host, mixture, tokens))
     shape = f"{FP8_MIXTURE.experts}x{FP8_MIXTURE.channels}x{FP8_MIXTURE.depth} {FP8_LOAD.rows} rows"
     yield contest("moe_gemm_fp8", shape, entrants=functools.partial(fp8_experts, host))

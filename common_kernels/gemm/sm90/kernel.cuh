@@ -41,7 +41,7 @@ LIGHTOP_DEVICE void finish_strips(const Plan& plan, const Epilogue& epilogue, in
     if (work.steps == Work::kEnd) return;
     if (work.pieces == Work::kGives) continue;
     if (plan.biases[0]) staging.stage_biases(plan, work);
-    arrive_for_warp(staging.empty);
+    staging.empty.arrive();  // each lane for its own biases, which racecheck can follow
     const int rows = min(work.rows - warp * kStripRows, kStripRows);
     const StripPlace place{{work.group, work.first_row + warp * kStripRows, work.first_column, rows}, lane_id()};
     const StagedStrip<kDtype> strip(place, plan, staging, phase);

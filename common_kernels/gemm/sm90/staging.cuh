@@ -14,7 +14,7 @@ struct alignas(16) Staging {
   // The padding puts in different banks any 8 consecutive rows, and the 8 that a transposing read takes.
   LIGHTOP_HOST_DEVICE static constexpr int row_offset(int row) { return row * (2 * kStripColumns + 16) + row / 8 * 32; }
 
-  LIGHTOP_DEVICE void init() { full.init(2), empty.init(1); }
+  LIGHTOP_DEVICE void init() { full.init(2), empty.init(kWarpSize); }
 
   LIGHTOP_DEVICE void stage_biases(const Plan& plan, const Work& work) {
     const int half = plan.is_paired ? lane_id() / (kStripChunks / 2) : 0;
