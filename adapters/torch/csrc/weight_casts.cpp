@@ -3,11 +3,12 @@
 // on whose one kernel answers that call, from a cast of all the weights together. Stock operators then find them there.
 #include "weight_casts.h"
 
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/autocast_mode.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
-#include <c10/util/strides.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/autograd/utils/lambda_post_hook.h>
 #include <torch/library.h>
 
 #include "adapter.h"
@@ -22,6 +23,29 @@ at::Tensor look_up(const at::Tensor& weight) {
   const c10::impl::IncludeDispatchKeyGuard answering(kAnsweringKey);
   const c10::DeviceType device = weight.device().type();
   return at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), weight, device);
+}
+
+// A channels-last weight that is pointwise or depthwise lies as a contiguous one does. Only its strides along axes of
+// extent 1 differ, but convolutions choose their layout by those, and DDP compares a gradient's with its weight's.
+using Layouts = std::vector<std::pair<size_t, c10::DimVector>>;  // by the weight's place
+
+void restride(const at::Tensor& fresh, at::IntArrayRef strides) {
+  fresh.unsafeGetTensorImpl()->set_sizes_and_strides(c10::DimVector(fresh.sizes()), strides);
+}
+
+void restride_gradients(torch::autograd::Node& node, Layouts layouts) {
+  using torch::autograd::variable_list;
+  const auto hook = [layouts = std::move(layouts)](const variable_list& gradients, const variable_list&) {
+    variable_list results = gradients;
+    for (const auto& [place, strides] : layouts) {
+      at::Tensor& each = results[place];
+      if (each.defined() && !at::isTensorSubclassLike(each) && each.is_contiguous())
+        each = each.as_strided(each.sizes(), strides);
+    }
+    return results;
+  };
+  // Compiled autograd lays gradients out by itself.
+  node.add_post_hook(std::make_unique<torch::autograd::utils::LambdaPostHook>(hook, [](auto&) {}));
 }
 
 class Batch {
@@ -45,7 +69,12 @@ class Batch {
     stack.resize(places);
     stack.emplace_back(dtype);
     op.callBoxed(&stack);
-    for (size_t i = 0; i < count; ++i) casts_[asked_ + i] = std::move(stack[i]).toTensor();
+    Layouts layouts;
+    for (size_t i = 0; i < count; ++i) {
+      const at::Tensor &weight = weights_[asked_ + i], &cast = casts_[asked_ + i] = std::move(stack[i]).toTensor();
+      if (cast.strides() != weight.strides()) restride(cast, layouts.emplace_back(i, weight.strides()).second);
+    }
+    if (!layouts.empty() && casts_[asked_].grad_fn()) restride_gradients(*casts_[asked_].grad_fn(), std::move(layouts));
     return casts_[asked_];
   }
 
@@ -63,7 +92,7 @@ at::Tensor answer_to(const at::Tensor&, at::ScalarType dtype, bool, bool, std::o
   return Batch::current->answer(dtype);
 }
 
-// A cast is dense, so the weight must have just those strides. A hook on one that goes unused would be given None.
+// A cast is contiguous, so the weight must be. A hook on one that goes unused would be given None.
 bool can_join(PyObject* item) {
   if (!THPVariable_CheckExact(item)) return false;
   const at::Tensor& weight = THPVariable_Unpack(item);
@@ -71,7 +100,7 @@ bool can_join(PyObject* item) {
     return false;
   if (weight.layout() != at::kStrided || weight.is_nested() || !(weight.is_cpu() || weight.is_cuda())) return false;
   return at::autocast::is_autocast_enabled(weight.device().type()) && torch::autograd::impl::hooks(weight).empty() &&
-         weight.strides() == at::IntArrayRef(c10::contiguous_strides(weight.sizes()));
+         weight.is_contiguous();
 }
 
 bool is_cache_in_use() {

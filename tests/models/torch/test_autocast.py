@@ -171,6 +171,34 @@ def test_weights_are_cast_together_and_the_unused_get_no_gradient(device):
     assert_alike(first, step(stock, x))
 
 
+class Separable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.depthwise, self.pointwise = nn.Conv2d(8, 8, 3, groups=8, bias=False), nn.Conv2d(8, 8, 1, bias=False)
+        self.norm = nn.GroupNorm(2, 8)
+
+    def forward(self, x):
+        return self.pointwise(torch.relu(self.norm(self.depthwise(x))))
+
+
+def test_channels_last_weights_are_cast_together_and_keep_their_strides(device):
+    stock = Separable().to(device, memory_format=torch.channels_last)
+    fused, x = ops.optimize(copy.deepcopy(stock)), torch.randn(2, 8, 6, 6, device=device)
+
+    def train(model):
+        model.zero_grad()
+        with torch.autocast(device, torch.bfloat16):
+            y = model(x)
+        y.float().square().sum().backward()
+        return y, model.depthwise.weight.grad, model.pointwise.weight.grad
+
+    train(fused)
+    assert profiled(train, fused)[0]["lightop::cast_together"] == 1
+    for got, want in zip(train(fused), train(stock), strict=True):
+        assert got.stride() == want.stride()
+        torch.testing.assert_close(got, want, rtol=0, atol=2**-5 * want.abs().max().item())
+
+
 def frozen(model):
     model.mixer.first.weight.requires_grad_(False)
 
