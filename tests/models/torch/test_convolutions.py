@@ -142,3 +142,25 @@ def test_the_gradient_is_that_of_an_evaluation_which_training_follows(device):
     ahead, behind = (loss(copy.deepcopy(stock).double(), x.double() + step * direction) for step in (1e-4, -1e-4))
     (gradient,) = torch.autograd.grad(loss(ops.optimize(copy.deepcopy(stock)), x.requires_grad_()), x)
     assert_close((gradient * direction).sum().double(), (ahead - behind) / 2e-4, rtol=1e-4, atol=1e-3)
+
+
+class ScaledBranch(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.branch, self.gamma = conv(), nn.Parameter(torch.randn(4))
+
+    def forward(self, x):
+        return self.branch(x).mul(self.gamma.reshape(1, -1, 1, 1)) + x
+
+
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format], ids=str)
+def test_a_layer_scale_over_channels_is_fused_where_they_come_last(device, layout):
+    stock, x = ScaledBranch().to(device), torch.randn(2, 4, 5, 3, device=device).contiguous(memory_format=layout)
+    fused = ops.optimize(copy.deepcopy(stock))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        got = fused(x)
+    assert any(event.name == "lightop::scale_add" for event in profile.events()) == (layout == torch.channels_last)
+    want = stock(x)
+    assert got.stride() == want.stride()
+    assert_close(got, want)
+    assert_close(*(torch.autograd.grad(y.square().sum(), model.gamma) for y, model in ((got, fused), (want, stock))))

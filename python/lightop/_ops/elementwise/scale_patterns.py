@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightop._core.patterns import either, fusion, shared, tensor, vector
-from lightop._ops.spellings import RESIDUAL, X, are_in_rows, before_casts, path_dropped
+from lightop._ops.spellings import RESIDUAL, X, are_in_rows, before_casts, by_channel, path_dropped
 
 from .scale_add import gate_add, scale_add
 
@@ -64,3 +64,16 @@ def scaled_sum(
     if len(x.shape) < 2 or list(scale.shape) != [x.shape[-1]] or not 0 < keep <= 1:
         return None
     return kit.cast(scale_add(x, scale, kit.cast(residual, dtype), p=1 - keep, scale_by_keep=scale_by_keep), dtype)
+
+
+_CHANNELS_SCALED = X * by_channel(vector("scale"))
+_CHANNEL_SCALE_SUM = either(path_dropped(shared("scaled", _CHANNELS_SCALED)), _CHANNELS_SCALED) + RESIDUAL
+
+
+@fusion("layer scale + residual", _CHANNEL_SCALE_SUM, is_layer_scale, only_reads=("residual",))
+def _over_channels(kit: Any, layer: Any, dtype: Any, x: Any, residual: Any, **options: Any) -> Any:
+    """Where both are channels-last, as their stock sum then is."""
+    if not all([len(each.shape) == 4 and kit.backend.is_channels_last(each) for each in (x, residual)]):
+        return None
+    y = scaled_sum(kit, layer, dtype, kit.permuted(x, [0, 2, 3, 1]), kit.permuted(residual, [0, 2, 3, 1]), **options)
+    return None if y is None else kit.permuted(y, [0, 3, 1, 2])
