@@ -168,7 +168,9 @@ void register_operators(torch::Library& library, bool on_shard) {
     const Operator target{i, on_shard};
     const OpSpec& op = target.spec();
     if (on_shard && op.shards.empty()) continue;
-    library.def(schema_of(target).c_str(), {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
+    // Any strides give the right result, but the teller judged the eager ones. Left free, Inductor writes a permuted
+    // image in its source's order, and rows are then gathered element by element.
+    library.def(schema_of(target).c_str(), {at::Tag::pt2_compliant_tag, at::Tag::needs_exact_strides});
     library.impl(op.name, Boxed<run_on_device>::at(c10::DispatchKey::CPU, target));
     library.impl(op.name, Boxed<run_on_device>::at(c10::DispatchKey::CUDA, target));
     library.impl(op.name, Boxed<run_with_autograd>::at(c10::DispatchKey::Autograd, target));
