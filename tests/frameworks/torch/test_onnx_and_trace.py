@@ -63,7 +63,11 @@ def test_a_trace_holds_the_formula(device, make):
 @warns_of_nothing
 def test_every_function_exports(device, dynamo, tmp_path):
     model, path = Calls([each.values[0](device) for each in FUNCTIONS]), tmp_path / "model.onnx"
-    torch.onnx.export(model, model.inputs, path, dynamo=dynamo, optimize=False, verbose=False)
+    # The integer arguments are constants here, and the older exporter cannot fold one that is on a GPU with its own.
+    folds = device == "cpu"
+    torch.onnx.export(
+        model, model.inputs, path, dynamo=dynamo, optimize=False, verbose=False, do_constant_folding=folds
+    )
     inputs = [x / 2 for x in model.inputs]
     assert_near(run_onnx(path, inputs), model(*inputs))
 
