@@ -1,4 +1,4 @@
-"""mlp, gated_mlp and fused_experts on float weights, forward plus backward, at the shapes of real models."""
+"""linears, mlp, gated_mlp and fused_experts on float weights, forward plus backward, at the shapes of real models."""
 
 import functools
 import importlib.util
@@ -12,7 +12,7 @@ from torch import Tensor
 from lightop._core.formula import Arguments, Extents, Maker
 from lightop._ops import FORMULAS
 from lightop._ops.mlp import experts as float_experts
-from lightop._ops.mlp.dense import weight
+from lightop._ops.mlp.dense import linear, weight
 from lightop._ops.quant_gemm.routed import routes_of
 from lightop._tools.bench.contests import Peer, eager, op_contest, shape_text
 from lightop._tools.bench.host import Host, Step
@@ -62,6 +62,17 @@ MIXTURES = tuple(
     )
     for is_skewed in (False, True)
 )
+# Tokens, their width, the layers' widths, and whether those have biases and float32 weights, as under autocast.
+LINEARS = (
+    (768, 768, (768,), True),  # Whisper's decoder
+    (8192, 768, (768,), True),  # BERT
+    (8192, 768, (768, 768, 768), True),
+    (12608, 768, (2304,), True),  # ViT-B
+    (8192, 1152, (1024, 256, 256), False),  # Gemma 3 1B
+    (8192, 2048, (1024,), False),  # Qwen3-0.6B
+    (8192, 2048, (2048, 512, 512), False),  # Llama 3.2 1B
+    (4096, 4096, (4096, 1024, 1024), False),  # Llama 3 8B
+)
 CPU_DENSE = (Dense("mlp", "gelu", 512, 768, 3072), Dense("gated_mlp", "silu", 512, 576, 1536))
 CPU_MIXTURES = (Mixture(512, 512, 256, 32, 4), Mixture(512, 512, 1024, 8, 2))
 
@@ -109,6 +120,25 @@ def dense_contest(host: Host, row: Dense, dtype: str) -> Contest:
         entrants=lambda: [*contest.entrants(), Entrant("matmuls", bare_matmuls(host, row, dtype))],
         rest_seconds=REST_SECONDS,
     )
+
+
+def linears_contest(host: Host, tokens: int, width: int, outers: Extents, is_mixed: bool) -> Contest:
+    def arguments(make: Maker, shape: Extents) -> Arguments:
+        given = {"x": make.normal(shape)}
+        for at, outer in enumerate(outers, 1):
+            given[f"w{at}"] = make.normal((outer, width), "float32" if is_mixed else None, std=width**-0.5)
+            given[f"b{at}"] = make.normal((outer,), "float32") if is_mixed else None
+        return given
+
+    def casting(trial: Trial, given: Arguments) -> Step:
+        layers = [(given[f"w{at}"], given[f"b{at}"]) for at in range(1, len(outers) + 1)]
+        return lambda: tuple(linear(trial.stock, given["x"], *layer, False) for layer in layers)
+
+    example = replace(FORMULAS["linears"].timed_example, arguments=arguments)
+    label = "linears" + " with float32 parameters" * is_mixed, f"{tokens}x{width}x{'+'.join(map(str, outers))}"
+    peers = {"eager": casting, "compile": compiled(casting)}
+    contest = op_contest(host, "linears", (tokens, width), host.usual_dtype, peers, False, example, label)
+    return contest._replace(rest_seconds=REST_SECONDS)
 
 
 def expert_arguments(row: Mixture, make: Any, shape: Extents) -> Arguments:
@@ -176,7 +206,8 @@ def expert_contest(host: Host, row: Mixture, dtype: str, peers: dict[str, Peer])
 
 
 def mlps(host: Host) -> Iterator[Contest]:
-    return (dense_contest(host, row, host.usual_dtype) for row in DENSE)
+    yield from (dense_contest(host, row, host.usual_dtype) for row in DENSE)
+    yield from (linears_contest(host, *row) for row in LINEARS)
 
 
 def experts(host: Host) -> Iterator[Contest]:

@@ -21,14 +21,16 @@ from ._rules import payoff
 from ._rules.transformer import SWAPS
 
 
-def _product(x: Any, weight: Any, bias: Any) -> tuple[Any, Any]:
+def _product(x: Any, weight: Any, bias: Any, *, late: bool = True) -> tuple[Any, Any]:
     """A linear layer's result, and a bias that is still to be added."""
+    if not late:
+        return F.linear(x, weight, bias), None
     y = paddle.matmul(x, weight)
     return y, bias if bias.dtype == y.dtype else bias.astype(y.dtype)
 
 
 def _add_bias(y: Any, bias: Any) -> Any:
-    return y + bias
+    return y if bias is None else y + bias
 
 
 def _linear(x: Any, weight: Any, bias: Any = None, name: Any = None) -> Any:

@@ -14,15 +14,20 @@ from torch.compiler import is_compiling
 _PLAIN = (Tensor, nn.Parameter)
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor | None]:
-    """The result, and a bias that is still to be added. Without gradients it costs nothing inside the product."""
-    if not torch.is_grad_enabled() or type(weight) not in _PLAIN or type(x) not in _PLAIN:
+def _may_leave_bias(x: Tensor, weight: Tensor) -> bool:
+    """Without gradients it costs nothing inside the product."""
+    return torch.is_grad_enabled() and type(weight) in _PLAIN and type(x) in _PLAIN
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor, *, late: bool = True) -> tuple[Tensor, Tensor | None]:
+    """The result, and a bias that is still to be added."""
+    if not (late and _may_leave_bias(x, weight)):
         return F.linear(x, weight, bias), None
     return F.linear(x, weight), bias
 
 
-def matrix_product(bias: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor | None]:
-    if not torch.is_grad_enabled() or type(weight) not in _PLAIN or type(x) not in _PLAIN or bias.dim() != 1:
+def matrix_product(bias: Tensor, x: Tensor, weight: Tensor, *, late: bool = True) -> tuple[Tensor, Tensor | None]:
+    if not (late and _may_leave_bias(x, weight)) or bias.dim() != 1:
         return torch.addmm(bias, x, weight), None
     return x @ weight, bias
 

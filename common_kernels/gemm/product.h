@@ -87,12 +87,13 @@ struct Term {
 struct Product {
   Product() = default;
   Product(const MatrixView& result, const MatrixView& a, const MatrixView& b, const Groups& groups = {})
-      : terms{{a, b}, {}}, result(result), groups(groups) {}
+      : terms{{a, b}}, result(result), groups(groups) {}
 
   LIGHTOP_HOST_DEVICE int64_t rows() const { return groups.axis == Groups::kRows ? groups.positions : terms[0].a.rows; }
   LIGHTOP_HOST_DEVICE int64_t columns() const { return terms[0].b.rows; }
 
-  Term terms[2];  // the second is absent unless the product is dense
+  static constexpr int kMostTerms = 3;
+  Term terms[kMostTerms];  // absent ones come last. Only a dense product has several
   MatrixView result, bias;
   bool accumulates = false;  // adds to what the result holds, which must be float32
   Groups groups;

@@ -22,6 +22,9 @@ struct Grid {
   dim3 blocks, threads;
   int shared_bytes = 0;
   int cluster_size = 1;
+  // Only where has_warpgroups, and for a kernel that calls ptx::await_previous_kernel. It pays where that kernel has
+  // something to fetch meanwhile. Persistent grids that fill the register file were up to 10 us slower for it.
+  bool starts_early = false;
 };
 
 inline const DeviceInfo& device_of(const Launch& launch) { return device_info(launch.context().device_index); }
@@ -52,6 +55,9 @@ LIGHTOP_DEVICE void for_each_block_task(int64_t tasks, Body body) {
   for (int64_t task = blockIdx.x; task < tasks; task += gridDim.x) body(task);
 }
 
+// Whether this grid leaves most of the card idle, as a step of decoding does between its products.
+LIGHTOP_DEVICE bool is_small_grid() { return gridDim.x * gridDim.y <= 64; }
+
 // A grid for a kernel that strides over its work, so that no size can overflow a grid dimension.
 inline Grid striding_grid(int64_t work_threads, int block_threads, const Launch& launch) {
   constexpr int kBlocksPerMultiprocessor = 32;
@@ -68,8 +74,6 @@ void enqueue(const Grid& grid, const Launch& launch, const Args&... args) {
   check(hipGetLastError(), "launching a kernel");
 }
 #else
-// Programmatic dependent launch is not used: it gained nothing here, and it made persistent grids that fill the
-// register file up to 10 us slower.
 template <auto kKernel, class... Args>
 void enqueue(const Grid& grid, const Launch& launch, const Args&... args) {
   const DeviceInfo& device = device_of(launch);
@@ -83,11 +87,18 @@ void enqueue(const Grid& grid, const Launch& launch, const Args&... args) {
     raised = true;
   }
 
-  cudaLaunchAttribute cluster{};
-  cluster.id = cudaLaunchAttributeClusterDimension;
-  cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster_size), 1, 1};
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (grid.cluster_size > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster_size), 1, 1};
+  }
+  if (grid.starts_early) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
   const cudaLaunchConfig_t config{grid.blocks,       grid.threads, static_cast<size_t>(grid.shared_bytes),
-                                  stream_of(launch), &cluster,     grid.cluster_size > 1 ? 1u : 0u};
+                                  stream_of(launch), attributes,   count};
   check(cudaLaunchKernelEx(&config, kKernel, args...), "launching a kernel");
 }
 #endif

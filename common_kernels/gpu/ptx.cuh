@@ -42,6 +42,27 @@ LIGHTOP_DEVICE void copy_async(uint32_t shared, const char* global, int source_b
 
 LIGHTOP_DEVICE void prefetch(const char* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
+// These three do nothing before sm_90. The address and the size are multiples of 16.
+LIGHTOP_DEVICE void prefetch_bytes([[maybe_unused]] const char* global, [[maybe_unused]] int bytes) {
+#if LIGHTOP_HAS_CLUSTERS
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+#endif
+}
+
+// A grid that `starts_early` may do so once all blocks of the one before it have said this.
+LIGHTOP_DEVICE void let_next_kernel_start() {
+#if LIGHTOP_HAS_CLUSTERS
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Until then it may only prefetch.
+LIGHTOP_DEVICE void await_previous_kernel() {
+#if LIGHTOP_HAS_CLUSTERS
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 LIGHTOP_DEVICE void end_copy_batch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kStillInFlight>

@@ -163,6 +163,10 @@ class CDriver(Driver):
                 tensor.data = buffers[name].address
         abi.check(core.lightop_run(byref(call), byref(context)))
 
+        verdict = abi.CVerdict()
+        abi.check(core.lightop_tell(byref(call), context.device, byref(verdict)))
+        assert verdict.profitable or verdict.reason, "the teller declines without a reason"
+
         workspace.read()
         mutable = {tensor.name for tensor in op.inputs if tensor.mutable}
         results = {name: read_update(arrays[name], uploaded[name][1]) for name in mutable & uploaded.keys()}

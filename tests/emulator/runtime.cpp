@@ -91,10 +91,12 @@ const char* cudaGetErrorString(cudaError_t error) {
 cudaError_t launch_emulated(const cudaLaunchConfig_t& config, const std::function<void()>& kernel) {
   const dim3 blocks = config.gridDim;
   const unsigned threads = config.blockDim.x * config.blockDim.y;
-  const unsigned cluster_size = config.numAttrs > 0 ? config.attrs->val.clusterDim.x : 1;
+  const bool has_clusters = config.numAttrs > 0 && config.attrs->id == cudaLaunchAttributeClusterDimension;
+  const unsigned cluster_size = has_clusters ? config.attrs->val.clusterDim.x : 1;
   const Card& card = use_card();
-  const bool valid = blocks.x >= 1 && blocks.x < 1u << 31 && blocks.y >= 1 && blocks.y <= 65535 && threads >= 1 &&
-                     threads <= 1024 && threads % emulator::kLanes == 0 && blocks.x % cluster_size == 0 &&
+  const bool valid = blocks.x >= 1 && blocks.x < 1u << 31 && std::min(blocks.y, blocks.z) >= 1 &&
+                     std::max(blocks.y, blocks.z) <= 65535 && threads >= 1 && threads <= 1024 &&
+                     threads % emulator::kLanes == 0 && blocks.x % cluster_size == 0 &&
                      cluster_size <= (card.arch >= 90 ? 8 : 1) && config.dynamicSmemBytes <= size_t(card.shared_bytes);
   // HIP counts a grid's threads in 32 bits.
   if (!valid || (lightop::kIsHip && uint64_t{blocks.x} * config.blockDim.x > UINT32_MAX))

@@ -113,7 +113,7 @@ bool run_warp(int warp) {
   }
 }
 
-void run_cluster(unsigned first_x, unsigned y, size_t shared_bytes) {
+void run_cluster(dim3 first, size_t shared_bytes) {
   const int block_threads = blockDim.x * blockDim.y, threads = block_threads * cluster.size();
   for (int i = 0; i < threads; ++i) {
     Fiber& fiber = fibers[i];
@@ -122,7 +122,7 @@ void run_cluster(unsigned first_x, unsigned y, size_t shared_bytes) {
     fiber.done = false, fiber.awaited = nullptr;
   }
   for (Block& block : cluster) {
-    block.index = {first_x++, y, 0};
+    block.index = first, ++first.x;
     block.warps.resize(block_threads / kLanes);
     block.statics.assign(kStaticWindow, kPoison);
     block.dynamic = std::vector<char>(shared_bytes, kPoison);
@@ -152,9 +152,10 @@ void run_grid(dim3 blocks, dim3 threads, int cluster_size, size_t shared_bytes, 
   backwards = ++launches * 0x9E3779B9u >> 31;
   cluster.assign(cluster_size, {});
   const int across = blocks.x / cluster_size;
-  for (unsigned y = 0; y < blocks.y; ++y) {
+  for (unsigned row = 0; row < blocks.y * blocks.z; ++row) {
+    const unsigned yz = in_order(row, blocks.y * blocks.z);
     for (int x = 0; x < across; ++x)
-      run_cluster(in_order(x, across) * cluster_size, in_order(y, blocks.y), shared_bytes);
+      run_cluster(dim3(in_order(x, across) * cluster_size, yz % blocks.y, yz / blocks.y), shared_bytes);
   }
 }
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from lightop._fuse import models
+from lightop._ops.mlp import verdicts
 from tests.oracle.arrays import random_array
 
 
@@ -27,7 +28,7 @@ def test_results_parameters_and_keys_stay(framework, capsys):
     model = copy.deepcopy(stock)
     parameters = list(model.parameters())
     assert framework.api.optimize(model, verbose=True) is model
-    assert capsys.readouterr().out.splitlines()[1].split() == ["LayerNorm", "3", "1", "fused:", "norm"]
+    assert ["LayerNorm", "3", "1", "fused:", "norm"] in map(str.split, capsys.readouterr().out.splitlines())
     assert isinstance(model[1], framework.library.nn.LayerNorm)
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
     assert list(model.state_dict()) == list(stock.state_dict())
@@ -90,7 +91,8 @@ def test_excluded_layers_stay_stock(eager_framework, exclude):
     assert all(entry.fused for entry in api.explain(api.optimize(model)))
 
 
-def test_an_excluded_part_is_called_by_the_layer_round_it(eager_framework):
+def test_an_excluded_part_is_called_by_the_layer_round_it(eager_framework, monkeypatch):
+    monkeypatch.setattr(verdicts, "has_fast_kernels", lambda: False)  # or the linear layer would be fused by itself
     nn, api = eager_framework.library.nn, eager_framework.api
     with pytest.warns(UserWarning, match="found nothing to fuse"):
         model = api.optimize(nn.Sequential(nn.Linear(8, 8), nn.GELU()), exclude=[nn.GELU])

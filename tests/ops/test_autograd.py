@@ -19,7 +19,7 @@ def test_double_backward_raises(eager_paddle_or_oneflow, spec, with_optional):
     op = OPS[spec.lower(case.declared)[0]]
     tensors = {name: framework.tensor(array, name == case.main) for name, array in case.tensors.items()}
     x = tensors[case.main]
-    outputs = getattr(framework.api, spec.name)(**case.absent | tensors, **case.options)
+    outputs = getattr(framework.api, spec.function_name)(**case.absent | tensors, **case.options)
     y = outputs[0] if isinstance(outputs, tuple) else outputs
 
     def gradient_penalty():

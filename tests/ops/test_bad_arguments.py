@@ -20,7 +20,7 @@ each_op = pytest.mark.parametrize("spec", SPECS.values(), ids=str)
 def refused(driver, error, spec, message):
     # torch.compile reports any failure of tracing as its own RuntimeError, quoting ours.
     quoted = driver.traced and driver.framework == "torch"
-    names = "|".join([spec.name, *spec.op_names])
+    names = "|".join([spec.function_name, *spec.op_names])
     with pytest.raises((error, RuntimeError) if quoted else error, match=rf"lightop\.({names}): {message}"):
         yield
 
@@ -113,7 +113,7 @@ def options_of_type(spec, kind):
 
 @each_op
 def test_wrong_python_types(eager_framework, spec):
-    case, op = spec.case(), getattr(eager_framework.api, spec.name)
+    case, op = spec.case(), getattr(eager_framework.api, spec.function_name)
     arguments = {name: eager_framework.tensor(array) for name, array in case.tensors.items()} | case.options
     # A list may stand for a tensor of integers.
     wrong = [(name, "a word" if "int" in array.dtype else [1.0], {}) for name, array in case.tensors.items()]

@@ -114,8 +114,12 @@ class Spec:
     def __str__(self):
         return self.name
 
+    @property
+    def function_name(self):
+        return self.called or self.name
+
     def function(self, api):
-        function = getattr(api, self.called or self.name)
+        function = getattr(api, self.function_name)
         return function if self.results is None else lambda **arguments: function(**arguments)[: self.results]
 
     @property

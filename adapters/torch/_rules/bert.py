@@ -14,9 +14,12 @@ from torch import Tensor
 
 from lightop._core.break_evens import ALWAYS, NEVER, break_evens
 from lightop._fuse import source
+from lightop._ops.mlp.linears import if_faster
+from lightop.torch._backend.calls import autocast_operand_dtype
 
 from .common.probes import Case, call, noise
 from .common.rule import Rule, fused_form
+from .common.support import has_kernels
 
 _PROJECTIONS = ("query", "key", "value")
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -54,9 +57,7 @@ class _Projected:
 
     def __init__(self, layer: Any, x: Tensor) -> None:
         parts = layer.query, layer.key, layer.value
-        weights = [part.weight for part in parts]
-        joined = torch.nn.functional.linear(x, torch.cat(weights), torch.cat([part.bias for part in parts]))
-        self._layer, self._x, self._results = layer, x, joined.split([weight.shape[0] for weight in weights], -1)
+        self._layer, self._x, self._results = layer, x, _by_one_op(x, parts) or _by_one_product(x, parts)
 
     def query(self, x: Tensor) -> Any:
         return self._results[0] if x is self._x else self._layer.query(x)
@@ -69,6 +70,19 @@ class _Projected:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._layer, name)
+
+
+def _by_one_op(x: Tensor, parts: tuple[Any, ...]) -> Any:
+    parameters = [each for part in parts for each in (part.weight, part.bias)]
+    if type(x) is not Tensor or not has_kernels(x, *parameters):
+        return None
+    return if_faster(autocast_operand_dtype("matmul", x) or x.dtype, x, parameters, [False] * len(parts))
+
+
+def _by_one_product(x: Tensor, parts: tuple[Any, ...]) -> Any:
+    weights = [part.weight for part in parts]
+    joined = torch.nn.functional.linear(x, torch.cat(weights), torch.cat([part.bias for part in parts]))
+    return joined.split([weight.shape[0] for weight in weights], -1)
 
 
 def add_rule(stock: Any, layer: Any) -> None:

@@ -209,7 +209,7 @@ __global__ void __launch_bounds__(Roles<T>::kThreads, 1) attend(const __grid_con
   if (Roles<T>::is_first_producer_thread()) {
     sm90::prefetch_maps(job.resident[0].map, job.first.map, job.second.map);
     unrolled<T::kTeams>([](int team) { Rings<T>(team).init_barriers(); });
-    if (T::kPass == Pass::kForward && job.schedule.parts.value > 1) sm90::let_next_kernel_start();
+    if (T::kPass == Pass::kForward && job.schedule.parts.value > 1) lightop::gpu::ptx::let_next_kernel_start();
   }
   sm90::publish_barriers();
   Roles<T>::template run_teams<T::kTeams>(

@@ -126,9 +126,8 @@ __global__ void __launch_bounds__(kThreads) merge_softmaxes(const __grid_constan
   const AttentionPlan& plan = job.plan;
   for_each_block_task(ceil_div(job.all_rows, kWarps), [&](int64_t task) {
     const MergedRow row(job, task, false);
-#if LIGHTOP_HAS_WARPGROUPS
-    sm90::await_previous_kernel();
-#endif
+    if (is_small_grid()) ptx::let_next_kernel_start();
+    ptx::await_previous_kernel();
     if (!row.exists) return;
     auto stats_of = [&](int part) {
       return part < job.parts ? *reinterpret_cast<const float2*>(row.in(job.sources[1], part))
@@ -187,7 +186,9 @@ void enqueue_mask_packing(const Job& job, bool is_key_side, int64_t matrices, co
 
 void enqueue_softmax_merge(const Job& job, const Launch& launch) {
   const Merge merge = merge_of(job, job.plan.y, {}, job.plan.queries, job.plan.heads);
-  sm90::enqueue_early<merge_softmaxes>(task_grid(ceil_div(merge.all_rows, kWarps), kThreads), launch, merge);
+  Grid grid = task_grid(ceil_div(merge.all_rows, kWarps), kThreads);
+  grid.starts_early = true;
+  enqueue<merge_softmaxes>(grid, launch, merge);
 }
 
 void enqueue_gradient_merge(const Job& job, const HeadRows& grad_k, const HeadRows& grad_v, const Launch& launch) {

@@ -47,6 +47,7 @@ __global__ void __launch_bounds__(kColumnThreads, kBlocks* crowding(Build::kSize
   constexpr int kAhead = steps_ahead(kInputs);
   using Values = Chunk<kSize>;
   __shared__ ColumnBoard<kSize, kOperands> board;
+  if (!kIsBackward && is_small_grid()) ptx::let_next_kernel_start();
   for_each_walk(plan, [&](const ColumnWalk& walk) {
     const Matrix* inputs[] = {&p.gate, kGated ? &p.up : &p.y, &p.y};
     // Y's layout follows the operands', and their gradients share the last.

@@ -5,6 +5,8 @@
 
 #include "gpu/device.h"
 
+#include "runtime/gpu_features.h"
+
 namespace lightop::gemm {
 
 bool has_fast_kernel() {
@@ -25,7 +27,7 @@ bool has_fast_kernel() {
   }();
   return all_are_hopper;
 #else
-  return false;
+  return kHasTensorCores;  // one of the emulator's cards is Hopper
 #endif
 }
 

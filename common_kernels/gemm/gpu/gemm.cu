@@ -5,6 +5,7 @@
 #include "gemm/gpu/baseline.cuh"
 #include "gpu/sm90/support.h"
 #include "runtime/error.h"
+#include "runtime/gpu_features.h"
 
 namespace lightop::gemm::gpu {
 namespace {
@@ -53,6 +54,16 @@ Product with_result_by_rows(Product p) {
   for (Term& term : p.terms) std::swap(term.a, term.b);
   p.result = p.result.transposed();
   return p;
+}
+
+bool has_few_rows(const Product& p, Dtype dtype) {
+  const Term& term = p.terms[0];
+  auto is_readable = [&](const MatrixView& operand) {
+    return operand.dtype == dtype && has_aligned_rows(operand) && is_aligned(operand.data, 16);
+  };
+  const bool is_plain = dtype != LIGHTOP_FLOAT32 && !p.groups.axis && !p.terms[1].a && !p.accumulates;
+  return is_plain && p.rows() <= kFewRows && p.columns() <= kLongestAxis && is_readable(term.a) &&
+         is_readable(term.b) && term.b.columns > 0 && term.b.columns <= kLongestAxis && term.b.columns % kChunk == 0;
 }
 
 }  // namespace
@@ -156,16 +167,21 @@ bool Gemm::uses_warpgroups([[maybe_unused]] const Product& product) const {
 }
 
 void Gemm::multiply(std::initializer_list<Product> products) {
-  [[maybe_unused]] Product fast[kMostProducts];
-  int count = 0;
+  [[maybe_unused]] Product fast[kMostProducts], small[kMostProducts];
+  [[maybe_unused]] int count = 0, small_count = 0;
   for (const Product& given : products) {
     if (!given.result || given.rows() == 0 || given.columns() == 0 || given.groups.count == 0) continue;
     const Product p = with_result_by_rows(given);
-    if (uses_warpgroups(p)) {
+    if (kHasTensorCores && has_few_rows(p, dtype_)) {
+      small[small_count++] = p;
+    } else if (uses_warpgroups(p)) {
       fast[count++] = p;
     } else {
       enqueue<multiply_and_store>(task_grid(Baseline::tasks(p), Baseline::kThreads), launch_, p);
     }
+  }
+  if constexpr (kHasTensorCores) {
+    if (small_count > 0) enqueue_few_rows(small, small_count, dtype_, launch_);
   }
 #ifdef __CUDACC__
   if (count > 0) enqueue_by_warpgroups(fast, count);

@@ -6,11 +6,13 @@
 //   gemm.begin();
 //   gemm.multiply({Product(MatrixView::of_rows(args.y), x, w)});
 //
-// Hopper's kernel (gemm/sm90/kernel.cuh) takes float16 and bfloat16. The baseline takes all else, slowly.
+// Hopper's kernel (gemm/sm90/kernel.cuh) takes float16 and bfloat16, and gemm/sm80/few_rows.cu their plain products
+// of a few rows. The baseline takes all else, slowly.
 #pragma once
 
 #include <initializer_list>
 
+#include "gemm/fast_kernel.h"
 #include "gemm/gpu/row_sums.cuh"
 #include "gemm/gpu/strip.cuh"
 #include "gpu/launch.cuh"
@@ -18,7 +20,7 @@
 
 namespace lightop::gemm::gpu {
 
-constexpr int kMostProducts = 4;
+constexpr int kMostProducts = 4, kMostLaunchedTerms = kMostProducts - 1 + Product::kMostTerms;
 constexpr int64_t kLongestAxis = 1 << 29;  // for Hopper's kernel, which counts in 32 bits
 
 // The epilogue that only stores the product's result.
@@ -65,7 +67,8 @@ class Gemm {
   // They are taken during the next call of multiply, or before it.
   void sum_rows_meanwhile(std::initializer_list<RowSum> sums);
 
-  // At most kMostProducts, none of which reads another's result. Those without a result are skipped.
+  // At most kMostProducts, none of which reads another's result, and of which only one has several terms. Those without
+  // a result are skipped.
   void multiply(std::initializer_list<Product> products);
 
   // Hands the product to an epilogue (gemm/gpu/strip.cuh) instead. gemm/gpu/baseline.cuh defines it.
@@ -98,5 +101,6 @@ class Gemm {
 };
 
 bool fits_warpgroups(const Product& product, Dtype dtype);
+void enqueue_few_rows(const Product* products, int count, Dtype dtype, const Launch& launch);
 
 }  // namespace lightop::gemm::gpu

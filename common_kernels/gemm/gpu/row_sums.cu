@@ -77,6 +77,12 @@ __global__ void __launch_bounds__(kThreads) sum_rows(const __grid_constant__ Row
 
 }  // namespace
 
+MatrixView partial_sums(const Tensor& gradient, int64_t rows, Launch& launch) {
+  if (!gradient) return {};
+  const int64_t pitch = round_up(gradient.width(), kChunk);
+  return {launch.take<char>(rows, pitch, sizeof(float)), LIGHTOP_FLOAT32, rows, gradient.width(), pitch};
+}
+
 void enqueue_row_sums(const RowSum* sums, int count, const Launch& launch) {
   RowSums present{};
   int64_t tasks = 0;

@@ -13,7 +13,13 @@ struct RowSum {
   const float* weights = nullptr;  // of each position
 };
 
-constexpr int kMostRowSums = 2;
+constexpr int kMostRowSums = 3;
+
+// A long sum has two stages. The first takes runs of this many rows.
+constexpr int kSummedRows = 256;
+
+// Room for that many partial sums of a bias's gradient, if it is wanted.
+MatrixView partial_sums(const Tensor& gradient, int64_t rows, Launch& launch);
 
 // In one launch.
 void enqueue_row_sums(const RowSum* sums, int count, const Launch& launch);

@@ -61,6 +61,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   unrolled<kMost - 1>(
       [&](int i) { index += i + 1 < plans.count && blockIdx.x >= plans.items[i + 1].first_cluster * cluster_size; });
   const Plan& plan = plans.items[index];
+  const TermMaps* const maps = plans.terms + plan.first_term;
   const LaunchExtras& extras = plans.extras;
 
   const int gather_warps = plan.groups.gathers ? kGatherWarps : 0;
@@ -70,8 +71,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     shared.queue.init(kConsumerWarps + kEpilogueWarps + 1 + gather_warps);
     for (Staging& staging : shared.stagings) staging.init();
   } else if (threadIdx.x == kWarpSize) {
-    sm90::prefetch_maps(plan.b[0]);
-    if (!plan.groups.gathers) sm90::prefetch_maps(plan.a[0]);
+    sm90::prefetch_maps(maps->b);
+    if (!plan.groups.gathers) sm90::prefetch_maps(maps->a);
   }
   sm90::publish_barriers();
   if (cluster_size > 1) cute::cluster_arrive_relaxed(), cute::cluster_wait();
@@ -95,7 +96,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   } else {
     cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
     if (own == 0) {
-      load_tiles(plan, extras, cluster_size, queue, pipeline);
+      load_tiles(plan, maps, extras, cluster_size, queue, pipeline);
     } else if (own == 1) {
       Scheduler(plan, cluster_size, shared.queue).run(extras.tickets);
     } else if (plan.groups.gathers) {

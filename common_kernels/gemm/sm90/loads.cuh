@@ -9,14 +9,18 @@ namespace lightop::gemm::gpu {
 
 // The whole warp works out the coordinates, which keeps them in the uniform registers that TMA takes. Each block of a
 // cluster loads every other panel of B, for both.
-LIGHTOP_DEVICE void load_panels(const Plan& plan, const Work& work, int cluster_size, Pipeline& pipeline) {
+LIGHTOP_DEVICE void load_panels(const Plan& plan, const TermMaps* maps, const Work& work, int cluster_size,
+                                Pipeline& pipeline) {
   const int a_panels = plan.groups.gathers ? 0 : ceil_div(max(work.rows, 0), kPanel);
   const int b_group = plan.groups.axis == Groups::kRows ? work.group : 0, own = cluster_size == 1 ? 0 : blockIdx.x % 2;
 #pragma unroll 1
   for (int step = 0; step < work.steps; ++step) {
     int depth = work.first_depth + step * kPanel, window = 0;
-    const int term = depth / kPanel >= plan.first_term_steps;
-    if (term) depth -= plan.first_term_steps * kPanel;
+    int term = 0, skipped_steps = 0;
+    unrolled<Product::kMostTerms - 1>([&](int i) {
+      if (depth / kPanel >= plan.later_terms[i]) term = i + 1, skipped_steps = plan.later_terms[i];
+    });
+    depth -= skipped_steps * kPanel;
     if (plan.groups.axis == Groups::kDepth) {  // see panel_map
       window = min(depth + kPanel, work.end_depth);
       depth += kPanel - window;
@@ -26,7 +30,7 @@ LIGHTOP_DEVICE void load_panels(const Plan& plan, const Work& work, int cluster_
       const int n = plan.is_paired ? work.first_column / 2 + panel % 2 * kPanel : work.first_column + panel * kPanel;
       const int x = plan.b_is_mn_major ? n : depth, y = plan.b_is_mn_major ? depth : n;
       if (panel < work.panels)
-        load(kStageB + panel * kPanelBytes, plan.b[plan.is_paired ? panel / 2 : term], x, y, window + b_group);
+        load(kStageB + panel * kPanelBytes, maps[plan.is_paired ? panel / 2 : term].b, x, y, window + b_group);
     };
     if (cute::elect_one_sync()) {
       stage.announce((work.panels + a_panels) * kPanelBytes);
@@ -39,17 +43,17 @@ LIGHTOP_DEVICE void load_panels(const Plan& plan, const Work& work, int cluster_
       unrolled<2>([&](int panel) {
         const int m = work.first_row + panel * kPanel;
         const int x = plan.a_is_mn_major ? m : depth, y = plan.a_is_mn_major ? depth : m;
-        if (panel < a_panels) stage.load(kStageA + panel * kPanelBytes, plan.a[term], x, y, window);
+        if (panel < a_panels) stage.load(kStageA + panel * kPanelBytes, maps[term].a, x, y, window);
       });
     }
     __syncwarp();
   }
 }
 
-LIGHTOP_DEVICE void load_tiles(const Plan& plan, const LaunchExtras& extras, int cluster_size, WorkQueue queue,
-                               Pipeline& pipeline) {
+LIGHTOP_DEVICE void load_tiles(const Plan& plan, const TermMaps* maps, const LaunchExtras& extras, int cluster_size,
+                               WorkQueue queue, Pipeline& pipeline) {
   for (Work work = queue.pop(); work.steps != Work::kEnd; work = queue.pop()) {
-    load_panels(plan, work, cluster_size, pipeline);
+    load_panels(plan, maps, work, cluster_size, pipeline);
 #pragma unroll 1
     for (int i = 0; i < work.pieces; ++i)
       Handover(extras, cluster_size, work.first_piece + i).load(work.panels, pipeline);

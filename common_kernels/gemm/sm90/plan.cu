@@ -11,7 +11,11 @@ constexpr double kTileCost = 0.6, kGivingCost = 5, kTakingCost = 2, kLaunchCost 
 constexpr double kNarrowFactor = 0.79, kUnclusteredFactor = 1.04, kSharedLaunchFactor = 1.03;
 
 int steps_of(const Term& term) { return term.a ? ceil_div(term.a.columns, kPanel) : 0; }
-int steps_of(const Product& p) { return steps_of(p.terms[0]) + steps_of(p.terms[1]); }
+int steps_of(const Product& p) {
+  int steps = 0;
+  for (const Term& term : p.terms) steps += steps_of(term);
+  return steps;
+}
 int64_t tiles_across(const Product& p, int panels) {
   return ceil_div(p.columns() * (p.paired_b ? 2 : 1), panels * kPanel);
 }
@@ -110,23 +114,30 @@ Schedule::Schedule(const Product* products, int count, bool are_plain, const Dev
   }
 }
 
+int write_maps(const Product& product, TermMaps* maps) {
+  int count = 0;
+  for (const Term& term : product.terms) {
+    if (!term.a) break;
+    if (!product.groups.gathers) maps[count].a = panel_map(term.a, product.groups);
+    maps[count++].b = panel_map(term.b, product.groups);
+  }
+  if (product.paired_b) maps[count++].b = panel_map(product.paired_b, product.groups);
+  return count;
+}
+
 Plan plan_of(const Product& product, const Schedule& schedule, int index) {
-  const Term &first = product.terms[0], &second = product.terms[1];
+  const Term& first = product.terms[0];
   const Groups& groups = product.groups;
   Plan plan{};
   plan.a_is_mn_major = is_mn_major(first.a), plan.b_is_mn_major = is_mn_major(first.b);
   plan.is_paired = static_cast<bool>(product.paired_b), plan.accumulates = product.accumulates;
-  if (groups.gathers) {
-    plan.gathered = plan.a_is_mn_major ? first.a.transposed() : first.a;
-  } else {
-    plan.a[0] = panel_map(first.a, groups);
-  }
-  plan.b[0] = panel_map(first.b, groups);
-  if (second.a) plan.a[1] = panel_map(second.a, groups), plan.b[1] = panel_map(second.b, groups);
-  if (plan.is_paired) plan.b[1] = panel_map(product.paired_b, groups);
+  if (groups.gathers) plan.gathered = plan.a_is_mn_major ? first.a.transposed() : first.a;
   plan.result = product.result, plan.biases[0] = product.bias, plan.biases[1] = product.paired_bias;
   plan.groups = groups, plan.rows = product.rows(), plan.columns = product.columns();
-  plan.steps = steps_of(product), plan.first_term_steps = second.a ? steps_of(first) : INT32_MAX;
+  for (int i = 0; i < Product::kMostTerms; ++i) {
+    if (i > 0) plan.later_terms[i - 1] = product.terms[i].a ? plan.steps : INT32_MAX;
+    plan.steps += steps_of(product.terms[i]);
+  }
 
   for (int i = 0; i < index; ++i) plan.first_cluster += schedule.shares[i].clusters;
   plan.share = schedule.shares[index];
@@ -146,10 +157,10 @@ bool fits_warpgroups(const Product& p, Dtype dtype) {
     return operand.dtype == dtype && is_aligned(operand.data, 16) && fits && has_panels &&
            is_mn_major(operand) == is_mn_major(like);
   };
-  if (!is_readable(first.a, first.a) || !is_readable(p.terms[1].a, first.a) || !is_readable(first.b, first.b) ||
-      !is_readable(p.terms[1].b, first.b) || !is_readable(p.paired_b, first.b)) {
-    return false;
+  for (const Term& term : p.terms) {
+    if (!is_readable(term.a, first.a) || !is_readable(term.b, first.b)) return false;
   }
+  if (!is_readable(p.paired_b, first.b)) return false;
   // Positions are rows in memory.
   if (p.groups.axis == Groups::kDepth && !(is_mn_major(first.a) && is_mn_major(first.b))) return false;
   if (p.groups.axis == Groups::kRows && p.groups.gathers && is_mn_major(first.a)) return false;

@@ -30,12 +30,16 @@ struct Share {
   Tail tail;
 };
 
+struct TermMaps {
+  CUtensorMap a, b;
+};
+
 struct Plan {
-  CUtensorMap a[2], b[2];  // of each term. The second B may be the paired one
+  int first_term;  // among the launch's maps. A paired B is that of a second term
   MatrixView gathered, result, biases[2];
   Groups groups;
   int rows, columns;
-  int steps, first_term_steps;
+  int steps, later_terms[Product::kMostTerms - 1];  // the steps at which those begin
   bool a_is_mn_major, b_is_mn_major, is_paired, accumulates;
 
   // A cluster's tile has kTileRows for each of its blocks.
@@ -46,6 +50,7 @@ struct Plan {
 
 template <int kMost>
 struct Plans {
+  TermMaps terms[kMost == 1 ? Product::kMostTerms : kMostLaunchedTerms];
   Plan items[kMost];
   int count, cluster_size;
   LaunchExtras extras;
@@ -68,11 +73,17 @@ struct Schedule {
 };
 
 Plan plan_of(const Product& product, const Schedule& schedule, int index);
+// Returns how many it has written.
+int write_maps(const Product& product, TermMaps* maps);
 
 template <int kMost>
 Plans<kMost> plans_of(const Product* products, int count, const Schedule& schedule, const LaunchExtras& extras) {
   Plans<kMost> plans;
-  for (int i = 0; i < count; ++i) plans.items[i] = plan_of(products[i], schedule, i);
+  static_assert(sizeof(plans) <= 4 << 10, "before CUDA 12.1 a kernel's arguments take no more");
+  for (int i = 0, terms = 0; i < count; ++i) {
+    plans.items[i] = plan_of(products[i], schedule, i), plans.items[i].first_term = terms;
+    terms += write_maps(products[i], plans.terms + terms);
+  }
   plans.count = count, plans.cluster_size = schedule.cluster_size, plans.extras = extras;
   return plans;
 }

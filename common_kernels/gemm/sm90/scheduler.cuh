@@ -20,14 +20,14 @@ struct alignas(16) Work {
   int panels;  // of B that it multiplies by, from two up. With an epilogue it is even
 };
 
-// Each reader is a warp, which copies what it needs and moves on.
+// Each reader is a warp, which copies what it needs and moves on. Every lane arrives, which racecheck can follow.
 class WorkQueue {
  public:
   static constexpr int kDepth = 2;
 
   struct Shared {
     LIGHTOP_DEVICE void init(int readers) {
-      unrolled<kDepth>([&](int i) { full[i].init(1), empty[i].init(readers); });
+      unrolled<kDepth>([&](int i) { full[i].init(kWarpSize), empty[i].init(readers * kWarpSize); });
     }
 
     Work works[kDepth];
@@ -73,7 +73,8 @@ class WorkQueue {
   LIGHTOP_DEVICE int index() const { return turn_ % kDepth; }
   LIGHTOP_DEVICE int phase() const { return turn_ / kDepth % 2; }
   LIGHTOP_DEVICE void arrive(sm90::Barrier& barrier) {
-    arrive_for_warp(barrier);
+    barrier.arrive();
+    __syncwarp();  // as in arrive_for_warp
     ++turn_;
   }
 

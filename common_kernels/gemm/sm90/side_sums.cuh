@@ -46,7 +46,7 @@ LIGHTOP_DEVICE void take_side_sums(const LaunchExtras& extras, int warp, int war
 #pragma unroll 1
   for (int i = 0; i < extras.side_sum_count; ++i) {
     const RowSum& sum = extras.side_sums[i];
-    const int own = i % 2 ? warps - 1 - warp : warp;  // so that two small ones fall to different warps
+    const int own = (warp + i * warps / extras.side_sum_count) % warps;  // small ones fall to different warps
     sum.source.dtype == kDtype ? take_side_sum<kDtype>(sum, own, warps)
                                : take_side_sum<LIGHTOP_FLOAT32>(sum, own, warps);
   }

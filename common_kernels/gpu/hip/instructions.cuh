@@ -35,6 +35,7 @@ LIGHTOP_DEVICE void await_copy_batches() {}
 
 // A hint, which these cards cannot take.
 LIGHTOP_DEVICE void prefetch(const char*) {}
+LIGHTOP_DEVICE void let_next_kernel_start() {}
 
 // A block has one barrier, so all its warps must call this equally often.
 LIGHTOP_DEVICE void sync_at_barrier(int /*number*/, int /*threads*/) { __syncthreads(); }

@@ -10,9 +10,6 @@
 namespace lightop::mlp::gpu {
 namespace {
 
-// The rows of grad_y that give one partial sum for the second bias.
-constexpr int kSummedRows = 256;
-
 struct Operands {
   template <class Args>
   Operands(const Args& args, Gemm& gemm)
@@ -23,12 +20,6 @@ struct Operands {
 
   MatrixView x, first, up, second;
 };
-
-MatrixView partial_sums(const Tensor& gradient, int64_t rows, Launch& launch) {
-  if (!gradient) return {};
-  const int64_t pitch = round_up(gradient.width(), kChunk);
-  return {launch.take<char>(rows, pitch, sizeof(float)), LIGHTOP_FLOAT32, rows, gradient.width(), pitch};
-}
 
 }  // namespace
 

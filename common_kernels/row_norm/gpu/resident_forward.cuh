@@ -19,6 +19,7 @@ __global__ void __launch_bounds__(Config::kShare.max_threads, 1)
   constexpr bool kAdds = Config::kAdds, kCentered = Config::kCentered;
   char* ring_memory = ptx::dynamic_shared_memory();
   __shared__ RowReducer::Shared reducer_memory;
+  if (is_small_grid()) ptx::let_next_kernel_start();
 
   const RowGroup<Config, Order::kAscending> group(plan);
   const RowReducer reducer(plan, reducer_memory);

@@ -110,6 +110,7 @@ class Fusion:
     keeps_result: bool = False
     only_for_result: tuple[str, ...] = ()
     quantises: bool = False
+    runs_first: bool = False
 
 
 FUSIONS: list[Fusion] = []
@@ -126,6 +127,7 @@ def fusion(
     keeps_result: bool = False,
     only_for_result: tuple[str, ...] = (),
     quantises: bool = False,
+    runs_first: bool = False,
 ) -> Callable[[Step], Step]:
     """Makes `step(kit, layer, dtype, **found)` run in place of the code that matches.
 
@@ -145,10 +147,13 @@ def fusion(
     given their `code_dtype` and the `dtype` that they would quantise from, and returns codes and scales for the result.
 
     The tensors that are `only_for_result` affect no other output, and must get no gradient if the result is unused.
+
+    A step runs where its match ends, so no code before that may read its outputs. One that `runs_first` runs where it
+    begins, so all its inputs must be there by then.
     """
 
     def register(step: Step) -> Step:
-        traits = replays, keeps_as_stock, narrows, only_reads, keeps_result, only_for_result, quantises
+        traits = replays, keeps_as_stock, narrows, only_reads, keeps_result, only_for_result, quantises, runs_first
         FUSIONS.append(Fusion(name, pattern, step, where, *traits))
         return step
 

@@ -18,7 +18,7 @@ from . import source
 from .attempts import Attempt
 from .kit import Kit
 from .program import Instruction, Program, Value
-from .sites import Site, choose_sites
+from .sites import Site, choose_sites, in_running_order
 from .source import names_in
 from .vocabulary import PRODUCTS
 
@@ -40,6 +40,7 @@ class Writer:
         sites = {site.absorbed[-1]: site for site in choose_sites(self.kit, block, fusions)}
         self.sites += [] if kept else sites.values()
         absorbed = {instruction for site in sites.values() for instruction in site.absorbed}
+        unfused = set(block) - absorbed
         delayed = dict.fromkeys(pair for site in sites.values() for pair in site.delayed)
         # The stock code frees a tensor as soon as nothing names it.
         freed = {
@@ -48,7 +49,7 @@ class Writer:
         freed |= {value.code for site in sites.values() for value in (site.result, *site.outputs.values())}
         chunks: list[tuple[tuple[str, ...], list[str]]] = []
         needed = set(kept)
-        for instruction in reversed(block):
+        for instruction in reversed(in_running_order(block, sites.values())):
             if instruction in sites:
                 lines = self._site(sites[instruction], fusions)
                 if not kept and self.kit.as_one_operator:
@@ -61,6 +62,8 @@ class Writer:
                 lines = [_apart(value, instruction) for value, crossed in delayed if crossed is instruction]
                 for line in instruction.lines:
                     lines += [line] if isinstance(line, str) else _indented(self.block(line, fusions))
+                if (adders := _adders_of_bias(instruction)) and adders <= unfused:
+                    lines[-1] = f"{lines[-1][:-1]}, late=False)"
             contexts = () if instruction in sites else instruction.contexts
             mentioned = set(_TEMPORARY.findall("\n".join([*contexts, *lines])))
             dead = (mentioned - needed) & freed
@@ -183,6 +186,12 @@ class Writer:
         if wide in dtypes or (len(dtypes) == 1 and not operators):
             return wide if wide in dtypes else dtypes[0]
         return f"_kit.promoted({next(iter(tensors.values()))}, {tuple(sorted(operators))!r}, {', '.join(dtypes)})"
+
+
+def _adders_of_bias(instruction: Instruction) -> set[Instruction]:
+    """Of a product that hands its bias on. If no step stands for them, the bias is cheaper inside the product."""
+    unpackings = [each for value in instruction.results if value.op == "product" for each in value.users()]
+    return {user for each in unpackings for piece in each.results for user in piece.users()}
 
 
 def _apart(value: Value, call: Instruction) -> str:

@@ -1,9 +1,9 @@
 """Finds where a pattern's nodes are in a program, by the algebra alone."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightop._core.abi import dtype_name
 from lightop._core.declaration import FLOATS
@@ -18,15 +18,20 @@ _WILDCARDS = ("tensor", "optional", "vector", "number", "anything")
 _CONSTANTS_AGREE = 1e-5
 
 
-@dataclass(frozen=True)
-class Found:
+class Found(NamedTuple):
     bound: tuple[tuple[Node, Node], ...] = ()  # each wildcard or shared part, with its node
     options: tuple[tuple[str, Any], ...] = ()
     covered: tuple[Node, ...] = ()
     constants: tuple[Node, ...] = ()  # those whose values had to be what they are
 
-    def covering(self, node: Node) -> "Found":
-        return replace(self, covered=(*self.covered, node))
+    def covering(self, *nodes: Node) -> "Found":
+        return Found(self.bound, self.options, self.covered + nodes, self.constants)
+
+    def binding(self, pattern: Node, node: Node) -> "Found":
+        return Found((*self.bound, (pattern, node)), self.options, self.covered, self.constants)
+
+    def with_options(self, *options: tuple[str, Any]) -> "Found":
+        return Found(self.bound, self.options + options, self.covered, self.constants)
 
 
 class Matcher:
@@ -36,19 +41,21 @@ class Matcher:
 
     def match(self, pattern: Node, node: Node, found: Found) -> Iterator[Found]:
         kind = pattern.op
+        if not _may_match(pattern, node):
+            return
         if kind == "either":
             for alternative in pattern.args:
                 yield from self.match(alternative, node, found)
         elif kind == "tagged":
             for each in self.match(pattern.args[0], node, found):
-                yield replace(each, options=(*each.options, *pattern.value.items()))
+                yield each.with_options(*pattern.value.items())
         elif kind == "beside":
             for each in self.match(pattern.args[0], node, found):
                 yield from self._among_earlier(pattern.args[1], each)
         elif kind == "constant":
             constant, value = _constant_in(node)
             if constant is not None and not self.is_tensor(value) and _agree(pattern.value, value):
-                yield replace(found, constants=(*found.constants, constant))
+                yield found._replace(constants=(*found.constants, constant))
         elif kind in (*_WILDCARDS, "shared", "output"):
             yield from self._bind(pattern, node, found)
         elif is_transparent(node):
@@ -57,10 +64,10 @@ class Matcher:
             if node.op == pattern.args[0].op:
                 yield from self._in_order(pattern.args[0].args, node.args, found.covering(node))
         elif kind == node.op and kind in _COMMUTATIVE:
-            for parts, options in _terms(kind, pattern.args):
-                tagged = replace(found, options=(*found.options, *options))
+            for parts, options in _flattened(pattern):
+                tagged = found.with_options(*options)
                 for terms, inner in _splits(node, len(parts)):
-                    yield from self._in_any_order(parts, terms, replace(tagged, covered=(*tagged.covered, *inner)))
+                    yield from self._in_any_order(parts, terms, tagged.covering(*inner))
         elif kind == node.op and len(pattern.args) == len(node.args):
             yield from self._in_order(pattern.args, node.args, found.covering(node))
 
@@ -68,7 +75,7 @@ class Matcher:
         for value in reversed(self.earlier):
             if value not in found.covered:
                 for each in self.match(output.args[0], value, found):
-                    yield replace(each, bound=(*each.bound, (output, value)))
+                    yield each.binding(output, value)
 
     def _in_order(self, patterns: Sequence[Node], nodes: Sequence[Node], found: Found) -> Iterator[Found]:
         if not patterns:
@@ -93,9 +100,9 @@ class Matcher:
         elif pattern.args:
             if not is_transparent(node):
                 for each in self.match(pattern.args[0], node, found):
-                    yield replace(each, bound=(*each.bound, (pattern, node)))
+                    yield each.binding(pattern, node)
         elif self._suits(pattern.op, node):
-            yield replace(found, bound=(*found.bound, (pattern, node)))
+            yield found.binding(pattern, node)
         # A narrowing cast of an input would be lost, so a wildcard sees only through those that widen.
         widens = node.op == "same" or (node.op == "cast" and dtype_name(node.args[1].value) == "float32")
         if is_transparent(node) and (widens or pattern.args):
@@ -121,6 +128,25 @@ class Matcher:
         )
         is_arithmetic = node.op in _COMMUTATIVE or is_transparent(node)
         return node.op == "attribute" or (is_arithmetic and bool(operands) and all(map(self._is_vector, operands)))
+
+
+@functools.cache
+def _heads(pattern: Node) -> frozenset[str] | None:
+    """The operators that a match can end in. None for any."""
+    if pattern.op in ("constant", *_WILDCARDS):
+        return None
+    if pattern.op in ("tagged", "beside", "shared", "output", "in_order"):
+        return _heads(pattern.args[0])
+    if pattern.op != "either":
+        return frozenset({pattern.op})
+    alternatives = list(map(_heads, pattern.args))
+    return None if None in alternatives else frozenset().union(*filter(None, alternatives))
+
+
+def _may_match(pattern: Node, node: Node) -> bool:
+    """A quick test that rules out most places."""
+    heads = _heads(pattern)
+    return heads is None or node.op in heads or (is_transparent(node) and _may_match(pattern, node.args[0]))
 
 
 def is_transparent(node: Node) -> bool:
@@ -157,6 +183,11 @@ def _agree(wanted: Any, value: Any) -> bool:
 
 
 Terms = tuple[tuple[Node, ...], tuple[tuple[str, Any], ...]]
+
+
+@functools.cache
+def _flattened(pattern: Node) -> list[Terms]:
+    return list(_terms(pattern.op, pattern.args))
 
 
 def _terms(kind: str, patterns: Sequence[Node]) -> Iterator[Terms]:

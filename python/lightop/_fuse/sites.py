@@ -108,7 +108,7 @@ def choose_sites(
             for found in itertools.islice(matcher.match(fusion.pattern, root.results[0], Found()), _MOST_MATCHES)
             if (site := _site(kit, fusion, found, root.results[0], positions, free))
             and (not fusion.quantises or site.quantised_readers())
-            and (not minds_order or _can_wait(site, block, positions))
+            and (not minds_order or (_can_advance if fusion.runs_first else _can_wait)(site, block, positions))
         ]
         if candidates:
             sites.append(max(candidates, key=lambda site: (len(site.absorbed), site.fusion.quantises)))
@@ -135,7 +135,8 @@ def _site(
         helpers = [_only_serves(user, absorbed) for user in others]
         absorbed.update(instruction for chain in helpers if chain for instruction in chain)
         if readers := [user for user, chain in zip(others, helpers, strict=True) if not chain]:
-            early = [_check_of_shape(user) for user in readers if positions.get(user, len(positions)) < positions[root]]
+            place = 0 if fusion.runs_first else positions[root]
+            early = [_check_of_shape(user) for user in readers if positions.get(user, len(positions)) < place]
             if value not in shared or not all(early):
                 return None
             if any(user.overwrites is value for user in readers):
@@ -222,6 +223,36 @@ def _has_float_dtype(dtype: Node, covered: list[Value], inputs: list[Node]) -> b
     tensor = dtype.args[0]
     path = getattr(tensor, "path", "")
     return any(tensor is node or (path and path == getattr(node, "path", "")) for node in (*covered, *inputs))
+
+
+def _advancing(site: Site, positions: dict[Instruction, int]) -> set[Instruction]:
+    """What is absorbed, and whatever makes its inputs after it has begun."""
+    moved, waiting = set(site.absorbed), list(site.absorbed)
+    while waiting:
+        makers = {value.instruction for value in waiting.pop().reads} - moved
+        waiting += (late := [each for each in makers if each and positions.get(each, -1) > positions[site.absorbed[0]]])
+        moved.update(late)
+    return moved
+
+
+def _can_advance(site: Site, block: Sequence[Instruction], positions: dict[Instruction, int]) -> bool:
+    """Whether all that is absorbed can run in the first one's place, before whatever lies between."""
+    moved = _advancing(site, positions)
+    if not all(value.is_constant for each in moved.difference(site.absorbed) for value in each.results):
+        return False
+    between = block[positions[site.absorbed[0]] : positions[site.absorbed[-1]]]
+    return all(
+        each.effect not in ("call", "opaque") and not each.overwrites for each in between if each not in site.absorbed
+    )
+
+
+def in_running_order(block: Sequence[Instruction], sites: Iterable[Site]) -> list[Instruction]:
+    """With each site that runs first drawn together where it begins."""
+    positions = {instruction: position for position, instruction in enumerate(block)}
+    places = dict(positions)
+    for site in (each for each in sites if each.fusion.runs_first):
+        places |= {each: min(places[each], positions[site.absorbed[0]]) for each in _advancing(site, positions)}
+    return sorted(block, key=places.__getitem__)
 
 
 def _can_wait(site: Site, block: Sequence[Instruction], positions: dict[Instruction, int]) -> bool:

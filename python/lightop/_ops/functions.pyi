@@ -37,6 +37,7 @@ from lightop._ops.lora.linear import lora_linear as lora_linear
 from lightop._ops.lora.ops import lora as lora
 from lightop._ops.mlp.dense import gated_mlp as gated_mlp
 from lightop._ops.mlp.dense import mlp as mlp
+from lightop._ops.mlp.linears import linears as linears
 from lightop._ops.permute.ops import permute as permute
 from lightop._ops.quant_gemm.dense import gemm_w8a8 as gemm_w8a8
 from lightop._ops.quant_gemm.dense import quantize_per_token as quantize_per_token

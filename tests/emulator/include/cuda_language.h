@@ -62,6 +62,11 @@ T __ldg(const T* address) {
   return *address;
 }
 
+template <class T>
+T __ldcs(const T* address) {
+  return *address;
+}
+
 // Calls `function` on each field of kBits in the words.
 template <int kBits, class Function, class... Words>
 uint32_t by_field(Function function, Words... words) {

@@ -32,6 +32,7 @@ class Periodic:
     axes: tuple = ()  # of the batch in the first few tensors, if it is not their first
     trains: bool = True
     has_dropout: bool = False
+    incoming_scale: float = 1.0  # less keeps a float16 gradient finite when the whole batch is summed into it
 
     def __post_init__(self):
         self.axes = (*self.axes, *[0] * (len(self.batched) - len(self.axes)))
@@ -46,7 +47,8 @@ class Periodic:
         tensors = self._leaves(t.double() if is_float(t) else t for t in self.batched + self.shared)
         y = self.reference(*[lambda x: dropped(x, repeat)] * self.has_dropout, *tensors)
         if self.incoming is None:
-            self.incoming = torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).half()
+            self.incoming = torch.randn(y.shape, generator=torch.Generator().manual_seed(1))
+            self.incoming = (self.incoming * self.incoming_scale).half()
         return self._with_gradients(y, tensors, self.incoming)
 
     def arguments(self, device, repeats):

@@ -59,6 +59,7 @@ def bias_dropout_add():
 
 # Keeps the rows few. Tensor cores truncate their sums, which a million like terms would show in a weight's gradient.
 _WIDE = 8192
+_WIDEST = 20_000  # so that 2^31 elements are few enough rows for the teller to train on lightop's GEMM
 
 
 def _weight(*shape):
@@ -70,16 +71,28 @@ def mlp():
     def reference(x, w1, b1, w2, b2):
         return F.linear(F.gelu(F.linear(x, w1, b1)), w2, b2)
 
-    shared = [_weight(512, 512), torch.randn(512), _weight(512, 512), torch.randn(512)]
-    return Periodic(partial(ops.mlp, act="gelu"), reference, [samples(16, 512)], shared)
+    shared = [_weight(384, _WIDEST), torch.randn(384), _weight(_WIDEST, 384), torch.randn(_WIDEST)]
+    return Periodic(partial(ops.mlp, act="gelu"), reference, [samples(4, _WIDEST)], shared, incoming_scale=2**-8)
 
 
 def gated_mlp():
     def reference(x, gate, up, down):
         return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
 
-    weights = [_weight(384, _WIDE), _weight(384, _WIDE), _weight(_WIDE, 384)]
-    return Periodic(ops.gated_mlp, reference, [samples(4, _WIDE)], weights)
+    weights = [_weight(384, _WIDEST), _weight(384, _WIDEST), _weight(_WIDEST, 384)]
+    return Periodic(ops.gated_mlp, reference, [samples(4, _WIDEST)], weights, incoming_scale=2**-8)
+
+
+def linears():
+    def reference(x, w1, b1, w2, b2):
+        return torch.cat([F.linear(x, w1, b1), F.linear(x, w2, b2)], -1)
+
+    shared = [_weight(40, _WIDEST), torch.randn(40), _weight(24, _WIDEST), torch.randn(24)]
+    return Periodic(
+        lambda *tensors: torch.cat(torch.ops.lightop.two_linears(*tensors), -1),
+        *(reference, [samples(4, _WIDEST)], shared),
+        incoming_scale=2**-8,
+    )
 
 
 def float_experts():
@@ -302,6 +315,7 @@ CALLS = {
     "bias_dropout_add": bias_dropout_add,
     "mlp": mlp,
     "gated_mlp": gated_mlp,
+    "linears": linears,
     "float_experts": float_experts,
     "softmax_resident": partial(softmax, 1000),
     "softmax_streaming": partial(softmax, 200_003),

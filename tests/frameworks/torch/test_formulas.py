@@ -19,6 +19,10 @@ def trial_of(op, device):
     return Trial(make_host("torch", device), FORMULAS[op], FORMULAS[op].timed_example, SHAPE, "float32")
 
 
+def joined(results):
+    return torch.cat(results, -1) if isinstance(results, tuple) else results
+
+
 @pytest.mark.parametrize("op", FLOAT_OPS)
 @pytest.mark.parametrize("narrow", [(), ("x", "gate"), ("x", "gate", "up", "residual"), ("residual", "up")])
 def test_autocast_gives_the_unfused_formulas_dtype(device, op, narrow):
@@ -32,6 +36,7 @@ def test_autocast_gives_the_unfused_formulas_dtype(device, op, narrow):
         (got, total), want, exact = got, want[0], exact[0]
         addends = [given[name].dtype for name in ("x", "residual", "input_bias") if name in given]
         assert total.dtype == functools.reduce(torch.promote_types, addends)
+    got, want, exact = map(joined, (got, want, exact))
     assert got.dtype == want.dtype
     torch.testing.assert_close(got.double(), exact, rtol=2e-2, atol=3e-2)
     leaves = [value for value in given.values() if isinstance(value, torch.Tensor) and value.requires_grad]
@@ -45,7 +50,7 @@ def test_elementary_operators_take_vmap_jvp_and_a_second_derivative(device, op):
     first = next(name for name in ("x", "gate", "q", "qkv") if name in given)
 
     def formula(x):
-        return trial.formula.on(trial.stock.composed, **given | {first: x})
+        return joined(trial.formula.on(trial.stock.composed, **given | {first: x}))
 
     x = given[first].detach().requires_grad_()
     torch.testing.assert_close(torch.vmap(formula)(torch.stack([x, -x])), torch.stack([formula(x), formula(-x)]))

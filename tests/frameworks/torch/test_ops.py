@@ -54,7 +54,9 @@ def test_opcheck(device, op, with_optional):
 def bytes_kept(case, device):
     tensors, saved = tensors_for(case, device), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes) or t, lambda t: t):
-        getattr(ops, case.spec.name)(**tensors, **case.options | ({"seed": None} if case.spec.mask_probe else {}))
+        getattr(ops, case.spec.function_name)(
+            **tensors, **case.options | ({"seed": None} if case.spec.mask_probe else {})
+        )
     return sum(saved)
 
 

@@ -58,7 +58,9 @@ class Call:
 def of_case(case, device):
     driver = drivers.make(drivers.Key("torch", "eager", device))
     tensors = {name: driver.tensor(array) for name, array in case.tensors.items()}
-    return Call(case.spec.name, case.absent | tensors | case.options, case.wanted or (case.main,), case.spec.results)
+    return Call(
+        case.spec.function_name, case.absent | tensors | case.options, case.wanted or (case.main,), case.spec.results
+    )
 
 
 def of_example(name, device):

@@ -1,4 +1,4 @@
-"""optimize runs feed-forward blocks and experts on lightop's GEMM, and leaves those that it would change."""
+"""optimize runs linear layers, feed-forward blocks and experts on lightop's GEMM, unless that would change them."""
 
 import copy
 import warnings
@@ -14,6 +14,7 @@ from torch import nn
 import lightop.torch as ops
 from lightop._fuse import classes
 from lightop._ops.mlp import verdicts
+from lightop._ops.mlp.declarations import LINEARS
 
 OPS = ("mlp", "mlp_in_out", "gated_mlp", "float_experts", "float_experts_in_out")
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 50}
@@ -38,7 +39,7 @@ def any_call_is_fast(monkeypatch):
         del ops._rules.SWAPS[stock]
 
 
-def step(model, *inputs):
+def step(model, *inputs, counted=OPS):
     """The first result, every parameter's gradient, and how often each of the blocks' ops ran."""
     torch.manual_seed(1)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
@@ -48,7 +49,7 @@ def step(model, *inputs):
     parameters = list(model.parameters())
     grads = torch.autograd.grad(y, parameters, incoming, materialize_grads=True) if y.requires_grad else ()
     names = [event.name.removeprefix("lightop::") for event in profile.events() if not event.name.startswith("aten")]
-    return [y, *grads], Counter(name for name in names if name in OPS)
+    return [y, *grads], Counter(name for name in names if name in counted)
 
 
 def assert_alike(stock, inputs, ran, model=None, tolerance=1e-4):
@@ -165,3 +166,86 @@ def test_near_misses(device, form):
             assert not step(model, x)[1]
         return
     assert_alike(stock, [x], ["mlp"] * (form == "plain"), tolerance=2**-8)
+
+
+def linears_run_by(model, *inputs):
+    counts = step(model, *inputs, counted=LINEARS)[1]
+    return tuple(counts[name] for name in LINEARS)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "ran", "linears"),
+    [
+        ("llama", DECODER, ["gated_mlp"], (2, 0, 2)),
+        ("qwen3", DECODER | {"attention_bias": True}, ["gated_mlp"], (2, 0, 2)),
+        ("llama", DECODER | {"mlp_bias": True}, [], (4, 2, 2)),
+        ("bert", SIZES, ["mlp"], (3, 0, 2)),
+    ],
+)
+def test_layers_on_one_input_are_one_op(device, name, settings, ran, linears):
+    stock, inputs = language_model(name, device, **settings)
+    inputs = [inputs[0].repeat(20, 1)]  # enough for BERT's rule on the CPU
+    assert linears_run_by(assert_alike(stock, inputs, ran), *inputs) == linears
+
+
+class Projections(nn.Module):
+    def __init__(self, form):
+        super().__init__()
+        self.q, self.k, self.v, self.g = (nn.Linear(16, 16, bias=at % 2 == 0) for at in range(4))
+        self.form = form
+
+    def forward(self, x):
+        x = x + 1
+        q = self.q(x).tanh()
+        if self.form == "writes the input":
+            x = x.clone()
+            q = q + self.g(x * 1)
+            x.mul_(2)
+        elif self.form == "writes a result":
+            q = self.g(x)
+            q *= 3
+        elif self.form == "calls other code":
+            q = q + _doubled_bias(self.v)
+        elif self.form == "has a fourth":
+            q = q + self.g(x)
+        elif self.form == "makes a weight":
+            return q + F.linear(x, self.k.weight * q.mean())
+        k, v = self.k(x), self.v(x)
+        return (q * k, v) if self.form == "returns two" else q * k + v
+
+
+def _doubled_bias(layer):
+    with torch.no_grad():
+        layer.bias.fill_(2)
+    return 1
+
+
+@pytest.mark.parametrize(
+    ("form", "most_together"),
+    [
+        *(("plain", 3), ("writes the input", 2), ("writes a result", 2), ("calls other code", 2)),
+        *(("has a fourth", 3), ("makes a weight", 1)),
+    ],
+)
+def test_later_layers_run_early_only_where_nothing_between_matters(device, form, most_together):
+    stock, x = Projections(form).to(device), torch.randn(5, 16, device=device)
+    counts = linears_run_by(assert_alike(stock, [x], []), x)
+    assert max(at for at, count in enumerate(counts, 1) if count) == most_together
+
+
+def test_a_layer_whose_result_is_unused_gets_no_gradient(device):
+    model, x = ops.optimize(Projections("returns two").to(device)), torch.randn(5, 16, device=device)
+    assert linears_run_by(model, x) == (0, 0, 1)
+    model(x)[0].sum().backward()
+    assert [layer.weight.grad is not None for layer in (model.q, model.k, model.v)] == [True, True, False]
+    assert model.v.bias.grad is None
+
+
+def test_layers_that_the_teller_declines_keep_their_biases_in_their_products(device, monkeypatch):
+    monkeypatch.setattr(verdicts, "_ask_teller", lambda op, tensors, trains: None in tensors[0][0])
+    stock, x = Projections("plain").to(device), torch.randn(5, 16, device=device)
+    model = ops.optimize(copy.deepcopy(stock))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        y = model(x)
+    assert Counter(event.name for event in profile.events())["aten::addmm"] == 2
+    torch.testing.assert_close(y, stock(x))

@@ -1,4 +1,4 @@
-"""mlp, gated_mlp and fused_experts on float weights: their cases. A shape is x's, or a Block."""
+"""linears, mlp, gated_mlp and fused_experts on float weights: their cases. A shape is x's, or a Block."""
 
 import math
 from dataclasses import replace
@@ -8,6 +8,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from lightop._ops.elementwise.activation import MlpAct
+from lightop._ops.mlp.declarations import LINEARS
 from tests.ops.common import NOT_FINITE, act_param_of
 from tests.ops.mlp import oracle
 from tests.oracle.arrays import Array, random_array
@@ -68,7 +69,7 @@ class _BlockSpec(Spec):
         def tensor(name, own):
             if name == "topk_ids":
                 return Array(_skewed_ids(rng, own, _block(shape).experts), "int32" if own[0] % 2 else "int64")
-            if name not in ("w1", "w2", "gate", "up", "down"):
+            if name not in ("w1", "w2", "w3", "gate", "up", "down"):
                 return random_array(rng, own, dtype_of(name))
             depth = own[-1 if options["weight_layout"] == "out_in" else -2]
             return Array.of(random_array(rng, own).values / math.sqrt(max(depth, 1)), dtype_of(name))
@@ -131,6 +132,32 @@ GATED = replace(
 )
 
 
+def _linears(count, name):
+    """The layers' widths are a Block's inner one, its outer one, and their sum."""
+    places = range(1, count + 1)
+
+    def shapes(shape, options):
+        x, inner, outer, *_ = _block(shape)
+        layers = zip(places, (inner, outer, inner + outer), strict=False)
+        pairs = [{f"w{at}": _stored((width, x[-1]), options), f"b{at}": (width,)} for at, width in layers]
+        return {"x": x} | {name: own for pair in pairs for name, own in pair.items()}
+
+    return replace(
+        MLP,
+        name=name,
+        called="linears",
+        reference=oracle.linears,
+        cpu_kernel_reference=oracle.linears_on_cpu,
+        tensor_shapes=shapes,
+        optional=tuple(f"b{at}" for at in places),
+        own_extents=tuple(f"w{at}" for at in places),
+        options={"weight_layout": "out_in"},
+        variants=(),
+        activations_kept=1 + sum((24, 136, 160)[:count]) / 1360 - 1e-9,  # x and the weights
+        lower=lambda case: (name + "_in_out" * (case.options["weight_layout"] == "in_out"), {}),
+    )
+
+
 def _meet_checks(drawer, known):
     known["gate_and_up"] = (2 * known["inner"][0],)
 
@@ -172,4 +199,4 @@ EXPERTS = replace(
     split_axes=None,
     meet_checks=_meet_checks,
 )
-SPECS = MLP, GATED, EXPERTS
+SPECS = MLP, GATED, EXPERTS, *(_linears(*each) for each in enumerate(LINEARS, 1))

@@ -77,6 +77,18 @@ def gated_mlp(mask, x, gate, up, down, *, weight_layout, **options):
     return _like(_linear(_stored(_activated(gate, options) * up, x.dtype), down, None, x.dtype, weight_layout), x)
 
 
+def _layers(tensors):
+    return [(tensors[f"w{at}"], tensors.get(f"b{at}")) for at in (1, 2, 3) if f"w{at}" in tensors]
+
+
+def linears(mask, x, *, weight_layout, **tensors):
+    def result(weight, bias):
+        rows = _stored_gradient(_as_rows(x), x.dtype)
+        return _linear(rows, _as_operand(weight, x.dtype), _as_operand(bias, x.dtype), x.dtype, weight_layout)
+
+    return [_like(result(*layer), x)[0] for layer in _layers(tensors)]
+
+
 def _stored_gradient(x, dtype):
     return Variable(x.data, [(x, lambda g: _within_a_place(g, dtype))])
 
@@ -146,6 +158,10 @@ def _kept(x, dtype):
 def mlp_on_cpu(mask, x, w1, w2, b1=None, b2=None, *, weight_layout, **options):
     pre = _kept(_affine(_as_rows(x), w1, b1, weight_layout), x.dtype)
     return _like(_affine(_kept(_activated(pre, options), x.dtype), w2, b2, weight_layout), x)
+
+
+def linears_on_cpu(mask, x, *, weight_layout, **tensors):
+    return [_like(_affine(_as_rows(x), *layer, weight_layout), x)[0] for layer in _layers(tensors)]
 
 
 def gated_mlp_on_cpu(mask, x, gate, up, down, *, weight_layout, **options):

@@ -8,6 +8,7 @@ import pytest
 from lightop._core import abi
 from lightop._core.abi import TensorType
 from lightop._ops import OPS
+from tests.ops import SPECS
 from tests.ops.mlp.cases import EXPERTS, GATED, GPT_OSS, MLP, Block
 from tests.oracle.arrays import FLOATS, Array, round_to
 from tests.oracle.comparison import check
@@ -171,6 +172,13 @@ def test_integers_give_exact_results(device_kernels, block, shape, dtype, weight
     result = device_kernels.run(case).named()
     for (name, got), wanted in zip(result.items(), exact_answers(case), strict=True):
         np.testing.assert_array_equal(got.values, round_to(wanted, got.dtype), name)
+
+
+@pytest.mark.parametrize("shape", [Block((1, 8), 1, 17), Block((4, 4488), 41, 3), Block((3, 136), 4300, 16)], ids=str)
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_linear_layers_on_a_few_rows(c_abi, shape, dtype):
+    """A GPU streams their weights: in one piece, in several for each warp, and with more blocks than it holds."""
+    check(c_abi, replace(SPECS["three_linears"].case(shape, dtype), wanted=()))
 
 
 @pytest.mark.parametrize(

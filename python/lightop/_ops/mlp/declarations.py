@@ -1,10 +1,11 @@
-"""The ops behind `mlp`, `gated_mlp` and `fused_experts` on float weights. common_kernels/mlp/problem.h has the formula.
+"""The ops behind `linears`, `mlp`, `gated_mlp` and float `fused_experts`. common_kernels/mlp/problem.h has the formula.
 
 Each is declared for both layouts of its weights, so that a gradient is laid out as its weight is.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from lightop._core.declaration import FOR_BACKWARD, Attr, Axes, Backward, Check, Input, Op, Output, Shape
@@ -24,6 +25,7 @@ _ACT_CHECKS = (
     Check(ACT.differs_from(MlpAct.softcap) | (ACT_PARAM > 0), "act_param", "be above 0 for softcap", ACT_PARAM),
 )
 _MOST_SLOTS = 2**31 - 1
+LINEARS = ("one_linear", "two_linears", "three_linears")
 
 
 def _weight(name: str, layout: str, *shape: Axes) -> Input:
@@ -97,4 +99,24 @@ def _experts(layout: str) -> Op:
     )
 
 
-OPS = tuple(op for layout in SUFFIXES for op in (*_dense(layout), _experts(layout)))
+def _linears(layout: str) -> Iterator[Op]:
+    x, layers = Input("x", (ROWS, WIDTH), differentiable=True), dict[Output, tuple[Input, Input]]()
+    for count, name in enumerate(LINEARS, 1):
+        outer = Axes(f"outer{count}")
+        y = Output(f"y{count}", (ROWS, outer), (x,), differentiable=True)
+        layers[y] = _weight(f"w{count}", layout, outer, WIDTH), _bias(f"b{count}", outer)
+        owners = {parameter: y for y, parameters in layers.items() for parameter in parameters}
+        saves = x, *(weight for weight, _ in layers.values())
+        yield Op(
+            name=name + SUFFIXES[layout],
+            kernel="linears",
+            inputs=(x, *owners),
+            outputs=tuple(layers),
+            attrs=(FOR_BACKWARD,),
+            switches={"in_out": layout == "in_out"},
+            shardable=(ROWS,),
+            backward=Backward(saves=saves, only_through=owners if count > 1 else {}),
+        )
+
+
+OPS = tuple(op for layout in SUFFIXES for op in (*_dense(layout), _experts(layout), *_linears(layout)))

@@ -36,7 +36,7 @@ def mlp(
     With `weight_layout="in_out"` the weights are transposed, as Paddle's are.
     """
     backend, activation = backend_of(x), activation_arguments("mlp", act, act_param, MLP_ACT_CODES)
-    op, x, (w1, w2) = _operands("mlp", x, (w1, w2), weight_layout)
+    op, x, (w1, w2) = operands("mlp", "mlp", x, (w1, w2), weight_layout)
     stock = backend.stock
     if verdicts.runs_as_op(op, (x, w1, b1, w2, b2), activation):
         if b2 is None or not (backend.is_tensor(w2) and backend.splitting.layout(w2)):
@@ -68,7 +68,7 @@ def gated_mlp(
 ) -> Tensor:
     """`(act(x @ gate.T) * (x @ up.T)) @ down.T`, in x's dtype. The options are those of `mlp`."""
     backend, activation = backend_of(x), activation_arguments("gated_mlp", act, act_param, MLP_ACT_CODES)
-    op, x, (gate, up, down) = _operands("gated_mlp", x, (gate, up, down), weight_layout)
+    op, x, (gate, up, down) = operands("gated_mlp", "gated_mlp", x, (gate, up, down), weight_layout)
     if verdicts.runs_as_op(op, (x, gate, up, down), activation):
         y: Tensor = backend.call(op, x, gate, up, down, *activation)[0]
         return y
@@ -78,17 +78,17 @@ def gated_mlp(
     return y
 
 
-def _operands(name: str, x: Any, weights: Sequence[Any], layout: str) -> tuple[str, Any, Sequence[Any]]:
+def operands(caller: str, op: str, x: Any, weights: Sequence[Any], layout: str) -> tuple[str, Any, Sequence[Any]]:
     """The op and its tensors. Transposed views give way to the weights that they view.
 
     Autocast casts only x. The op rounds the weights itself, keeps no copies, and gives their gradients in float32.
     """
-    backend, suffix = backend_of(x), choose(name, "weight_layout", layout, SUFFIXES)
+    backend, suffix = backend_of(x), choose(caller, "weight_layout", layout, SUFFIXES)
     if not suffix and backend.tensors.transpose_to_spare_a_copy(weights[0]) is not None:
         stored = [backend.tensors.transpose_to_spare_a_copy(weight) for weight in weights]
         if all(weight is not None for weight in stored):
             weights, suffix = stored, SUFFIXES["in_out"]
-    return name + suffix, as_matmul_operands((x,))[0] if backend.is_tensor(x) else x, weights
+    return op + suffix, as_matmul_operands((x,))[0] if backend.is_tensor(x) else x, weights
 
 
 def linear(stock: Stock, x: Any, weight: Any, bias: Any, is_in_out: bool) -> Any:

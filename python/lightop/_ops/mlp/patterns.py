@@ -1,21 +1,26 @@
-"""Where `optimize` finds a feed-forward block: two linear layers round an activation, or three with a gate."""
+"""Where `optimize` finds linear layers: two round an activation, three with a gate, or up to three on one input."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lightop._core.patterns import Node, anything, either, fusion, number, op, optional, shared, tagged, tensor
+from lightop._core.patterns import Node, anything, beside, either, fusion, number, op, optional, shared, tagged, tensor
 from lightop._ops.activation import activation_arguments
 from lightop._ops.elementwise.activation import MLP_ACT_CODES
 from lightop._ops.spellings import X, activated, dropped, linear
 
 from . import verdicts
-from .declarations import SUFFIXES
+from .linears import if_faster
 
 
-def _projected(hidden: Node) -> Node:
-    """A later step may have taken the last bias in. This one then stands for the product that hands it on."""
-    product = op("product", dropped(hidden), tensor("down_weight"), optional("down_bias"), anything("down_is_in_out"))
-    return either(linear(dropped(hidden), "down"), tagged(product, hands_bias_on=True))
+def _last_linear(x: Node, name: str) -> Node:
+    """A later step may have taken its bias in. This one then stands for the product that hands it on."""
+    product = op("product", x, tensor(f"{name}_weight"), optional(f"{name}_bias"), anything(f"{name}_is_in_out"))
+    return either(linear(x, name), tagged(product, hands_bias_on=True))
+
+
+def _late(kit: Any, bias: Any, hands_bias_on: bool) -> Any:
+    """The bias, if it is left to the later step, which makes its gradient for free."""
+    return bias if hands_bias_on and kit.backend.wants_gradient(bias) else None
 
 
 def _half(which: int) -> Node:
@@ -33,6 +38,10 @@ def _may_run_gated(found: Mapping[str, Any]) -> bool:
     return _may_run(found) and all(each is None or (each.op == "constant" and each.value is None) for each in biases)
 
 
+def _are_plain(kit: Any, x: Any, parameters: Sequence[Any]) -> bool:
+    return bool(kit.are_plain(x, *[each for each in parameters if each is not None]))
+
+
 def _run(
     kit: Any,
     name: str,
@@ -46,21 +55,15 @@ def _run(
     p: float = 0.0,
     training: bool = False,
 ) -> Any:
-    """The op's result, or None unless the stock code does all its products in `dtype` and the op is faster."""
-    backend, present = kit.backend, [each for each in parameters if each is not None]
-    if (p and training) or (any(layouts) and not all(layouts)) or not kit.are_plain(x, *present):
+    if (p and training) or not _are_plain(kit, x, parameters):
         return None
-    narrow = backend.autocast_operand_dtype("matmul", x)
-    if narrow != dtype and (narrow is not None or any([each.dtype != dtype for each in (x, *present)])):
+    if (op := verdicts.fast_op(name, dtype, x, parameters, layouts)) is None:
         return None
-    name += SUFFIXES["in_out" if layouts[0] else "out_in"]
-    if not verdicts.is_fast(name, (x, *parameters), dtype):
-        return None
-    activation = activation_arguments(name, "gelu_tanh" if approximate == "tanh" else act, act_param, MLP_ACT_CODES)
-    return backend.call(name, kit.cast(x, dtype), *parameters, *activation)[0]
+    activation = activation_arguments(op, "gelu_tanh" if approximate == "tanh" else act, act_param, MLP_ACT_CODES)
+    return kit.backend.call(op, kit.cast(x, dtype), *parameters, *activation)[0]
 
 
-@fusion("MLP", _projected(activated(shared("pre", linear(X, "up")))), _may_run, replays=True)
+@fusion("MLP", _last_linear(dropped(activated(shared("pre", linear(X, "up")))), "down"), _may_run, replays=True)
 def _mlp(
     kit: Any,
     layer: Any,
@@ -75,8 +78,7 @@ def _mlp(
     hands_bias_on: bool = False,
     **options: Any,
 ) -> Any:
-    # The later step makes the bias's gradient for free.
-    late_bias = down_bias if hands_bias_on and kit.backend.wants_gradient(down_bias) else None
+    late_bias = _late(kit, down_bias, hands_bias_on)
     parameters = up_weight, up_bias, down_weight, down_bias if late_bias is None else None
     y = _run(kit, "mlp", dtype, x, parameters, (up_is_in_out, down_is_in_out), **options)
     return (y, late_bias) if hands_bias_on and y is not None else y
@@ -119,3 +121,23 @@ def _gated_mlp(
         gate_weight, up_weight = (second, first) if gate_last else (first, second)
     layouts = up_is_in_out, down_is_in_out, up_is_in_out if gate_is_in_out is None else gate_is_in_out
     return _run(kit, "gated_mlp", dtype, x, (gate_weight, up_weight, down_weight), layouts, **options)
+
+
+_TWO_LINEARS = beside(linear(X, "last"), "middle", linear(X, "middle"))
+_LINEARS = either(beside(_TWO_LINEARS, "first", linear(X, "first")), _TWO_LINEARS, _last_linear(X, "last"))
+
+
+@fusion("linear layers", _LINEARS, _may_run, replays=True, keeps_as_stock=True, runs_first=True)
+def _linears(kit: Any, layer: Any, dtype: Any, x: Any, hands_bias_on: bool = False, **found: Any) -> Any:
+    names = [name for name in ("first", "middle", "last") if f"{name}_weight" in found]
+    if any([found[f"{name}_dtype"] != dtype for name in names[:-1]]):
+        return None
+    parameters = [found.get(f"{name}_{part}") for name in names for part in ("weight", "bias")]
+    if (late_bias := _late(kit, parameters[-1], hands_bias_on)) is not None:
+        parameters[-1] = None
+    layouts = [found[f"{name}_is_in_out"] for name in names]
+    results = if_faster(dtype, x, parameters, layouts) if _are_plain(kit, x, parameters) else None
+    if results is None or hands_bias_on:
+        return None if results is None else (results[0], late_bias)
+    earlier = [results[at] for at in reversed(range(len(names) - 1)) if found[f"wants_{names[at]}"]]
+    return (results[-1], *earlier) if earlier else results[-1]

@@ -34,6 +34,20 @@ def is_fast(op: str, tensors: Sequence[Any], dtype: Any) -> bool:
     return _is_fast(op, ((shape, dtype, device), *others), _trains(tensors))
 
 
+def fast_op(name: str, dtype: Any, x: Any, parameters: Sequence[Any], layouts: Sequence[bool]) -> str | None:
+    """The op for weights that are [in, out] or not. None unless it wins, and stock code would multiply in `dtype`."""
+    if any(layouts) and not all(layouts):
+        return None
+    narrow, present = (
+        backend_of(x).autocast_operand_dtype("matmul", x),
+        [each for each in parameters if each is not None],
+    )
+    if narrow != dtype and (narrow is not None or any([each.dtype != dtype for each in (x, *present)])):
+        return None
+    name += declarations.SUFFIXES["in_out" if layouts[0] else "out_in"]
+    return name if is_fast(name, (x, *parameters), dtype) else None
+
+
 def has_fast_kernels() -> bool:
     """Whether any call can be fast on this machine."""
     matrix = (None, None), "bfloat16", "cuda"
@@ -60,5 +74,6 @@ def _ask_teller(op: str, tensors: tuple[Any, ...], trains: bool) -> bool | None:
     if any(tensor and (0 in tensor[0] or tensor[2] != tensors[0][2]) for tensor in tensors):
         return None
     types = [tensor and abi.TensorType(tensor[0], abi.dtype_name(tensor[1])) for tensor in tensors]
-    verdict = abi.tell(_DECLARED[op], types, {"act": 0, "for_backward": trains}, abi.device_kind(tensors[0][2]))
+    attrs = {"for_backward": trains} | {attr.name: 0 for attr in _DECLARED[op].attrs if attr.required}
+    verdict = abi.tell(_DECLARED[op], types, attrs, abi.device_kind(tensors[0][2]))
     return bool(verdict.profitable) if verdict.supported else None

@@ -26,6 +26,9 @@ void await_copy_batches() {
 }
 
 inline void prefetch(const char*) {}
+inline void prefetch_bytes(const char*, int) {}
+inline void let_next_kernel_start() {}
+inline void await_previous_kernel() {}
 
 inline uint32_t masked_or(uint32_t bits, uint32_t mask, uint32_t others) { return (bits & mask) | others; }
 

@@ -72,7 +72,7 @@ def check_block(name, shape, axes):
         for name, array in case.tensors.items()
     }
     leaves = {name: tensors[name].requires_grad_() for name in case.wanted}
-    y = getattr(ops, case.spec.name)(**tensors, **case.options)
+    y = getattr(ops, case.spec.function_name)(**tensors, **case.options)
     (y * distributed(case.grads[0].values)).sum().backward()
     result = Result([Array(y.numpy())], {name: Array(leaf.grad.numpy()) for name, leaf in leaves.items()})
     assert_matches(result, expected(case), f"{name} split along {axes}")
