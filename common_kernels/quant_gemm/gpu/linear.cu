@@ -2,8 +2,10 @@
 //
 // 16-bit rows that meet 4-bit weights are multiplied where they lie, in one launch. Rows that must be quantised,
 // reordered, split into terms or aligned take the gather first, as all do without tensor cores. Rows that come
-// quantised are multiplied where they lie too, if they are whole steps in the form that the gather would leave.
+// quantised are multiplied where they lie too, if they are aligned, whole steps in the form that the gather would
+// leave.
 #include "generated/quantized_linear_args.h"
+#include "quant_gemm/gpu/few_rows.h"
 #include "quant_gemm/gpu/packed_product.h"
 
 namespace lightop::quant_gemm::gpu {
@@ -20,19 +22,15 @@ void multiply_quantized_rows(const QuantizedLinearArgs& args, const Experts& wei
   const AsMatrix scales(args.scale_a, launch);
   const Matrix& column = scales.matrix();
   const int64_t scale_stride = column.row_bytes / float_bytes(column.dtype);
-  // Without tensor cores, the rows that meet 4-bit weights must be aligned, which sizing cannot know.
-  const bool takes_any_address = kHasTensorCores || weights.bits == 8;
-  if (takes_any_address && args.a.is_dense() && depth % kStepDepth == 0 && !weights.order) {
-    Product p = packed_product(weights, args.a.dtype(), rows, dense_matrix(args.y), launch);
-    if (launch.sizing()) return;
-    scales.prepare(launch);
-    p.rows = {args.a.data(), depth}, p.row_scales = {column.data, scale_stride, column.dtype};
-    p.bias = Vector(args.bias);
-    return enqueue_in_place(p, launch);
-  }
+  // Sizing cannot know whether the rows are aligned, so it allows for the gather.
   const GatheredProduct gathered(weights, args.a.dtype(), rows, dense_matrix(args.y), launch, Vector(args.bias));
   if (launch.sizing()) return;
   scales.prepare(launch);
+  if (args.a.is_dense() && is_aligned(args.a.data(), 16) && depth % kStepDepth == 0 && !weights.order) {
+    Product p = *gathered.product();
+    p.rows = {args.a.data(), depth}, p.row_scales = {column.data, scale_stride, column.dtype};
+    return enqueue_in_place(p, launch);
+  }
   Gather gather{Routing(rows), StridedRows(args.a)};
   gather.source.dtype = LIGHTOP_INT8;  // which it copies as they are
   gather.source_scales = SlotValues(args.scale_a, scale_stride, 0);
@@ -49,6 +47,12 @@ void quantized_linear(const QuantizedLinearArgs& args, Launch& launch) {
   const StridedRows x(args.x);
   const Dtype dtype = weights.row_dtype(x.dtype, args.activation_bits);
   const int64_t rows = args.x.rows(), row_bytes = weights.in_channels * float_bytes(x.dtype);
+  if (FewRows::suit(weights, dtype, rows)) {
+    FewRows few{packed_product(weights, dtype, rows, dense_matrix(args.y), launch), x,
+                static_cast<int>(weights.in_channels), Routing(rows)};
+    few.product.bias = Vector(args.bias);
+    return launch.sizing() ? void() : few.enqueue(launch);
+  }
   const int64_t pitch = rows > 1 ? x.row_offset.spacing() * float_bytes(x.dtype) : round_up(row_bytes, 16);
   const bool suits_tensor_cores = kHasTensorCores && (dtype == LIGHTOP_FLOAT16 || dtype == LIGHTOP_BFLOAT16) &&
                                   !weights.order && x.column_stride == 1 && x.row_offset.evenly_spaced() &&
