@@ -32,6 +32,10 @@ def is_plain(cache: Any) -> bool:
     return all(type(layer) in kinds and not getattr(layer, "record_past", False) for layer in cache.layers)
 
 
+def is_the_callers(stock: Any) -> bool:
+    return bool(getattr(stock, "_is_user_defined", False))
+
+
 def compact(stock: Any) -> None:
     """For a cache that outlives the call, which should not keep its buffers' spare room."""
     for layer in filter(_holds_tokens, stock.layers):
@@ -84,6 +88,7 @@ class StaticCache(DynamicCache):
         self.__dict__.update(vars(stock))
         self.stock, self.length, self.end = stock, stock.get_seq_length(), stock.get_seq_length() + room
         self.buffers = [Buffers(layer, room) for layer in stock.layers]
+        self._is_behind = False
 
     def has_room_in(self, stock: Any) -> bool:
         return stock is self.stock and self.length < self.end and all(each.is_shown() for each in self.buffers)
@@ -106,9 +111,17 @@ class StaticCache(DynamicCache):
         self.length += 1
 
     def show(self, length: int) -> None:
-        self.length = length
+        self.length, self._is_behind = length, False
         for each in self.buffers:
             each.show(length)
+
+    def count_unseen(self) -> None:
+        """A token that a graph has added. Showing it would take the host about as long as the step takes a GPU."""
+        self.length, self._is_behind = self.length + 1, True
+
+    def catch_up(self) -> None:
+        if self._is_behind:
+            self.show(self.length)
 
 
 def _holds_tokens(layer: Any) -> bool:

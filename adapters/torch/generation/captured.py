@@ -14,6 +14,7 @@ from .joined import join
 from .late_rotation import LateRotation
 from .sealed import Padding, SealedCache
 from .twin import fuse, own_configs, twin_of
+from .user_code import is_users
 
 _MASK = "attention_mask"
 _SETTINGS = (bool, int, float, str, type(None))
@@ -48,7 +49,7 @@ class CapturedStep:
         self._kept: Tensor | None = None
         self._rotation = LateRotation()
         batch, mask = len(inputs["input_ids"]), inputs.get(_MASK)
-        if mask is not None and not (_extends_masks_with_ones(twin) and mask.all()):
+        if mask is not None and not (prepares_as_usual(twin) and mask.all()):
             self._kept = torch.ones(batch, cache.end, dtype=torch.bool, device=device)
         # Given none, some models look for padding in the tokens, or make a mask as long as the cache.
         if mask is not None or _MASK in inspect.signature(twin.forward).parameters:
@@ -103,6 +104,8 @@ class CapturedStep:
         return outputs
 
 
-def _extends_masks_with_ones(model: Any) -> bool:
+def prepares_as_usual(model: Any) -> bool:
+    """Whether the code between its steps is transformers' own, which extends a mask with ones and reads no cache."""
     names = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
-    return all(getattr(getattr(model, name), "__func__", None) is getattr(GenerationMixin, name) for name in names)
+    methods = {getattr(GenerationMixin, name): getattr(getattr(model, name), "__func__", None) for name in names}
+    return not model.is_remote_code() and all(own is stock and not is_users(own) for stock, own in methods.items())

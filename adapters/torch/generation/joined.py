@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from lightop._core.quantized_rows import QuantizedRows, takes_quantized_rows
+from lightop._ops.mlp.linears import if_faster
 from lightop._ops.quant_gemm.form import Form
 from lightop._ops.quant_gemm.linear import multiply
 from lightop._ops.quant_gemm.packed_format import SLAB_CHANNELS
@@ -106,7 +107,8 @@ def _joined_product(layers: list[Any]) -> Callable[[Tensor], Tensor]:
     first = layers[0]
     bias = None if first.bias is None else joined("bias", 0)
     if type(first) is nn.Linear:
-        return functools.partial(nn.functional.linear, weight=joined("weight", 0), bias=bias)
+        weight = joined("weight", 0)
+        return lambda x: (if_faster(x.dtype, x, (weight, bias), [False]) or [nn.functional.linear(x, weight, bias)])[0]
     form = Form(*first._numbers)._replace(out_features=sum(layer.out_features for layer in layers))
     packed = joined("codes", 1), joined("scales", 1), None
     return functools.partial(multiply, packed=packed, bias=bias, form=form, activation_bits=first.activation_bits)

@@ -12,7 +12,8 @@ from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from . import LOG, cuda
-from .cache import CACHE, compact, is_plain
+from .cache import CACHE, compact, is_plain, is_the_callers
+from .minimums import with_quick_minimums
 from .steps import Steps
 from .twin import has_own_hooks
 from .user_code import is_users
@@ -50,12 +51,13 @@ def decode(
     outputs = model._prefill(input_ids, settings, model_kwargs)
     callbacks = [*logits_processor, *stopping_criteria, streamer]
     has_callbacks = any(is_users(each) or hasattr(each, "_prefix_allowed_tokens_fn") for each in callbacks)
+    process = with_quick_minimums(logits_processor)
     with Steps(model, has_callbacks) as steps:
         while True:
             model_kwargs = model._update_model_kwargs_for_generation(outputs, model_kwargs)
             logits = outputs.logits[:, -1].to(input_ids.device, torch.float32, copy=True)
             del outputs  # the prompt's may be large
-            scores = logits_processor(input_ids, logits)
+            scores = process(input_ids, logits)
             all_scores = None if all_scores is None else (*all_scores, scores)
             all_logits = None if all_logits is None else (*all_logits, logits)
             tokens = _drawn(scores) if settings.do_sample else scores.argmax(-1)
@@ -77,7 +79,7 @@ def decode(
     if streamer is not None:
         streamer.end()
     cache = model_kwargs.get(CACHE)
-    if is_plain(cache) and (keeps or getattr(cache, "_is_user_defined", False)):
+    if is_plain(cache) and (keeps or is_the_callers(cache)):
         compact(cache)
     if not keeps:
         return input_ids

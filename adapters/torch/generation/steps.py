@@ -14,8 +14,8 @@ from torch import Tensor
 from lightop._fuse.layers import is_changed
 
 from . import LOG, cuda
-from .cache import CACHE, StaticCache, Uncovered
-from .captured import CapturedStep, capturable_twin
+from .cache import CACHE, StaticCache, Uncovered, is_the_callers
+from .captured import CapturedStep, capturable_twin, prepares_as_usual
 from .joined import finding_groups
 from .one_row import spread_over_threads
 from .twin import PythonState, fuse, twin_of
@@ -33,7 +33,7 @@ _TOLERANCES = {torch.float32: 0.05, torch.float16: 0.5, torch.bfloat16: 0.5}
 class Steps:
     def __init__(self, model: Any, has_callbacks: bool) -> None:
         """`has_callbacks` if the user's code runs between steps."""
-        self._has_callbacks = has_callbacks
+        self._has_callbacks, self._prepares_as_usual = has_callbacks, prepares_as_usual(model)
         self._attributes: Attributes | None = None
         self._model, self._is_stock, self._is_hastened = model, False, False
         self._may_capture = cuda.has_graphs(model.device)
@@ -68,8 +68,12 @@ class Steps:
             self.run_ahead(inputs)
         if (outputs := self._ahead) is not None:
             self._ahead = None
-            self._cache.show(self._cache.length + 1)
+            self._cache.count_unseen()
+            if not self._prepares_as_usual or (self._has_callbacks and is_the_callers(inputs[CACHE])):
+                self._cache.catch_up()
             return outputs
+        if self._cache is not None:
+            self._cache.catch_up()
         ids = inputs.get("input_ids")
         if self._twin is None and most_steps <= FEWEST_STEPS and not self._is_stock:
             self._leave_to_the_model("they are too few")
@@ -165,6 +169,8 @@ class Steps:
 
     def _drop_cache(self) -> None:
         self._drop_graph()
+        if self._cache is not None:
+            self._cache.catch_up()
         self._cache = None
 
 

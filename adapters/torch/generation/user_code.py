@@ -117,13 +117,14 @@ class Attributes:
         held = {id(value): value for each in own for value in each.values()}.values()
         own += [vars(value) for value in held if isinstance(value, PreTrainedConfig)]
         self._groups: list[Iterable[Any]] = [each.values() for each in own]
-        self._groups += [value.values() for value in held if isinstance(value, dict)]
-        self._groups += [value for value in held if isinstance(value, list | set)]
+        containers = [value for value in held if isinstance(value, dict | list | set)]
+        self._empty = [each for each in containers if not each]  # most are, being tables of hooks
+        self._groups += [each.values() if isinstance(each, dict) else each for each in containers if each]
         self._values = self._read()
 
     def have_changed(self) -> bool:
         now = self._read()
-        return len(now) != len(self._values) or not all(map(operator.is_, now, self._values))
+        return any(self._empty) or len(now) != len(self._values) or not all(map(operator.is_, now, self._values))
 
     def _read(self) -> list[Any]:
         return list(itertools.chain.from_iterable(self._groups))

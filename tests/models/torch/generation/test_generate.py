@@ -150,6 +150,16 @@ def test_bfloat16(llama, log):
     assert GRAPH in log.text
 
 
+@pytest.mark.parametrize("least", [{"min_new_tokens": 7}, {"min_length": 16}], ids=str)
+def test_no_ending_token_comes_before_the_least_length(llama, log, least):
+    likely = assert_as_stock(llama).sequences[0, -STEPS:].tolist()
+    result = assert_as_stock(llama, eos_token_id=likely[2:4], **least)
+    barred = [bool(scores[0, likely[2:4]].isneginf().all()) for scores in result.scores]
+    assert barred[:4] == [True] * 4
+    assert not barred[-1]
+    assert GRAPH in log.text
+
+
 def test_sampling_draws_the_stock_tokens(llama, log):
     options = {"temperature": 1.3, "top_k": 20, "top_p": 0.95, "repetition_penalty": 1.2, "no_repeat_ngram_size": 2}
     assert_as_stock(llama, (2, 0), do_sample=True, num_return_sequences=2, **options)
