@@ -33,6 +33,8 @@ MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "Llama-1B": ("llama", (128256, 2048, 8192, 16, 32), {"num_key_value_heads": 8, "tie_word_embeddings": True}),
     "Llama-8B": ("llama", (128256, 4096, 14336, 32, 32), {"num_key_value_heads": 8}),
     "Qwen3-30B-A3B": ("qwen3_moe", (151936, 2048, 6144, 48, 32), {"num_key_value_heads": 4, **_EXPERTS}),
+    # A quarter of its layers, which compile in a minute.
+    "Qwen3-30B-A3B-12": ("qwen3_moe", (151936, 2048, 6144, 12, 32), {"num_key_value_heads": 4, **_EXPERTS}),
     "Tiny": ("llama", (512, 256, 512, 2, 4), {"num_key_value_heads": 2, "tie_word_embeddings": True}),
 }
 DEFAULT_MODELS = {"cuda": ["Llama-1B", "Llama-8B", "Qwen3-30B-A3B"], "cpu": ["Llama-1B"]}
