@@ -119,6 +119,7 @@ EMBEDDER: ContextVar[Callable[..., Any] | None] = ContextVar("embedder", default
 class TorchKit(Kit):
     Layer, LAYER_NAME = nn.Module, "torch.nn.Module"
     SEQUENCES, CHILDREN = (nn.Sequential, nn.ModuleList), "_modules"
+    UNIQUE_ATTRIBUTES = ("layer_idx",)  # a place in the cache, which would set the first layer apart
     KEPT_CLASSES = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.Linear, nn.Dropout, *_ACTIVATIONS)
     STATELESS = (nn.CrossEntropyLoss,)
     CONSTANT_FUNCTIONS = (torch.jit.is_scripting,)

@@ -38,7 +38,15 @@ class Value(Node):
         return self.op == "constant"
 
     def users(self) -> list[Instruction]:
-        return [use for use in self.uses if use.effect != "removable" or any(r.users() for r in use.results)]
+        return [use for use in self.uses if use.effect != "removable" or _is_needed(use)]
+
+
+def _is_needed(instruction: Instruction) -> bool:
+    for result in instruction.results:
+        for use in result.uses:
+            if use.effect != "removable" or _is_needed(use):
+                return True
+    return False
 
 
 @dataclass(eq=False)
