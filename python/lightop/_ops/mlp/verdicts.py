@@ -38,10 +38,8 @@ def fast_op(name: str, dtype: Any, x: Any, parameters: Sequence[Any], layouts: S
     """The op for weights that are [in, out] or not. None unless it wins, and stock code would multiply in `dtype`."""
     if any(layouts) and not all(layouts):
         return None
-    narrow, present = (
-        backend_of(x).autocast_operand_dtype("matmul", x),
-        [each for each in parameters if each is not None],
-    )
+    narrow = backend_of(x).autocast_operand_dtype("matmul", x)
+    present = [each for each in parameters if each is not None]
     if narrow != dtype and (narrow is not None or any([each.dtype != dtype for each in (x, *present)])):
         return None
     name += declarations.SUFFIXES["in_out" if layouts[0] else "out_in"]
