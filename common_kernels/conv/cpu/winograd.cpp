@@ -10,6 +10,8 @@
 //                 never leave the cache.
 //   column-major  For large weights. The patches of a few blocks are transformed first. Threads take columns, and
 //                 transform their filters some channels at a time, just before they are multiplied.
+//
+// The transforms spread an infinity or a NaN over a whole tile, so a tile that comes out with one is summed directly.
 #include "conv/cpu/scratch.h"
 #include "conv/cpu/tactics.h"
 #include "conv/cpu/tile.h"
@@ -184,6 +186,13 @@ class Winograd {
   struct Corner {
     int64_t sample, row, column;
   };
+  using Patch = std::array<std::array<const float*, kPatchSide>, kPatchSide>;
+
+  // The part of a tile that lies inside the result.
+  struct Tile {
+    int64_t first_pixel;
+    int rows, pixels;
+  };
 
   double work() const { return static_cast<double>(tiles_) * kPoints * shape_.in_channels * shape_.out_channels; }
   int vectors_of(int64_t column) const {
@@ -222,11 +231,10 @@ class Winograd {
     }
   }
 
-  [[gnu::flatten, gnu::noinline]] void transform_patch(Range block, int64_t tile, Points target) const {
-    const Corner corner = corner_of(block.first + tile);
+  Patch patch_at(Corner corner) const {
     const int64_t channels = shape_.in_channels, top = corner.row - shape_.pad_top,
                   left = corner.column - shape_.pad_left;
-    const float* pixels[kPatchSide][kPatchSide];
+    Patch pixels;
     for (int64_t row = top; row < top + kPatchSide; ++row) {
       for (int64_t column = left; column < left + kPatchSide; ++column) {
         const bool is_inside = row >= 0 && row < shape_.height && column >= 0 && column < shape_.width;
@@ -234,7 +242,12 @@ class Winograd {
             is_inside ? x_ + ((corner.sample * shape_.height + row) * shape_.width + column) * channels : zeros_;
       }
     }
-    for_each_step(channels, [&](auto s) {
+    return pixels;
+  }
+
+  [[gnu::flatten, gnu::noinline]] void transform_patch(Range block, int64_t tile, Points target) const {
+    const Patch pixels = patch_at(corner_of(block.first + tile));
+    for_each_step(shape_.in_channels, [&](auto s) {
       transforms::of_operand<6>([&](auto row, auto column) { return s.load(pixels[row][column]); },
                                 target.data + s.at * block.count + tile * kLanes, target.pitch);
     });
@@ -255,28 +268,59 @@ class Winograd {
     }
   }
 
+  Tile tile_at(Corner corner) const {
+    return {(corner.sample * shape_.out_height + corner.row) * shape_.out_width + corner.column,
+            static_cast<int>(std::min(kSide, shape_.out_height - corner.row)),
+            static_cast<int>(std::min(kSide, shape_.out_width - corner.column))};
+  }
+
+  template <class Step>
+  LIGHTOP_INLINE void store_row(Tile tile, int row, const transforms::Line<kSide>& line, Step channels) const {
+    SumTile<kSide, 1> result;
+    result.start(epilogue_, channels);
+    unrolled<kSide>([&](auto p) { result.sums[p][0] += line[p]; });
+    result.finish(epilogue_, channels, tile.first_pixel + row * shape_.out_width, tile.pixels);
+  }
+
   [[gnu::flatten, gnu::noinline]] void finish(Range block, int64_t column, Points sums) const {
     const int64_t first_channel = column * kColumnWidth,
                   width = std::min(kColumnWidth, shape_.out_channels - first_channel);
-    for (int64_t tile = 0; tile < block.count; ++tile) {
-      const Corner corner = corner_of(block.first + tile);
-      const int64_t pixel = (corner.sample * shape_.out_height + corner.row) * shape_.out_width + corner.column;
-      const int rows = std::min(kSide, shape_.out_height - corner.row);
-      const int pixels = std::min(kSide, shape_.out_width - corner.column);
+    for (int64_t index = 0; index < block.count; ++index) {
+      const Corner corner = corner_of(block.first + index);
+      const Tile tile = tile_at(corner);
+      Vec total{};
       for_each_step(width, [&](auto s) {
         auto channels = s;
         channels.at += first_channel;
-        transforms::of_sums(sums.data + tile * kColumnWidth + s.at, sums.pitch, [&](auto row, const auto& line) {
-          if (row() >= rows) return;
-          SumTile<kSide, 1> result;
-          result.start(epilogue_, channels);
-          unrolled<kSide>([&](auto p) { result.sums[p][0] += line[p]; });
-          result.finish(epilogue_, channels, pixel + row() * shape_.out_width, pixels);
+        transforms::of_sums(sums.data + index * kColumnWidth + s.at, sums.pitch, [&](auto row, const auto& line) {
+          if (row() >= tile.rows) return;
+          total += (line[0] + line[1]) + (line[2] + line[3]);
+          store_row(tile, row(), line, channels);
         });
       });
-      for (int row = 0; row < rows; ++row)
-        epilogue_.second_pass(pixel + row * shape_.out_width, pixels, first_channel, width);
+      if (!std::isfinite(sum_of_lanes(total))) sum_directly(corner, {first_channel, width});
+      for (int row = 0; row < tile.rows; ++row) {
+        epilogue_.second_pass(tile.first_pixel + row * shape_.out_width, tile.pixels, first_channel, width);
+      }
     }
+  }
+
+  [[gnu::noinline]] void sum_directly(Corner corner, Range out_channels) const {
+    const Patch pixels = patch_at(corner);
+    const Tile tile = tile_at(corner);
+    for_each_step(out_channels.count, [&](auto channels) {
+      channels.at += out_channels.first;
+      for (int row = 0; row < tile.rows; ++row) {
+        transforms::Line<kSide> line{};
+        for (int tap = 0; tap < 9; ++tap) {
+          for (int64_t i = 0; i < shape_.in_channels; ++i) {
+            const Vec weights = WholeStep{0}.load(weights_of(channels.at, tap, i));
+            unrolled<kSide>([&](auto p) { line[p] += pixels[row + tap / 3][p() + tap % 3][i] * weights; });
+          }
+        }
+        store_row(tile, row, line, channels);
+      }
+    });
   }
 
   const ConvShape& shape_;

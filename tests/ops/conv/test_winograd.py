@@ -40,11 +40,14 @@ def test_other_problems_ignore_it(c_abi):
         assert_same_bits(c_abi.run(case), c_abi.run(case.with_options(winograd=False)))
 
 
-def test_a_nan_stays_in_the_tiles_that_read_it(c_abi):
-    case = allowed(Problem(2, 16, 20, 8, 3, 1, 1))
+@pytest.mark.parametrize("problem", [TILE_MAJOR[0], COLUMN_MAJOR[1]], ids=str)
+@pytest.mark.parametrize("act", ["identity", "relu6", "sigmoid"])
+@pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
+def test_a_value_that_is_not_finite_reaches_only_the_windows_that_cover_it(c_abi, problem, act, poison):
+    case = allowed(problem, act=act)
     x = case.tensors["x"].values.copy()
-    x[0, 5, 8, 19] = np.nan
-    is_nan = np.isnan(c_abi.run(case.with_tensors(x=Array(x))).outputs[0].values)
-    assert is_nan[0, 4:7, 7:10].all()
-    is_nan[0, 4:8, 4:12] = False
-    assert not is_nan.any()
+    x[0, 5, 8, 18] = x[1, -1, -1, 0] = poison
+    case = case.with_tensors(x=Array(x))
+    wanted = expected(case)["output 0"][0].value
+    largest = np.abs(expected(allowed(problem))["output 0"][0].value).max()
+    np.testing.assert_allclose(c_abi.run(case).outputs[0].values, wanted, rtol=0, atol=BOUND * largest)
