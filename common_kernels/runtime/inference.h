@@ -12,9 +12,14 @@ namespace lightop {
 
 // A name for one axis, or for a run of any number of axes. The first input to use it binds it.
 struct Axes {
-  static Axes one(const char* name) { return {name, false, 1, {LIGHTOP_UNKNOWN}}; }
-  static Axes many(const char* name) { return {name, true, LIGHTOP_UNKNOWN, {}}; }
-  static Axes fixed(int64_t extent) { return {nullptr, false, 1, {extent}}; }
+  static Axes one(const char* name) { return {name, false, 1, LIGHTOP_UNKNOWN}; }
+  static Axes many(const char* name) { return {name, true, LIGHTOP_UNKNOWN, LIGHTOP_UNKNOWN}; }
+  static Axes fixed(int64_t extent) { return {nullptr, false, 1, extent}; }
+
+  // Only `count` extents are ever read. Clearing the rest would take most of a rule's time.
+  Axes(const char* name, bool variadic, int count, int64_t first) : name(name), variadic(variadic), count(count) {
+    extents[0] = first;
+  }
 
   const char* name;
   bool variadic;

@@ -2,6 +2,7 @@
 //
 // Paddle's own will not do, because its plain NHWC kernels walk one channel at a time.
 #include <cfloat>
+#include <cstring>
 #include <numeric>
 
 #include "pass_ops.h"
@@ -42,32 +43,62 @@ struct PoolAxis {
   int64_t divisor = 0;  // of a mean, if that is not the number of pixels
 };
 
+struct PoolWindow {
+  const Image& x;
+  const float* corner;
+  int64_t height, width;
+  float divisor;
+};
+
+// Takes the channels from `first` on, kCount values at a time, which stay in registers for the whole window. Returns
+// the first channel that it leaves.
+template <bool kIsMax, class Value, int kCount>
+int64_t pool_channels(const PoolWindow& window, int64_t first, float* out) {
+  constexpr int64_t kLanes = sizeof(Value) / sizeof(float);
+  const int64_t channels = window.x.channels, row_size = window.x.width * channels;
+  for (; first + kCount * kLanes <= channels; first += kCount * kLanes) {
+    Value kept[kCount];
+#pragma GCC unroll 8
+    for (Value& each : kept) each = Value{} + (kIsMax ? -FLT_MAX : 0);
+    for (int64_t i = 0; i < window.height; ++i) {
+      const float* in = window.corner + i * row_size + first;
+      for (int64_t j = 0; j < window.width; ++j, in += channels) {
+#pragma GCC unroll 8
+        for (int k = 0; k < kCount; ++k) {
+          Value value;
+          std::memcpy(&value, in + k * kLanes, sizeof value);
+          kept[k] = !kIsMax ? kept[k] + value : kept[k] > value ? kept[k] : value;
+        }
+      }
+    }
+#pragma GCC unroll 8
+    for (int k = 0; k < kCount; ++k) {
+      const Value result = kIsMax ? kept[k] : kept[k] / window.divisor;
+      std::memcpy(out + first + k * kLanes, &result, sizeof result);
+    }
+  }
+  return first;
+}
+
+template <bool kIsMax>
+void pool_pixel(const PoolWindow& window, float* out) {
+  using Quad = float __attribute__((vector_size(16)));
+  int64_t channel = pool_channels<kIsMax, Quad, 8>(window, 0, out);
+  channel = pool_channels<kIsMax, Quad, 4>(window, channel, out);
+  channel = pool_channels<kIsMax, Quad, 1>(window, channel, out);
+  pool_channels<kIsMax, float, 1>(window, channel, out);
+}
+
 Image pooled(const Image& x, const PoolAxis& rows, const PoolAxis& columns, bool is_max) {
   const Image y(x.samples, rows.spans.size(), columns.spans.size(), x.channels);
-  const int64_t channels = x.channels;
   for_each_row(y, x.tensor.numel(), [&](int64_t sample, int64_t row) {
     const auto [top, bottom] = rows.spans[row];
     for (int64_t column = 0; column < y.width; ++column) {
       const auto [left, right] = columns.spans[column];
-      float* out = y.pixel(sample, row, column);
-      std::fill_n(out, channels, is_max ? -FLT_MAX : 0.0f);
-      for (int64_t i = top; i < bottom; ++i) {
-        for (int64_t j = left; j < right; ++j) {
-          const float* in = x.pixel(sample, i, j);
-          if (is_max) {
-#pragma omp simd
-            for (int64_t c = 0; c < channels; ++c) out[c] = out[c] > in[c] ? out[c] : in[c];
-          } else {
-#pragma omp simd
-            for (int64_t c = 0; c < channels; ++c) out[c] += in[c];
-          }
-        }
-      }
-      if (is_max) continue;
-      const float count =
+      const float divisor =
           (rows.divisor ? rows.divisor : bottom - top) * (columns.divisor ? columns.divisor : right - left);
-#pragma omp simd
-      for (int64_t c = 0; c < channels; ++c) out[c] /= count;
+      const PoolWindow window{x, x.pixel(sample, top, left), bottom - top, right - left, divisor};
+      (is_max ? pool_pixel<true> : pool_pixel<false>)(window, y.pixel(sample, row, column));
     }
   });
   return y;

@@ -5,6 +5,7 @@
 // band of them at a time through all its layers. Each sum keeps its order, so the cuts do not change the result.
 #include <unistd.h>
 
+#include <array>
 #include <deque>
 #include <optional>
 
@@ -176,6 +177,7 @@ class Bands {
 
  private:
   static constexpr int64_t kAlignment = 16;
+  using BandShape = std::array<int64_t, 3>;  // the rows of padding above, of the image, and of padding below
 
   struct Stage {
     explicit Stage(const Layer& layer)
@@ -191,6 +193,7 @@ class Bands {
     lightop_attr &pad_top, &pad_bottom;
     float* rows = nullptr;  // those of its result from `first` to `end`
     int64_t first = 0, end = 0;
+    BandShape shape{};  // that the call was last sized for
   };
 
   // Keeps the rows that the last band made, and this one reads too.
@@ -214,12 +217,15 @@ class Bands {
     stage.pad_top.integer = from - top, stage.pad_bottom.integer = bottom - to;
     stage.call.set_input("x", x, {1, to - from, layer.x[2], layer.x[3]});
     Frame& frame = stage.call.frame;
-    frame.infer();
-    frame.output(0).data = target;
     lightop_context context = make_context(LIGHTOP_CPU, 0);
-    context.workspace_size = frame.workspace_size(context);
-    if (workspace_.size() < context.workspace_size) workspace_.resize(context.workspace_size);
-    context.workspace = workspace_.data();
+    // All bands but those at the image's ends have one shape.
+    const BandShape shape{from - top, to - from, bottom - to};
+    if (shape != std::exchange(stage.shape, shape)) {
+      frame.infer();
+      workspace_.resize(std::max(workspace_.size(), frame.workspace_size(context)));
+    }
+    frame.output(0).data = target;
+    context.workspace = workspace_.data(), context.workspace_size = workspace_.size();
     frame.run(context);
   }
 

@@ -200,12 +200,22 @@ std::unordered_set<const Operation*> ops_that_vary(const Editor& editor) {
   return varying;
 }
 
+// That of a reshape which does what the op does, if it is known.
+std::optional<Ints> reshape_target(const Operation* op) {
+  if (kind(op) == "reshape") return constant_ints(op->operand_source(1));
+  if (kind(op) != "flatten" || number(op, "start_axis") != 1) return {};
+  Ints shape = shape_of(op->result(0));
+  if (shape.size() < 2 || *std::min_element(shape.begin() + 1, shape.end()) <= 0) return {};
+  shape[0] = 0;  // keeps the batch size
+  return shape;
+}
+
 // The result shares its input's memory, so that must be lightop's and have no other reader.
 Operation* as_reshaping_step(Operation* op, const Runs& runs, Editor& editor) {
-  if (kind(op) != "reshape") return nullptr;
+  const std::optional<Ints> shape = reshape_target(op);
+  if (!shape) return nullptr;
   const Value x = op->operand_source(0);
-  const std::optional<Ints> shape = constant_ints(op->operand_source(1));
-  if (!shape || !runs.makes(x) || only_user(x) != op) return nullptr;
+  if (!runs.makes(x) || only_user(x) != op) return nullptr;
   editor.replace(op, "reshape", {x}, {{"shape", editor.int64_array(*shape)}});
   return only_user(x);
 }

@@ -233,3 +233,13 @@ def test_a_bad_image_gets_an_error(tmp_path, between, shape, message):
     predictor, _ = optimised(export(net, tmp_path / "model", ANY_IMAGE))
     with pytest.raises(ValueError, match=message):
         predict(predictor, random(*shape))
+
+
+def test_pools_of_channels_that_fill_registers_unevenly(tmp_path):
+    def body(net, x):
+        y = net.conv(x)
+        return [net.after(each) for each in (F.max_pool2d(y, 3, 2, 1), F.avg_pool2d(y, 3, 2, 1))]
+
+    channels = 2 * 32 + 16 + 3 * 4 + 3
+    net = Net(body, conv=conv(8, channels), after=conv(channels, 8, 1))
+    assert check(net, tmp_path, [[2, 8, 9, 7]])["nhwc_pool"] == 2

@@ -33,6 +33,14 @@ def test_a_network_of_lightops_ops_is_one(tmp_path):
     assert executors_ops(tmp_path) == ["subgraph"]
 
 
+def test_a_classifier_is_one_with_its_flatten(tmp_path):
+    def body(net, x):
+        return net.fc(paddle.flatten(F.adaptive_avg_pool2d(net.conv(x), 1), 1))
+
+    check(Net(body, conv=conv(), fc=nn.Linear(8, 5)), tmp_path, [[None, 8, None, None]], [IMAGE], [[1, 8, 3, 5]])
+    assert executors_ops(tmp_path) == ["subgraph"]
+
+
 def test_an_encoder_layer_is_one_with_its_reshapes(tmp_path):
     net = Net(lambda net, x: net.layer(x), layer=nn.TransformerEncoderLayer(64, 4, 96))
     check(net, tmp_path, [[None, None, 64]], [[2, 9, 64]], [[1, 70, 64]])
