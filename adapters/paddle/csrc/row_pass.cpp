@@ -43,6 +43,13 @@ std::optional<RowSwap> match_row_op(Operation* op) {
   return RowSwap{{op}, {kind(op), {{"dim", number(op, "axis")}}}, {op->operand_source(0)}};
 }
 
+bool is_softmax_of_rows(const Operation* op) {
+  const Value x = op->operand_source(0);
+  const int64_t rank = shape_of(x).size();
+  return kind(op) == "softmax" && is_float32(x) && rank > 0 &&
+         (number(op, "axis") == -1 || number(op, "axis") == rank - 1);
+}
+
 }  // namespace
 
 void swap_row_ops(Editor& editor) {
@@ -55,6 +62,10 @@ void swap_row_ops(Editor& editor) {
     const lightop_verdict verdict = swap->call.ask_teller(editor, types);
     report({"row", swap->call.op, shape_text(shape_of(x)), verdict.profitable ? "fused" : "left", verdict.reason});
     if (!verdict.profitable) continue;
+    if (editor.on_cpu() && is_softmax_of_rows(op)) {
+      editor.replace(op, "row_softmax", {x}, {});
+      continue;
+    }
     editor.insert_before(op);
     swap->inputs[0] = editor.cast(x, types[0].dtype);
     op->result(0).ReplaceAllUsesWith(editor.cast(swap->call.add_to(editor, swap->inputs, shape_of(x)), dtype_of(x)));

@@ -1,5 +1,10 @@
 // A linear layer and attention. Each describes its operands to a kernel of the core's as views, which a program could
 // make only by copying.
+//
+// Paddle's CPU softmax gives a row that is all minus infinity equal weights, or at some lengths NaN. A model may count
+// on the first for its padded queries, so attention and softmax here always give equal weights.
+#include <cfloat>
+
 #include "core_call.h"
 
 namespace lightop::pass_ops {
@@ -41,6 +46,36 @@ void packed_linear(Kernel* kernel) {
   kernel->ValidateAndAssignOutputs({reshaped(call.run().tensor, shape)});
 }
 
+bool is_hidden(const float* row, int64_t length) {
+  return std::all_of(row, row + length, [](float value) { return value == -INFINITY; });
+}
+
+// Along the last axis.
+void row_softmax(Kernel* kernel) {
+  const Floats x(kernel->InputAt(0));
+  static const OpSpec& op = declared_op("softmax");
+  CoreCall call(op);
+  call.set_input("x", x.data, x.shape);
+  call.attr("dim").integer = -1;
+  const Floats y = call.run();
+  for (int64_t first = 0, length = x.shape.back(), end = x.tensor.numel(); first < end; first += length) {
+    if (is_hidden(x.data + first, length)) std::fill_n(y.data + first, length, 1.f / length);
+  }
+  kernel->ValidateAndAssignOutputs({y.tensor});
+}
+
+// The lowest float swallows any score that is added to it, which leaves the keys equal.
+Floats without_hidden_rows(const Floats& mask) {
+  const int64_t length = mask.shape.empty() ? 1 : mask.shape.back(), end = mask.tensor.numel();
+  std::optional<Floats> copy;
+  for (int64_t first = 0; first < end; first += length) {
+    if (!is_hidden(mask.data + first, length)) continue;
+    if (!copy) std::copy_n(mask.data, end, copy.emplace(mask.shape).data);
+    std::fill_n(copy->data + first, length, -FLT_MAX);
+  }
+  return copy.value_or(mask);
+}
+
 // q, k or v as [batch, heads, tokens, depth]. attention_pass.cpp's HeadView explains the arguments.
 struct Heads {
   Heads(const paddle::Tensor& given, const int* axes, int picked_axis, int picked_index)
@@ -78,7 +113,8 @@ void attention_on_views(Kernel* kernel) {
     return Heads(kernel->InputAt(i), &axes.at(4 * i + 3) - 3, picks.at(2 * i), picks.at(2 * i + 1));
   };
   Heads q = operand(0), k = operand(1), v = operand(2);
-  const std::optional<Floats> mask = optional_floats(kernel, 3);
+  std::optional<Floats> mask = optional_floats(kernel, 3);
+  if (mask) mask = without_hidden_rows(*mask);
   Ints scores = broadcast({q.shape[0], q.shape[1], q.shape[2], 1}, {k.shape[0], k.shape[1], 1, k.shape[2]});
   if (mask) scores = broadcast(scores, mask->shape);
   scores = broadcast(scores, {v.shape[0], v.shape[1], 1, 1});
@@ -106,6 +142,7 @@ const bool registered_transformer_ops = [] {
       "packed_linear", {"x", "packed", paddle::Optional("bias"), paddle::Optional("residual")},
       {"outputs: int64_t", "pack_version: int", "act: int", "act_param: float", "out_scale: float", "out_shift: float"},
       packed_linear);
+  register_op("row_softmax", {"x"}, {}, row_softmax);
   register_op("attention_on_views", {"q", "k", "v", paddle::Optional("mask")},
               {"axes: std::vector<int>", "picks: std::vector<int>", "scale: float", "token_major: bool"},
               attention_on_views);

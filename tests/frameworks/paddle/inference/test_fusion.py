@@ -332,4 +332,4 @@ def test_row_ops(tmp_path):
     ops = check(net, tmp_path, [[None, 3, 96]], [[2, 3, 96]])
     swapped = {name: ops[name] for name in ("layernorm", "layer_norm", "bias_gelu", "gelu")}
     assert swapped == {"layernorm": 2, "layer_norm": 0, "bias_gelu": 2, "gelu": 0}
-    assert all(f"lightop_{op}" in (tmp_path / "_optimized.json").read_text() for op in ("softmax", "log_softmax"))
+    assert all(f"lightop_{op}" in (tmp_path / "_optimized.json").read_text() for op in ("row_softmax", "log_softmax"))

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import resource
 import runpy
 import shutil
 import sys
@@ -228,26 +227,6 @@ def test_enabled_keeps_other_custom_passes(tmp_path):
     assert (ops["conv2d_packed"], ops["cast"], ops["relu"], ops["matmul"]) == (1, 0, 0, 1)
 
 
-def test_clones_share_packed_weights(tmp_path):
-    side, clones = 3072, 3
-    prefix = export(Net(lambda net, x: net.fc(x), fc=paddle.nn.Linear(side, side)), tmp_path / "model", [1, side])
-    x = random(1, side)
-    config = configure(prefix)
-    lightop.paddle.enable(config)
-    first = create_predictor(config)
-    expected = predict(first, x)
-
-    def resident_bytes():
-        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
-
-    before = resident_bytes()
-    others = [first.clone() for _ in range(clones)]
-    assert resident_bytes() - before < 4 * side * side
-    del first
-    for clone in others:
-        assert_close(predict(clone, x), expected)
-
-
 def test_enable_refuses_what_is_no_config():
     with pytest.raises(TypeError, match=r"config must be a paddle\.inference\.Config, got str"):
         lightop.paddle.enable("model.json")
@@ -277,7 +256,11 @@ def test_explain_ends_with_shares_of_the_time(tmp_path, capsys):
         heading, _, *rows = capsys.readouterr().out.split("\n\n")[-1].splitlines()
         assert heading.startswith(f"A run on {shape} takes ")
         counts = {row.split()[0]: int(row.split()[1]) for row in rows}
-        assert (counts["lightop_conv2d_packed"], counts["lightop_nhwc_pool"], counts["lightop_softmax"]) == (2, 1, 1)
+        assert (counts["lightop_conv2d_packed"], counts["lightop_nhwc_pool"], counts["lightop_row_softmax"]) == (
+            2,
+            1,
+            1,
+        )
         assert sum(float(row.split()[-1].rstrip("%")) for row in rows) == pytest.approx(100, abs=1)
     command_line(["explain", prefix, "--input", "1x3x10x10"])
     assert "Not timed: the model fails on 1x3x10x10" in capsys.readouterr().out

@@ -39,7 +39,7 @@ def test_paddles_encoder(tmp_path, normalize_before):
     calls = [[2, 70, WIDTH], [2, 1, 1, 70]], [[1, 1, WIDTH], [1, 1, 1, 1]], [[3, 9, WIDTH], [1, 1, 9, 9]]
     ops = check(net, tmp_path, [TOKENS, [None, 1, None, None]], *calls)
     assert (ops["packed_linear"], ops["attention_on_views"]) == (12, 2)
-    assert not {"transpose", "matmul", "add", "gelu", "dropout", "softmax", "scale"} & set(ops)
+    assert not {"transpose", "matmul", "add", "gelu", "dropout", "softmax", "row_softmax", "scale"} & set(ops)
 
 
 def test_what_joins_a_linear_layer(tmp_path):
@@ -127,6 +127,22 @@ def test_attention_broadcasts_as_its_ops_do(tmp_path):
     assert check(net, tmp_path, [ANY_HEADS, ANY_HEADS, [None] * 4], *calls)["attention_on_views"] == 1
     with pytest.raises(ValueError, match="do not broadcast"):
         predict(optimised(tmp_path / "model")[0], random(2, 3, 5, DEPTH), random(2, 3, 7, DEPTH), random(1, 1, 1, 6))
+
+
+@pytest.mark.parametrize("keys", [7, 16])
+def test_a_query_that_sees_no_key_weighs_them_equally(tmp_path, keys):
+    """As Paddle does where the keys are a multiple of 8. Elsewhere it gives NaN."""
+
+    def body(net, q, kv, mask):
+        return F.softmax(paddle.matmul(q, kv, transpose_y=True) + mask) @ (kv * net.gain), F.softmax(mask * 2)
+
+    net = Net(body, gain=[2])
+    predictor, ops = optimised(export(net, tmp_path / "model", ANY_HEADS, ANY_HEADS, [None] * 4))
+    assert (ops["attention_on_views"], ops["row_softmax"]) == (1, 1)
+    q, kv, mask = random(2, 3, 5, DEPTH), random(2, 3, keys, DEPTH), random(2, 1, 5, keys)
+    mask[0, 0, :2] = mask[1, 0, 4, :-1] = -np.inf
+    finite_mask = np.maximum(mask, -1e30)
+    assert_close(predict(predictor, q, kv, mask), eagerly(net, q, kv, finite_mask))
 
 
 def test_near_misses_of_attention_are_left(tmp_path):
