@@ -50,11 +50,19 @@ def spellings(lib):
 
     def masked_if_given(self, q, k, v, bias=None, keep=None):
         scores = q @ swapped(k) * self.scale
-        if bias is not None:
-            scores = scores + bias
         if keep is not None:
             scores = scores.masked_fill(keep == 0, -1e9)
         return F.softmax(scores, -1) @ v
+
+    def biased_if_given(self, q, k, v, bias=None, keep=None):
+        scores = q @ swapped(k) * self.scale
+        if bias is not None:
+            scores = scores + bias
+        return F.softmax(scores, -1) @ v
+
+    def with_a_fill_above_the_bias(self, q, k, v, bias, keep):
+        far_below = bias - 1e30
+        return F.softmax((q @ swapped(k) + far_below).masked_fill(keep == 0, -1e9), -1) @ v
 
     def infinitely_masked(self, q, k, v, bias, keep):
         hidden = lib.logical_not(keep[:, :, 1:2])
@@ -81,8 +89,10 @@ def spellings(lib):
         keys = swapped(k)[:1]
         return F.softmax(q @ keys, -1) @ v
 
-    found = plain, with_layers, transposed_by_the_product, capped, masked_if_given, infinitely_masked, in_batches
-    missed = over_the_queries, with_its_weights, mildly_masked, scaled_by_a_tensor, with_shared_keys
+    found = [plain, with_layers, transposed_by_the_product, capped, infinitely_masked, in_batches]
+    found += [masked_if_given, biased_if_given]
+    missed = [over_the_queries, with_its_weights, mildly_masked, scaled_by_a_tensor, with_shared_keys]
+    missed += [with_a_fill_above_the_bias]
     return {each.__name__: (each, each in found) for each in (*found, *missed)}
 
 
@@ -126,8 +136,9 @@ def test_a_spelling_or_its_near_miss(host, name):
     assert runs_attention_and_agrees(host, *twins(host, forward)) == is_attention
 
 
-def test_without_the_optional_masks(host):
-    assert runs_attention_and_agrees(host, *twins(host, spellings(host.library)["masked_if_given"][0]), masks=False)
+@pytest.mark.parametrize("name", ["masked_if_given", "biased_if_given"])
+def test_without_the_optional_masks(host, name):
+    assert runs_attention_and_agrees(host, *twins(host, spellings(host.library)[name][0]), masks=False)
 
 
 def fused_calls(lib):

@@ -34,6 +34,9 @@ class PaddleStock(Stock):
     def computes_in(self, x: Tensor) -> bool:
         return x.dtype not in _NARROW or not _is_on_cpu(x)
 
+    def weighs_infinite_rows(self, x: Tensor) -> bool:
+        return x.dtype == paddle.float32 and _is_on_cpu(x)
+
     def cast(self, x: Tensor, dtype: Dtype) -> Tensor:
         return x if x.dtype == dtype else x.astype(dtype)
 

@@ -8,6 +8,7 @@ import paddle.nn.functional as F
 
 from lightop._core.break_evens import break_even
 from lightop._ops.attention.ops import fusing_pays
+from lightop._ops.attention.patterns import as_stock_bias
 from lightop.paddle import functional
 from lightop.paddle._backend.calls import Tensor, autocast_operand_dtype, wants_gradient
 from lightop.paddle._backend.tracing import device, extents
@@ -61,7 +62,7 @@ def _has_batch(mask: Any) -> bool:
 
 
 def fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, p: float, training: bool) -> Tensor:
-    return functional.attention(q, k, v, layout="BSHD", bias=bias, p=p, training=training)
+    return functional.attention(q, k, v, layout="BSHD", bias=as_stock_bias(bias), p=p, training=training)
 
 
 def rearranged(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, p: float, training: bool) -> Tensor:

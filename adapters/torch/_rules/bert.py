@@ -15,7 +15,7 @@ from torch import Tensor
 from lightop._core.break_evens import ALWAYS, NEVER, break_evens
 from lightop._fuse import source
 from lightop._ops.mlp.linears import if_faster
-from lightop.torch._backend.calls import autocast_operand_dtype
+from lightop.torch._kit import KIT
 
 from .common.probes import Case, call, noise
 from .common.rule import Rule, fused_form
@@ -37,7 +37,7 @@ class JoinedProjections:
     def objection(self: Any) -> str | None:
         for name in _PROJECTIONS:
             layer = self._modules.get(name)
-            if type(layer) is torch.nn.Linear and not (type(layer.weight) in _PLAIN and type(layer.bias) in _PLAIN):
+            if type(layer) is torch.nn.Linear and not (_has_plain(layer, "weight") and _has_plain(layer, "bias")):
                 return "its projections lack a bias, or hold a tensor subclass"
         return None
 
@@ -50,6 +50,11 @@ class JoinedProjections:
         layer = _Projected(self, hidden_states) if joins else self
         layer = layer if self.routed is None else self.routed(layer)
         return self._lightop_rule.stock.forward(layer, hidden_states, *arguments, **options)
+
+
+def _has_plain(layer: Any, name: str) -> bool:
+    """A module finds its parameters only after Python's own search has failed, which is slow."""
+    return type(layer._parameters[name] if name in layer._parameters else getattr(layer, name)) in _PLAIN
 
 
 class _Projected:
@@ -76,7 +81,7 @@ def _by_one_op(x: Tensor, parts: tuple[Any, ...]) -> Any:
     parameters = [each for part in parts for each in (part.weight, part.bias)]
     if type(x) is not Tensor or not has_kernels(x, *parameters):
         return None
-    return if_faster(autocast_operand_dtype("matmul", x) or x.dtype, x, parameters, [False] * len(parts))
+    return if_faster(KIT.product_dtype(x, x.dtype), x, parameters, [False] * len(parts))
 
 
 def _by_one_product(x: Tensor, parts: tuple[Any, ...]) -> Any:

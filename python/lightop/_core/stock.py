@@ -78,6 +78,10 @@ class Stock:
         """Whether the framework has arithmetic in that tensor's dtype on its device."""
         return True
 
+    def weighs_infinite_rows(self, x: Any) -> bool:
+        """Whether its softmax there may give equal weights, and not NaN, to a row that is all minus infinity."""
+        return False
+
     def cast(self, x: Any, dtype: Dtype) -> Any:
         return x if x.dtype == dtype else x.to(dtype)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -114,7 +115,24 @@ class Program:
 
     def guard_on(self, constant: Value) -> list[str]:
         """That it keeps its value."""
-        same = "is" if constant.value is None or callable(constant.value) else "=="
-        if isinstance(constant.value, FunctionType | BuiltinFunctionType):
+        return self._guards_on(constant.path, constant.value) if constant.path else []
+
+    def _guards_on(self, path: str, value: Any) -> list[str]:
+        # Like layers each make a partial of their own, and its keywords can be changed in place.
+        if _is_partial_of_settings(value):
+            parts = {f"{path}.keywords[{name!r}]": each for name, each in value.keywords.items()}
+            return [
+                f"type({path}) is {self.name_for(functools.partial)}",
+                f"not {path}.args and len({path}.keywords) == {len(parts)}",
+                *self._guards_on(f"{path}.func", value.func),
+                *(guard for part, each in parts.items() for guard in self._guards_on(part, each)),
+            ]
+        same = "is" if value is None or callable(value) else "=="
+        if isinstance(value, FunctionType | BuiltinFunctionType):
             same = self._function_comparison
-        return [f"{constant.path} {same} {self.name_for(constant.value)}"] if constant.path else []
+        return [f"{path} {same} {self.name_for(value)}"]
+
+
+def _is_partial_of_settings(value: Any) -> bool:
+    is_partial = type(value) is functools.partial and not value.args
+    return is_partial and all(isinstance(each, int | float | str | None) for each in value.keywords.values())

@@ -260,6 +260,33 @@ def test_small_attention_keeps_the_double_backward_of_its_values():
     assert_close(second_gradient(model), second_gradient(stock))
 
 
+class Added(nn.Layer):
+    def forward(self, q, k, v, mask):
+        return nn.functional.softmax(paddle.matmul(q, k, transpose_y=True) + mask) @ v
+
+
+class Filled(nn.Layer):
+    def forward(self, q, k, v, mask):
+        is_hidden = mask < 0
+        return nn.functional.softmax(paddle.matmul(q, k, transpose_y=True).masked_fill(is_hidden, -np.inf)) @ v
+
+
+@pytest.mark.usefixtures("any_size")
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize("make", [Added, Filled, functools.partial(nn.MultiHeadAttention, 16, 2)])
+def test_a_query_that_sees_no_key_weighs_them_equally(make, traced, monkeypatch):
+    """As Paddle's softmax does on the CPU, where the keys are a multiple of 8."""
+    blocks.fuse_attention_at_any_size(monkeypatch)
+    stock, model = twins(ops, paddle, make)
+    mask = np.zeros((2, 16, 16), np.float32)
+    mask[0, :3] = mask[1, :, :5] = -np.inf
+    x, mask = random_tensor(paddle, (2, 16, 16)), paddle.to_tensor(mask)
+    with counted_ops(ops) as counts:
+        y = blocks.runner(paddle, model, traced)(x, x, x, mask)
+    assert any("attention" in name for name in counts)
+    assert_close(y, stock(x, x, x, mask))
+
+
 def test_a_hook_on_a_dropout_runs_in_evaluation():
     stock, model = twins(ops, paddle, lambda: nn.TransformerEncoderLayer(16, 2, 32))
     for layer in (stock, model):

@@ -187,3 +187,33 @@ def test_a_file_that_python_warns_of_is_read_quietly(tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert [entry.fused for entry in ops.explain(ops.optimize(module.Gated()))] == [True]
+
+
+class WithPartial(nn.Module):
+    def __init__(self, function, **settings):
+        super().__init__()
+        self.linear, self.last = nn.Linear(WIDTH, WIDTH), functools.partial(function, **settings)
+
+    def forward(self, x):
+        return self.last(self.linear(x))
+
+
+def test_layers_with_equal_partials_share_their_code_until_one_changes():
+    stock = nn.Sequential(*(WithPartial(F.leaky_relu, negative_slope=0.2) for _ in range(3)))
+    model, x = ops.optimize(copy.deepcopy(stock)), torch.randn(4, WIDTH)
+    assert type(model[0]) is type(model[2]) is not WithPartial
+    assert called_ops(lambda: model(x)) == {"bias_act"}
+    torch.testing.assert_close(torch.compile(model, backend="eager", fullgraph=True)(x), stock(x))
+    for each in (stock, model):
+        each[0].last.keywords["negative_slope"] = 0.7
+        each[1].last = functools.partial(F.elu, alpha=0.2)
+        del each[2].last.keywords["negative_slope"]
+    torch.testing.assert_close(model(x), stock(x))
+
+
+def test_layers_keep_the_tensors_of_their_own_partials():
+    stock = nn.Sequential(
+        *(WithPartial(F.layer_norm, normalized_shape=(WIDTH,), weight=torch.randn(WIDTH)) for _ in "ab")
+    )
+    x = torch.randn(4, WIDTH)
+    torch.testing.assert_close(ops.optimize(copy.deepcopy(stock))(x), stock(x))

@@ -66,6 +66,10 @@ def _softmax_attention(
         return None
     if hidden is not None and not _hides(kit, hidden, fill, scores[-rank:]):
         return None
+    # Filled logits get weight where no other is larger. With a bias, which may mask too, only its values say where.
+    weighs_hidden = hidden is not None and (fill > -math.inf or stock.weighs_infinite_rows(q))
+    if weighs_hidden and biases:
+        return None
     bias_dtype = kit.promoted(q, (), *[each.dtype for each in biases]) if biases else None
     payoff = Payoff(q, q.shape[3], v.shape[3], layer.training, bias_dtype)
     if payoff.dtype != dtype or not payoff.beats_softmax(*scores):
@@ -73,13 +77,20 @@ def _softmax_attention(
 
     scale = q_scale * scale / divisor / cap_divisor * (1.0 if softcap is None else softcap)
     bias = biases[0] + biases[1] if len(biases) == 2 else biases[0] if biases else None
-    options = {"scale": scale, "softcap": softcap, "bias": bias, "masked_out": hidden, "p": p, "training": training}
-    y = attention(q, k, v, layout="BHSD", **options)
-    if hidden is not None and fill > -math.inf:  # a query whose keys are all hidden then weighs them equally
+    options = {"scale": scale, "softcap": softcap, "masked_out": hidden, "p": p, "training": training}
+    y = attention(q, k, v, layout="BHSD", bias=as_stock_bias(bias), **options)
+    if weighs_hidden:  # a query whose keys are all hidden then weighs them equally
         is_blind = stock.cast(hidden.all(-1, keepdim=True), y.dtype)
         y = y + is_blind * stock.cast(v.mean(2, keepdim=True), y.dtype)
         y = stock.cast(y, dtype)
     return y if rank == 4 else stock.with_viewable_gradient(y.squeeze(0))
+
+
+def as_stock_bias(bias: Any) -> Any:
+    """`attention` gives zeros to a query whose keys are all at minus infinity, and equal weights at the lowest float."""
+    if bias is None or not (stock := backend_of(bias).stock).weighs_infinite_rows(bias):
+        return bias
+    return bias.clip(min=stock.library.finfo(bias.dtype).min)
 
 
 def _are_numbers(*values: Any) -> bool:
