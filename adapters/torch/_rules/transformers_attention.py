@@ -143,22 +143,26 @@ class EagerAttention:
     """A model's `eager_attention_forward`, if a probe shows that it computes what `attention` does."""
 
     def __init__(self, function: Any) -> None:
-        self.function, self._takes_cap, self._has_sinks, self._unknown = function, False, False, frozenset[str]()
-        try:
-            self._is_proved = in_isolation(self._probe)
-        except Exception:  # another function may fail in any way
-            self._is_proved = False
+        self.function, self._takes_cap, self._reads_sinks, self._unknown = function, False, False, frozenset[str]()
+        # Some models give sinks to a part of their layers, and the others take another branch of the function.
+        self._proved_with_sinks, self._proved_without = self._is_proved(True), self._is_proved(False)
 
     def attend(
         self, module: Any, query: Any, key: Any, value: Any, attention_mask: Any, *arguments: Any, **options: Any
     ) -> Any:
         # A model makes a BandMask only if it can do without the weights, which it records with hooks.
-        if self._is_proved and not arguments and _takes(query, key, value) and _is_band_of(attention_mask, query, key):
+        if not arguments and _takes(query, key, value) and _is_band_of(attention_mask, query, key):
             wants_weights = module._forward_hooks or options.get("output_attentions")
-            is_known = options.get("scaling") is not None and not _gives_any(options, self._unknown)
-            if is_known and not wants_weights and self._pays(query, key, value, module.training):
+            if self._covers(module, options) and not wants_weights and self._pays(query, key, value, module.training):
                 return self._fused(module, query, key, value, attention_mask, options), None
         return self.function(module, query, key, value, as_tensor(attention_mask), *arguments, **options)
+
+    def _covers(self, module: Any, options: dict[str, Any]) -> bool:
+        is_proved = self._proved_without if self._sinks_of(module) is None else self._proved_with_sinks
+        return is_proved and options.get("scaling") is not None and not _gives_any(options, self._unknown)
+
+    def _sinks_of(self, module: Any) -> Tensor | None:
+        return getattr(module, "sinks", None) if self._reads_sinks else None
 
     @staticmethod
     def _pays(q: Tensor, k: Tensor, v: Tensor, training: bool) -> bool:
@@ -168,8 +172,8 @@ class EagerAttention:
     def _fused(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: BandMask, options: dict[str, Any]) -> Tensor:
         settings = {"scale": options["scaling"], "p": options.get("dropout", 0.0), "training": module.training}
         settings |= {"softcap": options.get("softcap")} if self._takes_cap else {}
-        if self._has_sinks:
-            return mask.attend(q, k, v, sinks=module.sinks, **settings)
+        if (sinks := self._sinks_of(module)) is not None:
+            return mask.attend(q, k, v, sinks=sinks, **settings)
         if not mask.may_be_blind:
             return mask.attend(q, k, v, **settings)
         # The stock mask is finite, so a query that sees no key weighs them all, and passes them gradients.
@@ -177,17 +181,24 @@ class EagerAttention:
         bias = mask.dense() if mask.dtype == dtype else mask.dense().clamp(min=torch.finfo(dtype).min).to(dtype)
         return attend(q, k, v, bias=bias, **settings)
 
-    def _probe(self) -> bool:
+    def _is_proved(self, with_sinks: bool) -> bool:
+        try:
+            return in_isolation(lambda: self._probe(torch.randn(4) if with_sinks else None))
+        except Exception:  # another function may fail in any way
+            return False
+
+    def _probe(self, sinks: Tensor | None) -> bool:
         read = _options_read_by(self.function)
         self._takes_cap, self._unknown = "softcap" in read, read - {"dropout", "scaling", "softcap"}
         mask = BandMask((2, 1, 5, 7), torch.float32, torch.device("cpu"), True, 4)
         groups = 1
         for training, dropout, softcap in ((False, 0.5, None), (True, 0.0, 1.5), (True, 1.0, None)):
             q, k, v = (torch.randn(2, *rows, 8) for rows in ((4, 5), (4 // groups, 7), (4 // groups, 7)))
-            layer = _Specimen(training=training, num_key_value_groups=groups, sinks=torch.randn(4), head_dim=8)
+            layer = _Specimen(training=training, num_key_value_groups=groups, sinks=sinks, head_dim=8)
             options = {"scaling": 0.7, "dropout": dropout} | ({"softcap": softcap} if self._takes_cap else {})
             want, _ = self.function(layer, q, k, v, mask.dense(), **options)
-            self._has_sinks, groups = "sinks" in layer.read, 2 if "num_key_value_groups" in layer.read else 1
+            self._reads_sinks |= "sinks" in layer.read
+            groups = 2 if "num_key_value_groups" in layer.read else 1
             got = self._fused(layer, q, k, v, mask, options)
             if not layer.read <= layer.attributes.keys() or not torch.allclose(got, want, atol=1e-5):
                 return False

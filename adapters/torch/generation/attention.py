@@ -87,7 +87,7 @@ def _like_sdpa(module: Any, query: Tensor, key: Any, value: Any, attention_mask:
 
 class _Eager(EagerAttention):
     def on_band(self, module: Any, q: Tensor, k: Tensor, v: Tensor, band: BandMask, options: dict[str, Any]) -> Tensor:
-        if not self._is_proved or options.get("scaling") is None or _gives_any(options, self._unknown):
+        if not self._covers(module, options):
             raise Uncovered("the model's eager attention computes something else than lightop's")
         return self._fused(module, q, k, v, band, options)
 

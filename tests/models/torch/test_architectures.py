@@ -9,6 +9,9 @@ import pytest
 import torch
 
 import lightop.torch as ops
+from lightop._core.break_evens import NEVER
+from lightop._ops.attention import payoff
+from tests.models.blocks import counted_ops
 
 pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("pytorch")]
 FOLDER = Path(__file__).parents[3] / "benchmarks"
@@ -38,6 +41,15 @@ def test_an_architecture(survey, library, name):
     assert row.norms == int(recorded["norms"]) > 0
     assert row.norms_left <= int(recorded["norms_left"])
     assert row.activations_left <= int(recorded["activations_left"])
+
+
+@pytest.mark.parametrize("name", ["mimo_v2_flash", "gpt_oss"])
+def test_padded_batches_where_attention_always_pays(survey, monkeypatch, name):
+    """Sinks in some layers, or in all. They decide what a query that sees no key gets."""
+    monkeypatch.setattr(payoff, "_ask_teller", lambda *question: (0, 0, 0, 0, NEVER, 0, 8192))
+    with counted_ops(ops) as counts:
+        assert survey("transformers", name).outcome == "equal"
+    assert counts["attention_bshd"] > 0
 
 
 def test_a_wrong_fusion_is_seen_and_a_missing_one_is_counted(survey, monkeypatch):

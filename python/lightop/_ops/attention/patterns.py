@@ -87,7 +87,7 @@ def _softmax_attention(
 
 
 def as_stock_bias(bias: Any) -> Any:
-    """`attention` gives zeros to a query whose keys are all at minus infinity, and equal weights at the lowest float."""
+    """A query whose keys are all at minus infinity gets zeros from `attention`; at the lowest float, equal weights."""
     if bias is None or not (stock := backend_of(bias).stock).weighs_infinite_rows(bias):
         return bias
     return bias.clip(min=stock.library.finfo(bias.dtype).min)
