@@ -29,6 +29,10 @@ def load_quantized(name_or_path: str | os.PathLike[str], **from_pretrained_optio
 
     The options are those of `from_pretrained`. Each layer goes from the files to its device, and is packed there.
     """
-    from .quantized.quantizer import load  # which imports transformers
+    from .quantized import releases  # which imports transformers
+
+    if not releases.has_checkpoints():
+        releases.refuse()
+    from .quantized.quantizer import load
 
     return load(os.fspath(name_or_path), from_pretrained_options)

@@ -10,6 +10,7 @@ from lightop._ops.quant_gemm.expert_weights import ExpertWeights, rounded_expert
 from lightop._ops.quant_gemm.schemes import Scheme
 from lightop._quantize.converter import Converter, Place
 from lightop._quantize.roles import matrices
+from lightop.torch import nn
 from lightop.torch._kit import KIT
 
 from .experts import QuantizedExperts, are_plain, are_stacked_experts, stacked_weight, weight_names
@@ -71,12 +72,23 @@ class TorchConverter(Converter):
         """Has `save_pretrained` write a standard checkpoint, for the outermost of transformers' models."""
         library = sys.modules.get("transformers.modeling_utils")
         if library and isinstance(model, library.PreTrainedModel):
-            from .quantizer import attach
-
-            attach(model)
+            _mark(model)
         elif library:
             for child in model.children():
                 self.mark_for_saving(child)
+
+
+def _mark(model: Any) -> None:
+    from . import releases
+
+    if not any(isinstance(layer, nn.QuantizedLinear | nn.MoEGemm) for layer in model.modules()):
+        return
+    if releases.has_checkpoints():
+        from .quantizer import attach
+
+        attach(model)
+    else:
+        model.save_pretrained = releases.refuse
 
 
 CONVERTER = TorchConverter(KIT)

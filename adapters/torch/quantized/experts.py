@@ -15,12 +15,16 @@ from lightop.torch import nn
 _SILUS = ("SiLU", "SiLUActivation")
 
 
+def _has_gate(stock: Any) -> bool:
+    return bool(getattr(stock, "has_gate", True))  # in the first releases of transformers 5, all have one
+
+
 def weight_names(stock: Any) -> tuple[str, str]:
-    return "gate_up_proj" if stock.has_gate else "up_proj", "down_proj"
+    return "gate_up_proj" if _has_gate(stock) else "up_proj", "down_proj"
 
 
 def are_stacked_experts(layer: Any) -> bool:
-    marks = "has_gate", "has_bias", "is_transposed", "_apply_gate"
+    marks = "has_bias", "is_transposed", "_apply_gate"
     return all(hasattr(layer, mark) for mark in marks) and set(weight_names(layer)) <= layer._parameters.keys()
 
 
@@ -54,7 +58,7 @@ class QuantizedExperts(RefusedByFloatExperts, torch.nn.Module):
             type(getattr(stock, "act_fn", None)).__name__ in _SILUS
             or getattr(stock, "act_fn", None) is torch.nn.functional.silu
         )
-        is_swiglu = stock.has_gate and stock._apply_gate.__name__ == "_default_apply_gate" and is_silu
+        is_swiglu = _has_gate(stock) and stock._apply_gate.__name__ == "_default_apply_gate" and is_silu
         # Not a child, or tools would take it for experts that have lost their weights.
         vars(self)["gating"] = None if is_swiglu and not self.has_bias else _without_state(stock)
 
@@ -67,7 +71,7 @@ class QuantizedExperts(RefusedByFloatExperts, torch.nn.Module):
         inner = self.w1(hidden_states, top_k_index)
         if self.has_bias:
             inner = inner + getattr(self, f"{self.weight_names[0]}_bias")[top_k_index]
-        gated = gating._apply_gate(inner.flatten(0, 1)) if gating.has_gate else gating.act_fn(inner.flatten(0, 1))
+        gated = gating._apply_gate(inner.flatten(0, 1)) if _has_gate(gating) else gating.act_fn(inner.flatten(0, 1))
         parts: Tensor = self.w2(gated.unflatten(0, top_k_index.shape), top_k_index, top_k_weights)
         if self.has_bias:
             parts = parts + self.get_parameter("down_proj_bias")[top_k_index] * top_k_weights[..., None]

@@ -51,18 +51,15 @@ class Loader:
             for parameter, found in self._stored_matrices(files, settings).items():
                 name, _, own = parameter.rpartition(".")
                 self._layers.setdefault(name, {})[own] = self._weight(files, model, parameter, found)
+            self._untie(model, files)
         if not self._layers:
             raise refusal("the checkpoint has a quantisation config, but no quantised tensor of this model's")
         for name, weights in self._layers.items():
             _make_room(model, name, weights)
-        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), _UNUSED}
         layers = "|".join(map(re.escape, self._layers))
-        model._keys_to_ignore_on_load_unexpected |= {rf"(^|\.)({layers})\.", rf"\.({'|'.join(_MARKS)})$"}
+        model._keys_to_ignore_on_load_unexpected |= {_UNUSED, rf"(^|\.)({layers})\.", rf"\.({'|'.join(_MARKS)})$"}
 
     def finish(self, model: Any) -> None:
-        for name, parameter in model.named_parameters():
-            if not parameter.is_floating_point() and self._names.state.get(name, parameter).is_floating_point():
-                raise refusal(f"the checkpoint has integers for {name}, which is no quantised layer's weight")
         places = CONVERTER.places(model)
         with Files(self._paths) as files, torch.no_grad():
             for name in with_progress(list(self._layers), "load_quantized"):
@@ -71,7 +68,10 @@ class Loader:
                 experts = {own: packed(files, *weight, beside) for own, weight in weights.items()}
                 first = next(iter(weights.values())).parts[0][0]
                 if not hasattr(layer, _ROOM):  # a router or an embedding, which has no quantised form
-                    layer.weight.copy_(float_weights(stock, experts["weight"], layer.weight.dtype)[0])
+                    # transformers may have put the codes there. Layers that are tied keep sharing the parameter.
+                    made = layer.weight if layer.weight.itemsize > 1 else self._names.state[f"{name}.weight"]
+                    layer.weight.data = float_weights(stock, experts["weight"], made.dtype)[0]
+                    layer.weight.requires_grad_()
                     continue
                 if "weight" in weights:
                     new = CONVERTER.linear(
@@ -84,6 +84,18 @@ class Loader:
                     )
                 delattr(layer, _ROOM)
                 CONVERTER.replace(places[id(layer)], new)
+        for name, parameter in model.named_parameters():
+            if not parameter.is_floating_point() and self._names.state.get(name, parameter).is_floating_point():
+                raise refusal(f"the checkpoint has integers for {name}, which is no quantised layer's weight")
+
+    def _untie(self, model: Any, files: Files) -> None:
+        """A head and its embedding differ if both are stored, and either is quantised."""
+        tied, quantised = model.all_tied_weights_keys, {f"{name}.weight" for name in self._layers}
+        if pairs := [pair for pair in tied.items() if not quantised.isdisjoint(pair)]:
+            stored = {self._names.target_of(key.rpartition(".")[0]).parameter for key in files.file_of}
+            for target, source in pairs:
+                if target in stored and source in stored:
+                    del tied[target]
 
     def _stored_matrices(self, files: Files, settings: Settings) -> dict[str, dict[Any, StoredMatrix]]:
         """By the model's parameter, and then by the projection and the expert, if those are stacked."""
@@ -148,8 +160,9 @@ def _make_room(model: Any, name: str, weights: dict[str, Weight]) -> None:
         if weights.keys() != set(weight_names(layer)) or len(bits) > 1:
             raise refusal(f"the projections of {name} must all be quantised, to the same scheme")
     elif not (isinstance(layer, torch.nn.Linear) or is_conv1d(layer)) or _keeps_its_code(model, name):
-        ignored = model._keys_to_ignore_on_load_missing or ()
-        model._keys_to_ignore_on_load_missing = {*ignored, f"^{re.escape(name)}\\.weight$"}
+        key = f"{name}.weight"
+        keys = key, *(target for target, source in model.all_tied_weights_keys.items() if source == key)
+        model._keys_to_ignore_on_load_missing |= {f"^{re.escape(each)}$" for each in keys}
         return
     for own in weights:
         # The model's initialisers may still look at it.

@@ -11,8 +11,6 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.utils import cached_file
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from lightop.torch import nn
-
 from .loading import Loader
 from .saving import checkpoint_of
 from .settings import refusal, settings_of
@@ -63,8 +61,6 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
 
 
 def attach(model: Any) -> None:
-    if not any(isinstance(layer, nn.QuantizedLinear | nn.MoEGemm) for layer in model.modules()):
-        return
     model.hf_quantizer = Quantizer(Config())
     # Saving writes to the config, which a float model may share.
     shared, own = model.config, copy.copy(model.config)

@@ -92,7 +92,8 @@ class Group:
 def checkpoint_of(model: Any) -> tuple[State, dict[str, Any] | None]:
     """The config is None if no layer can be written quantised."""
     layers, names, state = list(_quantized_layers(model)), Names(model), model.state_dict()
-    in_float = {layer.name: reason for layer in layers if (reason := _obstacle(layer, names))}
+    tied = {key for pair in model.get_expanded_tied_weights_keys(all_submodels=True).items() for key in pair}
+    in_float = {layer.name: reason for layer in layers if (reason := _obstacle(layer, names, tied))}
     groups: dict[Group, list[Quantized]] = {}
     for scheme in dict.fromkeys(layer.scheme for layer in layers):
         own = [layer for layer in layers if layer.scheme == scheme and layer.name not in in_float]
@@ -136,8 +137,10 @@ def _quantized_layers(model: Any) -> Iterator[Quantized]:
             )
 
 
-def _obstacle(layer: Quantized, names: Names) -> str | None:
+def _obstacle(layer: Quantized, names: Names, tied: set[str]) -> str | None:
     """What the format lacks for a layer."""
+    if f"{layer.name}.weight" in tied:
+        return "a layer cannot be tied, as the config's tie_word_embeddings makes it"
     if getattr(layer.layer, "_was_conv1d", False):
         return "a Conv1D cannot be quantised"
     if any(form.has_g_idx for form in layer.forms):

@@ -55,6 +55,12 @@ def fp8_blocks(matrix):
     return {"weight": values, "weight_scale_inv": scale}, values.float() * scales
 
 
+def int8_channels(matrix):
+    scale = matrix.abs().amax(1, keepdim=True) / 127
+    values = (matrix / scale).round().to(torch.int8)
+    return {"weight": values, "weight_scale": scale}, values * scale
+
+
 def write(folder, family, convert, config, edit=lambda state: None, shards=1, layers=r"proj\.weight|w\d\.weight"):
     """Returns the logits of the float model that the checkpoint stands for."""
     tiny(family).save_pretrained(folder)
@@ -194,6 +200,52 @@ def test_quantised_routers_heads_and_conv1ds_and_idle_biases(tmp_path):
 
     want = write(tmp_path / "b", "gpt2", transposed, GPTQ, layers=r"\.c_\w+\.weight")
     assert distance(logits(ops.load_quantized(tmp_path / "b")), want) < 1e-5
+
+
+PER_TOKEN = {"num_bits": 8, "type": "int", "strategy": "token", "symmetric": True, "dynamic": True}
+INT8 = compressed(PER_TOKEN, num_bits=8, strategy="channel", group_size=None) | {"format": "int-quantized"}
+EVERY_LAYER = [
+    pytest.param(four_bits("gptq"), GPTQ | {"lm_head": True}, 1e-5, id="gptq"),
+    pytest.param(four_bits("compressed-tensors"), compressed() | {"ignore": []}, 1e-5, id="packed"),
+    pytest.param(int8_channels, INT8 | {"ignore": []}, 0.05, id="int8"),
+    pytest.param(fp8_blocks, FP8, 0.15, id="fp8"),
+]
+
+
+@pytest.mark.parametrize(("convert", "config", "tolerance"), EVERY_LAYER)
+def test_a_quantised_head_leaves_the_embedding_that_it_was_tied_to(convert, config, tolerance, tmp_path):
+    write(tmp_path, "llama", convert, config)
+    state = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    embedding = state["model.embed_tokens.weight"].clone()
+    stored, head = convert(embedding)
+    stock = ops.load_quantized(tmp_path)
+    stock.lm_head.weight = torch.nn.Parameter(head)
+    state |= {f"lm_head.{suffix}": each for suffix, each in stored.items()}
+    safetensors.torch.save_file(state, tmp_path / "model.safetensors")
+
+    model = ops.load_quantized(tmp_path)
+    assert torch.equal(model.model.embed_tokens.weight, embedding)
+    assert isinstance(model.lm_head, ops.nn.QuantizedLinear)
+    assert distance(logits(model), logits(stock)) < tolerance
+
+
+def test_a_quantised_embedding_leaves_a_head_that_is_stored_too(tmp_path):
+    head = tiny("llama").lm_head.weight.detach()
+    convert, config = four_bits("compressed-tensors"), compressed()
+    write(tmp_path, "llama", convert, config, lambda state: state.update({"lm_head.weight": head}), layers="embed")
+    model = ops.load_quantized(tmp_path)
+    assert torch.equal(model.lm_head.weight, head)
+    assert torch.equal(model.model.embed_tokens.weight, convert(head)[1])
+
+
+@pytest.mark.parametrize(("convert", "config", "tolerance"), EVERY_LAYER[1:])
+@pytest.mark.parametrize(("family", "name"), [("llama", "embed_tokens"), ("qwen2_moe", "mlp.gate")])
+def test_a_tied_embedding_and_a_router_are_dequantised(convert, config, tolerance, family, name, tmp_path):
+    want = write(tmp_path, family, convert, config, layers=rf"(q_proj|{name})\.weight")
+    model = ops.load_quantized(tmp_path)
+    assert all(each.dtype == torch.float32 and each.requires_grad for each in model.parameters())
+    assert (model.lm_head.weight is model.model.embed_tokens.weight) == model.config.tie_word_embeddings
+    assert distance(logits(model), want) < tolerance
 
 
 def test_spellings_and_options(tmp_path):

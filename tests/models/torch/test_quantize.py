@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import sys
 
 import accelerate
 import peft
@@ -154,6 +155,34 @@ def test_what_the_format_lacks_is_saved_as_floats(family, changes, message, tmp_
     with pytest.warns(UserWarning, match=message):
         model.save_pretrained(tmp_path)
     assert distance(logits(opened(tmp_path)), logits(model)) < 1e-5
+
+
+@pytest.mark.parametrize("scheme", ["w4a16", "w8a8"])
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_a_head_that_is_quantised_by_hand_is_saved(scheme, is_tied, tmp_path, recwarn):
+    model = ops.quantize(tiny("llama"), "w4a16")
+    model.config.tie_word_embeddings = is_tied
+    model.lm_head = ops.nn.QuantizedLinear.from_float(model.lm_head, scheme)
+    model.save_pretrained(tmp_path)
+    assert any("writes lm_head dequantised" in str(each.message) for each in recwarn) == is_tied
+    again = ops.load_quantized(tmp_path)
+    assert isinstance(again.lm_head, ops.nn.QuantizedLinear) != is_tied
+    for each in (again, opened(tmp_path)):
+        assert torch.equal(each.model.embed_tokens.weight, model.model.embed_tokens.weight)
+        assert distance(logits(each), logits(model)) < TOLERANCES[scheme]
+
+
+@pytest.mark.parametrize("release", ["4.57.6", "5.0.0"])
+def test_an_old_transformers_quantises_and_says_that_it_has_no_checkpoints(release, monkeypatch, tmp_path):
+    want = logits(ops.quantize(tiny("llama"), "w8a8"))
+    monkeypatch.setattr("lightop.torch.quantized.releases.transformers.__version__", release)
+    monkeypatch.setitem(sys.modules, "lightop.torch.quantized.quantizer", None)  # which 4.57 cannot import
+    model = pickle.loads(pickle.dumps(ops.quantize(tiny("llama"), "w8a8")))
+    assert torch.equal(logits(model), want)
+    for call in (model.save_pretrained, ops.load_quantized):
+        with pytest.raises(RuntimeError, match=f"need transformers 5.10 or newer, but this is {release}"):
+            call(tmp_path)
+    assert not list(tmp_path.iterdir())
 
 
 def test_experts_that_transformers_may_transpose_are_saved(tmp_path):
