@@ -38,12 +38,12 @@ MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "Tiny": ("llama", (512, 256, 512, 2, 4), {"num_key_value_heads": 2, "tie_word_embeddings": True}),
 }
 DEFAULT_MODELS = {"cuda": ["Llama-1B", "Llama-8B", "Qwen3-30B-A3B"], "cpu": ["Llama-1B"]}
-# Each contender's weights: a float dtype, and perhaps a scheme for the layers that `quantize` takes.
+# Each contender's weights: a float dtype, perhaps a scheme for the layers that `quantize` takes, and one for the head.
 WEIGHTS = {
     "cuda": {"stock": ["bfloat16"], "compiled": ["bfloat16"], "lightop": ["bfloat16", "bfloat16+w4a16"]},
     "cpu": {
         "stock": ["float32"],
-        "lightop": ["float32", "float32+w4a16", "bfloat16+w4a16"],
+        "lightop": ["float32", "float32+w4a16", "bfloat16+w4a16", "float32+w4a16+w8a8", "float32+w4a8+w8a8"],
         "llama.cpp": ["Q4_0"],
     },
 }
@@ -86,7 +86,7 @@ def config_of(name: str) -> Any:
 
 @torch.no_grad()
 def random_model(name: str, weights: str, host: Host) -> Any:
-    dtype, _, scheme = weights.partition("+")
+    dtype, scheme, head_scheme = [*weights.split("+"), "", ""][:3]
     host.seed(0)
     with torch.device(host.device), no_init_weights():
         model = transformers.AutoModelForCausalLM.from_config(config_of(name), dtype=getattr(torch, dtype)).eval()
@@ -95,6 +95,8 @@ def random_model(name: str, weights: str, host: Host) -> Any:
         noise = torch.randn(_NOISE_ELEMENTS, device=host.device) * 0.02  # drawing billions takes a CPU minutes
         for part in matrix.view(-1).split(_NOISE_ELEMENTS):
             part.copy_(noise[: len(part)])
+    if head_scheme:
+        model.lm_head = host.api.nn.QuantizedLinear.from_float(model.lm_head, head_scheme)
     return host.api.quantize(model, scheme, verbose=False) if scheme else model
 
 

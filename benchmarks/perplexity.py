@@ -7,7 +7,7 @@ import argparse
 import copy
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -15,19 +15,39 @@ import transformers
 import lightop.torch
 
 WINDOW = 256
-SCHEMES = (("w8a8", None), ("fp8", None), ("w4a16", 128), ("w4a16", 32), ("w4a8", 128), ("w4a8", 32))
+
+
+class Setting(NamedTuple):
+    scheme: str
+    group_size: int | None = None
+    head_scheme: str | None = None
+
+    def applied_to(self, stock: Any) -> Any:
+        model = lightop.torch.quantize(copy.deepcopy(stock), self.scheme, group_size=self.group_size, verbose=False)
+        if self.head_scheme:
+            head = lightop.torch.nn.QuantizedLinear.from_float(model.get_output_embeddings(), self.head_scheme)
+            model.set_output_embeddings(head)
+        return model
+
+    def __str__(self) -> str:
+        groups = f", groups of {self.group_size}" if self.group_size else ""
+        return self.scheme + groups + (f", {self.head_scheme} head" if self.head_scheme else "")
+
+
+SETTINGS = (
+    Setting("w8a8"),
+    Setting("w8a8", head_scheme="w8a8"),
+    Setting("fp8"),
+    *(Setting(scheme, group_size) for scheme in ("w4a16", "w4a8") for group_size in (128, 32)),
+)
 
 
 @torch.no_grad()
 def compare(stock: Any, windows: torch.Tensor) -> None:
     print("| Scheme | Perplexity | Same next token | MB |\n|---|--:|--:|--:|")
     stock_choices = None
-    for scheme, group_size in (None, None), *SCHEMES:
-        model = (
-            lightop.torch.quantize(copy.deepcopy(stock), scheme, group_size=group_size, verbose=False)
-            if scheme
-            else stock
-        )
+    for setting in None, *SETTINGS:
+        model = setting.applied_to(stock) if setting else stock
         losses, choices = [], []
         for window in windows:
             logits = model(window[None]).logits[0, :-1].float()
@@ -36,7 +56,7 @@ def compare(stock: Any, windows: torch.Tensor) -> None:
         stock_choices = torch.cat(choices) if stock_choices is None else stock_choices
         same = (torch.cat(choices) == stock_choices).float().mean()
         size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())) / 1e6
-        name = (scheme or str(stock.dtype).removeprefix("torch.")) + (f", groups of {group_size}" if group_size else "")
+        name = setting or str(stock.dtype).removeprefix("torch.")
         print(f"| {name} | {torch.stack(losses).mean().exp():.2f} | {same:.0%} | {size:.0f} |", flush=True)
 
 

@@ -11,13 +11,7 @@ from lightop._tools.bench.runner import Row
 FOLDER = Path(__file__).parents[2] / "benchmarks"
 RESULTS = sorted(FOLDER.glob("results/*.csv"))
 # The table of each file that is not named after one.
-SOURCES = {
-    "epyc_avx512_passes": "passes",
-    "epyc_losses": "losses_cpu",
-    "epyc_optimize": "blocks",
-    "epyc_quantised": "quantised_cpu",
-    **{f"xeon_einsum_{framework}": "einsum_cpu" for framework in ("torch", "paddle", "oneflow")},
-}
+SOURCES = {"epyc_quantised": "quantised_cpu"}
 OF_LIGHTOP_BENCH = ("epyc_two_threads",)
 
 
