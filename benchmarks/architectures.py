@@ -33,7 +33,7 @@ from torch import Tensor
 import lightop.torch
 
 TOLERANCE, MOST_ROUNDING = 1e-3, 0.05
-MOST_SECONDS = 60.0  # of the processor, to build a model and again to compare it
+MOST_SECONDS = 60.0  # of the processor, to build a model, and again for each later step
 BUILDERS: dict[str, Any] = {
     "transformers": tiny_transformers.candidates,
     "timm": tiny_vision.of_timm,
@@ -182,6 +182,21 @@ def _first_that_runs(library: str, name: str) -> tuple[Any, dict[str, Any], Step
     return failures[0] if failures else ValueError("its inputs are of no usual kind")
 
 
+def _padded(model: Any, batch: dict[str, Any]) -> tuple[dict[str, Any], Step] | None:
+    """With one row padded on each side, if the stock model takes that. On the left, a causal query sees no key."""
+    if "input_ids" not in batch:
+        return None
+    mask = torch.ones_like(batch["input_ids"])
+    mask[0, -3:] = mask[1, :5] = 0
+    batch = batch | {"attention_mask": mask}
+    try:
+        with _in_limited_time():
+            stock = step(copy.deepcopy(model), batch)
+    except (Exception, TooSlow):
+        return None
+    return (batch, stock) if distance(stock, stock) == 0 else None
+
+
 def _is_rounding(model: Any, batch: dict[str, Any], stock: Step, error: float) -> bool:
     """Whether the stock model moves as far when its weights change in their last bits, as one with many ReLUs may."""
     for seed in range(3):
@@ -207,15 +222,18 @@ def survey(library: str, name: str) -> Row:
     if isinstance(found, BaseException):
         return Row(*key, "unbuilt", detail=_summary(found))
     model, batch, stock = found
+    cases, steps = [(batch, stock), *filter(None, [_padded(model, batch)])], []
     try:
-        with _in_limited_time():
-            fused = step(lightop.torch.optimize(copy.deepcopy(model)), batch)
-        error = distance(fused, stock)
+        for inputs, _ in cases:
+            with _in_limited_time():
+                steps.append(step(lightop.torch.optimize(copy.deepcopy(model)), inputs))
+        errors = [distance(got, want) for got, (_, want) in zip(steps, cases, strict=True)]
     except (Exception, TooSlow) as failure:
         return Row(*key, "raises", detail=_summary(failure))
+    fused, error = steps[0], float(np.max(errors))  # which keeps a NaN
     if error <= TOLERANCE:
         outcome = "equal"
-    elif _is_rounding(model, batch, stock, error):
+    elif all(own <= TOLERANCE or _is_rounding(model, *case, own) for case, own in zip(cases, errors, strict=True)):
         outcome = "rounding" if error <= MOST_ROUNDING else "unstable"
     else:
         outcome = "differs"

@@ -93,7 +93,8 @@ python benchmarks/architectures_page.py
 ```
 
 - **The model** has its default config cut to two layers and small widths, random weights, and no dropout. It runs one
-  training step on the CPU in float32. A multimodal language model gets text alone.
+  training step on the CPU in float32, and another on a padded batch if it takes text. A multimodal language model
+  gets text alone.
 - **Equal** means that each result and gradient is within 0.001 of the stock one. The error is relative to the tensor's
   norm, or to a hundredth of the largest norm if that is more. The {rounding} models marked `rounding` count too.
   They are up to 0.05 off, but at most three times as far as the stock model moves when its weights' last bits change.
