@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from lightop._builder.adapter import AdapterBuild
 from lightop._core.arguments import check_argument_types
@@ -32,11 +33,14 @@ _FOR_BACKWARD_PLACES = {name: op.arguments.index(FOR_BACKWARD) for name, op in O
 def dispatch(op: str, arguments: Sequence[object]) -> Any:
     place = _FOR_BACKWARD_PLACES.get(op, len(arguments))
     complete = (*arguments[:place], False, *arguments[place:]) if len(arguments) > place else arguments
-    try:
+    if is_dynamo_compiling():  # from PyTorch 2.14 it would trace the handler, and report that instead of our error
         outputs = _OVERLOADS[op](*complete)
-    except RuntimeError:
-        check_argument_types(OPS[op], arguments, torch.Tensor, torch.dtype)
-        raise
+    else:
+        try:
+            outputs = _OVERLOADS[op](*complete)
+        except RuntimeError:
+            check_argument_types(OPS[op], arguments, torch.Tensor, torch.dtype)
+            raise
     return outputs if _OUTPUT_COUNTS[op] > 1 else (outputs,)[: _OUTPUT_COUNTS[op]]
 
 

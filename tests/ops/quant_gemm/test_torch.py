@@ -186,4 +186,4 @@ def test_the_table_of_perplexities_on_a_small_untrained_model(device, capsys):
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=1))
     compare(model.to(device).eval(), torch.randint(64, (2, 32), device=device))
     stock, *others = (float(row.split("|")[2]) for row in capsys.readouterr().out.splitlines()[2:])
-    assert others == pytest.approx([stock] * 6, rel=0.03)
+    assert others == pytest.approx([stock] * 7, rel=0.03)
