@@ -47,6 +47,8 @@ T max(T a, T b) {
 }
 
 inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
+inline int __float_as_int(float value) { return __builtin_bit_cast(int, value); }
 inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
 inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
@@ -77,6 +79,7 @@ uint32_t by_field(Function function, Words... words) {
 }
 inline uint32_t __vsetne4(uint32_t a, uint32_t b) { return by_field<8>(std::not_equal_to(), a, b); }
 inline uint32_t __vneg2(uint32_t a) { return by_field<16>(std::negate(), a); }
+inline int __vimax3_s32(int a, int b, int c) { return max(max(a, b), c); }
 inline uint32_t __vmaxu2(uint32_t a, uint32_t b) { return by_field<16>(max<uint32_t>, a, b); }
 inline uint32_t __viaddmin_u16x2(uint32_t a, uint32_t b, uint32_t most) {
   return by_field<16>(min<uint32_t>, by_field<16>(std::plus(), a, b), most);

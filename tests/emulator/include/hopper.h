@@ -10,21 +10,22 @@ namespace emulator {
 
 class TransactionBarrier {
  public:
-  void init(int arrivals) { phases_ = 0, arrivals_ = pending_ = arrivals, bytes_ = 0; }
+  void init(int arrivals) { phases_ = 0, arrivals_ = pending_ = arrivals, chunks_ = 0; }
   void arrive() { --pending_, settle(); }
-  void arrive_and_expect_tx(int bytes) { bytes_ += bytes, arrive(); }
-  void count_landed(int bytes) { bytes_ -= bytes, settle(); }
+  void arrive_and_expect_tx(int bytes) { chunks_ += bytes / 16, arrive(); }
+  void count_landed(int bytes) { chunks_ -= bytes / 16, settle(); }
   void wait(uint32_t parity) const {
     while (phases_ % 2 == parity) wait_for_change(phases_);
   }
 
  private:
   void settle() {
-    if (pending_ == 0 && bytes_ == 0) pending_ = arrivals_, ++phases_;
+    if (pending_ == 0 && chunks_ == 0) pending_ = arrivals_, ++phases_;
   }
 
   uint32_t phases_;
-  int32_t arrivals_ : 6, pending_ : 6, bytes_ : 20;
+  uint32_t arrivals_ : 9, pending_ : 9;
+  int32_t chunks_ : 14;  // of 16 bytes
 };
 
 void copy_box(const CUtensorMap& map, TransactionBarrier& barrier, char* target, std::array<int, 5> corner);
