@@ -45,6 +45,7 @@ class _Kind:
 
 
 _KINDS: dict[type, _Kind] = {}
+_setting_names: list[str] = []  # of any activation so far, since PyTorch 2.11 cannot trace a layer's __dict__
 _probes: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
@@ -97,8 +98,12 @@ def _gate_of(layer: Any) -> dict[str, Any] | None:
 
 def _setting(value: Any) -> Any:
     if isinstance(value, nn.Module):
-        own = [each for name, each in value.__dict__.items() if name != "training" and isinstance(each, _SCALARS)]
-        return type(value), bool(value._parameters or value._buffers or value._modules), *own
+        if not is_compiling():
+            scalars = [name for name, each in vars(value).items() if name != "training" and isinstance(each, _SCALARS)]
+            _setting_names.extend([name for name in scalars if name not in _setting_names])
+        own = [_setting(getattr(value, name)) for name in _setting_names if hasattr(value, name)]
+        # The activation may be fused after its layer, and a compiled call cannot probe the gate again.
+        return stock_class(type(value)), bool(value._parameters or value._buffers or value._modules), *own
     return value if isinstance(value, _SCALARS) or callable(value) else ...
 
 

@@ -95,7 +95,6 @@ def test_language_models(device, name, settings, ran):
         assert_alike(stock, inputs, ran, model)
 
 
-@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", ["bert", "qwen3_moe"])
 def test_compiled_whole(device, name):
     stock, inputs = language_model(
