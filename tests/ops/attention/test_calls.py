@@ -151,3 +151,9 @@ def test_the_function_asks_the_teller_a_valid_question(eager_framework, monkeypa
     on_cpu = eager_framework.device == "cpu"
     assert [verdict.supported for verdict in verdicts] == [True] * 4
     assert [verdict.profitable for verdict in verdicts] == [on_cpu, on_cpu, on_cpu or not abi.is_hip(), on_cpu]
+
+
+def test_the_unfused_form_rounds_a_narrow_bias_gradient_once(eager_framework, compositions):
+    composed = compositions(eager_framework)
+    check(eager_framework, case((1, 2, 9, 5, 32), "float32", bias="1HQK", bias_dtype="float16", sinks=True))
+    assert composed

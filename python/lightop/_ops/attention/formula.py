@@ -135,6 +135,8 @@ def unfused_attention(layout: str, operands: tuple[Any, ...], extras: tuple[Any,
     p, fixed_seed, scale, has_scale, causal, window, softcap = options
     wide = [stock.viewable(stock.widened(tensor)) for tensor in operands]
     q, k, v = wide if len(wide) == 3 else thirds(wide[0])
+    if bias is not None and sinks is not None:  # it is then read twice, and its two gradients partly cancel
+        bias = stock.widened(bias)
     relative_bias = None if relative_bias is None else stock.viewable(stock.widened(relative_bias))
     masks = {"masked_out": masked_out, "mask": (seed, p, fixed_seed), "causal": causal}
     scores = scale if has_scale else None, bias, relative_bias, window or None, key_lengths, softcap or None, sinks
