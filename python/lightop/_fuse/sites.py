@@ -92,6 +92,22 @@ def choose_sites(
     matcher, sites = Matcher(kit), []
     positions = {instruction: position for position, instruction in enumerate(block)}
     free = set(block)
+
+    def sites_of(fusion: Fusion, result: Value) -> Iterator[Site]:
+        """A rotary embedding has hundreds of matches, most of which cover only a part of an earlier one."""
+        if fusion.quantises and not result.if_only_quantised:
+            return
+        covered: set[Node] = set()
+        for found in itertools.islice(matcher.match(fusion.pattern, result, Found()), _MOST_MATCHES):
+            if (
+                not covered > set(found.covered)
+                and (site := _site(kit, fusion, found, result, positions, free))
+                and (not fusion.quantises or site.quantised_readers())
+                and (not minds_order or (_can_advance if fusion.runs_first else _can_wait)(site, block, positions))
+            ):
+                covered = set(found.covered)
+                yield site
+
     for root in reversed(block):
         if (
             root not in free
@@ -101,15 +117,7 @@ def choose_sites(
         ):
             continue
         matcher.earlier = [value for each in block[: positions[root]] if each in free for value in each.results]
-        candidates = [
-            site
-            for fusion in fusions
-            if not fusion.quantises or root.results[0].if_only_quantised
-            for found in itertools.islice(matcher.match(fusion.pattern, root.results[0], Found()), _MOST_MATCHES)
-            if (site := _site(kit, fusion, found, root.results[0], positions, free))
-            and (not fusion.quantises or site.quantised_readers())
-            and (not minds_order or (_can_advance if fusion.runs_first else _can_wait)(site, block, positions))
-        ]
+        candidates = [site for fusion in fusions for site in sites_of(fusion, root.results[0])]
         if candidates:
             sites.append(max(candidates, key=lambda site: (len(site.absorbed), site.fusion.quantises)))
             # What is read later must come from a step that runs, so an output's site is not absorbed in turn.
