@@ -36,7 +36,7 @@ class Consumer {
 
       staging.empty.wait(phase);
       if (has_rows) finish(work, staging, sums);
-      arrive_for_warp(staging.full);
+      arrive_with_warp(staging.full);
       phase ^= 1;
     }
   }

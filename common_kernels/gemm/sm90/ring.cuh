@@ -15,11 +15,11 @@ using Pipeline = sm90::Pipeline<kStages, kConsumerWarps>;
 constexpr int kTileSums = kTileColumns / 2;  // in each consumer thread
 using Sums = float[kTileSums];
 
-// Once all the lanes' accesses are done. Unless they meet again afterwards, ptxas takes the rest of a loop to be
-// divergent, and keeps wgmma's descriptors out of the uniform registers.
-LIGHTOP_DEVICE void arrive_for_warp(sm90::Barrier& barrier) {
-  __syncwarp();
-  if (lane_id() == 0) barrier.arrive();
+// Every lane arrives for its own accesses, since racecheck cannot follow one that does so for the others. Unless they
+// meet again afterwards, ptxas takes the rest of a loop to be divergent, and keeps wgmma's descriptors out of the
+// uniform registers.
+LIGHTOP_DEVICE void arrive_with_warp(sm90::Barrier& barrier) {
+  barrier.arrive();
   __syncwarp();
 }
 

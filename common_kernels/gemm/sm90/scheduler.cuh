@@ -20,7 +20,7 @@ struct alignas(16) Work {
   int panels;  // of B that it multiplies by, from two up. With an epilogue it is even
 };
 
-// Each reader is a warp, which copies what it needs and moves on. Every lane arrives, which racecheck can follow.
+// Each reader is a warp, which copies what it needs and moves on.
 class WorkQueue {
  public:
   static constexpr int kDepth = 2;
@@ -73,8 +73,7 @@ class WorkQueue {
   LIGHTOP_DEVICE int index() const { return turn_ % kDepth; }
   LIGHTOP_DEVICE int phase() const { return turn_ / kDepth % 2; }
   LIGHTOP_DEVICE void arrive(sm90::Barrier& barrier) {
-    barrier.arrive();
-    __syncwarp();  // as in arrive_for_warp
+    arrive_with_warp(barrier);
     ++turn_;
   }
 

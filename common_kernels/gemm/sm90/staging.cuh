@@ -14,7 +14,7 @@ struct alignas(16) Staging {
   // The padding puts in different banks any 8 consecutive rows, and the 8 that a transposing read takes.
   LIGHTOP_HOST_DEVICE static constexpr int row_offset(int row) { return row * (2 * kStripColumns + 16) + row / 8 * 32; }
 
-  LIGHTOP_DEVICE void init() { full.init(2), empty.init(kWarpSize); }
+  LIGHTOP_DEVICE void init() { full.init(2 * kWarpSize), empty.init(kWarpSize); }
 
   LIGHTOP_DEVICE void stage_biases(const Plan& plan, const Work& work) {
     const int half = plan.is_paired ? lane_id() / (kStripChunks / 2) : 0;
@@ -72,6 +72,12 @@ class StagedStrip : public StripPlace {
     const char* source = staging_.rows + Staging::row_offset(lane % 8 / 2 * 8 + lane / 8 * 2 + lane % 2) + 16 * chunk;
     const uint4 words = ptx::load_matrices_transposed(__cvta_generic_to_shared(source));
     return {{words.x, words.y, words.z, words.w}};
+  }
+
+  // Brings this lane's row of the strip's part of a matrix to L2. Its rows are whole chunks.
+  LIGHTOP_DEVICE void prefetch(const char* matrix, int64_t row_bytes, int64_t width) const {
+    ptx::prefetch_bytes(matrix + (first_row + lane) * row_bytes + 2 * first_column,
+                        2 * min(width - first_column, int64_t{kStripColumns}));
   }
 
   // Predicated, where nvcc would branch round the address's arithmetic.

@@ -283,6 +283,10 @@ struct Differentiate {
       });
     };
     load(0);
+    // Without a gate the loop is too short to hide its loads, unless they are in L2. A lane fetches a row.
+    if constexpr (Strip::kIsFast && !kGated) {
+      if (strip.lane >= kBatchRows && strip.lane < strip.rows) strip.prefetch(pre.data[0], pre.row_bytes, width);
+    }
     strip.await();
 
     Chunk<kChunk> sums{};
