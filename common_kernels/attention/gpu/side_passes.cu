@@ -130,6 +130,7 @@ struct SumPlan : BroadcastSum {
   Divisor chunks, rows, heads;  // of the target
   Divisor summed_rows, summed_heads;
   int64_t target_chunks, terms;
+  int64_t term_bytes;  // between terms, or 0 if they lie along several axes
 };
 
 // Each x of a block has a chunk of the target, and each y some of its terms. The source's rows are padded to chunks.
@@ -145,6 +146,7 @@ __global__ void __launch_bounds__(kThreads) sum_broadcast_axes(const __grid_cons
     const ElementSet elements = elements_within<kChunk>(column - plan.first_column, plan.width);
 
     auto load = [&](int64_t term) {
+      if (plan.term_bytes) return load_whole<kChunk>(first + term * plan.term_bytes, kDtype);
       const Divisor::Result term_row = plan.summed_rows.divide(term);
       const Divisor::Result term_head = plan.summed_heads.divide(term_row.quotient);
       const char* address = first + term_head.quotient * plan.source.batch_bytes +
@@ -213,6 +215,8 @@ void enqueue_broadcast_sum(const BroadcastSum& sum, const Launch& launch) {
   const int64_t* kept = sum.target_extents;
   auto summed = [&](int axis) { return sum.source_extents[axis] / kept[axis]; };
   const int64_t chunks = ceil_div(sum.first_column % kChunk + sum.width, kChunk);
+  const int64_t terms = summed(0) * summed(1) * summed(2);
+  const HeadRows& source = sum.source;
   const SumPlan plan{sum,
                      Divisor(chunks),
                      Divisor(kept[2]),
@@ -220,7 +224,11 @@ void enqueue_broadcast_sum(const BroadcastSum& sum, const Launch& launch) {
                      Divisor(summed(2)),
                      Divisor(summed(1)),
                      kept[0] * kept[1] * kept[2] * chunks,
-                     summed(0) * summed(1) * summed(2)};
+                     terms,
+                     terms == summed(0)   ? source.batch_bytes
+                     : terms == summed(1) ? source.head_bytes
+                     : terms == summed(2) ? source.row_bytes
+                                          : 0};
 
   constexpr int kMostParts = 32, kLeastTerms = 4, kBusyThreads = 1024;
   const int64_t wanted_threads = int64_t{kBusyThreads} * device_of(launch).multiprocessors;

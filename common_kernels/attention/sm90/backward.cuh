@@ -54,9 +54,10 @@ class Backward {
     Scores scores, grads;
     sm90::FullStage second{};
     auto start_grads = [&] {
-      start_scores<T, T::kValueDepth>(grads, resident.memory + T::kOtherResident, second.memory, warp_);
+      start_scores<T, T::kValueDepth>(grads, resident.memory + T::kOtherResident, second.memory, warp_,
+                                      job_.plan.value_depth);
     };
-    start_scores<T, T::kDepth>(scores, resident.memory, first.memory, warp_);
+    start_scores<T, T::kDepth>(scores, resident.memory, first.memory, warp_, job_.plan.depth);
     if constexpr (kStartsBothProducts) second = rings_.second.wait(), start_grads();
     StepParts<T> parts;
     parts.prepare(job_, task, step, warp_);

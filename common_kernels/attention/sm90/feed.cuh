@@ -16,13 +16,15 @@ using Roles = sm90::Roles<kWarpgroups, 1, (kWarpgroups > 1), kWarpgroups == 2 ? 
 template <class T>
 class Rings {
   using Ring = sm90::Pipeline<kMostStages, T::kWarpgroups * kWarpgroupWarps>;
+  using RingWithNotes = sm90::Pipeline<kMostStages, T::kWarpgroups * kWarpgroupWarps, true>;
   // A task's note is still read in the first step of the next, so a slot is free only well after its stage.
   static constexpr int kNotes = 2 * kMostStages;
 
   struct Control {
     Task tasks[kNotes];
     Step steps[kNotes];
-    typename Ring::Barriers resident, first, second;
+    typename Ring::Barriers resident, second;
+    typename RingWithNotes::Barriers first;
   };
   static_assert(sizeof(Control) <= T::kControlBytes);
 
@@ -52,7 +54,7 @@ class Rings {
 
   char* const memory;
   Ring resident{memory, T::kResidentStages, T::kResidentBytes, control().resident};
-  Ring first{memory + T::kFirstRing, T::kFirstStages, T::kFirstBytes, control().first};
+  RingWithNotes first{memory + T::kFirstRing, T::kFirstStages, T::kFirstBytes, control().first};
   Ring second{memory + T::kSecondRing, T::kSecondStages, T::kSecondBytes, control().second};
 
  private:

@@ -10,26 +10,21 @@
 
 namespace lightop::attention::hopper {
 
-// Of a lane's two rows, over the steps so far.
+// Of a lane's two rows, over the steps so far. A row's peak moves only for a logit that is well above it, so that most
+// steps need neither a row's exact maximum nor to scale its sums.
 struct RunningSoftmax {
   // Turns scores, which times `scale` are logits, into exponentials about the new peaks.
   template <int kWidth>
-  LIGHTOP_DEVICE void absorb(Fragment<kWidth>& scores, float scale) {
+  LIGHTOP_DEVICE void absorb(Fragment<kWidth>& scores, float scale, bool skips_check) {
+    may_have_moved = skips_check || in_any_lane(may_pass_peak(scores, scale, 0) | may_pass_peak(scores, scale, 1));
+    if (may_have_moved) unrolled<2>([&](int half) { move_peak(scores, scale, half); });
     float base[2];
-    unrolled<2>([&](int half) {
-      float top[2] = {scores(half, 0), scores(half, 1)};
-      unrolled<kWidth / kQuad - 2>([&](int j) { top[j % 2] = fmaxf(top[j % 2], scores(half, j + 2)); });
-      const float higher = fmaxf(peak[half], __fmul_rn(max_over_lanes(kQuad, fmaxf(top[0], top[1])), scale));
-      shrink[half] = gpu::exp_below(peak[half], higher);
-      peak[half] = higher;
-      base[half] = fabsf(higher) < kSmallPeak ? 0 : higher;
-    });
+    unrolled<2>([&](int half) { base[half] = fabsf(peak[half]) < kSmallPeak ? 0 : peak[half]; });
     if (in_any_lane(base[0] != 0 || base[1] != 0)) {
       scores.for_each([&](int half, int, float& score) { score = __fmul_rn(score, scale) - base[half]; });
       scale = 1;
     }
     const float slope = scale * kLog2E, offset[2] = {(base[0] - peak[0]) * kLog2E, (base[1] - peak[1]) * kLog2E};
-    unrolled<2>([&](int half) { total[half] *= shrink[half]; });
     scores.for_each([&](int half, int, float& score) {
       score = ptx::exp2(fmaf(score, slope, offset[half]));
       total[half] += score;
@@ -38,7 +33,33 @@ struct RunningSoftmax {
 
   float peak[2] = {gpu::kNoPeakYet, gpu::kNoPeakYet};
   float total[2] = {};  // of the lane's own columns
-  float shrink[2];      // what the last step's peaks do to the earlier sums
+  bool may_have_moved;  // a peak of the warp, in the last step
+  float shrink[2];      // what that does to the earlier sums
+
+ private:
+  static constexpr float kSlack = 5.5f;  // so exponentials stay under 2^8, which float16 holds
+
+  // Positive floats are ordered as their bits are, and only integers have a maximum of three in one instruction.
+  template <int kWidth>
+  LIGHTOP_DEVICE bool may_pass_peak(Fragment<kWidth>& scores, float scale, int half) const {
+    int top[2] = {};
+    unrolled<kWidth / kQuad / 2>([&](int j) {
+      top[j % 2] =
+          __vimax3_s32(top[j % 2], __float_as_int(scores(half, 2 * j)), __float_as_int(scores(half, 2 * j + 1)));
+    });
+    return !(__fmul_rn(__int_as_float(max(top[0], top[1])), scale) <= peak[half] + kSlack);
+  }
+
+  // Each row decides for itself, so that no row's rounding depends on another.
+  template <int kWidth>
+  LIGHTOP_DEVICE void move_peak(Fragment<kWidth>& scores, float scale, int half) {
+    float tops[2] = {scores(half, 0), scores(half, 1)};
+    unrolled<kWidth / kQuad - 2>([&](int j) { tops[j % 2] = fmaxf(tops[j % 2], scores(half, j + 2)); });
+    const float top = __fmul_rn(max_over_lanes(kQuad, fmaxf(tops[0], tops[1])), scale);
+    const float higher = top > peak[half] + kSlack ? top : peak[half];
+    shrink[half] = gpu::exp_below(peak[half], higher);
+    peak[half] = higher, total[half] *= shrink[half];
+  }
 };
 
 template <class T>
@@ -63,7 +84,7 @@ class Forward {
       if (step.has(Step::kBegins)) queries = rings_.resident.wait();
       Fragment<T::kColumns> scores;
       turns.await_turn();
-      start_scores<T, T::kDepth>(scores, queries.memory, keys.memory, warp_);
+      start_scores<T, T::kDepth>(scores, queries.memory, keys.memory, warp_, job_.plan.depth);
       const sm90::FullStage values = rings_.second.wait();
       start_sums<T>(sums, weights, values.memory);
       turns.pass_turn();
@@ -87,7 +108,7 @@ class Forward {
         exponentiate(scores, softmax, parts, step, keys, queries);
       } else if (!step.has(Step::kStops)) {
         release(step, keys, queries);
-        scores.clear(), softmax.shrink[0] = softmax.shrink[1] = 1;
+        scores.clear(), softmax.may_have_moved = false;
       }
       scores.pin();
 
@@ -102,8 +123,7 @@ class Forward {
         sums.clear();
         task_slot = step.task_slot, was_empty = step.has(Step::kIsEmpty);
         __syncwarp();
-      } else if (T::kValueDepth <= 128 || in_any_lane(softmax.shrink[0] != 1 || softmax.shrink[1] != 1)) {
-        // Late in a row the peak seldom moves, which for wide sums is worth asking.
+      } else if (softmax.may_have_moved) {
         sums.for_each([&](int half, int, float& sum) { sum *= softmax.shrink[half]; });
       }
     }
@@ -123,7 +143,8 @@ class Forward {
     if constexpr (T::kChangesScores) scale = parts.changes.apply(scores, plan, step, keys.memory, warp_, [](auto&) {});
     release(step, keys, queries);
     if (step.has(Step::kHidesSome) && !parts.visible.all_in_warp()) parts.visible.hide_others(scores);
-    softmax.absorb(scores, scale);
+    // A first step always moves its peaks, and decoding waits for memory, not for arithmetic.
+    softmax.absorb(scores, scale, T::kTeams * T::kWarpgroups == 1 || step.has(Step::kBegins));
     if constexpr (T::kChangesScores) {
       if (plan.dropout.active) parts.kept.zero_others(scores);
     }

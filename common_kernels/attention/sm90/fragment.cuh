@@ -66,17 +66,26 @@ struct Fragment {
 };
 
 // Starts scores = the warpgroup's resident rows times the transpose of a streamed tile, as a batch of its own.
+// Heads of 72 to 96 are common, so the slices that only pad those are left out.
 template <class T, int kDepth>
-LIGHTOP_DEVICE void start_scores(Fragment<T::kColumns>& scores, const char* resident, const char* streamed, int warp) {
+LIGHTOP_DEVICE void start_scores(Fragment<T::kColumns>& scores, const char* resident, const char* streamed, int warp,
+                                 int depth) {
   constexpr int kSlices = kPanel / kSlice;
   const sm90::Descriptor rows(resident + warp / kWarpgroupWarps * kPanelBytes), columns(streamed);
-  sm90::begin_batch();
-  unrolled<kDepth / kSlice>([&](int i) {
-    auto slice = [&](int tile_rows) { return i / kSlices * tile_rows * kTileRowBytes + i % kSlices * kSliceBytes; };
-    sm90::Wgmma<T::kDtype, T::kColumns>::issue(rows + slice(T::kRows), columns + slice(T::kColumns), scores.values,
-                                               i > 0);
-  });
-  sm90::commit_batch();
+  auto start = [&](auto slices) {
+    sm90::begin_batch();
+    unrolled<slices.value>([&](int i) {
+      auto slice = [&](int tile_rows) { return i / kSlices * tile_rows * kTileRowBytes + i % kSlices * kSliceBytes; };
+      sm90::Wgmma<T::kDtype, T::kColumns>::issue(rows + slice(T::kRows), columns + slice(T::kColumns), scores.values,
+                                                 i > 0);
+    });
+    sm90::commit_batch();
+  };
+  if constexpr (T::kDepth == 128 && T::kWarpgroups > 1 && !T::kChangesScores) {
+    if (depth <= 5 * kSlice) return start(std::integral_constant<int, 5>{});
+    if (depth <= 6 * kSlice) return start(std::integral_constant<int, 6>{});
+  }
+  start(std::integral_constant<int, kDepth / kSlice>{});
 }
 
 // Starts sums += weights times a streamed tile, likewise.

@@ -28,8 +28,11 @@ int forward_warpgroups(const Form& form, const AttentionPlan& plan, int multipro
     const int64_t tasks = plan.batch * plan.heads * ceil_div(plan.queries, height);
     const int64_t seen = plan.window ? plan.window * (plan.causal ? 1 : 2) : plan.causal ? plan.keys / 2 : plan.keys;
     const int64_t columns = seen + (plan.causal || plan.window ? height : 0);
+    // Three warpgroups' short tile comes first, and so costs little in a long causal call.
+    const bool spares_rows = warpgroups == 3 && plan.causal && !plan.window && plan.queries >= 4 * height;
+    const double filled = spares_rows ? double(plan.queries) / round_up(plan.queries, height) : 1;
     return of_row * height * columns *
-           (has_uneven_tasks(plan) ? tasks + multiprocessors / 2 : round_up(tasks, multiprocessors));
+           (has_uneven_tasks(plan) ? filled * tasks + multiprocessors / 2 : round_up(tasks, multiprocessors));
   };
   return cost(3, 0.87) < cost(2, 1) ? 3 : 2;
 }

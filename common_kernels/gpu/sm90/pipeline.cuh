@@ -88,11 +88,16 @@ struct FullStage {
 };
 
 // The ring's depth is chosen at launch, by how many blocks share a multiprocessor.
-template <int kMostStages, int kConsumerWarps>
+//
+// A ring may also guard notes that the producer stores, and overwrites some stages later. racecheck cannot follow one
+// lane's release for the others, so every other stage of such a ring is released by all the lanes.
+template <int kMostStages, int kConsumerWarps, bool kGuardsNotes = false>
 class Pipeline {
   static constexpr int kFewestStages = 2;  // a consumer may wait for one while it still holds another
   static_assert(kMostStages >= kFewestStages);
   static_assert(kConsumerWarps > 0 && kConsumerWarps % kWarpgroupWarps == 0, "wgmma takes whole warpgroups");
+
+  LIGHTOP_DEVICE static int releasing_lanes(int stage) { return kGuardsNotes && stage % 2 == 0 ? kWarpSize : 1; }
 
  public:
   // In shared memory.
@@ -101,7 +106,8 @@ class Pipeline {
     // `copiers` threads join the producer, and the consumers of `blocks` blocks release each stage.
     LIGHTOP_DEVICE void init(int copiers = 0, int blocks = 1) {
 #pragma unroll
-      for (int i = 0; i < kMostStages; ++i) full[i].init(1 + copiers), empty[i].init(kConsumerWarps * blocks);
+      for (int i = 0; i < kMostStages; ++i)
+        full[i].init(1 + copiers), empty[i].init(kConsumerWarps * releasing_lanes(i) * blocks);
     }
 
     Barrier full[kMostStages], empty[kMostStages];
@@ -146,10 +152,10 @@ class Pipeline {
     return stage;
   }
 
-  // One lane arrives for the warp, so the others' reads must be ordered before it.
+  // One lane may arrive for the warp, so the others' reads must be ordered before it.
   LIGHTOP_DEVICE void release(const FullStage& stage) const {
     __syncwarp();
-    if (lane_id() == 0) barriers_.empty[stage.index].arrive();
+    if (lane_id() < releasing_lanes(stage.index)) barriers_.empty[stage.index].arrive();
   }
 
   // Where stages are multicast, every block's producer writes to this one.

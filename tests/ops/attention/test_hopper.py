@@ -49,3 +49,19 @@ def test_a_mask_that_hides_more_tiles_in_a_row_than_a_word_holds(gpu_c_abi):
 def test_peaks_too_large_to_fold_into_the_exponent(gpu_c_abi, options):
     result = check(gpu_c_abi, case((1, 1, 20, 70, 64), scale=2.0**30, **options))
     assert all(np.isfinite(array.values).all() for array in result.named().values())
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("lowest", [-200, -9, 0])
+def test_logits_that_rise_by_less_and_by_more_than_moves_a_peak(gpu_c_abi, lowest, dtype):
+    """Keys are taken from the last, in tiles of 128. Each query climbs at its own rate, and one falls."""
+    call = case((1, 1, 70, 640, 8), dtype, scale=1.0)
+    q, k = (np.zeros(call.tensors[name].shape) for name in "qk")
+    q[..., 0], q[..., 1] = np.linspace(-1, 12, 70).reshape(q.shape[:-1]), lowest
+    k[..., 0], k[..., 1] = (np.arange(640)[::-1] // 128).reshape(k.shape[:-1]), 1
+    check(gpu_c_abi, call.with_tensors(q=Array.of(q, dtype), k=Array.of(k, dtype)))
+
+
+@pytest.mark.parametrize("depths", [(72, 96), (80, 104), (88, 80), (104, 72)], ids=str)
+def test_heads_that_leave_slices_empty(gpu_c_abi, depths):
+    check(gpu_c_abi, case((1, 1, 70, 40, depths[0]), "bfloat16", value_depth=depths[1]))
