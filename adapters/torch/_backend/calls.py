@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from lightop._ops import OPS
 
 from .native import OP_INDICES, dispatch, try_call, try_draw_seed
+from .pixel_rows import dispatch_traced
 from .tracing import is_exporting
 
 Dtype = torch.dtype
@@ -44,8 +45,10 @@ def call(op: str, *arguments: object) -> Any:
         from . import dtensor
 
         return dtensor.call(op, arguments)
+    if is_dynamo_compiling():
+        return dispatch_traced(op, arguments)
     # Autograd's kernel sends a call to its formula for ONNX, but inference mode skips that kernel.
-    if not is_dynamo_compiling() and torch.is_inference_mode_enabled() and is_exporting():
+    if torch.is_inference_mode_enabled() and is_exporting():
         from . import formulas
 
         if formulas.replaces_kernel(op, has_tangent=False, on_shard=False):

@@ -1,12 +1,16 @@
 """torch.compile, torch.export and torch.fx."""
 
+import functools
 import io
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 from torch.fx.experimental import _config as shapes_config
 
 import lightop.torch as ops
+from lightop.torch._rules.common.joined import attend
 from tests import drivers
 from tests.ops import SPECS
 
@@ -137,3 +141,57 @@ def test_an_optimised_model_can_still_be_traced():
     model = ops.optimize(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.LayerNorm(8), ops.nn.GNSilu(2, 8)))
     x = torch.randn(3, 8)
     assert torch.equal(torch.fx.symbolic_trace(model)(x), model(x))
+
+
+def test_no_row_op_keeps_four_axes_that_inductor_would_take_for_an_image(device):
+    def block(x, residual, weight):
+        y, total = ops.ln_add_dropout(x, residual, weight, weight, p=0.0, return_sum=True)
+        return ops.bias_gelu(y, weight) + total
+
+    def outcome(function):
+        ranks = set()
+        with torch.autograd.graph.saved_tensors_hooks(lambda each: ranks.add(each.dim()) or each, lambda each: each):
+            y = function(*leaves)
+        return ranks, (y, *torch.autograd.grad(y, leaves, y.detach()))
+
+    leaves = [torch.randn(shape, device=device, requires_grad=True) for shape in [(2, 3, 5, 16), (2, 3, 5, 16), (16,)]]
+    (ranks, got), (eager_ranks, want) = map(outcome, (torch.compile(block, backend="aot_eager", fullgraph=True), block))
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+    assert 4 in eager_ranks - ranks
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1), (0, 0, 2)], ids=str)
+@pytest.mark.parametrize("compiles_projection", [False, True])
+def test_compiled_attention_on_the_thirds_of_a_projection(device, compiles_projection, order):
+    """Only thirds in their order, of a projection in the same graph, are joined without a copy."""
+    operators = set()
+
+    def note(graph, _):
+        operators.update(str(node.target) for node in graph.graph.nodes)
+        return make_boxed_func(graph)
+
+    def thirds(x):
+        parts = (x * 2).view(2, 7, 3, 4, 8).permute(2, 0, 3, 1, 4).unbind()
+        return [parts[index] for index in order]
+
+    def whole(x):
+        return attend(*thirds(x))
+
+    compile_ = functools.partial(torch.compile, backend=aot_autograd(fw_compiler=note), fullgraph=True)
+    x = torch.randn(2, 7, 96, device=device, dtype=torch.bfloat16, requires_grad=True)
+    got, want = compile_(whole)(x) if compiles_projection else compile_(attend)(*thirds(x)), whole(x)
+    torch.testing.assert_close(*((y, torch.autograd.grad(y, x, want.detach())) for y in (got, want)))
+    if compiles_projection and order == (0, 1, 2):
+        assert "lightop.joined_attention_bshd.default" in operators
+        assert operators.isdisjoint({"aten.cat.default", "aten.stack.default"})
+
+
+def test_a_saved_program_attends_on_the_thirds_of_a_projection(device):
+    class Block(torch.nn.Linear):
+        def forward(self, x):
+            return attend(*super().forward(x).unflatten(2, (3, 4, 8)).permute(2, 0, 3, 1, 4).unbind())
+
+    block, x, file = Block(16, 96, device=device), torch.randn(2, 7, 16, device=device), io.BytesIO()
+    torch.export.save(torch.export.export(block, (x,)), file)
+    file.seek(0)
+    torch.testing.assert_close(torch.export.load(file).module()(x), block(x))
