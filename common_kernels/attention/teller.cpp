@@ -47,11 +47,15 @@ int64_t on_hopper(const Setting& setting, int64_t keys) {
 const BreakEven kMasked("masked_attention", [](const Setting& setting) { return on_hopper(setting, kAlways); });
 // A few queries on a cache.
 const BreakEven kDecode("decode_attention", [](const Setting& setting) { return on_hopper(setting, kAlways); });
-// Without a mask the forward passes are level, and the gain is in backward: for causal calls, and for wide heads.
+// Without a mask the gain is for causal calls, and for wide heads. Forward alone needs a long call to show it.
 const BreakEven kCausal("causal_attention",
-                        [](const Setting& setting) { return on_hopper(setting, setting.training ? kAlways : kNever); });
+                        [](const Setting& setting) { return on_hopper(setting, setting.training ? kAlways : 1024); });
 // With narrow heads that gain ends here, where backward's two further products outweigh it.
-const BreakEven kLongCausal("stock_causal_attention", [](const Setting&) -> int64_t { return 8192; });
+const BreakEven kLongCausal("stock_causal_attention",
+                            [](const Setting& setting) -> int64_t { return setting.training ? 8192 : kNever; });
+// Heads of 72 to 96, which the framework's kernel pads to 128.
+const BreakEven kPadded("padded_attention",
+                        [](const Setting& setting) { return on_hopper(setting, setting.training ? kNever : 256); });
 // For any other call it is the framework's kernel that pays, from this many keys.
 const BreakEven kStock("stock_attention", [](const Setting& setting) -> int64_t {
   return setting.training && on_hopper(setting, kAlways) == kAlways ? 2049 : kAlways;

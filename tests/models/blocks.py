@@ -107,7 +107,7 @@ def fuse_at_any_size(api, patch):
 
 
 def fuse_attention_at_any_size(patch):
-    patch.setattr(attention_payoff, "_ask_teller", lambda *question: (0,) * 6 + (8192,))
+    patch.setattr(attention_payoff, "_ask_teller", lambda *question: (0,) * 6 + (8192, 0))
 
 
 @contextlib.contextmanager

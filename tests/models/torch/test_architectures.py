@@ -46,7 +46,7 @@ def test_an_architecture(survey, library, name):
 @pytest.mark.parametrize("name", ["mimo_v2_flash", "gpt_oss"])
 def test_padded_batches_where_attention_always_pays(survey, monkeypatch, name):
     """Sinks in some layers, or in all. They decide what a query that sees no key gets."""
-    monkeypatch.setattr(payoff, "_ask_teller", lambda *question: (0, 0, 0, 0, NEVER, 0, 8192))
+    monkeypatch.setattr(payoff, "_ask_teller", lambda *question: (0, 0, 0, 0, NEVER, 0, 8192, NEVER))
     with counted_ops(ops) as counts:
         assert survey("transformers", name).outcome == "equal"
     assert counts["attention_bshd"] > 0

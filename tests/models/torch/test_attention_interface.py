@@ -5,6 +5,7 @@ On the CPU the teller is made to say yes, and float32 shows any slip. A GPU take
 
 import copy
 import pickle
+import re
 from collections import Counter
 
 import peft
@@ -43,7 +44,7 @@ DECODERS = list(MODELS)[:5]
 @pytest.fixture(autouse=True)
 def attention_pays(monkeypatch, device):
     if device == "cpu":
-        monkeypatch.setattr(payoff, "_ask_teller", lambda *question: (0, 0, 0, 0, NEVER, 0, 8192))
+        monkeypatch.setattr(payoff, "_ask_teller", lambda *question: (0, 0, 0, 0, NEVER, 0, 8192, NEVER))
     elif break_even("masked_attention", "torch", "cuda", dtype="bfloat16") == NEVER:
         pytest.skip("only on Hopper does lightop's attention beat PyTorch's")
     with sdpa_kernel(SDPBackend.MATH):  # cuDNN takes seconds to plan each new shape
@@ -225,7 +226,7 @@ def test_both_passes_of_a_checkpoint_drop_the_same_weights(device, monkeypatch):
     """The first runs without autograd, and attention pays only in training."""
     if device == "cpu":
         monkeypatch.setattr(
-            payoff, "_ask_teller", lambda _, training, *call: (0, 0, 0, 0, 0, NEVER if training else 0, 8192)
+            payoff, "_ask_teller", lambda _, training, *call: (0, 0, 0, 0, 0, NEVER if training else 0, 8192, NEVER)
         )
     _, model = twins("bert", device)
     for layer in model.bert.encoder.layer:
@@ -263,4 +264,4 @@ def test_it_compiles_without_a_break(name, kind, part, device):
     for each in model.model.layers if part == "layers" else [model]:
         each.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
     assert_agree(step(model, batch(kind, device)), step(stock, batch(kind, device)))
-    assert all("lightop.attention" in graph.print_readable(False) for graph in graphs)
+    assert all(re.search(r"lightop\.(joined_)?attention", graph.print_readable(False)) for graph in graphs)

@@ -19,8 +19,10 @@ _NAMES = (
     "causal_attention",
     "stock_attention",
     "stock_causal_attention",
+    "padded_attention",
 )
 _MOST_DECODED_QUERIES, _MOST_NARROW_DEPTH = 8, 128
+_PADDED_DEPTHS = 65, 96
 
 
 class Payoff:
@@ -34,7 +36,9 @@ class Payoff:
         self.dtype, tracing = backend.autocast_operand_dtype("matmul", x) or x.dtype, backend.tracing
         call = tracing.constant(depth), tracing.constant(value_depth), self.dtype, tracing.device(x), bias_dtype
         sizes = _least_sizes(backend.stock.library.__name__, training, *call)
-        self._scores, self._queries, self._masked, self._decoded, self._causal, self._stock, self._stock_causal = sizes
+        self._scores, self._queries, self._masked, self._decoded, self._causal = sizes[:5]
+        self._stock, self._stock_causal, self._padded = sizes[5:]
+        self._is_padded = _PADDED_DEPTHS[0] <= call[0] <= _PADDED_DEPTHS[1]
         self._is_wide = max(call[0], call[1]) > _MOST_NARROW_DEPTH
 
     def beats_softmax(self, batch: int, heads: int, queries: int, keys: int) -> bool:
@@ -47,7 +51,7 @@ class Payoff:
             return _reaches(self._masked, keys)
         if _reaches(self._causal, keys) and (self._is_wide or (causal and not _reaches(self._stock_causal, keys))):
             return True
-        if not _reaches(self._stock, keys):
+        if not _reaches(self._stock, keys) or (self._is_padded and _reaches(self._padded, keys)):
             return True
         return _reaches(self._decoded, keys) and 0 < queries <= _MOST_DECODED_QUERIES
 
