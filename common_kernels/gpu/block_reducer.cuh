@@ -8,9 +8,9 @@ namespace lightop::gpu {
 constexpr int kMaxReducedThreads = 256;
 
 // `over_warp` reduces a Chunk over a warp, in place, and `combine` joins two floats.
-template <int kCount, class OverWarp, class Combine>
+template <int kMostThreads = kMaxReducedThreads, int kCount, class OverWarp, class Combine>
 LIGHTOP_DEVICE void reduce_over_block(Chunk<kCount>& values, OverWarp over_warp, Combine combine) {
-  __shared__ Chunk<kCount> warp_results[kMaxReducedThreads / kWarpSize];
+  __shared__ Chunk<kCount> warp_results[kMostThreads / kWarpSize];
   over_warp(values);
   if (blockDim.x == kWarpSize) return;
   __syncthreads();  // for the readers of an earlier call
@@ -32,10 +32,11 @@ LIGHTOP_DEVICE void sum_over_block(Floats&... values) {
   ((values = all[i++]), ...);
 }
 
+template <int kMostThreads = kMaxReducedThreads>
 LIGHTOP_DEVICE float max_over_block(float value) {
   Chunk<1> all{value};
   auto over_warp = [](Chunk<1>& own) { own[0] = max_over_lanes(kWarpSize, own[0]); };
-  reduce_over_block(all, over_warp, [](float a, float b) { return fmaxf(a, b); });
+  reduce_over_block<kMostThreads>(all, over_warp, [](float a, float b) { return fmaxf(a, b); });
   return all[0];
 }
 

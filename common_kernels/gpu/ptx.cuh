@@ -27,6 +27,13 @@ LIGHTOP_DEVICE float reciprocal(float x) {
   return x;
 }
 
+// From sm_89 on. Two floats as e4m3, with ties to even, and the first in the low byte.
+LIGHTOP_DEVICE uint16_t fp8_pair(float first, float second) {
+  uint16_t pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+
 // Copies `source_bytes` from global memory, and fills the rest of the kBytes with zeros.
 template <int kBytes>
 LIGHTOP_DEVICE void copy_async(uint32_t shared, const char* global, int source_bytes) {

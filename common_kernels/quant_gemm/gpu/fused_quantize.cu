@@ -161,7 +161,7 @@ struct Glu {
 };
 
 template <class Codes>
-__global__ void __launch_bounds__(kMaxReducedThreads, kBlocks)
+__global__ void __launch_bounds__(kMostRowThreads, kBlocks* kMaxReducedThreads / kMostRowThreads)
     activate_and_quantize(const __grid_constant__ Glu p, const __grid_constant__ KeptRows kept,
                           const __grid_constant__ QuantizedRows results) {
   const int64_t width = results.width;
@@ -222,8 +222,13 @@ void glu_quantize(const GluQuantizeArgs& args, Launch& launch) {
   const KeptRows kept(results, float_bytes(glu.y_dtype), launch);
   if (launch.sizing()) return;
   gate.prepare(launch), up.prepare(launch);
+  // A row that has a multiprocessor to itself needs all its threads to hide the activation's latency.
+  Grid grid = kept.grid;
+  if (results.rows <= device_of(launch).multiprocessors) {
+    grid.threads.x = std::min<int64_t>(round_up(ceil_div(results.width, kSize), kWarpSize), kMostRowThreads);
+  }
   results.with_codes(
-      [&](auto codes) { enqueue<activate_and_quantize<decltype(codes)>>(kept.grid, launch, glu, kept, results); });
+      [&](auto codes) { enqueue<activate_and_quantize<decltype(codes)>>(grid, launch, glu, kept, results); });
 }
 
 }  // namespace lightop::quant_gemm::gpu

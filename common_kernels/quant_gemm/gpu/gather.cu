@@ -1,5 +1,6 @@
 // A block takes one source row. It converts the row once and stores it for all the token's experts, unless each of
 // them has an order of its own.
+#include "gpu/ptx.cuh"
 #include "quant_gemm/gpu/gather.cuh"
 #include "quant_gemm/gpu/source_row.cuh"
 
@@ -54,6 +55,7 @@ template <Conversion kConversion>
 __global__ void __launch_bounds__(kMaxReducedThreads) gather_rows(const __grid_constant__ Gather g, int copies) {
   __shared__ int targets[kMostCopies];  // a row of the product, or why there is none
   const Routing& routing = g.routing;
+  ptx::let_next_kernel_start();
   const int token_tasks = ceil_div(routing.top_k, copies);
   const int token = blockIdx.x / token_tasks, first_choice = blockIdx.x % token_tasks * copies;
   const int first_slot = token * routing.top_k + first_choice, count = min(copies, routing.top_k - first_choice);
@@ -124,8 +126,8 @@ __global__ void __launch_bounds__(kMaxReducedThreads) gather_rows(const __grid_c
 
 void Gather::enqueue_rows(const Launch& launch) const {
   const int copies = is_by_slot || order ? 1 : std::min(routing.top_k, kMostCopies);
-  const Grid grid{dim3(routing.slots / routing.top_k * ceil_div(routing.top_k, copies)),
-                  row_grid(1, positions).threads};
+  const int blocks = routing.slots / routing.top_k * ceil_div(routing.top_k, copies);
+  const Grid grid{dim3(blocks), row_grid(1, positions, runs_for_each_thread(blocks, launch)).threads};
   const Conversion conversion = source.dtype == LIGHTOP_INT8     ? Conversion::kNone
                                 : dtype == LIGHTOP_INT8          ? Conversion::kToInt8
                                 : dtype == LIGHTOP_FLOAT8_E4M3FN ? Conversion::kToFp8

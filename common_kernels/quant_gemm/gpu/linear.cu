@@ -65,6 +65,7 @@ void quantized_linear(const QuantizedLinearArgs& args, Launch& launch) {
   Product p = packed_product(weights, dtype, rows, dense_matrix(args.y), launch);
   if (launch.sizing()) return;
   p.rows = {x.data, pitch}, p.row_bytes = row_bytes, p.has_callers_order = true, p.bias = Vector(args.bias);
+  p.may_round_weights = weights.scale_dtype == dtype && rounds_weights(p.form, p.row_count);
   enqueue_in_place(p, launch);
 }
 

@@ -41,6 +41,10 @@ LIGHTOP_HOST_DEVICE constexpr int row_planes(Form form) {
   return form == Form::kW4Float16 || form == Form::kW4Bfloat16 ? 2 : 1;
 }
 
+// The widest band of 16-bit rows has no registers for a group's own sums. Its scales apply to the weights instead,
+// which are so rounded to the rows' dtype.
+LIGHTOP_HOST_DEVICE constexpr bool rounds_weights(Form form, int rows) { return row_planes(form) == 2 && rows > 128; }
+
 // Integer sums are unsigned, as CUTLASS has them.
 template <Form kForm>
 using Sum = std::conditional_t<row_dtype(kForm) == LIGHTOP_INT8, uint32_t, float>;
@@ -109,6 +113,7 @@ struct Product {
   int row_count, channels, expert_channels, weight_rows;
   int row_bytes, steps, terms = 1;
   bool has_callers_order;  // and not that of gathered 16-bit rows; see Nibbles
+  bool may_round_weights;
 
   // Of the forms that have records.
   bool is_grouped, has_zero_points;
@@ -123,12 +128,14 @@ struct Product {
   Matrix y;
 };
 
-// A stage holds a step of the band's rows, then of the tile's weights, and then of their records.
+// A stage holds a step of the band's rows, then of the tile's weights, and then of their records. Where only two such
+// would fit, a step's second plane of rows has a stage to itself.
 template <Form kForm, int kRows>
 struct Stage {
   static constexpr int kPlaneBytes = kRows * kTileRowBytes, kSlices = row_planes(kForm) * kTileRowBytes / kSliceBytes;
   static constexpr int kSlabBytes = kSlabChannels * kStepDepth / (has_nibbles(kForm) ? 2 : 1);
-  static constexpr int kWeights = row_planes(kForm) * kPlaneBytes, kRecords = kWeights + kTileSlabs * kSlabBytes;
+  static constexpr int kPlanes = rounds_weights(kForm, kRows) ? 1 : row_planes(kForm);
+  static constexpr int kWeights = kPlanes * kPlaneBytes, kRecords = kWeights + kTileSlabs * kSlabBytes;
 
   LIGHTOP_HOST_DEVICE static int filled_bytes(const Product& p) {
     return kRecords + (has_records(kForm) ? kTileSlabs * p.step_record_bytes() : 0);

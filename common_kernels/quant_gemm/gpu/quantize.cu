@@ -20,8 +20,9 @@ void quantize(const QuantizeArgs& args, Launch& launch) {
   const QuantizedRows results(args);
   if (launch.sizing() || results.rows == 0) return;
   results.with_codes([&](auto codes) {
-    enqueue<quantize_rows<decltype(codes)>>(row_grid(results.rows, results.width), launch, StridedRows(args.x),
-                                            results);
+    enqueue<quantize_rows<decltype(codes)>>(
+        row_grid(results.rows, results.width, runs_for_each_thread(results.rows, launch)), launch, StridedRows(args.x),
+        results);
   });
 }
 

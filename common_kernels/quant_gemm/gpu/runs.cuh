@@ -12,13 +12,18 @@ constexpr int kRunLength = 16;
 // A run of int8 values.
 using ByteRun = RawChunk<kRunLength / 4>;
 
+// `pair_at` gives a value of the run and the next, in a word's low bytes.
+template <class PairAt>
+LIGHTOP_DEVICE ByteRun byte_run_of_pairs(PairAt pair_at) {
+  ByteRun run;
+  unrolled<kRunLength / 4>([&](int i) { run.words[i] = __byte_perm(pair_at(4 * i), pair_at(4 * i + 2), 0x5410); });
+  return run;
+}
+
 // `byte_at` gives each of the run's values.
 template <class ByteAt>
 LIGHTOP_DEVICE ByteRun make_byte_run(ByteAt byte_at) {
-  ByteRun run;
-  auto pair = [&](int first) { return __byte_perm(byte_at(first), byte_at(first + 1), 0x40); };
-  unrolled<kRunLength / 4>([&](int i) { run.words[i] = __byte_perm(pair(4 * i), pair(4 * i + 2), 0x5410); });
-  return run;
+  return byte_run_of_pairs([&](int i) { return __byte_perm(byte_at(i), byte_at(i + 1), 0x40); });
 }
 
 // At any alignment and stride. Past `count` it is zeros, and memory is not touched.

@@ -11,11 +11,17 @@
 namespace lightop::quant_gemm::gpu {
 
 using FloatRun = Chunk<kRunLength>;
+constexpr int kMostRowThreads = kIsHip ? kMaxReducedThreads : 1024;
 
 // One block takes a row, and a thread every so many of its runs.
-inline Grid row_grid(int64_t rows, int64_t width) {
-  return task_grid(
-      rows, std::clamp<int64_t>(round_up(ceil_div(width, kRunLength), kWarpSize), kWarpSize, kMaxReducedThreads));
+inline Grid row_grid(int64_t rows, int64_t width, int least_runs = 1) {
+  const int64_t threads = round_up(ceil_div(width, least_runs * kRunLength), kWarpSize);
+  return task_grid(rows, std::clamp<int64_t>(threads, kWarpSize, kMaxReducedThreads));
+}
+
+// A thread's start costs as much as a run, so it takes several where there are rows enough to fill the card.
+inline int runs_for_each_thread(int64_t rows, const Launch& launch) {
+  return rows >= 16 * device_of(launch).multiprocessors ? 4 : 1;
 }
 
 // Positions past the width are zeros.
@@ -74,15 +80,26 @@ struct SourceRow {
   }
 };
 
-// The two kinds of quantised value. `code` rounds a quotient that is within the limit, into the low byte of a word.
+// The two kinds of quantised value. `pair` rounds two quotients that are within the limit, into a word's low bytes.
 struct Int8Codes {
   static constexpr float kLimit = kLargestQuantum;
-  // The sum's last place is 1.
-  LIGHTOP_DEVICE static uint32_t code(float value) { return __float_as_uint(value + 0x1.8p23f); }
+  // The sums' last place is 1.
+  LIGHTOP_DEVICE static uint32_t pair(float first, float second) {
+    return __byte_perm(__float_as_uint(first + 0x1.8p23f), __float_as_uint(second + 0x1.8p23f), 0x40);
+  }
 };
 
 struct Fp8Codes {
   static constexpr float kLimit = kLargestFp8;
+  LIGHTOP_DEVICE static uint32_t pair(float first, float second) {
+#if __CUDA_ARCH__ >= 890
+    return ptx::fp8_pair(first, second);
+#else
+    return __byte_perm(code(first), code(second), 0x40);
+#endif
+  }
+
+ private:
   // The sum's last place is that of the FP8, so its low bits are the mantissa, leading 1 included.
   LIGHTOP_DEVICE static uint32_t code(float value) {
     const uint32_t power = __float_as_uint(fmaxf(fabsf(value), kSmallestNormalFp8)) & 0x7F800000;
@@ -91,17 +108,22 @@ struct Fp8Codes {
   }
 };
 
+template <class Codes, class QuotientAt>
+LIGHTOP_DEVICE ByteRun rounded_run(QuotientAt quotient_at) {
+  return byte_run_of_pairs([&](int i) { return Codes::pair(quotient_at(i), quotient_at(i + 1)); });
+}
+
 template <class Codes>
 __device__ __noinline__ ByteRun quantized_slowly(FloatRun run, float scale) {
-  return make_byte_run([&](int i) { return Codes::code(limited_quotient(run[i], scale, Codes::kLimit)); });
+  return rounded_run<Codes>([&](int i) { return limited_quotient(run[i], scale, Codes::kLimit); });
 }
 
 // The same bits, for a scale far from underflow and overflow. One correction makes the product the true quotient.
 template <class Codes>
 LIGHTOP_DEVICE ByteRun quantized_quickly(const FloatRun& run, float scale, float inverse) {
-  return make_byte_run([&](int i) {
+  return rounded_run<Codes>([&](int i) {
     const float estimate = run[i] * inverse;
-    return Codes::code(fmaf(fmaf(-estimate, scale, run[i]), inverse, estimate));
+    return fmaf(fmaf(-estimate, scale, run[i]), inverse, estimate);
   });
 }
 
@@ -119,8 +141,8 @@ LIGHTOP_DEVICE float quantize_row(int64_t positions, RunAt run_at, Store store) 
     run = run_at(first);
     unrolled<kRunLength>([&](int i) { largest = max(largest, __float_as_uint(run[i]) & 0x7FFFFFFFu); });
   }
-  const float scale =
-      token_scale(max_over_block(__uint_as_float(min(largest, __float_as_uint(INFINITY)))), Codes::kLimit);
+  const float scale = token_scale(
+      max_over_block<kMostRowThreads>(__uint_as_float(min(largest, __float_as_uint(INFINITY)))), Codes::kLimit);
   const bool is_ordinary = scale > 0x1p-60f && scale < 0x1p60f;
   const float inverse = 1 / scale;
 #pragma unroll 1

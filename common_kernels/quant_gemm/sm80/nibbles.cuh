@@ -59,13 +59,25 @@ class Nibbles : public Records<kForm, kRows> {
     return {part(0, 0), part(1, 0), part(0, 1), part(1, 1)};
   }
 
+  // The same times its scales, which have the rows' dtype.
+  LIGHTOP_DEVICE static uint4 scaled_operand(const Step& step, const typename Base::Group& group, int slice) {
+    auto scaled = [&](uint32_t word, int half) {
+      const uint32_t scales = pack_pair(group.scales[half], group.scales[half], Base::kDtype);
+      const Pair product = __hmul2(reinterpret_cast<const Pair&>(word), reinterpret_cast<const Pair&>(scales));
+      return reinterpret_cast<const uint32_t&>(product);
+    };
+    const uint4 exact = operand(step, group, slice);
+    return {scaled(exact.x, 0), scaled(exact.y, 1), scaled(exact.z, 0), scaled(exact.w, 1)};
+  }
+
  private:
+  using Pair = std::conditional_t<Base::kDtype == LIGHTOP_FLOAT16, __half2, __nv_bfloat162>;
+
   // Takes the low nibble of each byte, or of each half. Bytes are offset by 128 meanwhile, so that none borrows.
   LIGHTOP_DEVICE static uint32_t expand(uint32_t word, uint32_t zeros) {
     if constexpr (Base::kDtype == LIGHTOP_INT8) {
       return ((word & 0x0F0F0F0F) + zeros) ^ Base::kSignBits;
     } else {
-      using Pair = std::conditional_t<Base::kDtype == LIGHTOP_FLOAT16, __half2, __nv_bfloat162>;
       const uint32_t values = ptx::masked_or(word, 0x000F000F, Base::kExponents);
       const Pair difference = __hsub2(reinterpret_cast<const Pair&>(values), reinterpret_cast<const Pair&>(zeros));
       return reinterpret_cast<const uint32_t&>(difference);

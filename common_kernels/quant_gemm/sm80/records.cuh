@@ -1,4 +1,4 @@
-// Reads a stage's scales and zero points. Scales apply to each group's sums, in float32, so no weight is ever rounded.
+// Reads a stage's scales and zero points. Scales apply to each group's sums, in float32, unless rounds_weights.
 #pragma once
 
 #include "gpu/ptx.cuh"

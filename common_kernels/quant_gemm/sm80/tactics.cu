@@ -14,10 +14,10 @@ struct Tactic {
 };
 
 constexpr Tactic kTactics[] = {
-    {"wgmma_16", {16, true}, {280, 450, 500, 600, 300}},     {"wgmma_32", {32, true}, {310, 500, 600, 700, 350}},
-    {"wgmma_64", {64, true}, {400, 550, 750, 950, 480}},     {"wgmma_128", {128, true}, {640, 750, 1150, 1350, 750}},
-    {"wgmma_256", {256, true}, {1100, 1200, 1950, 0, 1350}}, {"mma_16", {16, false}, {1200, 1300, 1300, 1500, 1500}},
-    {"mma_64", {64, false}, {1500, 1700, 1900, 2800, 2800}}, {"mma_128", {128, false}, {1900, 2300}},
+    {"wgmma_16", {16, true}, {280, 450, 500, 600, 300}},        {"wgmma_32", {32, true}, {310, 500, 600, 700, 350}},
+    {"wgmma_64", {64, true}, {400, 550, 750, 950, 480}},        {"wgmma_128", {128, true}, {640, 750, 1150, 1350, 750}},
+    {"wgmma_256", {256, true}, {1100, 1200, 1950, 2300, 1350}}, {"mma_16", {16, false}, {1200, 1300, 1300, 1500, 1500}},
+    {"mma_64", {64, false}, {1500, 1700, 1900, 2800, 2800}},    {"mma_128", {128, false}, {1900, 2300}},
 };
 
 int step_cycles(const Tactic& tactic, Form form) {
@@ -31,6 +31,7 @@ bool can_run(const Tactic& tactic, const Product& p, bool device_has_warpgroups)
   const Tiling& tiling = tactic.tiling;
   if (p.form == Form::kW8A8 && p.row_bytes > kMostExactDepth)
     return !tiling.by_warpgroups && tiling.rows == kFewestBandRows;
+  if (rounds_weights(p.form, tiling.rows) && !p.may_round_weights) return false;
   const bool suits_warpgroups =
       device_has_warpgroups && p.steps > 0 && suits_copy_engine(p.rows) && suits_copy_engine(p.weights);
   return has_kernel(p.form, tiling) && (suits_warpgroups || !tiling.by_warpgroups);

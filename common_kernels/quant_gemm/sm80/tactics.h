@@ -13,7 +13,7 @@ constexpr bool has_kernel(Form form, Tiling tiling) {
   if (form == Form::kFloat16 || form == Form::kBfloat16) {
     if (tiling.rows < 128) return false;
   }
-  return tiling.rows <= (tiling.by_warpgroups ? 256 / row_planes(form) : scales_groups(form) ? 64 : 128);
+  return tiling.rows <= (tiling.by_warpgroups ? 256 : scales_groups(form) ? 64 : 128);
 }
 
 // For how many blocks of the wgmma kernel a multiprocessor has registers.

@@ -27,7 +27,8 @@ template <Form kForm, int kRows, int kWidth, bool kOverlaps>
 class Mainloop {
   using S = Stage<kForm, kRows>;
   // Sums that are scaled group by group need registers beside the totals, so the widest tile takes two passes.
-  static constexpr int kPassRows = scales_groups(kForm) ? std::min(kWidth, 128) : kWidth;
+  static constexpr int kPassRows =
+      scales_groups(kForm) && !rounds_weights(kForm, kRows) ? std::min(kWidth, 128) : kWidth;
   using Mma = std::conditional_t<kForm == Form::kFp8, Fp8Wgmma<kPassRows>, sm90::Wgmma<row_dtype(kForm), kPassRows>>;
   using Weights = Nibbles<kForm, kRows>;
   static_assert(kWidth <= kRows && kWidth % kPassRows == 0);
@@ -46,6 +47,10 @@ class Mainloop {
       multiply_fp8(totals);
     } else if constexpr (kForm == Form::kW4A8) {
       multiply_nibbles(totals);
+    } else if constexpr (rounds_weights(kForm, kRows)) {
+      p_.step_groups == 1   ? multiply_scaled_weights<1>(totals)
+      : p_.step_groups == 2 ? multiply_scaled_weights<2>(totals)
+                            : multiply_scaled_weights<4>(totals);
     } else if constexpr (kOverlaps) {
       p_.step_groups == 2 ? multiply_short_groups<2>(totals) : multiply_short_groups<4>(totals);
     } else if (overlaps_groups(kForm, kRows) || p_.step_groups == 1) {
@@ -94,6 +99,29 @@ class Mainloop {
       auto expand = [&](int i) { weights[i] = nibbles.operand(words, group, i); };
       add_slices(sm90::Descriptor(stage.memory), 0, weights, expand, true, sums);
       pipeline_.release(stage);
+    }
+  }
+
+  template <int kGroups>
+  LIGHTOP_DEVICE void multiply_scaled_weights(float* totals) {
+    constexpr int kPlaneSlices = S::kSlices / 2;
+    const Weights nibbles(p_, warp_);
+#pragma unroll 1
+    for (int step = 0; step < steps_; ++step) {
+      const sm90::FullStage first = pipeline_.wait();
+      const auto words = nibbles.load_step(first.memory);
+      typename Weights::Group groups[kGroups];
+      unrolled<kGroups>([&](int index) { groups[index] = nibbles.load_group(first.memory, index); });
+      unrolled<2>([&](int plane) {
+        const sm90::FullStage stage = plane == 0 ? first : pipeline_.wait();
+        uint4 weights[kPlaneSlices];
+        auto expand = [&](int i) {
+          const int slice = plane * kPlaneSlices + i;
+          weights[i] = nibbles.scaled_operand(words, groups[slice * kGroups / S::kSlices], slice);
+        };
+        add_slices(sm90::Descriptor(stage.memory), 0, weights, expand, true, totals);
+        pipeline_.release(stage);
+      });
     }
   }
 

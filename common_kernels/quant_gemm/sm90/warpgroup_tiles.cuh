@@ -70,7 +70,7 @@ struct WarpgroupTile {
 
   LIGHTOP_DEVICE static void load_step(const Product& p, const OperandMaps& maps, const RowBox& box, const Tile& tile,
                                        int step, Pipeline& pipeline) {
-    const auto stage = pipeline.acquire(S::filled_bytes(p) - (kRows - box.rows) * row_planes(kForm) * kTileRowBytes);
+    const auto stage = pipeline.acquire(S::filled_bytes(p) - (kRows - box.rows) * S::kPlanes * kTileRowBytes);
     // The maps of slabs count in words, for a box has at most 256 elements.
     [[maybe_unused]] const int slab = p.weight_row(tile) / kSlabChannels;
     if constexpr (has_nibbles(kForm)) {
@@ -80,7 +80,9 @@ struct WarpgroupTile {
     }
     if constexpr (has_records(kForm)) stage.load(S::kRecords, maps.records, p.record_offset(step) / 4, slab);
     unrolled<row_planes(kForm)>([&](int plane) {
-      stage.load(plane * S::kPlaneBytes, box.map, (step * row_planes(kForm) + plane) * kTileRowBytes, tile.first_row);
+      const auto own = plane < S::kPlanes ? stage : pipeline.acquire(box.rows * kTileRowBytes);
+      own.load(plane % S::kPlanes * S::kPlaneBytes, box.map, (step * row_planes(kForm) + plane) * kTileRowBytes,
+               tile.first_row);
     });
   }
 
@@ -134,6 +136,7 @@ __global__ void __launch_bounds__((WarpgroupTile<kForm, kRows>::Roles::kThreads)
   const bool is_split = kRows <= kMostSplitRows && splits > 1;
   if (is_split) cute::cluster_arrive_relaxed();
 
+  ptx::await_previous_kernel();
   Pipeline pipeline(ring, stages, stage_bytes, shared.ring);
   const int rank = cute::block_rank_in_cluster();
   const int first_step = p.steps * rank >> __ffs(splits) - 1, end_step = p.steps * (rank + 1) >> __ffs(splits) - 1;
@@ -197,7 +200,7 @@ void enqueue_warpgroup_bands(const Product& p, int splits, const Launch& launch)
   const int stage_bytes = Stage<kForm, kRows>::bytes(p);
   const int stages = Pipeline::stages_in(device.shared_bytes_for(together) - fixed_bytes, stage_bytes);
   const int clusters = splits > 1 ? tiles : std::min(tiles, together * resident);
-  const Grid grid{dim3(clusters * splits), dim3(T::Roles::kThreads), fixed_bytes + stages * stage_bytes, splits};
+  const Grid grid{dim3(clusters * splits), dim3(T::Roles::kThreads), fixed_bytes + stages * stage_bytes, splits, true};
   const OperandMaps maps = operand_maps<kForm, kRows>(p);
   if constexpr (overlaps_groups(kForm, kRows)) {
     if (p.step_groups > 1)

@@ -136,7 +136,7 @@ def _fp8_rows(mask, x, experts, topk_ids, topk_weights=None, on_gpu=False):
 
 
 def _packed_linear(mask, x, weight, activation_bits, bias=None, on_gpu=False):
-    y = oracle.linear(_values(x), weight, _values(bias), activation_bits, on_gpu)
+    y = oracle.linear(_values(x), x.dtype, weight, _values(bias), activation_bits, on_gpu)
     to_x = functools.partial(oracle.linear_gradient, weights=weight, weight_dtype=x.dtype if on_gpu else "float32")
     return [(Variable(y, [(x, to_x)]), x.dtype)]
 

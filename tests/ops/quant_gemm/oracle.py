@@ -10,6 +10,7 @@ from tests.oracle.autodiff import ARITHMETIC_ERROR, Bounded
 NO_EXPERT = -1
 LARGEST_QUANTUM = 127
 STEEPEST_SILU = 1.1
+MOST_ROWS_ON_EXACT_WEIGHTS = 128
 FP8_LAST_PLACE, FP8_INSTRUCTION_DEPTH, FP8_STEP = 2.0**-13, 32, 128
 
 
@@ -137,9 +138,15 @@ def block(x, dtype, w1, w2, topk_weights, ids, activation_bits, on_gpu=False):
     return Bounded(results.value.sum(1), (results.size + ids.shape[1] * np.abs(results.value)).sum(1))
 
 
-def linear(x, weights, bias, activation_bits, on_gpu):
+def linear(x, dtype, weights, bias, activation_bits, on_gpu):
+    """With many rows, a GPU may multiply by the weights as rounded to the dtype that x and the scales share."""
     rows, scale = quantize(x, weights.kind.fp8) if activation_bits == 8 else (Bounded(x), None)
-    return dense_packed(rows, scale, weights, bias, on_gpu)
+    y = dense_packed(rows, scale, weights, bias, on_gpu)
+    has_many_rows = math.prod(x.shape[:-1]) > MOST_ROWS_ON_EXACT_WEIGHTS
+    if on_gpu and activation_bits == 16 and has_many_rows and weights.kind.scale_dtype == dtype != "float32":
+        matrix = weights.dequantized()[0]
+        return Bounded(y.value, y.size + np.abs(x @ (round_to(matrix, dtype) - matrix).T) / ARITHMETIC_ERROR)
+    return y
 
 
 def dense_packed(rows, scale, weights, bias, on_gpu):

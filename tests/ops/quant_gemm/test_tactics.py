@@ -86,6 +86,17 @@ def test_every_form_of_a_linear_layer(gpu_c_abi, forms):
         check_every_tactic(gpu_c_abi, replace(case, wanted=()))
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("has_zeros", [False, True])
+@pytest.mark.parametrize("group", [0, 32, 64, 128])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_many_rows_whose_scales_have_their_dtype(gpu_c_abi, dtype, group, has_zeros):
+    """Hopper's widest band then scales the weights. The last band is wide, or narrow."""
+    for problem in Product(140, 272, 40), Product(300, 1040, 136):
+        case = linear_case(Form(16, Kind(4, group, has_zeros, False, dtype)), problem, dtype)
+        check_every_tactic(gpu_c_abi, replace(case, wanted=()))
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_every_tactic_of_a_gradient(gpu_c_abi, dtype):
     """Forward must have each of backward's tactics, which it does in int8."""
