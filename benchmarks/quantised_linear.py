@@ -1,7 +1,7 @@
 """A quantised model's layers from float rows to float results, beside bfloat16, Humming and PyTorch's int4 and FP8."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import humming_peer
 import torch
@@ -78,12 +78,14 @@ def gradient(host: Host, rows: int, channels: int, depth: int) -> list[Entrant]:
     return entrants(host, steps, (incoming @ weight).float(), weight.numel())
 
 
-def fp8(host: Host, rows: int, channels: int, depth: int) -> list[Entrant]:
-    """The peer is given its rows already quantised."""
+def fp8(host: Host, rows: int, channels: int, depth: int, from_floats: bool = True) -> list[Entrant]:
+    """The peer is given its rows already quantised, and so is lightop unless it starts `from_floats`."""
     x, weight = normal(host, rows, depth), normal(host, channels, depth)
     packed, (a, scale_a), (b, scale_b) = rounded_experts("quantize", weight, 8, None, True), as_fp8(x), as_fp8(weight)
     steps: dict[str, Step] = {
-        "lightop": lambda: ops.quantized_linear(x, packed),
+        "lightop": functools.partial(ops.quantized_linear, x, packed)
+        if from_floats
+        else functools.partial(ops.quantized_gemm, a, scale_a, packed, out_dtype=DTYPE),
         "scaled_mm": lambda: torch._scaled_mm(a, b.T, scale_a, scale_b.T, out_dtype=DTYPE),
     }
     return entrants(host, steps, (x @ weight.T).float(), weight.numel())
@@ -106,11 +108,13 @@ def fp8_experts(host: Host) -> list[Entrant]:
 
 def quantised_linear(host: Host) -> Iterator[Contest]:
     contest = functools.partial(Contest, dtype="bfloat16", rest_seconds=REST_SECONDS)
-    for op, make, shapes in [
+    layers: list[tuple[str, Callable[..., list[Entrant]], Rows]] = [
         ("w4a16", w4a16, W4A16_ROWS),
         ("w4a16 with backward", gradient, GRADIENT_ROWS),
         ("fp8", fp8, FP8_ROWS),
-    ]:
+        ("fp8 of quantised rows", functools.partial(fp8, from_floats=False), FP8_ROWS),
+    ]
+    for op, make, shapes in layers:
         for (n, k), counts in shapes.items():
             for m in counts:
                 yield contest(op, f"{m}x{n}x{k}", entrants=functools.partial(make, host, m, n, k))

@@ -16,7 +16,7 @@ from .trial import Trial
 
 _REPLAYS = 25
 _PROFILED_STEPS = 2
-_SETTLE_SECONDS = 0.1
+_SETTLE_SECONDS_A_BYTE, _MOST_SETTLE_SECONDS = 0.01 / 2**30, 0.1
 _FLUSH_BYTES = 512 << 20
 _LIGER_MAX_KEYS = 65536
 
@@ -70,11 +70,11 @@ class TorchHost(Host):
     def replay_seconds(self, step: Step) -> float | None:
         if self.device != "cuda":
             return None
-        graph = torch.cuda.CUDAGraph()
+        graph, cached = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved()
         with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
             step()
         # Capturing empties PyTorch's cache, and each freed GB takes bandwidth from other work for about 2 ms.
-        time.sleep(_SETTLE_SECONDS)
+        time.sleep(min(cached * _SETTLE_SECONDS_A_BYTE, _MOST_SETTLE_SECONDS))
         milliseconds = []
         for _ in range(_REPLAYS):
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
