@@ -47,7 +47,7 @@ def test_the_tables_have_every_recorded_row(eager_framework, run):
         rows = [row for row in rows_of(path) if f" {framework} " in row["versions"]]
         rows = [row for row in rows if path.stem != "epyc_quantised" or row["op"] == "linear"]
         if rows:
-            host.device = "cuda" if path.stem.startswith(("h100", "h200")) else "cpu"  # listing a table makes no tensor
+            host.device = "cuda" if path.stem.startswith("h200") else "cpu"  # listing a table makes no tensor
             contests = run.contests_of(SOURCES.get(path.stem, path.stem.partition("_")[2]), host)
             assert {(row["op"], row["shape"]) for row in rows} <= {(each.op, each.shape) for each in contests}, path
             checked += 1
