@@ -32,6 +32,7 @@ from .common.rule import Rule, fused_form
 _IMPLEMENTATIONS = (None, "eager", "auto", "grouped_mm", "batched_mm")
 _ACTS = ("silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "squared_relu")
 _SCALARS = (bool, int, float, str, type(None))
+_MODULE_NAMES = frozenset(dir(nn.Module()))
 _PROBED_EXPERTS, _PROBED_INNER = 3, 8
 
 
@@ -99,12 +100,28 @@ def _gate_of(layer: Any) -> dict[str, Any] | None:
 def _setting(value: Any) -> Any:
     if isinstance(value, nn.Module):
         if not is_compiling():
-            scalars = [name for name, each in vars(value).items() if name != "training" and isinstance(each, _SCALARS)]
-            _setting_names.extend([name for name in scalars if name not in _setting_names])
+            _setting_names.extend(sorted(_readable_names(value).difference(_setting_names)))
         own = [_setting(getattr(value, name)) for name in _setting_names if hasattr(value, name)]
+        has_state = bool(value._parameters or value._buffers or value._modules) or any([each is ... for each in own])
         # The activation may be fused after its layer, and a compiled call cannot probe the gate again.
-        return stock_class(type(value)), bool(value._parameters or value._buffers or value._modules), *own
+        return stock_class(type(value)), has_state, *own
+    if isinstance(value, functools.partial):  # Dynamo cannot guard on a key that holds one
+        own = [_setting(each) for each in (value.func, *value.args, *value.keywords.values())]
+        return functools.partial, any([each is ... for each in own]), *value.keywords, *own
     return value if isinstance(value, _SCALARS) or callable(value) else ...
+
+
+def _readable_names(activation: nn.Module) -> set[str]:
+    return {name for name in vars(activation) if name not in _MODULE_NAMES} | _defaults(stock_class(type(activation)))
+
+
+@functools.cache
+def _defaults(stock: Any) -> set[str]:
+    """What a layer may be given before its next compiled call: its class's scalars, and names for `getattr`."""
+    scalars = [name for name in dir(stock) if isinstance(inspect.getattr_static(stock, name), _SCALARS)]
+    code = getattr(inspect.unwrap(inspect.getattr_static(stock, "forward")), "__code__", None)
+    texts = [each for each in code.co_consts if isinstance(each, str)] if code else []
+    return {name for name in (*scalars, *texts) if name.isidentifier() and name not in _MODULE_NAMES}
 
 
 def _matching_gate(layer: Any, settings: tuple[Any, ...]) -> dict[str, Any] | None:

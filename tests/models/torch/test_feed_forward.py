@@ -95,11 +95,18 @@ def test_language_models(device, name, settings, ran):
         assert_alike(stock, inputs, ran, model)
 
 
-@pytest.mark.parametrize("name", ["bert", "qwen3_moe"])
-def test_compiled_whole(device, name):
-    stock, inputs = language_model(
-        name, device, **(SIZES if name == "bert" else EXPERTS | {"moe_intermediate_size": 24})
-    )
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("bert", SIZES),
+        ("qwen3_moe", EXPERTS | {"moe_intermediate_size": 24}),
+        ("mixtral", EXPERTS | {"hidden_act": "gelu"}),
+        ("mixtral", EXPERTS | {"hidden_act": "gelu_python"}),
+        ("mixtral", EXPERTS | {"hidden_act": "gelu_pytorch_tanh"}),
+    ],
+)
+def test_compiled_whole(device, name, settings):
+    stock, inputs = language_model(name, device, **settings)
     torch.compiler.reset()
     model = torch.compile(ops.optimize(copy.deepcopy(stock)), fullgraph=True, backend="aot_eager")
     model(*inputs)
@@ -113,6 +120,35 @@ def test_experts_follow_a_later_change(device):
         for layer in (*stock.layers, *model.layers):
             setattr(layer.mlp.experts, name, value)
         assert_alike(stock, inputs, ran, model)
+
+
+class Swish(nn.Module):
+    steepness = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.act = torch.sigmoid
+
+    def forward(self, x):
+        return x * self.act(self.steepness * x) + getattr(self, "shift", 0.0)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize(
+    ("name", "value"), [("steepness", 3.0), ("steepness", torch.tensor(3.0)), ("act", torch.sin), ("shift", 1.0)]
+)
+def test_experts_follow_a_later_change_of_their_activation(device, name, value, compiles):
+    stock, inputs = language_model("qwen3_moe", device, **EXPERTS, moe_intermediate_size=24)
+    for layer in stock.layers:
+        layer.mlp.experts.act_fn = Swish()
+    model = assert_alike(stock, inputs, ["float_experts"])
+    for layer in (*stock.layers, *model.layers):
+        setattr(layer.mlp.experts.act_fn, name, value)
+    if compiles:
+        torch.compiler.reset()
+        model = torch.compile(model, backend="aot_eager")
+        model(*inputs)
+    assert_alike(stock, inputs, [], model)
 
 
 def test_transformers_id_for_no_expert(device):
