@@ -83,9 +83,7 @@ void dense_gemm(const DenseGemmArgs& args, Launch& launch) {
   p.row_bytes = a.depth, p.steps = ceil_div(a.depth, kStepDepth);
   p.row_scales = scales_along(0, args.scale_a, args.y), p.channel_scales = scales_along(1, args.scale_b, args.y);
   p.bias = Vector(args.bias), p.y = dense_matrix(args.y);
-  const Tiling tiling = choose_tiling({&p}, launch);
-  p.bands = ceil_div(p.row_count, tiling.rows);
-  enqueue_product(p, tiling, launch);
+  enqueue_dense_product(p, launch);
 }
 
 }  // namespace lightop::quant_gemm::gpu

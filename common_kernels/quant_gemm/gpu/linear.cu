@@ -11,12 +11,6 @@
 namespace lightop::quant_gemm::gpu {
 namespace {
 
-void enqueue_in_place(Product p, const Launch& launch) {
-  const Tiling tiling = choose_tiling({&p}, launch);
-  p.bands = ceil_div(p.row_count, tiling.rows);
-  enqueue_product(p, tiling, launch);
-}
-
 void multiply_quantized_rows(const QuantizedLinearArgs& args, const Experts& weights, Launch& launch) {
   const int64_t rows = args.a.rows(), depth = weights.in_channels;
   const AsMatrix scales(args.scale_a, launch);
@@ -29,7 +23,7 @@ void multiply_quantized_rows(const QuantizedLinearArgs& args, const Experts& wei
   if (args.a.is_dense() && is_aligned(args.a.data(), 16) && depth % kStepDepth == 0 && !weights.order) {
     Product p = *gathered.product();
     p.rows = {args.a.data(), depth}, p.row_scales = {column.data, scale_stride, column.dtype};
-    return enqueue_in_place(p, launch);
+    return enqueue_dense_product(p, launch);
   }
   Gather gather{Routing(rows), StridedRows(args.a)};
   gather.source.dtype = LIGHTOP_INT8;  // which it copies as they are
@@ -66,7 +60,7 @@ void quantized_linear(const QuantizedLinearArgs& args, Launch& launch) {
   if (launch.sizing()) return;
   p.rows = {x.data, pitch}, p.row_bytes = row_bytes, p.has_callers_order = true, p.bias = Vector(args.bias);
   p.may_round_weights = weights.scale_dtype == dtype && rounds_weights(p.form, p.row_count);
-  enqueue_in_place(p, launch);
+  enqueue_dense_product(p, launch);
 }
 
 }  // namespace lightop::quant_gemm::gpu

@@ -153,9 +153,7 @@ void quantized_linear_backward(const QuantizedLinearBackwardArgs& args, Launch& 
   p.row_count = rows, p.channels = p.expert_channels = p.weight_rows = ins;
   p.row_bytes = outs * float_bytes(dtype), p.steps = ceil_div(p.row_bytes, kTileRowBytes);
   p.y = grad_x;
-  const Tiling tiling = choose_tiling({&p}, launch);
-  p.bands = ceil_div(p.row_count, tiling.rows);
-  enqueue_product(p, tiling, launch);
+  enqueue_dense_product(p, launch);
 }
 
 }  // namespace lightop::quant_gemm::gpu

@@ -86,7 +86,7 @@ struct ByteRows {
 };
 
 struct Product {
-  LIGHTOP_HOST_DEVICE int columns() const { return ceil_div(channels, kTileChannels); }
+  LIGHTOP_HOST_DEVICE int columns() const { return ceil_div(channels, kTileChannels) - first_column; }
 
   // Tiles are numbered panel by panel. Past the last there are empty ones.
   LIGHTOP_DEVICE Panel panel_of(uint32_t index, int band_rows) const {
@@ -97,7 +97,8 @@ struct Product {
   LIGHTOP_DEVICE Tile tile_of(const Panel& panel, int index, int band_rows) const {
     const uint32_t within = index - panel.first_band * columns(), own_bands = ceil_div(panel.rows, band_rows);
     const int column = within / own_bands, skipped = (within - column * own_bands) * band_rows;
-    return {panel.expert, panel.first_row + skipped, min(panel.rows - skipped, band_rows), column * kTileChannels};
+    return {panel.expert, panel.first_row + skipped, min(panel.rows - skipped, band_rows),
+            (first_column + column) * kTileChannels};
   }
 
   LIGHTOP_DEVICE int weight_row(const Tile& tile) const { return tile.expert * expert_channels + tile.first_channel; }
@@ -111,6 +112,7 @@ struct Product {
   Form form;
   ByteRows rows, weights, records;  // the last by slab
   int row_count, channels, expert_channels, weight_rows;
+  int first_column;  // of tiles; another launch has those before it
   int row_bytes, steps, terms = 1;
   bool has_callers_order;  // and not that of gathered 16-bit rows; see Nibbles
   bool may_round_weights;

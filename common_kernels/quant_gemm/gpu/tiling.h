@@ -41,6 +41,13 @@ Tiling choose_tiling(std::initializer_list<const Product*> products, const Launc
 
 void enqueue_product(const Product& product, Tiling tiling, const Launch& launch);
 
+// Of one expert, with its rows where they lie.
+inline void enqueue_dense_product(Product p, const Launch& launch) {
+  const Tiling tiling = choose_tiling({&p}, launch);
+  p.bands = ceil_div(p.row_count, tiling.rows);
+  enqueue_product(p, tiling, launch);
+}
+
 template <class Body>
 void with_form(Form form, Body body) {
   with_constant<Form::kW8A8, Form::kW4A8, Form::kW4A8Grouped, Form::kW4Float16, Form::kW4Bfloat16, Form::kFp8,

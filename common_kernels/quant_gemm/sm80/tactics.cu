@@ -50,9 +50,17 @@ double expected_bands(const Product& p, int band_rows) {
 
 double reading_cycles(const Product& p, const DeviceInfo& device) {
   constexpr double kBytesPerCycle = 13;
-  const double expert_bytes =
-      static_cast<double>(p.expert_channels) * (p.steps / p.terms) * kStepDepth / (has_nibbles(p.form) ? 2 : 1);
+  const double expert_bytes = static_cast<double>(p.columns()) * kTileChannels * (p.steps / p.terms) * kStepDepth /
+                              (has_nibbles(p.form) ? 2 : 1);
   return std::min(expert_count(p), p.row_count) * expert_bytes / (kBytesPerCycle * device.multiprocessors);
+}
+
+// From L2, every band reads the weights again, and every column the rows.
+double fetching_cycles(const Product& p, double bands, const DeviceInfo& device) {
+  constexpr double kBytesPerCycle = 36;
+  const double step_bytes = bands * kTileChannels * kStepDepth / (has_nibbles(p.form) ? 2 : 1) +
+                            static_cast<double>(p.row_count) * row_planes(p.form) * kTileRowBytes;
+  return step_bytes * p.steps * p.columns() / (kBytesPerCycle * device.multiprocessors);
 }
 
 double estimated_cycles(const Tactic& tactic, const Product& p, int splits, const DeviceInfo& device) {
@@ -68,21 +76,67 @@ double estimated_cycles(const Tactic& tactic, const Product& p, int splits, cons
   const double multiplying =
       rounds * ceil_div(p.steps, splits) * step_cycles(tactic, p.form) * (is_alone ? kLoneSlowness : 1);
   const double reading = reading_cycles(p, device) * (splits > 1 && bands > expert_count(p) ? kRereadingSlowness : 1);
-  return std::max(multiplying, reading) + kExposedShare * std::min(multiplying, reading) +
-         rounds * rows * kFinishingCyclesPerRow + (splits > 1 ? kSplitCycles + kSplitCyclesPerRow * rows * splits : 0);
+  const double overlapped = std::max(multiplying, reading) + kExposedShare * std::min(multiplying, reading);
+  return std::max(overlapped, fetching_cycles(p, bands, device)) + rounds * rows * kFinishingCyclesPerRow +
+         (splits > 1 ? kSplitCycles + kSplitCyclesPerRow * rows * splits : 0);
 }
 
+struct Plan {
+  const Tactic* tactic = nullptr;
+  int splits = 1;
+  double cycles = INFINITY;
+};
+
 // A split tile's blocks take no other tile, so all should be resident at once.
-int best_splits(const Tactic& tactic, const Product& p, const DeviceInfo& device) {
+Plan in_one_launch(const Tactic& tactic, const Product& p, const DeviceInfo& device) {
   const int rows = tactic.tiling.rows;
-  if (!tactic.tiling.by_warpgroups || rows > kMostSplitRows) return 1;
+  Plan best{&tactic, 1, estimated_cycles(tactic, p, 1, device)};
+  if (!tactic.tiling.by_warpgroups || rows > kMostSplitRows) return best;
   const int64_t tiles = std::max<int64_t>(most_bands(p.row_count, expert_count(p), rows), 1) * p.columns();
-  int best = 1;
   for (int splits = 2; splits <= std::min(kMaxClusterSize, p.steps); splits *= 2) {
     if (tiles > warpgroup_blocks(p.form, rows) * device.resident_clusters[splits]) break;
-    if (estimated_cycles(tactic, p, splits, device) < estimated_cycles(tactic, p, best, device)) best = splits;
+    const double cycles = estimated_cycles(tactic, p, splits, device);
+    if (cycles < best.cycles) best = {&tactic, splits, cycles};
   }
   return best;
+}
+
+Product columns_before(Product p, int column) { return p.channels = column * kTileChannels, p; }
+Product columns_from(Product p, int column) { return p.first_column = column, p; }
+
+// A last round of a few tiles would take as long as a full one. So a dense product may leave its last columns to a
+// second launch, whose smaller or split tiles spread over the whole device.
+struct Schedule {
+  double cycles() const { return tail.tactic ? head.cycles + kSecondLaunchCycles + tail.cycles : head.cycles; }
+
+  static constexpr double kSecondLaunchCycles = 4000;
+  Plan head, tail;
+  int tail_column = 0;
+};
+
+Schedule schedule_of(const Tactic& tactic, const Product& p, const DeviceInfo& device) {
+  const Schedule whole{in_one_launch(tactic, p, device), {}};
+  // Where two blocks share a multiprocessor, the last tiles have one to themselves and are soon over.
+  if (!tactic.tiling.by_warpgroups || warpgroup_blocks(p.form, tactic.tiling.rows) > 1) return whole;
+  if (expert_count(p) > 1 || p.panels || p.row_count == 0) return whole;
+  const int64_t bands = ceil_div(p.row_count, tactic.tiling.rows), tiles = bands * p.columns();
+  const int column = (tiles - tiles % device.multiprocessors) / bands;
+  if (column == 0 || column == p.columns()) return whole;
+  Schedule parted{in_one_launch(tactic, columns_before(p, column), device), {}, column};
+  for (const Tactic& other : kTactics) {
+    if (!other.tiling.by_warpgroups || !can_run(other, p, true)) continue;
+    const Plan tail = in_one_launch(other, columns_from(p, column), device);
+    if (tail.cycles < parted.tail.cycles) parted.tail = tail;
+  }
+  return parted.cycles() < whole.cycles() ? parted : whole;
+}
+
+void enqueue_plan(const Product& p, const Plan& plan, const Launch& launch) {
+  require_product_extents({int64_t{p.bands} * p.columns()});
+  const Tiling tiling = plan.tactic->tiling;
+  if (!tiling.by_warpgroups) return enqueue_warp_tiles(p, tiling.rows, launch);
+  with_form(p.form,
+            [&](auto form) { enqueue_warpgroup_tiles<decltype(form)::value>(p, tiling.rows, plan.splits, launch); });
 }
 
 }  // namespace
@@ -93,11 +147,8 @@ Tiling choose_tiling(std::initializer_list<const Product*> products, const Launc
   std::vector<std::pair<double, const Tactic*>> ranked;
   for (const Tactic& tactic : kTactics) {
     double cycles = 0;
-    for (const Product* p : products) {
-      cycles += can_run(tactic, *p, device_has_warpgroups)
-                    ? estimated_cycles(tactic, *p, best_splits(tactic, *p, device), device)
-                    : INFINITY;
-    }
+    for (const Product* p : products)
+      cycles += can_run(tactic, *p, device_has_warpgroups) ? schedule_of(tactic, *p, device).cycles() : INFINITY;
     if (cycles < INFINITY) ranked.emplace_back(cycles, &tactic);
   }
   std::sort(ranked.begin(), ranked.end());
@@ -109,12 +160,15 @@ Tiling choose_tiling(std::initializer_list<const Product*> products, const Launc
 
 void enqueue_product(const Product& p, Tiling tiling, const Launch& launch) {
   if (p.bands == 0) return;
-  require_product_extents({int64_t{p.bands} * p.columns()});
-  if (!tiling.by_warpgroups) return enqueue_warp_tiles(p, tiling.rows, launch);
-  const Tactic& tactic = *std::find_if(std::begin(kTactics), std::end(kTactics),
-                                       [&](const Tactic& each) { return each.tiling.rows == tiling.rows; });
-  const int splits = best_splits(tactic, p, device_of(launch));
-  with_form(p.form, [&](auto form) { enqueue_warpgroup_tiles<decltype(form)::value>(p, tiling.rows, splits, launch); });
+  const Tactic& tactic = *std::find_if(std::begin(kTactics), std::end(kTactics), [&](const Tactic& each) {
+    return each.tiling.rows == tiling.rows && each.tiling.by_warpgroups == tiling.by_warpgroups;
+  });
+  const Schedule schedule = schedule_of(tactic, p, device_of(launch));
+  if (!schedule.tail.tactic) return enqueue_plan(p, schedule.head, launch);
+  enqueue_plan(columns_before(p, schedule.tail_column), schedule.head, launch);
+  Product tail = columns_from(p, schedule.tail_column);
+  tail.bands = ceil_div(p.row_count, schedule.tail.tactic->tiling.rows);
+  enqueue_plan(tail, schedule.tail, launch);
 }
 
 }  // namespace lightop::quant_gemm::gpu

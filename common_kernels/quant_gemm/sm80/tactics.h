@@ -6,7 +6,7 @@
 namespace lightop::quant_gemm::gpu {
 
 // Only such bands are split over a cluster: their sums travel through shared memory.
-constexpr int kMostSplitRows = 64;
+constexpr int kMostSplitRows = 128;
 
 // Wider bands would run out of registers. A gradient has many rows, so its forms need no narrow ones.
 constexpr bool has_kernel(Form form, Tiling tiling) {

@@ -61,7 +61,7 @@ LARGE_PRODUCTS = {
     "cpu": (*(Product(rows, 300, 35) for rows in range(1, 14)), Product(97, 1030, 50), Product(400, 130, 200)),
     "cuda": (
         *(Product(1, 8192, 256), Product(16, 4112, 384), Product(33, 2048, 130), Product(64, 1040, 1000)),  # splits
-        *(Product(129, 1024, 256), Product(257, 384, 2100), Product(300, 4099, 200)),
+        *(Product(129, 1024, 256), Product(250, 8192, 520), Product(257, 384, 2100), Product(300, 4099, 200)),
         *(Product(2200, 272, 520), Product(1100, 256, 3584)),  # panels, pairs, and more tiles than blocks
         Product(70_000, 16, 8),
     ),

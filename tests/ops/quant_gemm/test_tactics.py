@@ -97,6 +97,14 @@ def test_many_rows_whose_scales_have_their_dtype(gpu_c_abi, dtype, group, has_ze
         check_every_tactic(gpu_c_abi, replace(case, wanted=()))
 
 
+@each_width
+def test_a_few_tiles_more_than_the_device_has_multiprocessors(gpu_c_abi, forms):
+    """On Hopper a second launch then takes the last columns, with tiles of its own."""
+    columns = 134 if gpu_c_abi.device == "cuda" else 9
+    case = linear_case(forms[0], Product(100, 2048, 128 * columns - 24), "bfloat16")
+    check_every_tactic(gpu_c_abi, replace(case, wanted=()))
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_every_tactic_of_a_gradient(gpu_c_abi, dtype):
     """Forward must have each of backward's tactics, which it does in int8."""
