@@ -28,6 +28,7 @@ TABLES = {
     "lightop_table": Table("shapes"),
     "row_norm_widths": Table("shapes"),
     "model_shapes": Table("shapes"),
+    "elementwise": Table("shapes"),
     "untuned_shapes": Table("shapes"),
     "convolutions": Table("convolutions"),
     "losses": Table("losses"),

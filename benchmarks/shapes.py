@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
-from lightop._tools.bench.contests import op_contest
+from lightop._ops import FORMULAS
+from lightop._tools.bench.contests import op_contest, shape_text
 from lightop._tools.bench.host import Host
 from lightop._tools.bench.runner import Contest
 
@@ -35,6 +37,9 @@ IMAGE_SHAPES = {  # a diffusion model's, and a ResNet's
     "gn_silu": ((16, 320, 64, 64), (16, 640, 32, 32), (16, 1280, 16, 16), (4, 256, 256, 256), (1, 128, 1024, 1024)),
     "bn_relu": ((128, 64, 112, 112), (128, 256, 56, 56), (128, 512, 28, 28), (128, 1024, 14, 14), (128, 2048, 7, 7)),
 }
+
+OTHER_ELEMENTWISE = ("bias_act", "bias_relu", "glu", "bias_glu", "modulate", "gate_add", "scale_add", "add_droppath")
+LONE_ACTIVATIONS = (("gelu", (8192, 3072)), ("mish", (8192, 3072)), ("gelu", (512, 512)))
 
 ODD_ROWS = ((8191, 771), (4099, 5003), (400000, 33), (200, 100003), (1, 1, 4096), (10, 4096, 4096))
 ODD_IMAGES = ((16, 96, 57, 57), (32, 34, 35, 35), (1, 320, 64, 64), (160, 320, 64, 64))
@@ -77,6 +82,20 @@ def model_shapes(host: Host) -> Iterator[Contest]:
     yield from (op_contest(host, op, shape, "bfloat16", []) for op, shape in problems)
     for op, shapes in IMAGE_SHAPES.items():
         yield from (op_contest(host, op, shape, "bfloat16", None, last) for shape in shapes for last in (False, True))
+
+
+def lone_activation(host: Host, act: str, shape: tuple[int, ...]) -> Contest:
+    example = replace(
+        FORMULAS["bias_act"].timed_example,
+        arguments=lambda make, shape: {"x": make.normal(shape), "bias": None, "act": act},
+    )
+    return op_contest(host, "bias_act", shape, example=example, label=(f"{act} without a bias", shape_text(shape)))
+
+
+def elementwise(host: Host) -> Iterator[Contest]:
+    """Those that the Lightop table lacks, against their peers."""
+    yield from (op_contest(host, op) for op in OTHER_ELEMENTWISE)
+    yield from (lone_activation(host, *row) for row in LONE_ACTIVATIONS)
 
 
 def untuned_shapes(host: Host) -> Iterator[Contest]:
