@@ -125,7 +125,9 @@ def test_quantised_models(device, graphs, unfused, log, family, scheme):
     assert_follows_stock_logits(model, 1e-4 if (device, scheme) == ("cpu", "w4a16") else 0.15)
     assert GRAPH in log.text
     if graphs is not None and family == "llama":
-        assert graphs.launches.count("quantized_linear") == 2 * 4
+        # With 8-bit rows, a norm or the gate quantises them for all but attention's last layer.
+        products = [sum(each.startswith(f"quantized_{op}") for each in graphs.launches) for op in ("linear", "gemm")]
+        assert products == ([2 * 4, 0] if scheme == "w4a16" else [2 * 1, 2 * 3])
 
 
 @pytest.mark.cpu
