@@ -31,6 +31,7 @@ from lightop._fuse.rules import Swap, become, qualified_name
 from . import _backend, _eager, _late_biases, _registries, _weight_casts
 from ._backend.calls import FLOATS
 from ._backend.native import replaying
+from ._padded_linear import padded_linear
 from ._rules import find_stand_in, find_swap
 from ._rules.common.joined import joined_projection
 from ._rules.common.support import has_kernels
@@ -294,6 +295,7 @@ class TorchKit(Kit):
 
     takes = staticmethod(has_kernels)
     joined_projection = staticmethod(joined_projection)
+    padded_linear = staticmethod(padded_linear)
 
     def are_plain(self, *tensors: Any) -> bool:
         return all([type(each) in (Tensor, nn.Parameter) and each.layout == torch.strided for each in tensors])

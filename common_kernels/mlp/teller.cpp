@@ -74,6 +74,11 @@ const Rule<LinearsArgs> kLinears([](const LinearsArgs& args, int32_t device) {
   return kCovered;
 });
 
+// The framework's own products on padded copies, for a layer whose width is unaligned. In multiply-adds, which repay
+// the further launches; and in both rows and depth, which repay copying the weight and the result.
+const BreakEven kPaddedProducts("padded_linear_products", [](const Setting&) -> int64_t { return int64_t{1} << 33; });
+const BreakEven kPaddedExtent("padded_linear_extent", [](const Setting&) -> int64_t { return 512; });
+
 const Rule<FloatExpertsArgs> kExperts([](const FloatExpertsArgs& args, int32_t device) {
   if (args.for_backward && args.topk_ids.has_known_shape() && args.w1.has_known_shape() &&
       args.topk_ids.elements() > kMostRowsToSum * args.w1.size(0)) {

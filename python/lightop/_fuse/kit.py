@@ -264,6 +264,10 @@ class Kit:
         """The tensor [B, S, 3 * H * D] that these [B, H, S, D] are views of, if that is known and wants a gradient."""
         return None
 
+    def padded_linear(self, dtype: Any, x: Any, weight: Any, bias: Any) -> Any:
+        """The framework's product with an [out, in] weight, on padded copies. None unless that is faster."""
+        return None
+
     def is_permuted(self, x: Any) -> bool:
         """Whether elementwise code would give a result that is not contiguous, which its readers may count on."""
         return False

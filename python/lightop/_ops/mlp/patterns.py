@@ -123,6 +123,14 @@ def _gated_mlp(
     return _run(kit, "gated_mlp", dtype, x, (gate_weight, up_weight, down_weight), layouts, **options)
 
 
+def _products(kit: Any, dtype: Any, x: Any, parameters: Sequence[Any], layouts: list[bool]) -> Any:
+    results = if_faster(dtype, x, parameters, layouts)
+    if results is not None or layouts != [False] or not verdicts.multiplies_in(dtype, x, parameters):
+        return results
+    y = kit.padded_linear(dtype, x, *parameters)
+    return None if y is None else (y,)
+
+
 _TWO_LINEARS = beside(linear(X, "last"), "middle", linear(X, "middle"))
 _LINEARS = either(beside(_TWO_LINEARS, "first", linear(X, "first")), _TWO_LINEARS, _last_linear(X, "last"))
 
@@ -136,7 +144,7 @@ def _linears(kit: Any, layer: Any, dtype: Any, x: Any, hands_bias_on: bool = Fal
     if (late_bias := _late(kit, parameters[-1], hands_bias_on)) is not None:
         parameters[-1] = None
     layouts = [found[f"{name}_is_in_out"] for name in names]
-    results = if_faster(dtype, x, parameters, layouts) if _are_plain(kit, x, parameters) else None
+    results = _products(kit, dtype, x, parameters, layouts) if _are_plain(kit, x, parameters) else None
     if results is None or hands_bias_on:
         return None if results is None else (results[0], late_bias)
     earlier = [results[at] for at in reversed(range(len(names) - 1)) if found[f"wants_{names[at]}"]]

@@ -34,13 +34,16 @@ def is_fast(op: str, tensors: Sequence[Any], dtype: Any) -> bool:
     return _is_fast(op, ((shape, dtype, device), *others), _trains(tensors))
 
 
+def multiplies_in(dtype: Any, x: Any, parameters: Sequence[Any]) -> bool:
+    """Whether stock layers would."""
+    if (narrow := backend_of(x).autocast_operand_dtype("matmul", x)) is not None:
+        return bool(narrow == dtype)
+    return all([each is None or each.dtype == dtype for each in (x, *parameters)])
+
+
 def fast_op(name: str, dtype: Any, x: Any, parameters: Sequence[Any], layouts: Sequence[bool]) -> str | None:
     """The op for weights that are [in, out] or not. None unless it wins, and stock code would multiply in `dtype`."""
-    if any(layouts) and not all(layouts):
-        return None
-    narrow = backend_of(x).autocast_operand_dtype("matmul", x)
-    present = [each for each in parameters if each is not None]
-    if narrow != dtype and (narrow is not None or any([each.dtype != dtype for each in (x, *present)])):
+    if (any(layouts) and not all(layouts)) or not multiplies_in(dtype, x, parameters):
         return None
     name += declarations.SUFFIXES["in_out" if layouts[0] else "out_in"]
     return name if is_fast(name, (x, *parameters), dtype) else None
