@@ -269,8 +269,10 @@ class ExpressionLifter:
         ):
             given = {keyword.arg or "others": value for keyword, value in zip(node.keywords, named, strict=True)}
             return self.described(text, reads, lambda: member(callee, *operands, **given), "opaque")
+        hands_itself_on = owner is not None and owner.path == "self" and operands[:1] == [owner] and not prefixes[0]
+        delegate = name * hands_itself_on
         if any(prefix.startswith("*") for prefix in prefixes):
-            return _calling(callee, self.compute(text, "opaque", reads))
+            return _calling(callee, delegate, self.compute(text, "opaque", reads))
         options = {str(keyword.arg): value for keyword, value in zip(node.keywords, named, strict=True)}
 
         if is_method:
@@ -286,7 +288,8 @@ class ExpressionLifter:
         if type(function) is functools.partial and not function.args:
             options = {name: self.literal(value) for name, value in function.keywords.items()} | options
             function = function.func
-        return _calling(callee, self.call(text, reads, callee, self.kit.meanings.get(id(function)), operands, options))
+        meaning = self.kit.meanings.get(id(function))
+        return _calling(callee, delegate, self.call(text, reads, callee, meaning, operands, options))
 
     def call(
         self,
@@ -339,9 +342,9 @@ def _unpacked_shape(prefixes: Sequence[str], extents: Sequence[Value]) -> Node |
     return op("unpacked", *parts) if any(prefixes) else None
 
 
-def _calling(callee: Value, result: Value) -> Value:
+def _calling(callee: Value, delegate: str, result: Value) -> Value:
     if result.instruction is not None:
-        result.instruction.callee = callee
+        result.instruction.callee, result.instruction.delegate = callee, delegate
     return result
 
 

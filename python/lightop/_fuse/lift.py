@@ -10,7 +10,7 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from lightop._core.abi import dtype_name
@@ -148,6 +148,15 @@ class _Lifter(ExpressionLifter):
     def _Pass(self, node: ast.Pass, later: Statements) -> None:
         pass
 
+    def _ImportFrom(self, node: ast.ImportFrom, later: Statements) -> Any:
+        """Of what has been imported before, it only reads attributes."""
+        module = sys.modules.get(node.module or "")
+        if type(module) is not ModuleType or any(alias.name not in vars(module) for alias in node.names):
+            return NotImplemented
+        for alias in node.names:
+            self.assign(alias.asname or alias.name, self.attribute(self.literal(module), alias.name))
+        return None
+
     def _OnlyReturned(self, node: OnlyReturned, later: Statements) -> None:
         for name in node.names:
             if name in self.scope.pending and not (value := self.scope.values[name]).is_constant:
@@ -163,6 +172,10 @@ class _Lifter(ExpressionLifter):
     def _Assign(self, node: ast.Assign | ast.AnnAssign, later: Statements) -> Any:
         targets = node.targets if isinstance(node, ast.Assign) else [node.target]
         if node.value is None:
+            return None
+        if len(targets) == 1 and isinstance(targets[0], ast.Subscript) and isinstance(node.value, ast.Call):
+            value = self.lift(node.value)  # which Python works out before the target
+            self.emit([f"{self.opaque(targets[0])} = {value.code}"], "opaque", [value])
             return None
         if not all(map(_is_of_names, targets)):
             return NotImplemented

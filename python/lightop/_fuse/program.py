@@ -75,6 +75,9 @@ class Instruction:
     results: list[Value] = field(default_factory=list)
     overwrites: Value | None = None
     callee: Value | None = None  # of a call whose body is not in its place
+    delegate: str = (
+        ""  # if that callee is an attribute of the layer, and is given the layer first: the attribute's name
+    )
     contexts: tuple[str, ...] = ()  # the managers that it runs under, which may be entered any number of times
     # What its meaning depends on. That matters only if it is fused.
     guards: list[str] = field(default_factory=list)

@@ -3,14 +3,14 @@
 import contextlib
 import importlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from types import FunctionType
 from typing import Any, NamedTuple
 
 from lightop._core.patterns import FUSIONS
 
-from . import relay, source
+from . import delegates, relay, source
 from .attempts import RAN, Attempt
 from .emit import Writer, compiled
 from .functions import NoLayer, function_in, is_worth_reading, stand_in
@@ -87,14 +87,16 @@ def _variant(kit: Kit, layer: Any, method: Any, label: str, training: bool | Non
         survey, sites = _survey(kit, layer, method, training, absent)
     original = source.decorators_of(method)[-1]
     runs = [(_with_readers(site), bool(site.overwritten) or site.narrowing_guards() is not None) for site in sites]
-    inlined = _calls_to_inline(kit, runs + [([call], False) for call, _ in _calls_of_copies(kit, survey)])
+    delegated = _delegates_variants(kit, layer, method, survey, training)
+    calls = [call for call, _ in _calls_of_copies(kit, survey)] + _calls_of(delegated, survey)
+    inlined = _calls_to_inline(kit, runs + [([call], False) for call in calls])
     # One inside a part is left to that part.
     if own := [calls for _, calls in survey.stand_ins if all(call.layer is None for call in calls)]:
         inlined = (inlined or set()) | {call.key for calls in own for call in calls}
     if inlined is not None:
         inlined |= _checking_helpers(survey, inlined)
         program = lift(kit, layer, method, training, inlined.__contains__, absent)
-        in_copies = _call_copies(kit, program, layer)
+        in_copies = _call_copies(kit, program, layer) + _call_delegates(kit, program, layer, delegated, training)
         writer = Writer(kit, program)
         body = writer.block(program.body, FUSIONS)
         stand_ins = [Fused(stand_in.fusion) for stand_in, _ in program.stand_ins]
@@ -166,6 +168,44 @@ def _call_copies(kit: Kit, program: Program, caller: Any) -> list[Fused]:
         for call in (each for block in _blocks(program.body) for each in block):
             if call.callee and not call.callee.is_constant and call.callee.code.isidentifier():
                 _redirect(call, f"_layer.fused_if_alike({call.callee.code})(")
+    return fusions
+
+
+def _delegates_variants(
+    kit: Kit, layer: Any, caller: Any, program: Program, training: bool | None
+) -> dict[str, Variant]:
+    """Of those that have something to fuse, by the layer's name for them."""
+    variants = {}
+    for name in {call.delegate for block in _blocks(program.body) for call in block if call.delegate}:
+        with contextlib.suppress(source.Unreadable):
+            if method := delegates.method_of(kit, vars(layer).get(name), caller):
+                variants[name] = _variant(kit, layer, method, method.__qualname__, training)
+    return {name: variant for name, variant in variants.items() if variant.fusions}
+
+
+def _calls_of(delegated: Collection[str], program: Program) -> list[Instruction]:
+    return [call for block in _blocks(program.body) for call in block if call.delegate in delegated]
+
+
+def _call_delegates(
+    kit: Kit, program: Program, layer: Any, delegated: dict[str, Variant], training: bool | None
+) -> list[Fused]:
+    """Has the program call each one's variant, whose guard joins its own. Returns what they fuse."""
+    fusions: list[Fused] = []
+    for call in _calls_of(delegated, program):
+        variant, cls, name_for = delegated[call.delegate], type(getattr(layer, call.delegate)), program.name_for
+        eager = variant.hastened or variant
+        program.guards += [
+            f"type(self.{call.delegate}) is {name_for(cls)}",
+            f"{name_for(cls)}.__call__ is {name_for(cls.__call__)}",
+            f"{name_for(delegates.in_either_mode(kit, variant.holds, eager.holds))}(self)",
+        ]
+        if variant.depends_on_mode:
+            program.guards.append(f"self.training == {layer.training if training is None else training}")
+        fused = delegates.stand_in(cls, delegates.in_either_mode(kit, variant.forward, eager.forward))
+        assert call.callee is not None
+        _redirect(call, f"{name_for(fused)}({call.callee.code}, ")
+        fusions += variant.fusions
     return fusions
 
 

@@ -6,8 +6,6 @@ and a layer with a hook, or one that is checkpointed, is called as usual.
 
 import ast
 import copy
-import hashlib
-import linecache
 from collections import Counter
 from collections.abc import Callable
 from types import FunctionType
@@ -40,7 +38,7 @@ def relaying(kit: Kit, parent: Any, method: Any, read: Callable[[Any, Any], Any]
         if layers:
             tree = copy.deepcopy(tree)
             _rewrite_loop(tree, place, name)
-            return _defined(tree, function, {_START: forms}), layers
+            return source.defined(tree, function, {_START: forms}), layers
     return None
 
 
@@ -170,21 +168,5 @@ def _handing_over(function: FunctionType, has_addend: bool) -> FunctionType | No
     if has_addend:
         tree.body[:0] = ast.parse(f"{parameters[1].arg} = {parameters[1].arg} + {_ADDEND}").body
         parameters.insert(2, ast.arg(_ADDEND))
-    setattr(forward := _defined(tree, function, {}), RETURNS_TERMS, True)
+    setattr(forward := source.defined(tree, function, {}), RETURNS_TERMS, True)
     return forward
-
-
-def _defined(tree: ast.FunctionDef, like: FunctionType, defaults: dict[str, Any]) -> FunctionType:
-    """With that function's globals and defaults, and with a source that can be read."""
-    tree.name, tree.decorator_list, tree.returns, tree.args.defaults = "forward", [], None, []
-    tree.args.kw_defaults = [None] * len(tree.args.kwonlyargs)
-    for parameter in (each for each in ast.walk(tree.args) if isinstance(each, ast.arg)):
-        parameter.annotation = None
-    text = ast.unparse(ast.fix_missing_locations(tree)) + "\n"
-    file = f"<lightop's {like.__qualname__} {hashlib.sha256(text.encode()).hexdigest()[:8]}>"
-    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
-    namespace: dict[str, Any] = {}
-    exec(compile(text, file, "exec", dont_inherit=True), namespace)
-    function = FunctionType(namespace[tree.name].__code__, like.__globals__, like.__name__, like.__defaults__)
-    function.__qualname__, function.__kwdefaults__ = like.__qualname__, (like.__kwdefaults__ or {}) | defaults
-    return function

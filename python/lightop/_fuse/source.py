@@ -4,11 +4,13 @@ import ast
 import copy
 import dis
 import functools
+import hashlib
 import inspect
 import linecache
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from importlib.util import resolve_name
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
@@ -28,7 +30,7 @@ class Unreadable(Exception):
 
 
 def tree_of(function: FunctionType) -> ast.FunctionDef:
-    found = _tree_or_reason(function.__code__, _text_of(function))
+    found = _tree_or_reason(function.__code__, _text_of(function), _package_of(function))
     if isinstance(found, str):
         raise Unreadable(found)
     return found
@@ -36,7 +38,7 @@ def tree_of(function: FunctionType) -> ast.FunctionDef:
 
 def inlined_body(function: FunctionType) -> list[ast.stmt] | None:
     """With each `return` as an assignment to RESULT that nothing follows. None if there is no such form."""
-    return _inlined_body(function.__code__, _text_of(function))
+    return _inlined_body(function.__code__, _text_of(function), _package_of(function))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -47,12 +49,32 @@ def signature_of(function: FunctionType) -> inspect.Signature:
     return inspect.signature(bare)
 
 
+def defined(tree: ast.FunctionDef, like: FunctionType, defaults: dict[str, Any]) -> FunctionType:
+    """With that function's globals and defaults, and with a source that can be read."""
+    tree.name, tree.decorator_list, tree.returns, tree.args.defaults = "forward", [], None, []
+    tree.args.kw_defaults = [None] * len(tree.args.kwonlyargs)
+    for parameter in (each for each in ast.walk(tree.args) if isinstance(each, ast.arg)):
+        parameter.annotation = None
+    text = ast.unparse(ast.fix_missing_locations(tree)) + "\n"
+    file = f"<lightop's {like.__qualname__} {hashlib.sha256(text.encode()).hexdigest()[:8]}>"
+    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
+    namespace: dict[str, Any] = {}
+    exec(compile(text, file, "exec", dont_inherit=True), namespace)
+    function = FunctionType(namespace[tree.name].__code__, like.__globals__, like.__name__, like.__defaults__)
+    function.__qualname__, function.__kwdefaults__ = like.__qualname__, (like.__kwdefaults__ or {}) | defaults
+    return function
+
+
+def _package_of(function: FunctionType) -> str:
+    return function.__globals__.get("__package__") or ""
+
+
 def _text_of(function: FunctionType) -> str:
     return "".join(linecache.getlines(function.__code__.co_filename, function.__globals__))
 
 
 @functools.lru_cache(maxsize=4096)
-def _tree_or_reason(code: CodeType, text: str) -> ast.FunctionDef | str:
+def _tree_or_reason(code: CodeType, text: str, package: str) -> ast.FunctionDef | str:
     if len(text) > MOST_SOURCE_BYTES:
         return f"is in a file of more than {MOST_SOURCE_BYTES >> 20} MB"
     try:
@@ -70,6 +92,8 @@ def _tree_or_reason(code: CodeType, text: str) -> ast.FunctionDef | str:
     own = {*code.co_varnames, *code.co_cellvars}
     for node in (node for statement in tree.body for node in ast.walk(statement)):
         name = getattr(node, "attr", getattr(node, "id", ""))
+        if isinstance(node, ast.ImportFrom) and 0 < node.level <= package.count(".") + bool(package):
+            node.module, node.level = resolve_name("." * node.level + (node.module or ""), package), 0
         if isinstance(node, _NEVER) or (isinstance(node, ast.Import | ast.ImportFrom) and not _can_move(node)):
             return f"has a statement that is not followed: {ast.unparse(node)[:40]}"
         if (name.startswith("__") and not name.endswith("__")) or (
@@ -206,9 +230,12 @@ def names_in(*nodes: ast.AST, context: Any = ast.expr_context) -> set[str]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _inlined_body(code: CodeType, text: str) -> list[ast.stmt] | None:
-    tree = _tree_or_reason(code, text)
+def _inlined_body(code: CodeType, text: str, package: str) -> list[ast.stmt] | None:
+    tree = _tree_or_reason(code, text, package)
     if isinstance(tree, str) or any(isinstance(node, _NOT_INLINED) for part in tree.body for node in ast.walk(part)):
+        return None
+    # Meeting a `try` in an inlined body means reading its caller again, once for each call.
+    if any(isinstance(statement, ast.Try) for statement in tree.body):
         return None
     returns = sum(isinstance(node, ast.Return) for node in ast.walk(tree))
     try:

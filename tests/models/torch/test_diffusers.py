@@ -11,6 +11,7 @@ from diffusers.models.transformers.transformer_temporal import TransformerSpatio
 from torch.testing import assert_close
 
 import lightop.torch as ops
+from tests.models.blocks import counted_ops
 from tests.models.torch.family import Family, FamilyChecks, assert_same_results, report_of
 from tests.models.torch.layout_copies import layout_copies
 
@@ -317,6 +318,43 @@ def test_unknown_options_are_left_and_reported(family, reason, device):
 )
 def test_layers_that_are_left_are_reported(make, reason):
     assert f"left: {reason}" in report_of(make())
+
+
+@pytest.mark.parametrize("autocasts", [False, True])
+@pytest.mark.parametrize("name", ["Flux", "HunyuanVideo", "CogVideoX", "Cosmos"])
+def test_the_rotary_embedding_in_a_processor(name, autocasts, device):
+    """They spell it in pairs or in halves, behind an import, or on a slice that they then overwrite."""
+    heads = {"num_attention_heads": 2, "attention_head_dim": 16, "num_layers": 1, "in_channels": 4}
+    axes, video = (4, 4, 8), {"hidden_states": (2, 4, 1, 4, 4)}
+    settings, shapes = {
+        "Flux": (
+            {"num_single_layers": 0, "joint_attention_dim": 8, "pooled_projection_dim": 8, "axes_dims_rope": axes},
+            {"hidden_states": (2, 4, 4), "pooled_projections": (2, 8), "img_ids": (4, 3), "txt_ids": (3, 3)},
+        ),
+        "HunyuanVideo": (
+            {"num_single_layers": 0, "text_embed_dim": 8, "pooled_projection_dim": 8, "rope_axes_dim": axes},
+            video | {"pooled_projections": (2, 8), "guidance": (2,), "encoder_attention_mask": (2, 3)},
+        ),
+        "CogVideoX": (
+            {"time_embed_dim": 8, "text_embed_dim": 8, "use_rotary_positional_embeddings": True},
+            {"hidden_states": (2, 1, 4, 4, 4), "image_rotary_emb": (2, 4, 16)},
+        ),
+        "Cosmos": ({"text_embed_dim": 8, "adaln_lora_dim": 4, "concat_padding_mask": False}, video),
+    }[name]
+    torch.manual_seed(0)
+    stock = getattr(diffusers, f"{name}Transformer{2 if name == 'Flux' else 3}DModel")(**heads, **settings).to(device)
+    shapes |= {"encoder_hidden_states": (2, 3, 8), "timestep": (2,)}
+    batch = {key: torch.rand(shape, device=device) + ("mask" in key) for key, shape in shapes.items()}
+    model, results = ops.optimize(copy.deepcopy(stock)), []
+    for each in (stock, model, model):  # the first step runs on copies
+        each.zero_grad()
+        with torch.autocast(device, torch.bfloat16, autocasts), counted_ops(ops) as counts:
+            y = each(**batch).sample
+        y.square().sum().backward()
+        results.append([y, torch.cat([p.grad.flatten() for p in each.parameters() if p.grad is not None])])
+    assert counts["rope_bshd"] + counts["rope_bhsd"] == 2
+    for own, want in zip(results[-1], results[0], strict=True):
+        assert_close(own, want, rtol=0, atol=(4e-2 if autocasts else 1e-4) * float(want.detach().abs().max()))
 
 
 def test_a_wide_model_runs_channels_last_for_inference():

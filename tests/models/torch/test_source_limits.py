@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import lightop.torch as ops
+from lightop._fuse import lift
 
 SOURCE = """
 import torch
@@ -43,3 +44,22 @@ def test_limits(code, reason, device, tmp_path):
     torch.testing.assert_close(ops.optimize(layer)(x), stock)
     whole = next(iter(ops.explain(layer)))
     assert whole.fused if reason is None else (whole.fused, whole.detail) == (False, f"its forward {reason}")
+
+
+HELPER = """
+def checked(x):
+    try:
+        return x.checked
+    except AttributeError:
+        return x
+"""
+
+
+def test_more_calls_of_a_helper_with_a_try_need_no_more_readings(tmp_path, monkeypatch):
+    readings, read = [], lift._Lifter.forward
+    monkeypatch.setattr(lift._Lifter, "forward", lambda *given: readings.append(calls) or read(*given))
+    for calls in (1, 20):
+        (file := tmp_path / f"layer{calls}.py").write_text(SOURCE.format("x = checked(x); " * calls) + HELPER)
+        layer = runpy.run_path(str(file))["Layer"]()
+        assert next(iter(ops.explain(ops.optimize(layer)))).fused
+    assert 0 < readings.count(20) <= readings.count(1)

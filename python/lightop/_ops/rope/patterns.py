@@ -71,19 +71,19 @@ def _halves(side: str, x: Node) -> list[Node]:
     half = op("floordiv", either(op("item", op("shape", x), -1), op("item", op("shape", x), 3)), 2)
     spelled = [op("item", x, op("tuple", ..., op("slice", *ends, None))) for ends in ((None, half), (half, None))]
     chunks = _sides_of(side, "chunks", op("chunk", x, 2, either(-1, 3)))
+    unbound = _sides_of(side, "halves", op("unbind", _with_last_axis_as(x, 2, -1), -2))
     others = [op("item", x, anything(f"{side}_{name}")) for name in ("low_index", "high_index")]
-    return [
-        shared(f"{side} half {at}", either(*ways)) for at, ways in enumerate(zip(spelled, chunks, others, strict=True))
-    ]
+    ways = zip(spelled, chunks, unbound, others, strict=True)
+    return [shared(f"{side} half {at}", either(*own)) for at, own in enumerate(ways)]
 
 
-def _in_pairs(x: Node) -> Node:
+def _with_last_axis_as(x: Node, *extents: int) -> Node:
     leading = op("starred", op("item", op("shape", x), slice(None, -1)))
-    return op("reshape", x, op("unpacked", leading, -1, 2))
+    return op("reshape", x, op("unpacked", leading, *extents))
 
 
 def _neighbours(side: str, x: Node) -> list[Node]:
-    unbound = _sides_of(side, "pairs", op("unbind", _in_pairs(x), -1))
+    unbound = _sides_of(side, "pairs", op("unbind", _with_last_axis_as(x, -1, 2), -1))
     sliced = [op("item", x, anything(f"{side}_{name}")) for name in ("even_index", "odd_index")]
     return [either(*ways) for ways in zip(unbound, sliced, strict=True)]
 
@@ -101,7 +101,7 @@ def _rotated(side: str, x: Node) -> Node:
         _tagged(side, _merged(side, op("stack", op("neg", odd), even, -1), x), interleaved=True),
     )
     by_halves = op("cat", low * COS - high * SIN, high * COS + low * SIN, either(-1, 3))
-    as_complex = op("as_real", op("as_complex", _in_pairs(x)) * anything("turns"))
+    as_complex = op("as_real", op("as_complex", _with_last_axis_as(x, -1, 2)) * anything("turns"))
     return either(
         in_order(x * COS + partners * SIN),
         _tagged(side, in_order(partners * SIN + x * COS), is_dense=True),
