@@ -74,12 +74,21 @@ def _run_now(op: Op, tensors: list[Tensor | None], values: list[Any]) -> Any:
     for index in op.updated:
         if index < count and (tensor := tensors[index]) is not None:
             # Paddle would make what is updated in place a result that requires a gradient.
-            tensors[index] = tensor.detach()
+            tensors[index] = _with_own_version(tensor) if op.evaluation else tensor.detach()
             if not tensor.is_contiguous() and tensor.size > 0:
                 tensors[index] = paddle.as_strided(tensors[index], [1], [1], tensor.offset)
                 notes[index] += _IS_VIEW
                 notes += _in_halves(tensor.ndim, *tensor.shape, *tensor.strides)
     return paddle._C_ops._run_custom_op(name, *tensors, *attributes, notes, False)[: len(op.outputs)]
+
+
+def _with_own_version(tensor: Tensor) -> Tensor:
+    """Paddle's batch norm saves its running statistics, so its pending backward would raise if theirs changed."""
+    if not tensor.is_dense() or tensor.size == 0:
+        return tensor.detach()
+    alias = core.eager.Tensor()
+    alias.get_tensor()._share_data_with(tensor.get_tensor())
+    return alias
 
 
 def _in_halves(*numbers: int) -> list[int]:

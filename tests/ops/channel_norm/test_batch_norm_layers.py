@@ -76,6 +76,31 @@ def test_a_layer_used_twice_in_a_step_updates_twice(framework):
     )
 
 
+@pytest.mark.parametrize("first_is_fused", [False, True])
+@pytest.mark.parametrize("first_trains", [False, True])
+def test_paddle_may_update_statistics_that_a_pending_batch_norm_used(paddlepaddle, first_is_fused, first_trains):
+    """As a shared layer does, whose small inputs stay with Paddle's own op."""
+    paddle, api, observed = paddlepaddle.library, paddlepaddle.api, []
+    F = paddle.nn.functional
+
+    def stock(x, mean, variance, training):
+        weight, bias = paddle.ones([4]), paddle.zeros([4])
+        return F.relu(F.batch_norm(x, mean, variance, weight, bias, training, 0.5))
+
+    def fused(x, mean, variance, training):
+        return api.bn_relu(x, mean, variance, training=training, momentum=0.5, unbiased_running_var=False)
+
+    for first, second in ((fused if first_is_fused else stock, fused), (stock, stock)):
+        x = paddle.linspace(-3, 5, 24).sin().reshape([2, 4, 3]).detach().requires_grad_()
+        mean, variance = paddle.zeros([4]), paddle.ones([4])
+        y = first(x, mean, variance, first_trains)
+        second(3 * x.detach() + 1, mean, variance, True)
+        (y * y).sum().backward()
+        observed.append([each.numpy() for each in (mean, variance, x.grad)[: 2 + first_trains]])
+    for own, want in zip(*observed, strict=True):
+        np.testing.assert_allclose(own, want, atol=1e-4)
+
+
 def test_a_wrong_rank_is_refused(eager_framework):
     with pytest.raises(ValueError, match="expected 4D input"):
         layer_pair(eager_framework, "2d")[1](eager_framework.tensor(Array(np.ones((2, 4, 3)))))
