@@ -1,4 +1,4 @@
-"""The training jobs of models.py, and two of inference: published configurations, with random weights and data."""
+"""The training jobs of models.py, and some of inference: published configurations, with random weights and data."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 Batch = tuple[int, ...]
+Conditions = Callable[[Batch, Any], dict[str, Tensor]]  # given the latents' shape and dtype
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,14 @@ def _of_transformers(name: str, **settings: Any) -> Callable[[], Any]:
     return make
 
 
-def _causal(name: str, **settings: Any) -> Job:
-    def bind(model: Any, batch: Batch) -> Callable[[Any], Tensor]:
-        ids = torch.randint(5, model.config.vocab_size, batch)
-        return lambda model: model(ids, labels=ids).loss
+def _predict_tokens(model: Any, batch: Batch) -> Callable[[Any], Tensor]:
+    ids = torch.randint(5, model.config.vocab_size, batch)
+    return lambda model: model(ids, labels=ids).loss
 
+
+def _causal(name: str, **settings: Any) -> Job:
     make = _of_transformers(f"{name}ForCausalLM", use_cache=False, **settings)
-    return Job(make, bind, {"cuda": (4, 2048), "cpu": (1, 256)}, is_language_model=True)
+    return Job(make, _predict_tokens, {"cuda": (4, 2048), "cpu": (1, 256)}, is_language_model=True)
 
 
 def _encoder(name: str, **settings: Any) -> Job:
@@ -77,7 +79,7 @@ def _transcribe(model: Any, batch: Batch) -> Callable[[Any], Tensor]:
     return lambda model: model(features, labels=labels).loss
 
 
-def _denoiser(name: str, conditions: Callable[[int, Any], dict[str, Tensor]], side: int, **settings: Any) -> Job:
+def _denoiser(name: str, conditions: Conditions, batches: dict[str, Batch], **settings: Any) -> Job:
     def make() -> Any:
         import diffusers
 
@@ -85,11 +87,21 @@ def _denoiser(name: str, conditions: Callable[[int, Any], dict[str, Tensor]], si
         return model.to(memory_format=torch.channels_last) if "UNet" in name else model
 
     def bind(model: Any, batch: Batch) -> Callable[[Any], Tensor]:
-        latents, given = torch.randn(batch, dtype=model.dtype), conditions(batch[0], model.dtype)
+        latents, given = torch.randn(batch, dtype=model.dtype), conditions(batch, model.dtype)
         given["timestep"] = torch.full(batch[:1], 500)
         return lambda model: model(latents, **given).sample
 
-    return Job(make, bind, {"cuda": (8, 4, side, side), "cpu": (1, 4, 32, 32)}, trains=False)
+    return Job(make, bind, batches, trains=False)
+
+
+def _prompt(tokens: int, width: int, pooled_width: int = 0, has_places: bool = False) -> Conditions:
+    def conditions(batch: Batch, dtype: Any) -> dict[str, Tensor]:
+        shapes: dict[str, Batch] = {"encoder_hidden_states": (batch[0], tokens, width)}
+        shapes |= {"pooled_projections": (batch[0], pooled_width)} if pooled_width else {}
+        shapes |= {"img_ids": (batch[1], 3), "txt_ids": (tokens, 3)} if has_places else {}
+        return {name: torch.randn(shape, dtype=dtype) for name, shape in shapes.items()}
+
+    return conditions
 
 
 def _decoder(classes: int, width: int, inner: int, layers: int, heads: int, groups: int, **more: Any) -> dict[str, Any]:
@@ -104,6 +116,9 @@ _WHISPER = {
     for side in ("encoder", "decoder")
     for name, size in {"layers": 12, "attention_heads": 12, "ffn_dim": 3072}.items()
 }
+_DEBERTA = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
+_DEBERTA_PLACES = {"pos_att_type": ["p2c", "c2p"], "position_buckets": 256, "share_att_key": True}
+_LATENTS: dict[str, Batch] = {"cuda": (8, 4, 64, 64), "cpu": (1, 4, 32, 32)}
 
 JOBS = {
     "Llama-1B": _LLAMA,
@@ -123,17 +138,42 @@ JOBS = {
     "ConvNeXt-T": _classifier("convnext_tiny"),
     "EfficientNet-B0": _classifier("efficientnet_b0"),
     "ResNet-50": _classifier("resnet50"),
+    "GPT-2": Job(
+        _of_transformers("GPT2LMHeadModel", use_cache=False), _predict_tokens, {"cuda": (8, 1024), "cpu": (1, 256)}
+    ),
     "DiT-XL": _denoiser(
-        "DiTTransformer2DModel", lambda n, _: {"class_labels": torch.randint(1000, (n,))}, 64, sample_size=64
+        "DiTTransformer2DModel",
+        lambda batch, _: {"class_labels": torch.randint(1000, batch[:1])},
+        _LATENTS,
+        sample_size=64,
     ),
-    "UNet": _denoiser(
-        "UNet2DConditionModel",
-        lambda n, dtype: {"encoder_hidden_states": torch.randn(n, 77, 768, dtype=dtype)},
-        64,
-        cross_attention_dim=768,
+    "UNet": _denoiser("UNet2DConditionModel", _prompt(77, 768), _LATENTS, cross_attention_dim=768),
+    "Flux": _denoiser(  # 6 of its 57 blocks
+        "FluxTransformer2DModel",
+        _prompt(512, 4096, 768, has_places=True),
+        {"cuda": (1, 4096, 64), "cpu": (1, 64, 64)},
+        num_layers=2,
+        num_single_layers=4,
     ),
-    # Nothing was tuned on these three.
+    # Nothing was tuned on these.
     "SmolLM2-135M": _causal("Llama", **_decoder(49152, 576, 1536, 30, 9, 3, tie_word_embeddings=True)),
     "OLMo2-1B": _causal("Olmo2", **_decoder(100352, 2048, 8192, 16, 16, 16)),
     "DINOv2-B": _classifier("vit_base_patch14_dinov2", img_size=224),
+    "DeBERTa": _encoder("DebertaV2", relative_attention=True, pooler_hidden_size=768, **_DEBERTA, **_DEBERTA_PLACES),
+    "SD3": _denoiser(  # 6 of its 24 blocks
+        "SD3Transformer2DModel",
+        _prompt(333, 4096, 2048),
+        {"cuda": (2, 16, 128, 128), "cpu": (1, 16, 16, 16)},
+        num_layers=6,
+        num_attention_heads=24,
+        caption_projection_dim=1536,
+    ),
+    "Wan": _denoiser(  # 4 of the 1.3B model's 30 blocks
+        "WanTransformer3DModel",
+        _prompt(512, 4096),
+        {"cuda": (1, 16, 5, 60, 104), "cpu": (1, 16, 1, 16, 16)},
+        num_layers=4,
+        num_attention_heads=12,
+        ffn_dim=8960,
+    ),
 }
