@@ -55,14 +55,6 @@ double reading_cycles(const Product& p, const DeviceInfo& device) {
   return std::min(expert_count(p), p.row_count) * expert_bytes / (kBytesPerCycle * device.multiprocessors);
 }
 
-// From L2, every band reads the weights again, and every column the rows.
-double fetching_cycles(const Product& p, double bands, const DeviceInfo& device) {
-  constexpr double kBytesPerCycle = 36;
-  const double step_bytes = bands * kTileChannels * kStepDepth / (has_nibbles(p.form) ? 2 : 1) +
-                            static_cast<double>(p.row_count) * row_planes(p.form) * kTileRowBytes;
-  return step_bytes * p.steps * p.columns() / (kBytesPerCycle * device.multiprocessors);
-}
-
 double estimated_cycles(const Tactic& tactic, const Product& p, int splits, const DeviceInfo& device) {
   constexpr double kFinishingCyclesPerRow = 10, kSplitCycles = 2500, kSplitCyclesPerRow = 8;
   // One small block alone waits on its own expanding. Split bands do not read their weights in step. And multiplying
@@ -76,9 +68,8 @@ double estimated_cycles(const Tactic& tactic, const Product& p, int splits, cons
   const double multiplying =
       rounds * ceil_div(p.steps, splits) * step_cycles(tactic, p.form) * (is_alone ? kLoneSlowness : 1);
   const double reading = reading_cycles(p, device) * (splits > 1 && bands > expert_count(p) ? kRereadingSlowness : 1);
-  const double overlapped = std::max(multiplying, reading) + kExposedShare * std::min(multiplying, reading);
-  return std::max(overlapped, fetching_cycles(p, bands, device)) + rounds * rows * kFinishingCyclesPerRow +
-         (splits > 1 ? kSplitCycles + kSplitCyclesPerRow * rows * splits : 0);
+  return std::max(multiplying, reading) + kExposedShare * std::min(multiplying, reading) +
+         rounds * rows * kFinishingCyclesPerRow + (splits > 1 ? kSplitCycles + kSplitCyclesPerRow * rows * splits : 0);
 }
 
 struct Plan {
