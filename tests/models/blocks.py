@@ -106,8 +106,15 @@ def fuse_at_any_size(api, patch):
         patch.setattr(api._kit, "_SMALLEST", {})
 
 
-def fuse_attention_at_any_size(patch):
-    patch.setattr(attention_payoff, "_ask_teller", lambda *question: (0,) * 6 + (8192, 0))
+def attention_break_evens(**others):
+    """The teller's answers, where attention pays at any size but for `others`, which are by its names for them."""
+    sizes = dict.fromkeys(attention_payoff._NAMES, 0) | {"stock_causal_attention": 8192} | others
+    assert len(sizes) == len(attention_payoff._NAMES)
+    return tuple(sizes.values())
+
+
+def fuse_attention_at_any_size(patch, **others):
+    patch.setattr(attention_payoff, "_ask_teller", lambda *question: attention_break_evens(**others))
 
 
 @contextlib.contextmanager

@@ -10,8 +10,7 @@ import torch
 
 import lightop.torch as ops
 from lightop._core.break_evens import NEVER
-from lightop._ops.attention import payoff
-from tests.models.blocks import counted_ops
+from tests.models.blocks import counted_ops, fuse_attention_at_any_size
 
 pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("pytorch")]
 FOLDER = Path(__file__).parents[3] / "benchmarks"
@@ -46,7 +45,7 @@ def test_an_architecture(survey, library, name):
 @pytest.mark.parametrize("name", ["mimo_v2_flash", "gpt_oss"])
 def test_padded_batches_where_attention_always_pays(survey, monkeypatch, name):
     """Sinks in some layers, or in all. They decide what a query that sees no key gets."""
-    monkeypatch.setattr(payoff, "_ask_teller", lambda *question: (0, 0, 0, 0, NEVER, 0, 8192, NEVER))
+    fuse_attention_at_any_size(monkeypatch, causal_attention=NEVER, padded_attention=NEVER)
     with counted_ops(ops) as counts:
         assert survey("transformers", name).outcome == "equal"
     assert counts["attention_bshd"] > 0

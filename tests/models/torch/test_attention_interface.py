@@ -18,7 +18,7 @@ import lightop.torch as ops
 from lightop._core.break_evens import NEVER, break_even
 from lightop._ops.attention import payoff
 from lightop.torch._rules.band_mask import BandMask
-from tests.models.blocks import counted_ops
+from tests.models.blocks import attention_break_evens, counted_ops, fuse_attention_at_any_size
 
 LENGTH = 24
 SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -44,7 +44,7 @@ DECODERS = list(MODELS)[:5]
 @pytest.fixture(autouse=True)
 def attention_pays(monkeypatch, device):
     if device == "cpu":
-        monkeypatch.setattr(payoff, "_ask_teller", lambda *question: (0, 0, 0, 0, NEVER, 0, 8192, NEVER))
+        fuse_attention_at_any_size(monkeypatch, causal_attention=NEVER, padded_attention=NEVER)
     elif break_even("masked_attention", "torch", "cuda", dtype="bfloat16") == NEVER:
         pytest.skip("only on Hopper does lightop's attention beat PyTorch's")
     with sdpa_kernel(SDPBackend.MATH):  # cuDNN takes seconds to plan each new shape
@@ -225,9 +225,8 @@ def test_gradient_checkpointing_of_a_pickled_model(device, reentrant, dense_mask
 def test_both_passes_of_a_checkpoint_drop_the_same_weights(device, monkeypatch):
     """The first runs without autograd, and attention pays only in training."""
     if device == "cpu":
-        monkeypatch.setattr(
-            payoff, "_ask_teller", lambda _, training, *call: (0, 0, 0, 0, 0, NEVER if training else 0, 8192, NEVER)
-        )
+        by_mode = [attention_break_evens(stock_attention=keys, padded_attention=NEVER) for keys in (0, NEVER)]
+        monkeypatch.setattr(payoff, "_ask_teller", lambda _, training, *call: by_mode[training])
     _, model = twins("bert", device)
     for layer in model.bert.encoder.layer:
         layer.attention.self.dropout.p = 0.5
