@@ -44,7 +44,7 @@ def svg_lines(rows: list[dict[str, str]]) -> Iterator[str]:
     size = f'width="{WIDTH}" height="{bottom + 24}" viewBox="0 0 {WIDTH} {bottom + 24}"'
     yield f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" fill="{INK}">'
     yield text(8, 20, "Speed-up over the stock model, in the wall time of a training step", size=16)
-    yield text(8, 40, f"DiT-XL and UNet are inference. {rows[0]['device']}; {rows[0]['versions']}", size=12)
+    yield text(8, 40, f"The diffusion models are inference. {rows[0]['device']}; {rows[0]['versions']}", size=12)
     for index, (name, colour) in enumerate(SERIES.values()):
         yield box(LEFT + 115 * index, TOP - 25, BAR, BAR, colour)
         yield text(LEFT + 115 * index + BAR + 6, TOP - 15, name)
