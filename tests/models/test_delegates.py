@@ -97,3 +97,19 @@ def test_one_that_is_replaced_during_the_call(eager_framework, twins):
 
 def test_one_that_calls_itself(eager_framework, twins):
     assert_alike(eager_framework, *twins(Endless), None)
+
+
+def test_torch_compile_traces_it_whole(pytorch):
+    torch, graphs = pytorch.library, []
+
+    class Delegating(torch.nn.Module):
+        def forward(self, x):
+            return self.processor(self, x)
+
+    stock, model = blocks.twins(
+        pytorch.api, torch, lambda: blocks.block(Delegating, project=torch.nn.Linear(8, 8), processor=Processor())
+    )
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    x = random_tensor(torch, (3, 8))
+    assert_close(compiled(x).detach(), stock(x).detach())
+    assert "l2_normalize" in graphs[0].code
