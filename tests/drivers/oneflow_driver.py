@@ -62,6 +62,11 @@ class GradientProbe(flow.nn.Module):
         return self.function(self.layer, *map(probed, self.names, inputs))
 
 
+def inner_product(a, b):
+    """OneFlow's product takes at most eight axes."""
+    return (a.flatten() * b.flatten() if a.ndim > 8 else a * b).sum()
+
+
 class Training(flow.nn.Graph):
     def __init__(self, probe, incoming):
         super().__init__()
@@ -70,7 +75,7 @@ class Training(flow.nn.Graph):
 
     def build(self, *inputs):
         outputs = self.probe(*inputs)
-        products = [(o.float() * g).sum() for o, g in zip(outputs, self.incoming, strict=True) if g is not None]
+        products = [inner_product(o.float(), g) for o, g in zip(outputs, self.incoming, strict=True) if g is not None]
         sum(products[1:], products[0]).backward()
         return outputs
 
