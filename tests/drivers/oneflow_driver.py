@@ -122,7 +122,7 @@ class OneFlowDriver(FrameworkDriver):
                 with_rows(-zero.detach(), probe.rows[name]).to(tensors[name].dtype) for name, zero in zeros.items()
             ]
             for zero in zeros.values():
-                flow.nn.init.zeros_(zero)
+                zero.data.fill_(0)  # `zeros_` also ends the process past eight axes
             return outputs, grads
 
         return differentiate
