@@ -55,9 +55,14 @@ def twins(eager_framework, monkeypatch):
             x = self.processor(self, x, **options)
             return self.processor(self, x[1:], **options)
 
-    def make(processor):
+    class Nesting(blocks.layers_of(library).Module):
+        def forward(self, x):
+            return self.processor(self, self.processor(self, x))
+
+    def make(processor, nests=False):
+        cls = Nesting if nests else Delegating
         return blocks.twins(
-            api, library, lambda: blocks.block(Delegating, project=library.nn.Linear(8, 8), processor=processor())
+            api, library, lambda: blocks.block(cls, project=library.nn.Linear(8, 8), processor=processor())
         )
 
     return make
@@ -91,8 +96,9 @@ def test_changes_take_effect(eager_framework, twins, monkeypatch):
     assert_alike(eager_framework, stock, model, 0)
 
 
-def test_one_that_is_replaced_during_the_call(eager_framework, twins):
-    assert_alike(eager_framework, *twins(Swapping), None)
+@pytest.mark.parametrize("nests", [False, True])
+def test_one_that_is_replaced_during_the_call(eager_framework, twins, nests):
+    assert_alike(eager_framework, *twins(Swapping, nests), None)
 
 
 def test_one_that_calls_itself(eager_framework, twins):

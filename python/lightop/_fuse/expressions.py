@@ -3,7 +3,7 @@
 import ast
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from lightop._core.patterns import Node, op
@@ -84,7 +84,11 @@ class ExpressionLifter:
         code, path = (
             template.format(*names) for names in ([o.code for o in operands], [o.path or o.code for o in operands])
         )
-        if (callable(thing) and not isinstance(thing, self.kit.Layer)) or isinstance(thing, ModuleType):
+        # A layer's part or delegate has state, so it matters which one the stock code finds.
+        is_held = isinstance(thing, self.kit.Layer) or (
+            isinstance(operands[0].value, self.kit.Layer) and isinstance(type(thing).__call__, FunctionType)
+        )
+        if (callable(thing) and not is_held) or isinstance(thing, ModuleType):
             return Value("constant", value=thing, code=code, path=path)
         value = self.compute(code, "removable", operands)
         value.op, value.value, value.path = "constant", thing, path
