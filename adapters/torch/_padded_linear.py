@@ -33,6 +33,7 @@ class _PaddedLinear(torch.autograd.Function):
     def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         wants_x, wants_weight, _ = context.needs_input_grad
         context.save_for_backward(x if wants_weight else None, weight if wants_x else None)
+        context.save_for_forward(x, weight)
         width, rows = len(weight), max(_MOST_PADDED_ELEMENTS // len(weight), 1)
         weight, bias = _padded(weight, 0), None if bias is None else _padded(bias, 0)
         y = x.new_empty(*x.shape[:-1], width)
@@ -50,6 +51,11 @@ class _PaddedLinear(torch.autograd.Function):
             None if x is None else (rows.T @ x.flatten(0, -2))[:width],
             rows.sum(0)[:width] if context.needs_input_grad[2] else None,
         )
+
+    @staticmethod
+    def jvp(context: Any, x_tangent: Tensor, weight_tangent: Tensor, bias_tangent: Tensor | None) -> Tensor:
+        x, weight = context.saved_tensors
+        return F.linear(x_tangent, weight, bias_tangent) + F.linear(x, weight_tangent)
 
 
 def pays(x: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:

@@ -40,7 +40,7 @@ def test_first_and_second_derivatives(device, padded_widths, width, wanted):
 
     assert_close(layer(x, weight, bias), torch.nn.functional.linear(x.transpose(0, 1), weight, bias))
     assert layer(x, weight, bias).is_contiguous()
-    assert torch.autograd.gradcheck(layer, (x, weight, bias), fast_mode=True)
+    assert torch.autograd.gradcheck(layer, (x, weight, bias), fast_mode=True, check_forward_ad=True)
     assert torch.autograd.gradgradcheck(layer, (x, weight, bias), fast_mode=True)
 
 
