@@ -97,6 +97,7 @@ _ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.SiLU, nn.GELU, nn.CELU, nn.E
 class OneFlowKit(Kit):
     Layer, LAYER_NAME = nn.Module, "oneflow.nn.Module"
     SEQUENCES, CHILDREN = (nn.Sequential, nn.ModuleList), "_modules"
+    has_proxies = staticmethod(flow._oneflow_internal.lazy_mode.is_enabled)
     STATELESS = (nn.CrossEntropyLoss,)
     KEPT_CLASSES = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.Linear, nn.Dropout, *_ACTIVATIONS)
 
@@ -155,7 +156,7 @@ class OneFlowKit(Kit):
         return False  # a graph is built by running the code
 
     def may_keep(self, inputs: Sequence[Any]) -> bool:
-        return not flow._oneflow_internal.lazy_mode.is_enabled() and super().may_keep(inputs)
+        return not self.has_proxies() and super().may_keep(inputs)
 
     def watch(self, tensor: Any, kept: Any) -> Watch:
         """Its tensors have no versions, so backward would silently read a later write. The copying never ends."""
@@ -172,6 +173,9 @@ class OneFlowKit(Kit):
         own, *parts = (part.to(GraphModule) for part in layer.modules())
         is_apart = any(part.activation_checkpointing or part.stage_id not in (None, own.stage_id) for part in parts)
         return None if is_apart else layer.to(nn.Module)
+
+    def still_holds(self, guard: Callable[..., bool], layer: Any, *held: Any) -> bool:
+        return guard(layer.to(nn.Module) if isinstance(layer, ProxyModule) else layer, *held)
 
     def takes(self, *tensors: Any) -> bool:
         return all(

@@ -95,6 +95,15 @@ def _has_no_hub_kernel(wrapper: Any, caller: Any) -> bool:
     return all([KIT.is_plain(each, type(each)) for each in (wrapper, *copies)])
 
 
+def has_global_hooks() -> bool:
+    return bool(
+        _module._global_forward_hooks
+        or _module._global_forward_pre_hooks
+        or _module._global_backward_hooks
+        or _module._global_backward_pre_hooks
+    )
+
+
 _LONE_ACTIVATIONS = {
     name: {dtype: break_evens(name, "torch", dtype=dtype_name(dtype)) for dtype in FLOATS}
     for name in ("lone_activation", "lone_sigmoid")
@@ -264,10 +273,11 @@ class TorchKit(Kit):
             layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks
         )
 
+    def still_holds(self, guard: Callable[..., bool], layer: Any, *held: Any) -> bool:
+        return not has_global_hooks() and guard(layer, *held)
+
     def is_watched(self) -> bool:
-        if _module._global_forward_hooks or _module._global_forward_pre_hooks:
-            return True
-        if _module._global_backward_hooks or _module._global_backward_pre_hooks:
+        if has_global_hooks():
             return True
         # The question about ONNX is slow, and its other exporter traces.
         if torch._C._are_functorch_transforms_active() or (is_compiling() and torch.onnx.is_in_onnx_export()):

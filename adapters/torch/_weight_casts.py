@@ -46,7 +46,7 @@ def _lower(layer: Any, plan: _Plan) -> None:
     parts = [layer]
     for owner, name, cls in plan.parts:
         parts.append(part := parts[owner]._modules.get(name))
-        if type(part) is not cls or not is_plain(part, cls):  # a hook may change a weight, or be what fetches it
+        if type(part) is not cls or not is_plain(part, cls):  # a hook may change any weight, or fetch its own
             _plans.pop(layer, None)
             return
     native.lower_weights([parts[owner]._parameters.get(name) for owner, name in plan.weights])
@@ -60,15 +60,12 @@ def _plan_for(layer: Any) -> _Plan:
         own = [name for name, each in part._parameters.items() if has_kernels(each) and native.is_lowered(each)]
         plan.weights.extend((index, name) for name in own)
         for name, child in part._modules.items():
-            if _is_plain_with_weights(child):
+            if child is not None:
+                if isinstance(child, ScriptModule) or not is_plain(child, type(child)):
+                    return _Plan([], [])
                 parts.append(child)
                 plan.parts.append((index, name, type(child)))
     return plan if len(plan.weights) > 1 else _Plan([], [])
-
-
-def _is_plain_with_weights(part: Any) -> bool:
-    is_eager = part is not None and not isinstance(part, ScriptModule)
-    return is_eager and is_plain(part, type(part)) and next(part.parameters(), None) is not None
 
 
 @functools.lru_cache(maxsize=4096)

@@ -19,6 +19,26 @@ class Through(Module):
         finally:
             pass
 
+class Meddler(Module):
+    def forward(self, x):
+        try:
+            self.changes[0](*self.owner)
+            self.changes.append(self.changes.pop(0))
+            return x + 0
+        finally:
+            pass
+
+def flip(layer): layer.switch = not layer.switch
+def swap_function(layer): layer.act = lib.tanh if layer.act is F.silu else F.silu
+def swap_parts(layer): layer.never, layer.always = layer.always, layer.never
+def swap_linears(layer): layer.linear, layer.other = layer.other, layer.linear
+def swap_activations(layer): layer.relu, layer.gelu = layer.gelu, layer.relu
+def change_power(layer): layer.power = 6 - layer.power
+def change_mode(layer): layer.always.training = not layer.always.training
+def hook_norm(layer):
+    add = getattr(layer.norm, "register_forward_post_hook", None) or layer.norm.register_forward_hook
+    add(lambda norm, inputs, y: y * 0.9)
+
 class Random(Module):
     def __init__(self):
         super().__init__()
@@ -27,6 +47,9 @@ class Random(Module):
         self.never, self.always, self.identity = nn.Dropout(0.0), nn.Dropout(1.0), nn.Identity()
         self.scribbler, self.through = Scribbler(), Through()
         self.weight, self.bias, self.eps, self.flag, self.count = parameter(), parameter(), 0.1, True, 0
+        self.meddler, self.switch, self.act, self.power = Meddler(), True, F.silu, 2
+        self.steps = nn.Sequential(self.linear, self.gelu, self.meddler, self.always, self.norm, self.gelu)
+        self.meddler.owner, self.meddler.changes = [self], CHANGES
 
     def toggle(self):
         for _ in range(1):
@@ -71,7 +94,9 @@ class Writer:
         if self.random.random() < 0.5:
             mean = yield f"{x}.mean({keep}, keepdim=True)"
             x = yield f"{x} {self.pick('-', '+')} {mean}"
-        squares = yield self.pick(self.any(f"{x}.pow(2)", f"{x} ** 2", f"{x} * {x}"), f"{x}.pow(4)", f"{x}.abs()")
+        squares = yield self.pick(
+            self.any(f"{x}.pow(2)", f"{x} ** self.power", f"{x} * {x}"), f"{x}.pow(4)", f"{x}.abs()"
+        )
         variance = yield f"{squares}.mean({self.pick(keep, f'{AXIS}=2')}, keepdim=True)"
         spellings = f"{x} * lib.rsqrt({variance} + self.eps)", f"{x} / lib.sqrt(self.eps + {variance})"
         misses = f"{x} / (lib.sqrt({variance}) + self.eps)", f"{self.old()} * lib.rsqrt({variance} + self.eps)"
@@ -87,7 +112,8 @@ class Writer:
             x = yield f"self.linear({x})"
         if self.random.random() < 0.6:
             x = yield f"self.{self.any('never', 'always', 'identity')}({x})"
-        total = yield self.commuted(self.pick("+", "-", "*"), x, self.old())
+        other = self.pick(self.old(), f"self.meddler({self.old()})")
+        total = yield self.commuted(self.pick("+", "-", "*"), x, other)
         if self.random.random() < 0.5:
             yield f"self.norm({total})"
         else:
@@ -96,8 +122,8 @@ class Writer:
     def gated(self, x):
         gate = yield f"self.{self.any('linear', 'through', 'identity')}({x})"
         spellings = f"F.silu({gate})", f"{gate} * F.sigmoid({self.pick(gate, x)})", f"self.gelu({gate})"
-        activated = yield self.any(*spellings)
-        up = yield f"self.{self.any('other', 'scribbler', 'through')}({x})"
+        activated = yield self.any(*spellings, f"self.act({gate})", f"self.act(self.meddler({gate}) + self.bias)")
+        up = yield f"self.{self.any('other', 'scribbler', 'through', 'meddler')}({x})"
         yield self.commuted(self.pick("*", "+"), activated, up)
 
     def written_gelu(self, x):
@@ -125,11 +151,15 @@ class Writer:
             [f"{a}, {b} = {b}, {a}", f"{new} = {a}"],
             [f"kept.append({a})"],
             [f"kept.append(lambda: {a})"],
-            ["self.toggle()", f"{new} = {a} if self.flag else {b}"],
+            ["self.toggle()", f"{new} = ({a} if self.flag else {b}) + 0"],
             ["self.eps = self.eps * 2"],
             [f"{new} = [{a} * n for n in (1, 2)][-1]"],
             ["if extra is not None:", f"    {a} = {a} + extra"],
             [f"if {a}.mean() > 0:", f"    {b} = {b} * 2"],
+            [f"{new} = self.meddler({a})"],
+            [f"{new} = self.scaled(self.meddler({a}), 0.5 if self.switch else None)"],
+            [f"{new} = self.steps({a})"],
+            [f"self.meddler({a})", "if not self.switch:", f"    {a} = {a} + {self.any(*self.names)}"],
         )
         if any(line.startswith(new) for line in lines):
             self.names.append(new)
@@ -160,7 +190,13 @@ class Writer:
         if opening is None:
             return lines
         last, self.names = self.names[-1], names
-        return [opening, *(f"    {line}" for line in [*lines, f"{self.old()} = {last}"])]
+        lines.append(f"{self.old()} = {last}")
+        if opening.startswith("for") and self.random.random() < 0.5:
+            leaving = (
+                f"if {self.any('self.switch', 'not self.switch', 'y.mean() < 9')}: {self.any('break', 'continue')}"
+            )
+            lines += [f"if y.mean() < 9: {(name := self.old())} = {last} * 2", leaving, f"{name} = {last}"]
+        return [opening, *(f"    {line}" for line in lines)]
 
     def source(self):
         lines = ["full = lib.zeros_like(x)", "x, y = x * 1, y * 1"]
@@ -168,7 +204,10 @@ class Writer:
             lines += self.block()
         results = [self.names[-1], *(name for name in self.names if self.random.random() < 0.12)]
         lines.append(f"return [{', '.join(results)}, *[each() if callable(each) else each for each in kept]]")
-        return HEAD + "".join(f"        {line}\n" for line in lines)
+        changes = "flip", "swap_function", "swap_parts", "swap_linears", "swap_activations", "change_power"
+        changes = self.random.sample([*changes, "change_mode", "hook_norm", "flip", "id"], self.random.randint(1, 4))
+        head = HEAD.replace("CHANGES", f"[{', '.join(changes)}]")
+        return head + "".join(f"        {line}\n" for line in lines)
 
 
 def module_source(seed, framework):

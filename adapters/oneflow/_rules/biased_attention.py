@@ -46,8 +46,8 @@ def rule_for(kit: Kit, layer: Any) -> Swap | None:
         return None
 
     def objection(layer: Any) -> str | None:
-        if not _has_plain_dropout(kit, layer):
-            return "its dropout has a hook or another forward"
+        if not _has_plain_parts(kit, layer):
+            return "its dropout or a projection has a hook or another forward"
         return form if isinstance(form := _form_of(layer), str) else None
 
     def apply(layer: Any) -> None:
@@ -63,7 +63,7 @@ def _fused_class(kit: Kit, stock: Any) -> type:
     def forward(self: Any, *arguments: Any, **options: Any) -> Any:
         layer = kit.origin(self)
         form = None if layer is None else _proven.get(_key(stock, layer))
-        if isinstance(form, Form) and _has_plain_dropout(kit, layer):
+        if isinstance(form, Form) and _has_plain_parts(kit, layer):
             states, others, mask, cache, use_cache, bias, _ = _in_order(*arguments, **options)
             if cache is None and not use_cache and _fits(kit, layer, form, states, others, mask, bias):
                 return _attend(self, form, form.rate(layer), states, others, mask, bias)
@@ -90,8 +90,11 @@ def _key(stock: Any, layer: Any) -> tuple[Any, ...]:
     return stock.forward, flow.matmul, flow.softmax, *(getattr(layer, name) for name in _SETTINGS)
 
 
-def _has_plain_dropout(kit: Kit, layer: Any) -> bool:
-    return kit.is_plain(layer.dropout, nn.Dropout) and kit.is_own(nn.Dropout.forward)
+def _has_plain_parts(kit: Kit, layer: Any) -> bool:
+    """The rule does the dropout's work, and a hook on a part that runs earlier could change the dropout."""
+    earlier = [part for name, part in layer._modules.items() if part is not None and name not in _PARTS]
+    is_unhooked = all(kit.is_plain(part, type(part)) for part in earlier)
+    return is_unhooked and kit.is_plain(layer.dropout, nn.Dropout) and kit.is_own(nn.Dropout.forward)
 
 
 def _extents(layer: Any, form: Form, states: Tensor, others: Tensor | None) -> tuple[int, int, int, int]:

@@ -67,10 +67,16 @@ def fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, p: float, traini
 
 def rearranged(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, p: float, training: bool) -> Tensor:
     """Paddle's own operators, with fewer of its slow copies of strided views."""
+    return weighted(attention_weights(q, k, bias, p, training), v)
+
+
+def attention_weights(q: Tensor, k: Tensor, bias: Tensor | None, p: float, training: bool) -> Tensor:
     scores = paddle._C_ops.einsum([q * q.shape[-1] ** -0.5, k], "bqhd,bkhd->bhqk")[0]
     weights = F.softmax(scores if bias is None else scores + bias)
-    if p and training:
-        weights = F.dropout(weights, p)
+    return F.dropout(weights, p) if p and training else weights
+
+
+def weighted(weights: Tensor, v: Tensor) -> Tensor:
     if not wants_gradient(v):
         return paddle._C_ops.einsum([weights, v], "bhqk,bkhd->bqhd")[0]
     # The einsum kernel has no double backward. Nor has softmax, but v's gradient does not pass through that.

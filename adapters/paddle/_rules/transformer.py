@@ -10,7 +10,16 @@ from lightop._fuse.proof import DIFFERS, Proof
 from lightop._fuse.rules import Swap, become
 from lightop.paddle._backend.calls import Tensor
 
-from .attention import Attend, faster_attention, fused, may_broadcast, rearranged, with_one_batch
+from .attention import (
+    Attend,
+    attention_weights,
+    faster_attention,
+    fused,
+    may_broadcast,
+    rearranged,
+    weighted,
+    with_one_batch,
+)
 
 
 @paddle.jit.marker.unified
@@ -28,14 +37,18 @@ class MultiHeadAttention(paddle.nn.MultiHeadAttention):
         return paddle.nn.MultiHeadAttention.forward(self, query, key, value, attn_mask, cache)
 
 
-def _forward(layer: Any, attend: Attend, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+def _forward(layer: Any, attend: Attend, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Any:
     if may_broadcast(query, key, value, mask):
         query, key, value = with_one_batch(query, key, value, mask)
     by_head = [0, 0, layer.num_heads, layer.head_dim]
     q = layer.q_proj(query).reshape(by_head)
     k = layer.k_proj(key).reshape(by_head)
     v = layer.v_proj(value).reshape(by_head)
-    y = attend(q, k, v, _convert_attention_mask(mask, q.dtype), layer.dropout or 0.0, layer.training)
+    options = _convert_attention_mask(mask, q.dtype), layer.dropout or 0.0, layer.training
+    if layer.need_weights:  # a projection's hook has asked for them
+        weights = attention_weights(q, k, *options)
+        return layer.out_proj(weighted(weights, v).flatten(2)), weights
+    y = attend(q, k, v, *options)
     return layer.out_proj(y.reshape([0, 0, layer.num_heads * layer.head_dim]))
 
 

@@ -94,7 +94,8 @@ def add_rule(stock: Any, layer: Any) -> None:
     """Does nothing unless the class is such an attention, made from a configuration of transformers'."""
     config = getattr(layer, "config", None)
     has_biases = all(getattr(layer._modules[name], "bias", None) is not None for name in _PROJECTIONS)
-    if has_biases and hasattr(config, "_attn_implementation") and _projects_its_input(inspect.unwrap(stock.forward)):
+    projects = _projects_its_input(inspect.unwrap(stock.forward), frozenset(layer._modules).difference(_PROJECTIONS))
+    if has_biases and hasattr(config, "_attn_implementation") and projects:
         probe = functools.partial(_probe, stock, copy.deepcopy(config))
         parts = dict.fromkeys(_PROJECTIONS, (torch.nn.Linear,))
         fused = fused_form(JoinedProjections, stock)
@@ -106,14 +107,21 @@ def add_rule(stock: Any, layer: Any) -> None:
 
 
 @functools.cache
-def _projects_its_input(forward: Any) -> bool:
-    """Whether it calls each projection on its first argument and for nothing else, and only reads its layer."""
+def _projects_its_input(forward: Any, other_parts: frozenset[str]) -> bool:
+    """Whether it calls each projection on its first argument and for nothing else, and only reads its layer.
+
+    No other part may come before one, since that part's hook could change it.
+    """
     try:
         tree = source.tree_of(forward)
     except (source.Unreadable, AttributeError):
         return False
     code = forward.__code__
     if code.co_varnames[:2] != ("self", "hidden_states") or code.co_freevars or source.stored_attributes(code):
+        return False
+    reads = [each for each in ast.walk(tree) if isinstance(each, ast.Attribute) and ast.unparse(each.value) == "self"]
+    last = max((each.lineno for each in reads if each.attr in _PROJECTIONS), default=0)
+    if any(each.attr in other_parts and each.lineno <= last for each in reads):
         return False
     texts = [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Call | ast.Attribute)]
     return all(texts.count(f"self.{name}") == texts.count(f"self.{name}(hidden_states)") == 1 for name in _PROJECTIONS)

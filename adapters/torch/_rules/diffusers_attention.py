@@ -56,18 +56,23 @@ class Attention(attention_processor.Attention):
     def attend(self, rows: Tensor, context: Tensor | None = None, mask: Any = None) -> Tensor:
         """Attends along axis 1 of [batch, length, ..., channels]. Any axes between count as more heads."""
         x = rows if self.group_norm is None else normalise_rows(self.group_norm, rows)
-        context = x if context is None else context
-        batch, keys = context.shape[:2]
+        batch, keys = (x if context is None else context).shape[:2]
         if mask is not None:
             mask = self.prepare_attention_mask(mask, keys, batch)
             mask = mask.view(batch, self.heads, -1, mask.shape[-1])
-        query, key, value = self.to_q(x), self.to_k(context), self.to_v(context)
+        # A projection's hook may add a norm that the layer did not have when it was called.
+        query = self.to_q(x)
+        if context is None or self.norm_cross:
+            context = x if context is None else self.norm_encoder_hidden_states(context)
+        key, value = self.to_k(context), self.to_v(context)
         shape, size = query.shape, key.shape[-1] // self.heads
         query = query.view(batch, shape[1], -1, size).transpose(1, 2)
         key, value = (tensor.view(batch, keys, -1, size).transpose(1, 2) for tensor in (key, value))
+        query = query if self.norm_q is None else self.norm_q(query)
+        key = key if self.norm_k is None else self.norm_k(key)
         y = F.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2).reshape(shape)
-        project, dropout = self.to_out
-        y = dropout(project(y))
+        y = self.to_out[0](y)
+        y = self.to_out[1](y)
         if self.residual_connection:
             y = y + rows
         return y if self.rescale_output_factor == 1 else y / self.rescale_output_factor

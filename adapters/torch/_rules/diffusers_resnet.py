@@ -11,34 +11,45 @@ from torch import Tensor
 from .common.images import (
     CONVOLUTIONS,
     convolve,
-    convolve_and_add,
     has_rows,
     normalise_and_silu,
     plainly_channels_last,
+    project_rows,
     split_conv_bias,
 )
-from .common.parts import DROPOUT, GROUP_NORM, drop_rate, has_kernels
+from .common.parts import DROPOUT, GROUP_NORM, add_residual, drop_rate, has_kernels, is_still
 from .common.probes import Case, call, image, noise
 from .common.rule import rule
 
 _RESIDUAL_FUSION = "group norm + SiLU, bias + time embedding, bias + residual"
 # PyTorch's channels-last kernel for CUDA indexes its result with 32 bits.
 _MOST_UPSAMPLED_ELEMENTS = 2**31 - 2
-_PARTS = {"norm1": GROUP_NORM, "norm2": GROUP_NORM, "nonlinearity": (torch.nn.SiLU,), "dropout": DROPOUT}
+_SILU = (torch.nn.SiLU,)
+_PARTS = {"norm1": GROUP_NORM, "norm2": GROUP_NORM, "nonlinearity": _SILU, "dropout": DROPOUT}
 
 
-def _residual_block(block: Any, image: Tensor, time: Tensor | None) -> Tensor:
-    """`time` is the projected embedding, as [batch, channels] or [batch, frames, channels]."""
+def _residual_block(block: Any, image: Tensor, temb: Tensor, activates_time: bool) -> Tensor:
+    """`temb` is [batch, channels] or [batch, frames, channels]. Each part is looked up when the stock code would."""
     x = normalise_and_silu(block.norm1, image)
-    if time is None:
+    if block.time_emb_proj is None:
         x = convolve(block.conv1, x)
     else:
         x, bias = split_conv_bias(block.conv1, x)
+        time = block.time_emb_proj(block.nonlinearity(temb) if activates_time else temb)
         x = x + (time if bias is None else time + bias).movedim(-1, 1)[..., None, None]
-    x = normalise_and_silu(block.norm2, x)
-    if drop_rate(block.dropout):
+    if is_still(block.norm2, GROUP_NORM) and is_still(block.nonlinearity, _SILU):
+        x = normalise_and_silu(block.norm2, x)
+    else:
+        x = block.nonlinearity(block.norm2(x))
+    if not is_still(block.dropout, DROPOUT) or drop_rate(block.dropout):
         x = block.dropout(x)
-    return convolve_and_add(block.conv2, x, block.conv_shortcut, image)
+    if not has_rows(image):
+        total: Tensor = block.conv2(x) + (image if block.conv_shortcut is None else block.conv_shortcut(image))
+        return total
+    y, bias = split_conv_bias(block.conv2, x)
+    rows = image.movedim(1, -1)
+    rows = rows if block.conv_shortcut is None else project_rows(block.conv_shortcut, rows)
+    return add_residual(y.movedim(1, -1), bias, rows, 0.0).movedim(-1, 1)
 
 
 def _image_blocks() -> Iterator[Case]:
@@ -77,12 +88,10 @@ class ResnetBlock2D(resnet.ResnetBlock2D):
         return "its time embedding scales and shifts" if self.time_embedding_norm == "scale_shift" else None
 
     def forward(self, input_tensor: Tensor, temb: Any, *args: Any, **kwargs: Any) -> Tensor:
-        project = self.time_emb_proj
-        adds_temb_as_it_is = project is None and temb is not None
+        adds_temb_as_it_is = self.time_emb_proj is None and temb is not None
         if args or kwargs or adds_temb_as_it_is or not has_kernels(input_tensor):
             return super().forward(input_tensor, temb, *args, **kwargs)
-        time = None if project is None else project(temb if self.skip_time_act else F.silu(temb))
-        y = _residual_block(self, input_tensor, time)
+        y = _residual_block(self, input_tensor, temb, not self.skip_time_act)
         return y if self.output_scale_factor == 1 else y / self.output_scale_factor
 
 
@@ -91,8 +100,7 @@ class TemporalResnetBlock(resnet.TemporalResnetBlock):
     def forward(self, input_tensor: Tensor, temb: Tensor) -> Tensor:
         if not has_kernels(input_tensor):
             return super().forward(input_tensor, temb)
-        project = self.time_emb_proj
-        return _residual_block(self, input_tensor, None if project is None else project(F.silu(temb)))
+        return _residual_block(self, input_tensor, temb, True)
 
 
 @rule("channels_last at any frame count", _video_blocks, passes_on=True)

@@ -9,7 +9,7 @@ from diffusers.models.transformers import transformer_2d, transformer_temporal
 from torch import Tensor
 
 from .common.images import CONVOLUTIONS, has_rows, project_rows
-from .common.parts import ABSENT, LAYER_NORM, add_and_normalise, has_kernels, is_plain, objection_to_part
+from .common.parts import ABSENT, LAYER_NORM, add_and_normalise, has_kernels, is_plain, is_still, objection_to_part
 from .common.probes import Case, call, image, noise
 from .common.rule import rule, runs_fused
 from .diffusers_attention import Attention
@@ -19,6 +19,9 @@ _MOST_HEADS = 65535
 
 
 def _add_and_normalise(norm: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    if not is_still(norm, LAYER_NORM):
+        total = x + residual
+        return norm(total), total
     normalised, total = add_and_normalise(norm, x, None, residual, 0.0, return_sum=True)
     return normalised, total
 
@@ -29,6 +32,9 @@ def _blocks() -> Iterator[Case]:
     for only_cross in (False, True):
         block = stock(8, 2, 4, cross_attention_dim=6, only_cross_attention=only_cross)
         yield call(block, x, None, context, noise(2, 1, 3))
+    block = stock(8, 2, 4, cross_attention_dim=6, positional_embeddings="sinusoidal", num_positional_embeddings=5)
+    block.set_chunk_feed_forward(1)
+    yield call(block, x, None, context)
 
 
 def _image_models() -> Iterator[Case]:
@@ -45,11 +51,7 @@ def _video_models() -> Iterator[Case]:
 @rule("residual + layer norm", _blocks, parts={"norm2": LAYER_NORM + ABSENT, "norm3": LAYER_NORM})
 class BasicTransformerBlock(attention.BasicTransformerBlock):
     def objection(self) -> str | None:
-        if self.norm_type != "layer_norm":
-            return f"its norm_type is {self.norm_type}"
-        if self.pos_embed is not None:
-            return "it has positional embeddings"
-        return "its feed-forward is chunked" if self._chunk_size is not None else None
+        return None if self.norm_type == "layer_norm" else f"its norm_type is {self.norm_type}"
 
     def forward(
         self,
@@ -66,14 +68,20 @@ class BasicTransformerBlock(attention.BasicTransformerBlock):
         if "gligen" in options or "scale" in options or total.dim() != 3 or not has_kernels(total):
             conditions = timestep, cross_attention_kwargs, class_labels, added_cond_kwargs
             return super().forward(total, attention_mask, context, encoder_attention_mask, *conditions)
+        x = self._positioned(self.norm1(total))
         first_context = context if self.only_cross_attention else None
-        x = self.attn1(self.norm1(total), encoder_hidden_states=first_context, attention_mask=attention_mask, **options)
+        x = self.attn1(x, encoder_hidden_states=first_context, attention_mask=attention_mask, **options)
         if self.attn2 is not None:
             x, total = _add_and_normalise(self.norm2, x, total)
+            x = self._positioned(x)
             x = self.attn2(x, encoder_hidden_states=context, attention_mask=encoder_attention_mask, **options)
         x, total = _add_and_normalise(self.norm3, x, total)
-        y: Tensor = self.ff(x) + total
-        return y
+        size = self._chunk_size
+        x = self.ff(x) if size is None else attention._chunked_feed_forward(self.ff, x, self._chunk_dim, size)
+        return x + total
+
+    def _positioned(self, x: Tensor) -> Any:
+        return x if self.pos_embed is None else self.pos_embed(x)
 
 
 @rule("no layout copy, pointwise convolution + bias", _image_models, reads=CONVOLUTIONS)

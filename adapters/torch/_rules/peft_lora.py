@@ -44,19 +44,36 @@ def _weight_of(layer: Any) -> Any:
 )
 class Linear(peft_layer.Linear):
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        is_ordinary = not (args or kwargs or self.disable_adapters or self.merged) and has_kernels(x)
-        adapters = _adapters(self, x) if is_ordinary else None
-        if not adapters:
+        if args or kwargs or self.disable_adapters or self.merged or not has_kernels(x):
             return super().forward(x, *args, **kwargs)
         base = self._modules["base_layer"]
         if (weight := _weight_of(base)) is not None and has_kernels(weight):
+            if not (adapters := _adapters(self, x)):
+                return super().forward(x)
             (a, b, scale, p), *adapters = adapters
             y = lora_linear(x, weight, a, b, base.bias, scale=scale, p=p)
         else:
-            y = base(x)
+            y = base(x)  # which may change the adapters
+            if (adapters := _adapters(self, x)) is None:
+                return peft_layer.Linear.forward(_AfterBase(self, y), x)  # type: ignore[arg-type]
         for a, b, scale, p in adapters:
             y = lora(x, a, b, y, scale=scale, p=p)
         return y
+
+
+class _AfterBase:
+    """The layer, for the stock code to go on from its base's result."""
+
+    disable_adapters = merged = False
+
+    def __init__(self, layer: Any, result: Tensor) -> None:
+        self._layer, self._result = layer, result
+
+    def base_layer(self, x: Tensor) -> Tensor:
+        return self._result
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
 
 
 def _adapters(layer: Any, x: Tensor) -> list[tuple[Tensor, Tensor, float, float]] | None:

@@ -45,8 +45,9 @@ class Stack:
         _tell_first_layer(self, positions is None or positions.numel() == 1)
         return super().forward(*arguments, **options)  # type: ignore[misc]
 
-    def before_stock_code(self: Any) -> None:
+    def as_stock(self: Any, *arguments: Any, **options: Any) -> Any:
         _tell_first_layer(self, False)
+        return super().forward(*arguments, **options)  # type: ignore[misc]
 
 
 def _inside(layer: Any, cls: Any) -> Any:

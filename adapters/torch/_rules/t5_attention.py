@@ -37,10 +37,7 @@ class Attention:
     ) -> Any:
         queries, has_interface = hidden_states.shape[1], self.has_interface
         if arguments or not _takes(self, options) or not has_fast_attention(hidden_states, self.key_value_proj_dim):
-            if position_bias is not None and position_bias.dim() == 2:
-                position_bias = _dense(position_bias, queries)
-                position_bias = position_bias if has_interface else _masked(position_bias, mask)
-            return super().forward(hidden_states, mask, key_value_states, position_bias, *arguments, **options)  # type: ignore[misc]
+            return self.as_stock(hidden_states, mask, key_value_states, position_bias, *arguments, **options)
 
         cache = options.pop("past_key_values", options.pop("cache", None))
         positions = None if has_interface else options.get("cache_position")
@@ -80,6 +77,20 @@ class Attention:
         )
         y = self.o(y.flatten(2))
         return (y, position_bias, None) if has_interface else (y, position_bias)
+
+    def as_stock(
+        self: Any,
+        hidden_states: Tensor,
+        mask: Tensor | None = None,
+        key_value_states: Tensor | None = None,
+        position_bias: Tensor | None = None,
+        *arguments: Any,
+        **options: Any,
+    ) -> Any:
+        if position_bias is not None and position_bias.dim() == 2:
+            position_bias = _dense(position_bias, hidden_states.shape[1])
+            position_bias = position_bias if self.has_interface else _masked(position_bias, mask)
+        return super().forward(hidden_states, mask, key_value_states, position_bias, *arguments, **options)  # type: ignore[misc]
 
 
 def _takes(layer: Any, options: dict[str, Any]) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from timm.layers import Mlp
+from timm.layers import DropPath, Mlp
 from timm.models import swin_transformer as swin
 from torch import Tensor
 from torch.nn.functional import embedding, linear, pad
@@ -75,6 +75,7 @@ def _blocks() -> Iterator[Case]:
         "attn.softmax": (torch.nn.Softmax,),
         "attn.attn_drop": DROPOUT,
         "attn.proj_drop": DROPOUT,
+        "drop_path1": (DropPath, torch.nn.Identity),
     },
 )
 class SwinTransformerBlock(swin.SwinTransformerBlock):

@@ -8,8 +8,8 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from . import source
-from .emit import redecorated
 from .functions import TELLTALE
+from .generated import redecorated
 from .kit import EXCLUDED, METHODS, STOCK_CLASS, Kit, stock_class
 from .pickling import pickle_as_stock
 from .recognise import Variant, recognise
@@ -118,7 +118,10 @@ def _method(kit: Kit, stock: Any, name: str, variants: list[Variant]) -> Method:
         if len(variants) >= _MOST_VARIANTS or not kit.can_read_again():
             return unfused
         with kit.outside_graphs():
-            variants.append(recognise(kit, layer, stock, name))
+            try:
+                variants.append(recognise(kit, layer, stock, name))
+            except source.Unreadable:  # its new settings lead past a limit
+                variants.append(unfused)
         return variants[-1]
 
     def variant_for(layer: Any) -> Variant | None:

@@ -1,35 +1,35 @@
 """Writes a program as Python again, with each site's step before the stock code that it may decline to."""
 
 import ast
-import functools
-import hashlib
 import itertools
-import linecache
 import re
-from collections.abc import Callable, Sequence
-from types import FunctionType
+from collections.abc import Iterable, Sequence
+from types import MethodType
 from typing import Any
 
 from lightop._core.abi import dtype_name
 from lightop._core.patterns import Fusion, Node
 from lightop._core.quantized_rows import QuantizedRows
 
-from . import source
 from .attempts import Attempt
+from .generated import compiled, guard_of
 from .kit import Kit
-from .program import Instruction, Program, Value
+from .program import Instruction, Program, Value, indented
 from .sites import Site, choose_sites, in_running_order
-from .source import names_in
+from .source import Unreadable, names_in
 from .vocabulary import PRODUCTS
 
+# Each repeats the rest of its block, and may indent it. Python compiles only 100 indents.
+MOST_RECHECKS = 60
+Chunk = tuple[tuple[str, ...], list[str]]  # the managers that some lines run under, and those lines
 _TEMPORARY = re.compile(r"\b_t\d+\b")
 _PROMOTING = ("add", "sub", "mul")
 _DRAWN = ("rand", "empty")  # made in the dtype of the tensor that they are for
 
 
 class Writer:
-    def __init__(self, kit: Kit, program: Program) -> None:
-        self.kit, self.program, self.guards = kit, program, list(program.guards)
+    def __init__(self, kit: Kit, program: Program, layer: Any, label: str) -> None:
+        self.kit, self.program, self._layer, self._label, self._rechecks = kit, program, layer, label, 0
         self.sites: list[Site] = []  # those that run if no step declines
         self.attempts: list[tuple[Site, Attempt]] = []  # of the others too
 
@@ -47,13 +47,17 @@ class Writer:
             value.code for each in block if each not in absorbed for value in each.results if not value.is_constant
         }
         freed |= {value.code for site in sites.values() for value in (site.result, *site.outputs.values())}
-        chunks: list[tuple[tuple[str, ...], list[str]]] = []
+        chunks: list[Chunk] = []  # from the last
         needed = set(kept)
         for instruction in reversed(in_running_order(block, sites.values())):
             if instruction in sites:
                 lines = self._site(sites[instruction], fusions)
                 if not kept and self.kit.as_one_operator:
                     lines = [self._as_call(sites[instruction], lines)]
+            elif instruction.effect == "recheck":
+                if not instruction.guards:
+                    continue
+                lines = self._recheck(instruction, _put_off(block, instruction, sites.values()))
             elif instruction in absorbed or (
                 instruction.effect == "removable" and instruction.results[0].code not in needed
             ):
@@ -61,28 +65,58 @@ class Writer:
             else:
                 lines = [_apart(value, instruction) for value, crossed in delayed if crossed is instruction]
                 for line in instruction.lines:
-                    lines += [line] if isinstance(line, str) else _indented(self.block(line, fusions))
+                    lines += [line] if isinstance(line, str) else indented(self.block(line, fusions))
                 if (adders := _adders_of_bias(instruction)) and adders <= unfused:
                     lines[-1] = f"{lines[-1][:-1]}, late=False)"
             contexts = () if instruction in sites else instruction.contexts
             mentioned = set(_TEMPORARY.findall("\n".join([*contexts, *lines])))
             dead = (mentioned - needed) & freed
-            if dead and not lines[-1].startswith("return "):
-                lines.append(" = ".join([*sorted(dead), "None"]))
+            freeing = [" = ".join([*sorted(dead), "None"])] if dead and not lines[-1].startswith("return ") else []
             needed |= mentioned
-            chunks.append((contexts, lines))
-        written = []
-        for contexts, run in itertools.groupby(reversed(chunks), key=lambda chunk: chunk[0]):
-            lines = [line for _, chunk in run for line in chunk]
-            written += [f"with {', '.join(contexts)}:", *_indented(lines)] if contexts else lines
-        return written or ["pass"]
+            if instruction.effect == "recheck" and not lines[-1].startswith("    return "):
+                chunks = [((), [*lines, "else:", *indented([*freeing, *_joined(chunks)])])]
+            else:
+                chunks.append((contexts, [*lines, *freeing]))
+        return _joined(chunks)
+
+    def _recheck(self, recheck: Instruction, put_off: Sequence[Instruction]) -> list[str]:
+        """The stock code first makes up for what was `put_off` for a later step."""
+        kit, name_for, resumption = self.kit, self.program.name_for, recheck.resumption
+        assert resumption is not None
+        self._rechecks += 1
+        if self._rechecks > MOST_RECHECKS:
+            raise Unreadable(f"would be fused after more than {MOST_RECHECKS} calls of other code")
+        # A guard follows a path from the layer, which must still lead to what the code found there earlier.
+        text = "\n".join(recheck.guards)
+        held = [each for each in resumption.constants() if each.path in text or isinstance(each.value, MethodType)]
+        names = [f"_held{index}" for index in range(len(held))]
+        same = [self._is_still(each, name) for each, name in zip(held, names, strict=True)]
+        holds = guard_of(kit, self.program, [*same, *recheck.guards], self._label, names)
+        guard = name_for(holds)
+        if isinstance(self._layer, kit.Layer) and (eager := kit.hastened(self._layer, holds)) is not holds:
+            guard = f"{guard} if _kit.is_traced() else {name_for(eager)}"
+        made = frozenset(value.code for each in put_off for value in each.results)
+        stock = [*(self.block(put_off, (), made) if made else ()), *resumption.lines()]
+        return [f"if not _kit.still_holds({', '.join([guard, '_layer', *(e.code for e in held)])}):", *indented(stock)]
+
+    def _is_still(self, constant: Value, held: str) -> str:
+        path, is_tensor = constant.path, self.kit.backend.is_tensor(constant.value)
+        guard = f"{path} {'is' if is_tensor else self.program.comparison_for(constant.value)} {held}"
+        if isinstance(constant.value, MethodType):
+            guard = f"{path}.__func__ is {held}.__func__ and {path}.__self__ is {held}.__self__"
+        may_be_proxy = self.kit.has_proxies and (is_tensor or callable(constant.value))
+        return f"(_kit.has_proxies() or {guard})" if may_be_proxy else guard
+
+    def _assume(self, site: Site, guards: Iterable[str]) -> None:
+        self.program.assume(guards, *dict.fromkeys(each.recheck for each in site.absorbed))
 
     def _site(self, site: Site, fusions: Sequence[Fusion]) -> list[str]:
         program, found, result = self.program, site.found, site.result.code
-        self.guards += [guard for instruction in site.absorbed for guard in instruction.guards]
-        self.guards += [
-            guard for node in found.constants if isinstance(node, Value) for guard in program.guard_on(node)
-        ]
+        for instruction in site.absorbed:
+            program.assume(instruction.guards, instruction.recheck)
+        for call in site.sealed:
+            program.assume([f"_kit.is_sealed({call.callee and call.callee.path})"], call.recheck)
+        self._assume(site, (g for node in found.constants if isinstance(node, Value) for g in program.guard_on(node)))
         arguments = [f"{name}={program.name_for(option)}" for name, option in dict(found.options).items()]
         tensors: dict[Node, str] = {}
         checks = []
@@ -102,14 +136,14 @@ class Writer:
             elif wildcard.op == "number" and isinstance(node, Value) and node.path:
                 checks.append(f"type({code}) in (int, float)")
         for name, node in ((part.value, node) for part, node in found.bound if part.op == "output"):
-            arguments += [f"{name}_dtype={self._dtype(node, tensors)}", f"wants_{name}={name in site.outputs}"]
+            arguments += [f"{name}_dtype={self._dtype(site, node, tensors)}", f"wants_{name}={name in site.outputs}"]
         if unused := site.perhaps_unused():
             checks.append(f"_kit.can_spare_gradients(_layer, {', '.join(each.code for each in unused)})")
-        dtype = self._dtype(site.result, tensors)
+        dtype = self._dtype(site, site.result, tensors)
         if readers := site.quantised_readers():
             arguments.append(f"code_dtype={program.name_for(getattr(self.kit.library, readers.code_dtype))}")
         if (guards := readers.guards if readers else site.narrowing_guards()) is not None:
-            self.guards += guards
+            self._assume(site, guards)
             dtype = f"_kit.product_dtype({next(iter(tensors.values()))}, {dtype})"
         step = f"{program.name_for(site.fusion.step)}(_kit, _layer, {dtype}"
         large = [tensors[node] for wildcard, node in found.bound if wildcard.op == "tensor"]
@@ -125,9 +159,9 @@ class Writer:
         return [
             f"{result} = ({attempt}) if _kit.is_traced() else {self._eagerly(site, attempt)}",
             f"if {result} is None:",
-            *_indented(stock),
+            *indented(stock),
             *(["else:", f"    {', '.join(results)} = {given}"] if site.outputs or readers else []),
-            *_indented([str(line) for check in site.checks for line in check.lines]),
+            *indented([str(line) for check in site.checks for line in check.lines]),
         ]
 
     def _eagerly(self, site: Site, expression: str) -> str:
@@ -157,7 +191,7 @@ class Writer:
         function = compiled(self.kit, self.program, "site", arguments, [*lines, f"return {results}"], site.fusion.name)
         return f"{results} = {self.program.name_for(self.kit.as_one_operator(function))}{arguments}"
 
-    def _dtype(self, node: Node, tensors: dict[Node, str]) -> str:
+    def _dtype(self, site: Site, node: Node, tensors: dict[Node, str]) -> str:
         """An expression for the dtype that the stock code gives a node."""
         operators: set[str] = set()
         paths = {path: code for tensor, code in tensors.items() if (path := getattr(tensor, "path", ""))}
@@ -174,10 +208,12 @@ class Writer:
                 if dtype.op == "dtype":
                     return terms(dtype.args[0])
                 if isinstance(dtype, Value):
-                    self.guards += self.program.guard_on(dtype)
+                    self._assume(site, self.program.guard_on(dtype))
                 return {self.program.name_for(getattr(self.kit.library, dtype_name(dtype.value)))}
             if node.op in PRODUCTS:
-                return {f"_kit.product_dtype({next(iter(tensors.values()))}, {self._dtype(node.args[0], tensors)})"}
+                return {
+                    f"_kit.product_dtype({next(iter(tensors.values()))}, {self._dtype(site, node.args[0], tensors)})"
+                }
             if node.value is not None:
                 operators.add(node.value)
             return set().union(*map(terms, node.args if node.op in _PROMOTING else node.args[:1]))
@@ -186,6 +222,21 @@ class Writer:
         if wide in dtypes or (len(dtypes) == 1 and not operators):
             return wide if wide in dtypes else dtypes[0]
         return f"_kit.promoted({next(iter(tensors.values()))}, {tuple(sorted(operators))!r}, {', '.join(dtypes)})"
+
+
+def _joined(chunks: Sequence[Chunk]) -> list[str]:
+    written = []
+    for contexts, run in itertools.groupby(reversed(chunks), key=lambda chunk: chunk[0]):
+        lines = [line for _, chunk in run for line in chunk]
+        written += [f"with {', '.join(contexts)}:", *indented(lines)] if contexts else lines
+    return written or ["pass"]
+
+
+def _put_off(block: Sequence[Instruction], place: Instruction, sites: Iterable[Site]) -> list[Instruction]:
+    """The instructions before that place whose step runs after it."""
+    before = dict.fromkeys(block[: block.index(place)])
+    waiting = {each for site in sites if site.absorbed[-1] not in before for each in site.absorbed}
+    return [each for each in before if each in waiting]
 
 
 def _adders_of_bias(instruction: Instruction) -> set[Instruction]:
@@ -198,34 +249,3 @@ def _apart(value: Value, call: Instruction) -> str:
     callee = next((each.code for each in reversed(call.reads) if each.is_constant and callable(each.value)), "None")
     arguments = [each.code for each in call.reads if not each.is_constant and each.instruction is not None]
     return f"{value.code} = _kit.apart({', '.join([value.code, callee, *arguments])})"
-
-
-def _indented(lines: Sequence[str]) -> list[str]:
-    return [f"    {line}" for line in lines]
-
-
-def compiled(kit: Kit, program: Program, name: str, parameters: str, body: Sequence[str], label: str) -> FunctionType:
-    text = "\n".join([f"def {name}{parameters}:", *_indented(body), ""])
-    # Tracebacks and Paddle's to_static read the source.
-    file = f"<lightop's {label} {hashlib.sha256(text.encode()).hexdigest()[:8]}>"
-    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
-    namespace: dict[str, Any] = {**program.namespace, "_kit": kit}
-    exec(compile(text, file, "exec", dont_inherit=True), namespace)
-    function: FunctionType = namespace[name]
-    return function
-
-
-def redecorated(kit: Kit, function: FunctionType, core: Callable[..., Any], stand_in: Any) -> Any:
-    """The function's decorators round another core. They may ask for the name and the variables of what they wrap."""
-    *decorators, original = source.decorators_of(function)
-    if not decorators:
-        return core
-    signature = source.signature_of(original)
-    parameters = [each.replace(default=each.empty) for each in signature.parameters.values()]
-    passed = [f"{each}={each}" if each.kind is each.KEYWORD_ONLY else str(each) for each in parameters]
-    program, variables = Program(kit.FUNCTION_COMPARISON), original.__code__.co_varnames[len(parameters) :]
-    body = [f"return {program.name_for(core)}({', '.join(passed)})"]
-    body += [f"{name} = None" for name in variables if name.isidentifier()]
-    shim = compiled(kit, program, "core", str(signature.replace(parameters=parameters)), body, original.__qualname__)
-    shim.__defaults__, shim.__kwdefaults__ = original.__defaults__, original.__kwdefaults__
-    return source.decorated_like(function, functools.update_wrapper(shim, original), stand_in)  # type: ignore[arg-type]

@@ -3,7 +3,7 @@
 import ast
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from lightop._core.patterns import Node, op
@@ -12,8 +12,10 @@ from . import vocabulary
 from .constants import MISSING, PURE_FUNCTIONS, attribute_of, is_changing, is_data, steady_global
 from .kit import Kit
 from .program import Effect, Instruction, Program, Unknown, Value
+from .resumption import Progress, Resumption
 from .scope import Scope
 from .source import Unreadable, defined_names, names_in
+from .unread import is_harmless_function, is_harmless_method, may_change_layers
 
 _MEANINGS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow", ast.MatMult: "matmul"}
 _MEANINGS |= {ast.FloorDiv: "//"}
@@ -29,6 +31,9 @@ class ExpressionLifter:
         self.kit, self.training, self.program = kit, training, Program(kit.FUNCTION_COMPARISON)
         self.block = self.program.body
         self.stored_attributes: set[str] = set()
+        self.progress: list[Progress] = []  # of each list of statements that is open in the block
+        self.last_recheck: Instruction | None = None
+        self.may_have_changed = False  # since then
 
     def inline(
         self, site: ast.Call, callee: Value, owner: Value | None, arguments: list[Value], options: dict[str, Value]
@@ -38,11 +43,19 @@ class ExpressionLifter:
     # Instructions
 
     def emit(self, lines: Sequence[Any], effect: Effect, reads: Iterable[Value] = ()) -> Instruction:
-        instruction = Instruction(list(lines), effect, list(reads), self.scope.calls)
+        instruction = Instruction(list(lines), effect, list(reads), self.scope.calls, recheck=self.last_recheck)
         for value in instruction.reads:
             value.uses.append(instruction)
         self.block.append(instruction)
         return instruction
+
+    def assume(self, guards: Iterable[str]) -> None:
+        self.program.assume(guards, self.last_recheck)
+
+    def recheck_if_changed(self) -> None:
+        if self.may_have_changed:
+            self.last_recheck, self.may_have_changed = self.emit([], "recheck"), False
+            self.last_recheck.resumption = Resumption(self.progress)
 
     def compute(self, text: str, effect: Effect, reads: Iterable[Value] = (), meaning: Node | None = None) -> Value:
         value = Value("unknown", code=self.program.temporary())
@@ -84,11 +97,7 @@ class ExpressionLifter:
         code, path = (
             template.format(*names) for names in ([o.code for o in operands], [o.path or o.code for o in operands])
         )
-        # A layer's part or delegate has state, so it matters which one the stock code finds.
-        is_held = isinstance(thing, self.kit.Layer) or (
-            isinstance(operands[0].value, self.kit.Layer) and isinstance(type(thing).__call__, FunctionType)
-        )
-        if (callable(thing) and not is_held) or isinstance(thing, ModuleType):
+        if isinstance(thing, ModuleType):
             return Value("constant", value=thing, code=code, path=path)
         value = self.compute(code, "removable", operands)
         value.op, value.value, value.path = "constant", thing, path
@@ -109,8 +118,17 @@ class ExpressionLifter:
         if not condition.is_constant or not is_data(self.kit, condition.value):
             return None
         if condition.path:
-            self.program.guards.append(condition.path if condition.value else f"not {condition.path}")
+            self.assume([condition.path if condition.value else f"not {condition.path}"])
         return bool(condition.value)
+
+    def assign(self, name: str, value: Value) -> None:
+        scope = self.scope
+        if name in scope.held and name not in scope.captured:  # as the stock code frees its old value here
+            self.emit([f"{scope.variable(name)} = None"], "pure")
+            scope.held.remove(name)
+        scope.values[name] = value
+        scope.pending.add(name)
+        self.store(scope.captured & {name})
 
     def store(self, names: Iterable[str]) -> None:
         """Sets these variables, for code that stays as it is."""
@@ -120,11 +138,12 @@ class ExpressionLifter:
             self.scope.pending.remove(name)
             self.scope.held.add(name)
 
-    def opaque(self, node: ast.AST) -> str:
+    def opaque(self, node: ast.AST, is_harmless: bool = False) -> str:
         if self.scope.calls and any(isinstance(each, ast.Try) for each in ast.walk(node)):
             raise Unreadable("has a `try`, so it stays a call")
         self.store(names_in(node) | defined_names(ast.walk(node)))
         self.scope.forget(names_in(node, context=ast.Store))
+        self.may_have_changed |= not is_harmless and may_change_layers(node)
         return self.scope.text(node)
 
     # Expressions
@@ -132,7 +151,9 @@ class ExpressionLifter:
     def lift(self, node: ast.expr) -> Value:
         method = getattr(self, f"_{type(node).__name__}", None)
         value: Value | None = method(node) if method else None
-        return value or self.compute(self.opaque(node), "opaque")
+        value = self.progress[-1].evaluated[node] = value or self.compute(self.opaque(node), "opaque")
+        self.recheck_if_changed()
+        return value
 
     def _Constant(self, node: ast.Constant) -> Value:
         return self.literal(node.value)
@@ -146,7 +167,8 @@ class ExpressionLifter:
         code, thing = scope.outer(node.id)
         if steady_global(thing) is MISSING:
             return self.compute(code, "pure")
-        return Value("constant", value=thing, code=code, path="" if code.isidentifier() else code)
+        found = Value("constant", value=thing, code=code, path="" if code.isidentifier() else code)
+        return self.constant("{0}", [found], thing) if found.path else found
 
     def _Attribute(self, node: ast.Attribute) -> Value:
         return self.attribute(self.lift(node.value), node.attr)
@@ -231,7 +253,7 @@ class ExpressionLifter:
         if (layer := self.kit.made_by_lookup(table, key.value)) is None:
             return None
         is_unchanged = f"{code}.get({name_for(key.value)}) is {name_for(table.get(key.value))}"
-        self.program.guards += [*self.program.guard_on(key), is_unchanged]
+        self.assume([*self.program.guard_on(key), is_unchanged])
         return self.literal(layer)
 
     def _BoolOp(self, node: ast.BoolOp) -> Value:
@@ -253,10 +275,12 @@ class ExpressionLifter:
         owner = self.lift(node.func.value) if isinstance(node.func, ast.Attribute) else None
         name = getattr(node.func, "attr", "")
         is_method = owner is not None and (not owner.is_constant or self.kit.backend.is_tensor(owner.value))
-        if owner is not None and (is_method or isinstance(owner.value, super)):
+        if owner is None:
+            callee = self.lift(node.func)
+        elif isinstance(owner.value, super) or (is_method and self._cannot_be_replaced(name)):
             callee = Value("unknown", code=f"{owner.code}.{name}", value=name)
         else:
-            callee = self.lift(node.func) if owner is None else self.attribute(owner, name)
+            callee = self.progress[-1].evaluated[node.func] = self.attribute(owner, name)
         operands = [self.lift(arg.value if isinstance(arg, ast.Starred) else arg) for arg in node.args]
         named = [self.lift(keyword.value) for keyword in node.keywords]
         prefixes = ["*" * isinstance(arg, ast.Starred) for arg in node.args]
@@ -272,16 +296,20 @@ class ExpressionLifter:
             and (member := self.kit.member_meaning(owner.value, name))
         ):
             given = {keyword.arg or "others": value for keyword, value in zip(node.keywords, named, strict=True)}
-            return self.described(text, reads, lambda: member(callee, *operands, **given), "opaque")
+            return self._unread_if_unknown(
+                self.described(text, reads, lambda: member(callee, *operands, **given), "opaque")
+            )
         hands_itself_on = owner is not None and owner.path == "self" and operands[:1] == [owner] and not prefixes[0]
         delegate = name * hands_itself_on
         if any(prefix.startswith("*") for prefix in prefixes):
-            return _calling(callee, delegate, self.compute(text, "opaque", reads))
+            return _calling(callee, delegate, self._unread_if_unknown(self.compute(text, "opaque", reads), callee))
         options = {str(keyword.arg): value for keyword, value in zip(node.keywords, named, strict=True)}
 
         if is_method:
             method = vocabulary.METHODS.get(name)
-            return self.described(text, reads, method and (lambda: method(owner, *operands, **options)), "opaque")
+            result = self.described(text, reads, method and (lambda: method(owner, *operands, **options)), "opaque")
+            is_harmless = is_harmless_method(self.kit, name) and all(map(_is_setting, [*operands, *named]))
+            return result if is_harmless else self._unread_if_unknown(result)
         if callee.is_constant and not options and (value := self._builtin(callee, operands, text)):
             return value
         if any(callee.value is cls for cls in self.kit.STATELESS) and (layer := self._made(callee, operands, options)):
@@ -307,7 +335,25 @@ class ExpressionLifter:
         value = self.described(text, reads, meaning and (lambda: meaning(*arguments, **options)), "call")
         assert value.instruction is not None
         value.instruction.guards += self.program.guard_on(callee) if meaning else []
-        return value
+        if value.op != "unknown" and callee.path.startswith("self"):  # a hooked layer could take its place
+            self.assume(self.program.guard_on(callee))
+        return self._unread_if_unknown(value, callee)
+
+    def _unread_if_unknown(self, result: Value, callee: Value | None = None) -> Value:
+        """Notes a call that may have changed the layer."""
+        is_global = callee is not None and callee.is_constant and not callee.path.startswith("self")
+        if result.op == "unknown" and not self.is_in_expansion():
+            self.may_have_changed |= not (callee and is_global and is_harmless_function(self.kit, callee.value))
+        return result
+
+    def is_in_expansion(self) -> bool:
+        return self.scope.function in self.kit.expansions.values()
+
+    def _cannot_be_replaced(self, method: str) -> bool:
+        """Whether it is one of a tensor's or a container's. Any other is looked up before the call's arguments."""
+        return method in vocabulary.METHODS or any(
+            hasattr(cls, method) for cls in (self.kit.library.Tensor, list, dict)
+        )
 
     def _made(self, callee: Value, arguments: list[Value], options: dict[str, Value]) -> Value | None:
         """One layer stands for all that the code makes with these settings."""
@@ -318,7 +364,7 @@ class ExpressionLifter:
             layer = callee.value(*(each.value for each in arguments), **{n: v.value for n, v in options.items()})
         except Exception:  # it is raised again when the code runs
             return None
-        self.program.guards += [guard for each in (callee, *settings) for guard in self.program.guard_on(each)]
+        self.assume(guard for each in (callee, *settings) for guard in self.program.guard_on(each))
         return self.literal(layer)
 
     def _builtin(self, callee: Value, arguments: list[Value], text: str) -> Value | None:
@@ -350,6 +396,11 @@ def _calling(callee: Value, delegate: str, result: Value) -> Value:
     if result.instruction is not None:
         result.instruction.callee, result.instruction.delegate = callee, delegate
     return result
+
+
+def _is_setting(value: Value) -> bool:
+    is_plain = value.is_constant and not callable(value.value) and not hasattr(value.value, "shape")
+    return is_plain or value.op in ("dtype", "device") or _is_of_extents(value)
 
 
 def _is_of_extents(node: Node) -> bool:

@@ -12,7 +12,7 @@ from types import FunctionType
 from typing import Any
 
 from . import source
-from .emit import redecorated
+from .generated import redecorated
 from .kit import Kit, stock_class
 
 # A function that names none of these, and calls none that does, is not worth reading.

@@ -30,7 +30,8 @@ def lifted_if_given(lifter: ExpressionLifter, node: ast.If, condition: Value) ->
     x, test = lifter.lift(ast.Name(name)), condition.code
     if x.is_constant:
         return None
-    values = [lifter.compute(f"({lifter.opaque(each)}) if {test} else None", "pure", [condition]) for each in operands]
+    texts = [lifter.opaque(each, is_harmless=True) for each in operands]
+    values = [lifter.compute(f"({text}) if {test} else None", "pure", [condition]) for text in texts]
     meaning = op("masked_fill_if_given" if len(values) == 2 else "add_if_given", x, *values)
     given = ", ".join(value.code for value in values)
     text = {"+": f"{x.code} + {given}", "+=": x.code}.get(method, f"{x.code}.{method}({given})")

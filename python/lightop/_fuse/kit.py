@@ -13,7 +13,7 @@ from lightop._core.patterns import op
 from lightop._core.quantized_rows import QuantizedRows
 
 from .program import StandIn
-from .rules import Swap
+from .rules import RULE, Swap
 from .vocabulary import OPERATORS, Meaning
 
 # Two attributes of a fused class, and one of a layer that `optimize` was told to leave.
@@ -55,9 +55,12 @@ class Kit:
     as_one_operator: Any = None
     # Of a layer and a step's tensors. False spares the step's other checks, where no fusion pays at their sizes.
     may_pay: Any = None
+    # Whether the code now runs on proxies, which keep the parts and the parameters that they were made of.
+    has_proxies: Any = None
 
     def __init__(self, library: ModuleType, backend: Backend) -> None:
         self.library, self.backend, self.FLOAT32, self.cast = library, backend, backend.FLOAT32, backend.cast
+        self._own_modules = f"{library.__name__}.nn.", "lightop."
         # By the function's id. A layer's forward gets the layer first.
         self.meanings: dict[int, Meaning] = {}
         self.expansions: dict[int, FunctionType] = {}
@@ -157,6 +160,16 @@ class Kit:
             return False
         own = layer.__dict__
         return "forward" not in own and EXCLUDED not in own and not self.has_hooks(layer)
+
+    def is_sealed(self, layer: Any) -> bool:
+        """Whether calling it would run only the framework's code and lightop's."""
+        cls = type(layer)
+        is_known = hasattr(cls, RULE) or cls.__module__.startswith(self._own_modules)
+        return is_known and self.is_plain(layer, cls) and all([self.is_sealed(each) for each in self.children(layer)])
+
+    def still_holds(self, guard: Callable[..., bool], layer: Any, *held: Any) -> bool:
+        """In the middle of the layer's call."""
+        return guard(layer, *held)
 
     def is_watched(self) -> bool:
         """Whether something must see the stock code, such as a tracer or a hook on every layer."""

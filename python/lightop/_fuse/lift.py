@@ -5,12 +5,12 @@ Branches on the layer's own settings are taken now, under a guard. All else that
 
 import ast
 import functools
-import inspect
+import itertools
 import re
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from lightop._core.abi import dtype_name
@@ -18,21 +18,18 @@ from lightop._core.patterns import DROPS_LOGITS, Node, op
 
 from . import readers, source, vocabulary
 from .constants import descendants
-from .expressions import ExpressionLifter
 from .functions import NoLayer
 from .if_given import lifted_if_given
-from .kit import METHODS, RETURNS_TERMS, STOCK_CLASS, Kit, stock_class
+from .inlining import LARGEST_PART, InliningLifter
+from .kit import RETURNS_TERMS, Kit
+from .liveness import Liveness, Statements, bound_by, leaves_loop
 from .logits import OnlyReturned, with_labels_first
-from .program import Call, Program, Value
-from .rules import RULE
+from .program import Program, Value
+from .resumption import Progress, as_syntax
 from .scope import Scope
-from .source import RESULT, names_in
+from .source import names_in
 
-# A part with more layers than this is fused by itself, so that one hook undoes little.
-_LARGEST_PART = 12
-_DEEPEST_CALL = 8
 _ARITHMETIC = frozenset({"add", "sub", "mul", "pow", "mean", "variance"})
-Statements = Sequence[ast.stmt]
 
 
 def lift(
@@ -66,11 +63,10 @@ def optional_branches(method: Any, in_loops: bool) -> list[str]:
     return [name for name, default in defaults.items() if default is None or default is False]
 
 
-class _Lifter(ExpressionLifter):
+class _Lifter(InliningLifter):
     def __init__(self, kit: Kit, training: bool | None, inlines: Callable[[Any], bool], absent: Sequence[str]) -> None:
-        super().__init__(kit, training)
-        self.inlines, self.absent, self.scopes = inlines, absent, 0
-        self.has_quantised_parts = False
+        super().__init__(kit, training, inlines)
+        self.absent, self.has_quantised_parts = absent, False
 
     def forward(self, layer: Any, method: Any) -> Program:
         if not isinstance(method, FunctionType):
@@ -84,6 +80,7 @@ class _Lifter(ExpressionLifter):
         self.program.parameters = _parameters(function, self.program)
         self.program.stand_in_for = functools.partial(self.kit.stand_in_for, layer)
         self.scope = scope = Scope(self.program, function, tree, (), "")
+        self.progress.append(Progress(scope))
         self.stored_attributes |= source.stored_attributes(function.__code__)
         names = list(source.signature_of(function).parameters)
         own, *others = names if is_method else [self.program.name_for(layer), *names]
@@ -110,6 +107,7 @@ class _Lifter(ExpressionLifter):
         condition = " and ".join(f"{name} is {parameters[name].default}" for name in self.absent)
         for opening, absent in ((f"if {condition}:", self.absent), ("else:", ())):
             self.block, scope.pending, scope.held = [], set(), set(held)
+            self.last_recheck, self.may_have_changed = None, False
             scope.values = values | {name: self.literal(parameters[name].default) for name in absent}
             self.statements(body, ())
             lines += [opening, self.block]
@@ -119,31 +117,31 @@ class _Lifter(ExpressionLifter):
     def lift(self, node: ast.expr) -> Value:
         value = super().lift(node)
         may_be_fused = self.has_quantised_parts and isinstance(node, ast.BinOp | ast.Call) and hasattr(node, "lineno")
-        if may_be_fused and not value.uses and (caller := self._caller()):
+        if may_be_fused and not value.uses and (caller := self.caller()):
             place = self.scope.function, caller.value, caller.path, node, self.scope.calls
             value.if_only_quantised = functools.cache(lambda: readers.if_only_quantised(self.kit, self.program, *place))
         return value
 
     # Statements
 
-    def statements(self, body: Statements, later: Statements) -> None:
-        """`later` is whatever may run afterwards in this function."""
+    def statements(self, body: Statements, later: Statements, context: str = "") -> None:
+        """`later` is whatever may run afterwards in this function. They run under the manager `context`, if any."""
+        self.progress.append(progress := Progress(self.scope, later, context))
         for index, node in enumerate(body):
+            progress.remaining, progress.evaluated = body[index:], {}
+            self.recheck_if_changed()
             method = getattr(self, f"_{type(node).__name__}", None)
             if method is None or method(node, (*body[index + 1 :], *later)) is NotImplemented:
-                if any(isinstance(each, ast.Break | ast.Continue) for each in ast.walk(node)):
+                if leaves_loop(node):
                     self.store(self.scope.locals)
                 self.emit(self.opaque(node).splitlines(), "opaque")
-                self.scope.forget(_bound_by(node))
+                self.scope.forget(bound_by(node))
+        self.progress.pop()
 
-    def assign(self, name: str, value: Value) -> None:
-        scope = self.scope
-        if name in scope.held and name not in scope.captured:  # as the stock code frees its old value here
-            self.emit([f"{scope.variable(name)} = None"], "pure")
-            scope.held.remove(name)
-        scope.values[name] = value
-        scope.pending.add(name)
-        self.store(scope.captured & {name})
+    def _enter(self, *rest: ast.stmt) -> None:
+        """Before the inside of the statement that is being lifted. `rest` is all that is left of it afterwards."""
+        progress = self.progress[-1]
+        progress.remaining, progress.evaluated = (*rest, *progress.remaining[1:]), {}
 
     def _Pass(self, node: ast.Pass, later: Statements) -> None:
         pass
@@ -222,6 +220,7 @@ class _Lifter(ExpressionLifter):
     def _If(self, node: ast.If, later: Statements) -> None:
         condition = self.lift(node.test)
         if (truth := self.decided(condition)) is not None:
+            self._enter()
             self.statements(node.body if truth else node.orelse, later)
         elif not node.orelse and len(node.body) == 1 and isinstance(node.body[0], ast.Raise):
             self._check(f"if {condition.code}:", condition, node.body[0])
@@ -246,14 +245,15 @@ class _Lifter(ExpressionLifter):
         callee = self.lift(manager.func)
         if not callee.is_constant or not any(callee.value is each for each in self.kit.AUTOCASTS):
             return NotImplemented
-        self.program.guards += self.program.guard_on(callee)
+        self.assume(self.program.guard_on(callee))
         context, start = f"{self.program.name_for(callee.value)}(False)", len(self.block)
         if condition is not None:
             context = f"({context} if {condition.code} else {self.program.name_for(nullcontext)}())"
-        self.statements(node.body, later)
+        self._enter()
+        self.statements(node.body, later, context)
         for instruction in self.block[start:]:
             only_names = instruction.effect == "pure" and not (instruction.reads and instruction.results)
-            if only_names or instruction.effect == "removable":
+            if only_names or instruction.effect in ("removable", "recheck"):
                 continue
             instruction.contexts = (context, *instruction.contexts)
             for value in instruction.results:
@@ -281,23 +281,32 @@ class _Lifter(ExpressionLifter):
         over_children = ast.unparse(over).endswith(f".{self.kit.CHILDREN}.values()")
         counted = self._counted_leaves(node)
         items = counted or self.lift(over.func.value.value if over_children else over)
-        leaves_early = any(isinstance(each, ast.Break | ast.Continue) for each in ast.walk(node))
         targets: Any = getattr(node.target, "elts", ()) if counted else [node.target]
         are_names = all(isinstance(each, ast.Name) for each in targets)
-        if not leaves_early and are_names and self._is_unrolled(items.value, over_children):
-            children = getattr(items.value, self.kit.CHILDREN)
-            self.program.guards.append(f"tuple({items.path}.{self.kit.CHILDREN}) == {tuple(children)!r}")
-            for index, (name, child) in enumerate(children.items()):
-                place = f"{{0}}.{self.kit.CHILDREN}[{name!r}]"
-                if counted:
-                    self.assign(targets[0].id, self.literal(index))
-                self.assign(targets[-1].id, self.constant(place, [items], child))
-                self.statements(node.body, (node, *later))
-            self.statements(node.orelse, later)
+        if not leaves_loop(node) and are_names and self._is_unrolled(items.value, over_children):
+            self._unroll(node, items, targets, later)
             return
         code = f"{items.code}.{self.kit.CHILDREN}.values()" if over_children else items.code
         code = f"{self.program.name_for(enumerate)}({code})" if counted else code
         self._compound(node, f"for {self.scope.text(node.target)} in {code}:", [items], (node, *later))
+
+    def _unroll(self, node: ast.For, items: Value, targets: Sequence[ast.Name], later: Statements) -> None:
+        """With two targets, the first counts."""
+        table, is_counted = self.kit.CHILDREN, len(targets) > 1
+        children = getattr(items.value, table)
+        self.assume([f"tuple({items.path}.{table}) == {tuple(children)!r}"])
+        every: ast.expr = ast.Call(ast.Attribute(ast.Attribute(as_syntax(items), table), "values"), [], [])
+        every = ast.Call(as_syntax(self.literal(enumerate)), [every], []) if is_counted else every
+        for index, (name, child) in enumerate(children.items()):
+            bounds = ast.Constant(index + 1), ast.Constant(None)
+            others = ast.Call(as_syntax(self.literal(itertools.islice)), [every, *bounds], [])
+            self._enter(ast.For(node.target, others, node.body, node.orelse))
+            if is_counted:
+                self.assign(targets[0].id, self.literal(index))
+            self.assign(targets[-1].id, self.constant(f"{{0}}.{table}[{name!r}]", [items], child))
+            self.statements(node.body, (node, *later))
+        self._enter()
+        self.statements(node.orelse, later)
 
     def _counted_leaves(self, node: ast.For) -> Value | None:
         """The layers of `for index, layer in enumerate(self.layers)`, if none has parts, as in a perceptron."""
@@ -317,16 +326,17 @@ class _Lifter(ExpressionLifter):
             return False
         is_in_order = over_children or any(type(items).__iter__ is cls.__iter__ for cls in kit.SEQUENCES)  # type: ignore[attr-defined]
         names = getattr(items, kit.CHILDREN)
-        has_small_part = any(descendants(kit, child, _LARGEST_PART) <= _LARGEST_PART for child in kit.children(items))
+        has_small_part = any(descendants(kit, child, LARGEST_PART) <= LARGEST_PART for child in kit.children(items))
         return is_in_order and has_small_part and not any("{" in name or "}" in name for name in names)
 
     def _compound(self, node: Any, header: str, reads: list[Value], later: Statements) -> None:
         """A statement whose blocks only the call chooses between. Each is lifted by itself."""
         scope, outer = self.scope, self.block
-        leaves_early = any(isinstance(each, ast.Break | ast.Continue) for each in ast.walk(node))
-        self.store(scope.locals if leaves_early else names_in(node) | _bound_by(node))
-        changed, (values, pending, held) = _bound_by(node), (scope.values, scope.pending, scope.held)
+        self.store(scope.locals if leaves_loop(node) else names_in(node) | bound_by(node))
+        changed, (values, pending, held) = bound_by(node), (scope.values, scope.pending, scope.held)
+        progress, recheck, is_loop = self.progress, self.last_recheck, not isinstance(node, ast.If)
         lines: list[Any] = []
+        ran_unread_code = is_loop
         for opening, body in ((header, node.body), ("else:", node.orelse)):
             if body or opening == header:
                 self.block, scope.pending, scope.held = [], set(), held | changed
@@ -335,155 +345,16 @@ class _Lifter(ExpressionLifter):
                     for name, value in values.items()
                     if value.is_constant and name not in changed and name not in pending
                 }
+                self.progress, self.last_recheck, self.may_have_changed = [], recheck, is_loop
                 self.statements(body, later)
                 if not body or not isinstance(body[-1], ast.Return | ast.Raise):
-                    self.store([name for name in scope.pending if _is_read(name, later)])
+                    self.store(filter(Liveness(later, {}).is_read, scope.pending))
+                    ran_unread_code |= self.may_have_changed or self.last_recheck is not recheck
                 lines += [opening, self.block]
         self.block, scope.values, scope.pending, scope.held = outer, values, pending, held
+        self.progress, self.last_recheck, self.may_have_changed = progress, recheck, ran_unread_code
         self.emit(lines, "opaque", reads)
         scope.forget(changed)
-
-    # Calls
-
-    def inline(
-        self, site: ast.Call, callee: Value, owner: Value | None, arguments: list[Value], options: dict[str, Value]
-    ) -> Value | None:
-        key = self.scope.key_for(site)
-        if len(key) > _DEEPEST_CALL or not self.inlines(key) or not (found := self._resolve(callee, owner)):
-            return None
-        function, receiver, guards = found
-        is_part = isinstance(callee.value, self.kit.Layer) and bool(receiver)
-        call = Call(key, callee.value if is_part else None, callee.path)
-        if call.layer is not None and (meaning := self.kit.meanings.get(id(function))) and not options:
-            self.program.guards += guards
-            self.scope.calls += (call,)
-            text = f"{callee.code}({', '.join(argument.code for argument in arguments)})"
-            result = self.layer_call(text, callee, meaning, arguments)
-            self.scope.calls = self.scope.calls[:-1]
-            return result
-        body = source.inlined_body(function)
-        bound = self._bound(function, [*receiver, *arguments], options) if body is not None else None
-        if body is None or bound is None:
-            return None
-        self.program.guards += guards
-        self.stored_attributes |= source.stored_attributes(function.__code__)
-        self.scopes += 1
-        outer = self.scope
-        self.scope = scope = Scope(
-            self.program, function, source.tree_of(function), (*outer.calls, call), str(self.scopes)
-        )
-        for name, value in {**bound, RESULT: self.literal(None)}.items():
-            self.assign(name, value)
-        self.statements(body, [ast.Return(ast.Name(RESULT, ast.Load()))])
-        result = self.lift(ast.Name(RESULT))
-        if not result.is_constant and (result.instruction is None or call not in result.instruction.calls):
-            result = self.compute(result.code, "pure", [result], op("same", result))  # so that a match passes through
-        if scope.held:
-            self.emit([" = ".join([*map(scope.variable, sorted(scope.held)), "None"])], "pure")
-        self.scope = outer
-        if is_part and result.instruction and call in result.instruction.calls:
-            result.if_only_multiplied = self._search_of_readers(site, result)
-        return result
-
-    def _search_of_readers(self, site: ast.Call, result: Value) -> Callable[[], list[str] | None]:
-        function, caller = self.scope.function, self._caller()
-        if result.uses or caller is None:
-            return lambda: None
-        search = readers.guards_if_only_multiplied
-        return functools.cache(lambda: search(self.kit, self.program, function, caller.value, caller.path, site))
-
-    def _caller(self) -> Value | None:
-        """The layer whose method is being read."""
-        first = self.scope.values.get(next(iter(self.scope.function.__code__.co_varnames), ""))
-        return first if first is not None and first.path and isinstance(first.value, self.kit.Layer) else None
-
-    def layer_call(self, text: str, layer: Value, meaning: Any, arguments: list[Value]) -> Value:
-        """For a layer that the kit describes as a whole. Its meaning gets a function that reads an attribute."""
-        reads = [layer, *arguments]
-
-        def read(name: str) -> Value:
-            reads.append(layer if name == "self" else self.attribute(layer, name))
-            return reads[-1]
-
-        return self.described(text, reads, lambda: meaning(read, *arguments), "call")
-
-    def _resolve(self, callee: Value, owner: Value | None) -> tuple[FunctionType, list[Value], list[str]] | None:
-        """The Python function that a call runs, its receiver if it has one, and the guards that keep it so."""
-        kit, name_for, target = self.kit, self.program.name_for, callee.value
-        function: Any = None
-        if owner is not None and isinstance(owner.value, super):
-            cls, receiver = owner.args
-            assert isinstance(receiver, Value)
-            order = type(receiver.value).__mro__
-            base = next((each for each in order[order.index(cls.value) + 1 :] if target in vars(each)), object)
-            function = vars(base).get(target)
-            found = [receiver], [f"{name_for(base)}.{target} is {name_for(function)}"]
-        elif not callee.is_constant:
-            return None
-        elif isinstance(target, kit.Layer) and (behind := kit.function_behind(target)):
-            function, path = behind[0], callee.path or callee.code
-            found = [], [f"{path} is {name_for(target)}", f"{name_for(behind[1])}({path}, self)"]
-            if not behind[1](target, self.layer):
-                return None
-        elif isinstance(target, kit.Layer):
-            stock: Any = stock_class(type(target))
-            is_small = descendants(kit, target, _LARGEST_PART) <= _LARGEST_PART
-            if hasattr(stock, RULE):  # its forward only looks like the stock one
-                return None
-            if not is_small or stock.__call__ is not kit.Layer.__call__ or not kit.is_plain(target, stock):
-                return None
-            function, path = stock.forward, callee.path or callee.code
-            plain = f"_kit.is_plain({path}, {name_for(stock)})"
-            found = [callee], [plain, f"{name_for(stock)}.forward is {name_for(function)}"]
-        elif isinstance(target, MethodType):
-            name = target.__name__
-            if owner is None or target.__self__ is not owner.value or not isinstance(owner.value, kit.Layer):
-                return None
-            function, member = target.__func__, callee.code.rpartition(".")[2]
-            if hasattr(kit.Layer, name):
-                return None
-            if member in vars(owner.value):
-                same = f"{callee.path}.__func__ is {name_for(function)}", f"{callee.path}.__self__ is {owner.path}"
-            else:
-                # The layer's fused class may have a stand-in for the method, now or later.
-                kind, stand_ins = f"type({owner.path})", getattr(type(owner.value), METHODS, {})
-                if member in stand_ins and function is stand_ins[member].stand_in:
-                    function = inspect.getattr_static(stock_class(type(owner.value)), member, None)
-                is_it = f"{member} is {name_for(function)}"
-                stands_in = f"{kind}.{member} is {kind}.{METHODS}[{member!r}].stand_in and {kind}.{STOCK_CLASS}.{is_it}"
-                same = f"{member!r} not in {owner.path}.__dict__", f"({kind}.{is_it} or ({stands_in}))"
-            found = [owner], list(same)
-        elif id(target) in kit.expansions and not self._is_in_expansion():
-            return kit.expansions[id(target)], [], self.program.guard_on(callee)
-        elif isinstance(target, FunctionType) and (target.__name__ == "forward" or not kit.is_own(target)):
-            function, found = target, ([], self.program.guard_on(callee))
-        if not isinstance(function, FunctionType):
-            return None
-        library = function.__globals__.get("__name__", "").partition(".")[0]
-        return None if library == "lightop" or library in sys.stdlib_module_names else (function, *found)
-
-    def _is_in_expansion(self) -> bool:
-        return self.scope.function in self.kit.expansions.values()
-
-    def _bound(
-        self, function: FunctionType, arguments: list[Value], options: dict[str, Value]
-    ) -> dict[str, Value] | None:
-        signature = source.signature_of(function)
-        try:
-            bound = dict(signature.bind(*arguments, **options).arguments)
-        except TypeError:
-            return None
-        if not all(isinstance(value, Value) for value in bound.values()):
-            return None
-        for name, parameter in signature.parameters.items():
-            if name in bound:
-                continue
-            if parameter.kind is parameter.VAR_KEYWORD or isinstance(parameter.default, list | dict | set):
-                text = "{}" if parameter.kind is parameter.VAR_KEYWORD else self.program.name_for(parameter.default)
-                bound[name] = self.compute(text, "removable")
-            else:
-                bound[name] = self.literal(() if parameter.kind is parameter.VAR_POSITIONAL else parameter.default)
-        return bound
 
 
 def _parameters(function: FunctionType, program: Program) -> str:
@@ -520,17 +391,3 @@ def _is_float32(node: Node) -> bool:
 def _is_of_names(target: ast.expr) -> bool:
     is_sequence = isinstance(target, ast.Tuple | ast.List)
     return all(map(_is_of_names, target.elts)) if is_sequence else isinstance(target, ast.Name)  # type: ignore[attr-defined]
-
-
-def _bound_by(node: ast.AST) -> set[str]:
-    return names_in(node, context=ast.Store | ast.Del) | source.defined_names(ast.walk(node))
-
-
-def _is_read(name: str, later: Statements) -> bool:
-    for statement in later:
-        is_assignment = isinstance(statement, ast.Assign)
-        if name in (names_in(statement, context=ast.Load) if is_assignment else names_in(statement)):
-            return True
-        if is_assignment and any(getattr(target, "id", None) == name for target in statement.targets):  # type: ignore[attr-defined]
-            return False
-    return False

@@ -14,10 +14,10 @@ from lightop._core.patterns import DROPS_LOGITS
 
 from . import source
 from .kit import stock_class
+from .liveness import Statements
 from .source import names_in
 
 _LOSS = re.compile(r"loss|cross_?entropy|criterion", re.IGNORECASE)
-Statements = Sequence[ast.stmt]
 
 
 class OnlyReturned(ast.stmt):

@@ -5,16 +5,19 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from types import BuiltinFunctionType, FunctionType
-from typing import Any, Literal
+from types import BuiltinFunctionType, CellType, FunctionType
+from typing import TYPE_CHECKING, Any, Literal
 
 from lightop._core.patterns import Node
 
+if TYPE_CHECKING:
+    from .resumption import Resumption
+
 # What else may depend on when an instruction runs. One that is `removable` has no effect, and goes if it is unused.
-# A `check` may raise.
-Effect = Literal["removable", "check", "pure", "stateful", "call", "opaque"]
+# A `check` may raise. A `recheck` follows code that may have changed the layer.
+Effect = Literal["removable", "check", "recheck", "pure", "stateful", "call", "opaque"]
 
 
 class Unknown(Exception):
@@ -75,12 +78,12 @@ class Instruction:
     results: list[Value] = field(default_factory=list)
     overwrites: Value | None = None
     callee: Value | None = None  # of a call whose body is not in its place
-    delegate: str = (
-        ""  # if that callee is an attribute of the layer, and is given the layer first: the attribute's name
-    )
+    delegate: str = ""  # that callee's name, if it is an attribute of the layer and is given the layer first
     contexts: tuple[str, ...] = ()  # the managers that it runs under, which may be entered any number of times
-    # What its meaning depends on. That matters only if it is fused.
+    # What its meaning depends on, which matters only if it is fused. Of a recheck, what the code after it depends on.
     guards: list[str] = field(default_factory=list)
+    recheck: Instruction | None = None  # the last that runs before it
+    resumption: Resumption | None = None  # of a recheck
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,7 @@ class Program:
         self.stand_in_for: Callable[[FunctionType, Any], StandIn | None] = lambda function, value: None
         self.stand_ins: list[tuple[StandIn, tuple[Call, ...]]] = []  # each with the calls that it is inside
         self._names: dict[int, str] = {}
+        self._readers: dict[int, FunctionType] = {}  # by the id of a closure's cell
         self._numbers = itertools.count()
 
     def temporary(self) -> str:
@@ -116,6 +120,19 @@ class Program:
             self.namespace[self._names[id(thing)]] = thing
         return self._names[id(thing)]
 
+    def contents_of(self, cell: CellType) -> str:
+        """An expression for a closure's variable. Tracers can follow a closure, but not `cell_contents`."""
+        if id(cell) not in self._readers:
+            self._readers[id(cell)] = FunctionType((lambda: cell).__code__, globals(), "closed", None, (cell,))
+        return f"{self.name_for(self._readers[id(cell)])}()"
+
+    def assume(self, guards: Iterable[str], *rechecks: Instruction | None) -> None:
+        """They are checked on entry, and again at each of these."""
+        new = list(guards)
+        self.guards += new
+        for recheck in filter(None, rechecks):
+            recheck.guards += new
+
     def guard_on(self, constant: Value) -> list[str]:
         """That it keeps its value."""
         return self._guards_on(constant.path, constant.value) if constant.path else []
@@ -130,10 +147,16 @@ class Program:
                 *self._guards_on(f"{path}.func", value.func),
                 *(guard for part, each in parts.items() for guard in self._guards_on(part, each)),
             ]
-        same = "is" if value is None or callable(value) else "=="
+        return [f"{path} {self.comparison_for(value)} {self.name_for(value)}"]
+
+    def comparison_for(self, value: Any) -> str:
         if isinstance(value, FunctionType | BuiltinFunctionType):
-            same = self._function_comparison
-        return [f"{path} {same} {self.name_for(value)}"]
+            return self._function_comparison
+        return "is" if value is None or callable(value) else "=="
+
+
+def indented(lines: Sequence[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
 
 
 def _is_partial_of_settings(value: Any) -> bool:

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from types import FunctionType
@@ -12,16 +11,16 @@ from lightop._core.patterns import FUSIONS
 
 from . import delegates, relay, source
 from .attempts import RAN, Attempt
-from .emit import Writer, compiled
+from .emit import Writer
 from .functions import NoLayer, function_in, is_worth_reading, stand_in
+from .generated import compiled, guard_of
 from .kit import Kit
 from .lift import lift, optional_branches
 from .program import Call, Instruction, Program
-from .sites import Site, choose_sites
+from .resumption import note_reads
+from .sites import Site, choose_sites, reads_state
 
 importlib.import_module("lightop._ops")  # each family's patterns
-
-_PLAIN_PART = re.compile(r"_kit\.is_plain\((\w+(?:\.\w+|\[\d+\])+),")
 
 
 @dataclass(frozen=True)
@@ -94,22 +93,23 @@ def _variant(kit: Kit, layer: Any, method: Any, label: str, training: bool | Non
     if own := [calls for _, calls in survey.stand_ins if all(call.layer is None for call in calls)]:
         inlined = (inlined or set()) | {call.key for calls in own for call in calls}
     if inlined is not None:
-        inlined |= _checking_helpers(survey, inlined)
+        inlined |= _checking_helpers(survey, inlined) | _passed_by_state(kit, survey, sites, inlined)
         program = lift(kit, layer, method, training, inlined.__contains__, absent)
         in_copies = _call_copies(kit, program, layer) + _call_delegates(kit, program, layer, delegated, training)
-        writer = Writer(kit, program)
-        body = writer.block(program.body, FUSIONS)
         stand_ins = [Fused(stand_in.fusion) for stand_in, _ in program.stand_ins]
+        note_reads(program.body)
+        writer = Writer(kit, program, layer, label)
+        body = writer.block(program.body, FUSIONS)
         if fusions := (*_fusions(kit, writer), *in_copies, *stand_ins):
             forward = compiled(kit, program, "forward", program.parameters, body, label)
-            holds = _guard(kit, program, writer.guards, label)
+            holds = guard_of(kit, program, program.guards, label)
             is_layer = isinstance(layer, kit.Layer)
             eager = Variant(kit.hastened(layer, holds), kit.hastened(layer, forward)) if is_layer else None
-            return Variant(holds, forward, fusions, _depends_on_mode(writer.guards), eager)
+            return Variant(holds, forward, fusions, _depends_on_mode(program.guards), eager)
     guards = [*survey.guards, *(guard for block in _blocks(survey.body) for each in block for guard in each.guards)]
     on_mode = _depends_on_mode(guards)
     return Variant(
-        _guard(kit, survey, [guard for guard in guards if _depends_on_mode([guard])], label), original, (), on_mode
+        guard_of(kit, survey, [guard for guard in guards if _depends_on_mode([guard])], label), original, (), on_mode
     )
 
 
@@ -156,11 +156,11 @@ def _call_copies(kit: Kit, program: Program, caller: Any) -> list[Fused]:
     for call, copy in _calls_of_copies(kit, program):
         callee, name_for, receiver = call.callee, program.name_for, ""
         assert callee is not None
-        program.guards += program.guard_on(callee)
+        program.assume(program.guard_on(callee), call.recheck)
         if isinstance(callee.value, kit.Layer):
             layer, cls = name_for(callee.value), type(callee.value)
             is_same = f"{name_for(cls)}.forward is {name_for(function_in(kit, callee.value))}"
-            program.guards += [f"_kit.is_plain({layer}, {name_for(cls)})", is_same]
+            program.assume([f"_kit.is_plain({layer}, {name_for(cls)})", is_same], call.recheck)
             receiver = f"{layer}, "
         _redirect(call, f"{name_for(copy.function)}({receiver}")
         fusions += copy.fusions
@@ -195,13 +195,14 @@ def _call_delegates(
     for call in _calls_of(delegated, program):
         variant, cls, name_for = delegated[call.delegate], type(getattr(layer, call.delegate)), program.name_for
         eager = variant.hastened or variant
-        program.guards += [
+        guards = [
             f"type(self.{call.delegate}) is {name_for(cls)}",
             f"{name_for(cls)}.__call__ is {name_for(cls.__call__)}",
             f"{name_for(delegates.in_either_mode(kit, variant.holds, eager.holds))}(self)",
         ]
         if variant.depends_on_mode:
-            program.guards.append(f"self.training == {layer.training if training is None else training}")
+            guards.append(f"self.training == {layer.training if training is None else training}")
+        program.assume(guards, call.recheck)
         fused = delegates.stand_in(cls, delegates.in_either_mode(kit, variant.forward, eager.forward))
         assert call.callee is not None
         _redirect(call, f"{name_for(fused)}({call.callee.code}, ")
@@ -234,20 +235,6 @@ def _joins_runs(kit: Kit, layer: Any, method: Any, training: bool | None, name: 
 
 def _depends_on_mode(guards: Sequence[str]) -> bool:
     return any(".training" in guard for guard in guards)
-
-
-def _guard(kit: Kit, program: Program, guards: Sequence[str], label: str) -> FunctionType:
-    guards, lookups = list(dict.fromkeys(guards)), []
-    # Looking a part up is slow, so each is looked up once. Its own parts then have paths from its name.
-    for index in range(len(guards)):
-        if part := _PLAIN_PART.match(guards[index]):
-            lookups.append(f"    _part{index} = {part[1]}")
-            path = re.compile(rf"(?<![\w.'\"]){re.escape(part[1])}(?!\w)")
-            guards = [path.sub(f"_part{index}", guard) for guard in guards]
-    conditions = [f"        {'and ' * (index > 0)}{guard}" for index, guard in enumerate(guards)]
-    body = ["try:", *lookups, "    return bool(", *(conditions or ["        True"]), "    )"]
-    body += ["except (AttributeError, LookupError, TypeError):", "    return False"]  # a part has gone
-    return compiled(kit, program, "holds", "(self)", body, f"guard of {label}")
 
 
 def _blocks(block: list[Instruction]) -> Iterator[list[Instruction]]:
@@ -284,3 +271,15 @@ def _checking_helpers(survey: Program, inlined: set[Any]) -> set[Any]:
             effects.setdefault(call, set()).add(instruction.effect)
     checking = [call for call, found in effects.items() if "check" in found and found <= {"check", "removable", "pure"}]
     return {call.key for call in checking if call.layer is None and call.key[:-1] in inlined}
+
+
+def _passed_by_state(kit: Kit, survey: Program, sites: list[Site], inlined: set[Any]) -> set[Any]:
+    """The calls that a step's read of a parameter would have to wait for. Left as calls, they might write to it."""
+    keys = set()
+    for site in (site for site in sites if all(call.key in inlined for each in site.absorbed for call in each.calls)):
+        if first := next((each for each in site.absorbed if reads_state(kit, each)), None):
+            block = next(block for block in _blocks(survey.body) if first in block)
+            between = block[block.index(first) : block.index(site.absorbed[-1])]
+            if not site.fusion.runs_first and all(each.effect not in ("recheck", "opaque") for each in between):
+                keys |= {call.key for each in between for call in each.calls}
+    return keys

@@ -11,6 +11,8 @@ from typing import Any
 from .program import Call, Program, Value
 from .source import RESULT, bound_names, names_in
 
+_NAMING = {ast.Name: "id", ast.alias: "asname", ast.ExceptHandler: "name"}  # the field that holds a variable's name
+
 
 class Scope:
     """An assignment only notes its value. The variable itself is set when code that stays as it is may read it."""
@@ -44,8 +46,7 @@ class Scope:
         if name in function.__code__.co_freevars:
             cell = (function.__closure__ or ())[function.__code__.co_freevars.index(name)]
             value = ... if cell == type(cell)() else cell.cell_contents
-            is_definition = callable(value) or isinstance(value, type(sys))
-            return name_for(value) if is_definition else f"{name_for(cell)}.cell_contents", value
+            return name_for(value) if name == "__class__" else self.program.contents_of(cell), value
         names = function.__globals__
         if name not in names and hasattr(builtins, name):
             return name_for(getattr(builtins, name)), getattr(builtins, name)
@@ -59,19 +60,16 @@ class Scope:
 
     def text(self, node: ast.AST) -> str:
         """Its source, as it reads inside the program."""
-        names = [(each, each.id) for each in ast.walk(node) if isinstance(each, ast.Name)]
-        imports = [(each, each.asname) for each in ast.walk(node) if isinstance(each, ast.alias)]
+        places = [(each, _NAMING[type(each)]) for each in ast.walk(node) if type(each) in _NAMING]
+        names = [getattr(each, field) for each, field in places]
         try:
-            for alias, bound in imports:
-                alias.asname = self.variable(bound or alias.name)
-            for each, name in names:
-                each.id = self.variable(name) if name in self.locals else self.outer(name)[0]
+            for (each, field), given in zip(places, names, strict=True):
+                if name := given or getattr(each, "name", None):
+                    setattr(each, field, self.variable(name) if name in self.locals else self.outer(name)[0])
             return ast.unparse(ast.fix_missing_locations(node))
         finally:
-            for alias, bound in imports:
-                alias.asname = bound
-            for each, name in names:
-                each.id = name
+            for (each, field), given in zip(places, names, strict=True):
+                setattr(each, field, given)
 
     def forget(self, names: Iterable[str]) -> None:
         """After code that may have set them."""

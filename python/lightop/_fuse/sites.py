@@ -1,5 +1,6 @@
 """Chooses where in a block a fusion can run: nothing else may see the values that it skips, or when it reads."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from lightop._core.patterns import Fusion, Node
 from .kit import Kit
 from .match import Found, Matcher
 from .program import Instruction, QuantisedReaders, Value
+from .unread import is_harmless_function
 from .vocabulary import PRODUCTS
 
 # These may return their input itself, so writing to their result may change what others read.
@@ -33,6 +35,8 @@ class Site:
     checks: list[Instruction] = field(default_factory=list)
     # Inputs that the step reads later than the stock code did, with each call that comes between.
     delayed: list[tuple[Value, Instruction]] = field(default_factory=list)
+    # The calls of parts that come between the stock code's read of a parameter and the step's.
+    sealed: list[Instruction] = field(default_factory=list)
 
     def narrowing_guards(self) -> list[str] | None:
         """Those under which the step may round its result as autocast is about to. None if it may not."""
@@ -64,7 +68,7 @@ class Site:
 def _ends_in_a_sum(instruction: Instruction, sums: set[Value]) -> bool:
     """Whether what it reads reaches the loss only by being added into one of these."""
     if len(instruction.results) != 1:
-        return instruction.effect == "check"
+        return instruction.effect in ("check", "recheck")
     (value,) = instruction.results
     if value.op in ("same", "cast"):
         return all(_ends_in_a_sum(user, sums) for user in value.users())
@@ -98,12 +102,13 @@ def choose_sites(
         if fusion.quantises and not result.if_only_quantised:
             return
         covered: set[Node] = set()
+        can_move = _can_advance if fusion.runs_first else functools.partial(_can_wait, kit)
         for found in itertools.islice(matcher.match(fusion.pattern, result, Found()), _MOST_MATCHES):
             if (
                 not covered > set(found.covered)
                 and (site := _site(kit, fusion, found, result, positions, free))
                 and (not fusion.quantises or site.quantised_readers())
-                and (not minds_order or (_can_advance if fusion.runs_first else _can_wait)(site, block, positions))
+                and (not minds_order or can_move(site, block, positions))
             ):
                 covered = set(found.covered)
                 yield site
@@ -250,7 +255,9 @@ def _can_advance(site: Site, block: Sequence[Instruction], positions: dict[Instr
         return False
     between = block[positions[site.absorbed[0]] : positions[site.absorbed[-1]]]
     return all(
-        each.effect not in ("call", "opaque") and not each.overwrites for each in between if each not in site.absorbed
+        each.effect not in ("call", "opaque", "recheck") and not each.overwrites
+        for each in between
+        if each not in site.absorbed
     )
 
 
@@ -263,27 +270,49 @@ def in_running_order(block: Sequence[Instruction], sites: Iterable[Site]) -> lis
     return sorted(block, key=places.__getitem__)
 
 
-def _can_wait(site: Site, block: Sequence[Instruction], positions: dict[Instruction, int]) -> bool:
+def _can_wait(kit: Kit, site: Site, block: Sequence[Instruction], positions: dict[Instruction, int]) -> bool:
     """Whether all that is absorbed can run in the last one's place, past whatever lies between."""
     for instruction in site.absorbed:
         if [value.op for value in instruction.results] == ["transpose"]:
             continue  # it reads no elements
         for crossed in block[positions[instruction] + 1 : positions[site.absorbed[-1]]]:
             if crossed in site.absorbed or (
-                crossed.effect in ("removable", "check", "pure") and not crossed.overwrites
+                crossed.effect in ("removable", "check", "recheck", "pure") and not crossed.overwrites
             ):
                 continue
             if instruction.effect == "stateful" or crossed.effect != "call":
                 return False
+            if reads_state(kit, instruction) and not _leaves_state_alone(kit, crossed, site):
+                return False
             for value in _tensors_read(instruction, site):
                 # A call's result that nothing else has seen may still be one of that call's arguments.
                 is_private = all(
-                    user in site.absorbed or user.effect == "check" or _only_measures(user) for user in value.users()
+                    user in site.absorbed or user.effect in ("check", "recheck") or _only_measures(user)
+                    for user in value.users()
                 )
                 if not is_private or not _is_returned(value):
                     return False
                 site.delayed.append((value, crossed))
     return True
+
+
+def reads_state(kit: Kit, instruction: Instruction) -> bool:
+    """Whether it reads a parameter, a buffer or a whole layer, which any code may write to."""
+    adds_bias = any(value.op in ("add_bias", "add_channel_bias") for value in instruction.results)
+    return adds_bias or any(
+        value.op == "attribute" or isinstance(value.value, kit.Layer) or kit.backend.is_tensor(value.value)
+        for value in instruction.reads
+    )
+
+
+def _leaves_state_alone(kit: Kit, call: Instruction, site: Site) -> bool:
+    callee = call.callee
+    if callee is None or not callee.is_constant:
+        return False
+    if not isinstance(callee.value, kit.Layer):
+        return is_harmless_function(kit, callee.value)
+    site.sealed.append(call)
+    return bool(callee.path) and kit.is_sealed(callee.value)
 
 
 def _tensors_read(instruction: Instruction, site: Site) -> Iterator[Value]:

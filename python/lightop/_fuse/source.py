@@ -56,12 +56,18 @@ def defined(tree: ast.FunctionDef, like: FunctionType, defaults: dict[str, Any])
     for parameter in (each for each in ast.walk(tree.args) if isinstance(each, ast.arg)):
         parameter.annotation = None
     text = ast.unparse(ast.fix_missing_locations(tree)) + "\n"
-    file = f"<lightop's {like.__qualname__} {hashlib.sha256(text.encode()).hexdigest()[:8]}>"
-    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
-    namespace: dict[str, Any] = {}
-    exec(compile(text, file, "exec", dont_inherit=True), namespace)
-    function = FunctionType(namespace[tree.name].__code__, like.__globals__, like.__name__, like.__defaults__)
+    code = executed(text, like.__qualname__, tree.name, {}).__code__
+    function = FunctionType(code, like.__globals__, like.__name__, like.__defaults__)
     function.__qualname__, function.__kwdefaults__ = like.__qualname__, (like.__kwdefaults__ or {}) | defaults
+    return function
+
+
+def executed(text: str, label: str, name: str, namespace: dict[str, Any]) -> FunctionType:
+    """The function of that name which the text defines. Tracebacks and Paddle's to_static can read its source."""
+    file = f"<lightop's {label} {hashlib.sha256(text.encode()).hexdigest()[:8]}>"
+    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
+    exec(compile(text, file, "exec", dont_inherit=True), namespace)
+    function: FunctionType = namespace[name]
     return function
 
 
@@ -256,11 +262,23 @@ def _with_one_exit(body: list[ast.stmt]) -> list[ast.stmt]:
                 statement.test, _with_one_exit(statement.body + rest), _with_one_exit(statement.orelse + rest)
             )
         elif isinstance(statement, ast.Try):
-            last = statement  # lifting gives up there, unless it is in a branch that is not taken
+            # Lifting gives up there, unless it is in a branch that is not taken.
+            once = ast.While(ast.Constant(True), [*copy.deepcopy(body[index:]), ast.Break()], [])
+            last = _ReturnsAsBreaks().generic_visit(once)  # type: ignore[assignment]
         else:
             raise Unreadable
         return [*body[:index], ast.copy_location(last, statement)]
     return body
+
+
+class _ReturnsAsBreaks(ast.NodeTransformer):
+    def visit_Return(self, node: ast.Return) -> list[ast.stmt]:
+        return [*_with_one_exit([node]), ast.Break()]
+
+    def visit_For(self, node: ast.stmt) -> ast.stmt:
+        return _with_one_exit([node])[0]  # which refuses a loop that returns
+
+    visit_While = visit_For
 
 
 @functools.lru_cache(maxsize=8192)
@@ -280,7 +298,10 @@ def changing_attributes(cls: type) -> frozenset[str]:
     """Those that one of the class's own methods sets after construction, perhaps in the middle of a call."""
     # transformers calls the last when it ties or resizes a model's head.
     building = "__init__", "__setstate__", "__post_init__", "set_output_embeddings"
-    methods = [member for name, member in vars(cls).items() if name not in building]
+    members = [member for name, member in vars(cls).items() if name not in building]
+    methods = [
+        getattr(each, "fget", each.func if type(each) is functools.cached_property else each) for each in members
+    ]
     codes = [decorators_of(method)[-1].__code__ for method in methods if isinstance(method, FunctionType)]
     return frozenset().union(*map(stored_attributes, codes))
 

@@ -111,6 +111,11 @@ def test_other_calls_of_attention_run_the_stock_code():
         assert_close(*(layer(x, None, visible, use_cache=True)[0][1][0] for layer in (model, stock)))
         assert_close(*(layer(x[:1], None, visible)[0] for layer in (model, stock)))
         for layer in (model, stock):
+            layer.query_key_value.register_forward_hook(lambda *_, layer=layer: setattr(layer.dropout, "p", 1.0))
+        assert_close(*(layer(x, None, visible)[0] for layer in (model, stock)))
+        for layer in (model, stock):
+            layer.query_key_value._forward_hooks.clear()
+            layer.dropout.p = 0.0
             layer.dropout.register_forward_hook(lambda _, __, weights: 2 * weights)
         assert_close(*(layer(x, None, visible)[0] for layer in (model, stock)))
     assert not counts

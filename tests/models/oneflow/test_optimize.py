@@ -46,7 +46,7 @@ def test_norms_that_are_cast_to_float64_run_the_stock_code(make):
 @pytest.mark.parametrize(
     ("make", "shape", "result", "wanted"),
     [
-        (residual_blocks, (4, 4, 6, 6), (4, 8, 6, 6), {"bn_act": 3, "bn_add_relu": 1}),
+        (residual_blocks, (4, 4, 6, 6), (4, 8, 6, 6), {"bn_act": 3, "bn_add_relu": 2}),
         (
             lambda: Block(16, 2),
             (3, 5, 16),

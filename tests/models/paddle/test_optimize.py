@@ -90,6 +90,11 @@ def test_attention_that_returns_weights_or_broadcasts_the_batch():
     assert_close(model(query, memory, memory), stock(query, memory, memory))
     stock.need_weights = model.need_weights = True
     assert_close(model(query)[1], stock(query)[1])
+    for layer in (stock, model):
+        layer.need_weights = False
+        layer.k_proj.register_forward_post_hook(lambda *_, layer=layer: setattr(layer, "need_weights", True))
+    for got, want in zip(model(query), stock(query), strict=True):
+        assert_close(got, want)
 
 
 @pytest.mark.usefixtures("any_size")

@@ -207,6 +207,10 @@ def clipped_by_a_hook(model):
     model.mixer.second.register_forward_pre_hook(lambda layer, _: layer.weight.data.clamp_(-0.1, 0.1) is None or None)
 
 
+def clipped_by_an_earlier_part(model):
+    model.mixer.first.register_forward_hook(lambda *_: model.mixer.second.weight.data.mul_(0.5) is None or None)
+
+
 def replaced(model):
     model.mixer.first = nn.Identity()
 
@@ -215,7 +219,7 @@ def left_unused(model):
     model.mixer.second.forward = lambda x: x
 
 
-@pytest.mark.parametrize("change", [frozen, clipped_by_a_hook, replaced, left_unused])
+@pytest.mark.parametrize("change", [frozen, clipped_by_a_hook, clipped_by_an_earlier_part, replaced, left_unused])
 def test_a_change_after_the_first_step(device, change):
     stock, fused, x = pair(PostNorm(), device)
     step(fused, x)

@@ -274,7 +274,7 @@ def chunk(model):
     [
         (adapt, "its conv_in is not a plain Conv2d"),
         (lambda model: model.set_attn_processor(HalvingProcessor()), "its processor is a HalvingProcessor"),
-        (chunk, "its feed-forward is chunked"),
+        (chunk, None),
     ],
     ids=["adapters", "processor", "chunks"],
 )
@@ -282,7 +282,7 @@ def test_changes_before_or_after_take_effect(family, change, reason, device):
     stock, fused_first = family.pair(device)
     change(stock), change(fused_first)
     changed_first = copy.deepcopy(stock)
-    assert f"left: {reason}" in report_of(changed_first)
+    assert (f"left: {reason}" if reason else "residual + layer norm") in report_of(changed_first)
     want = family.results(stock, device)
     for model in (fused_first, changed_first):
         assert_same_results(family.results(model, device), want)

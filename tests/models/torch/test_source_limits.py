@@ -26,6 +26,11 @@ def branches(count):
     return "\n        el".join(f"if len(x) == {size}: x = x * {size}" for size in range(count))
 
 
+def after_calls(count):
+    """In a branch, where each call indents the rest."""
+    return "if len(x): " + "x = self.norm(x + sum(x)); " * count
+
+
 @pytest.mark.parametrize(
     ("code", "reason"),
     [
@@ -33,6 +38,8 @@ def branches(count):
         pytest.param(branches(150), "is nested more than 64 deep", id="branches"),
         pytest.param("x = " + " + ".join(["x"] * 300), "is nested more than 64 deep", id="sum"),
         pytest.param("x = x; " * 2500, "has more than 10,000 syntax nodes", id="long"),
+        pytest.param(after_calls(59), None, id="calls within"),
+        pytest.param(after_calls(61), "would be fused after more than 60 calls of other code", id="calls"),
         pytest.param("#" * (4 << 20), "is in a file of more than 4 MB", id="large file"),
         pytest.param("x = " + " + ".join(["x"] * 1500), "is nested more than 64 deep", id="past the stack"),
     ],

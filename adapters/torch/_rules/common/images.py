@@ -9,7 +9,7 @@ from torch import Tensor
 from lightop.torch import functional
 
 from .few_pixels import convolve_few_pixels, has_few_pixels
-from .parts import add_residual, has_kernels, is_plain
+from .parts import has_kernels, is_plain
 
 # What a rule that uses these functions stands in for.
 CONVOLUTIONS = ((torch.nn.Conv2d, "forward"), (torch.nn.Conv3d, "forward"))
@@ -56,17 +56,6 @@ def project_rows(conv: Any, rows: Tensor) -> Tensor:
         return F.linear(rows, conv.weight.flatten(1), conv.bias)
     image: Tensor = conv(rows.movedim(-1, 1))
     return image.movedim(1, -1)
-
-
-def convolve_and_add(conv: Any, x: Tensor, shortcut: Any, image: Tensor) -> Tensor:
-    """`conv(x) + shortcut(image)`, where no shortcut is the identity."""
-    if not has_rows(image):
-        total: Tensor = conv(x) + (image if shortcut is None else shortcut(image))
-        return total
-    y, bias = split_conv_bias(conv, x)
-    rows = image.movedim(1, -1)
-    rows = rows if shortcut is None else project_rows(shortcut, rows)
-    return add_residual(y.movedim(1, -1), bias, rows, 0.0).movedim(-1, 1)
 
 
 def _can_convolve(conv: Any) -> bool:

@@ -12,7 +12,7 @@ from torch.nn import Module
 
 from lightop._fuse.kit import EXCLUDED, STOCK_CLASS
 from lightop.torch import _eager, functional, nn
-from lightop.torch._kit import KIT
+from lightop.torch._kit import KIT, has_global_hooks
 
 from .support import has_kernels as has_kernels
 
@@ -25,7 +25,12 @@ GROUP_NORM = (torch.nn.GroupNorm, nn.GroupNorm)
 
 def is_plain(layer: Module) -> bool:
     """Whether calling it would run its class's forward and nothing else."""
-    return bool((KIT.is_plain if is_dynamo_compiling() else _eager.is_plain)(layer, type(layer)))
+    return (KIT.is_plain if is_dynamo_compiling() else _eager.is_plain)(layer, type(layer)) and not has_global_hooks()
+
+
+def is_still(part: Any, classes: tuple[type, ...]) -> bool:
+    """For a part that is read after other code has run, such as an earlier part's hook."""
+    return objection_to_part("", part, classes) is None
 
 
 def objection_to_part(name: str, part: Any, classes: tuple[type, ...]) -> str | None:

@@ -27,8 +27,8 @@ class Rule:
     `probe` makes the cases that prove it, in which the rules of the classes in `needs` are applied too. `parts` has the
     layers that it reads in place of calling, by their paths, with the classes that each may have; NoneType lets one be
     absent. `reads` has any other code that it stands in for. A rule that `passes_on` its call to the stock code
-    suits any settings. The class may have `objection(self)`, as a `Swap` has, and `before_stock_code(self)`, which is
-    called when the rule does not hold.
+    suits any settings. The class may have `objection(self)`, as a `Swap` has, and `as_stock`, which is called
+    in place of the stock forward when the rule does not hold.
     """
 
     def __init__(
@@ -106,14 +106,12 @@ class Rule:
 
     def _guarded(self, _name: str, _method: Any) -> Any:
         # TorchScript looks the stock code's global names up in this closure first.
-        _rule, _stock, _otherwise = self, self.stock, getattr(self.fused, "before_stock_code", None)
+        _rule, _stock, _otherwise = self, self.stock, getattr(self.fused, "as_stock", None)
 
         def guarded(layer: Any, *arguments: Any, **options: Any) -> Any:
             if _rule.holds(layer):
                 return _method(layer, *arguments, **options)
-            if _otherwise is not None:
-                _otherwise(layer)
-            return getattr(_stock, _name)(layer, *arguments, **options)
+            return (getattr(_stock, _name) if _otherwise is None else _otherwise)(layer, *arguments, **options)
 
         # torch.compile keeps only a few graphs for each code object.
         guarded.__code__ = guarded.__code__.replace(co_name=f"{_stock.__name__}_{_name}")

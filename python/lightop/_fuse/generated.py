@@ -1,0 +1,49 @@
+"""Functions made from the text of a program, of its guards, or of a shim."""
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import Any
+
+from . import source
+from .kit import Kit
+from .program import Program, indented
+
+_PLAIN_PART = re.compile(r"_kit\.is_plain\((\w+(?:\.\w+|\[\d+\])+),")
+
+
+def compiled(kit: Kit, program: Program, name: str, parameters: str, body: Sequence[str], label: str) -> FunctionType:
+    text = "\n".join([f"def {name}{parameters}:", *indented(body), ""])
+    return source.executed(text, label, name, {**program.namespace, "_kit": kit})
+
+
+def guard_of(kit: Kit, program: Program, guards: Sequence[str], label: str, held: Sequence[str] = ()) -> FunctionType:
+    """A function of the layer, and of the variables `held`."""
+    guards, lookups = list(dict.fromkeys(guards)), []
+    # Looking a part up is slow, so each is looked up once. Its own parts then have paths from its name.
+    for index in range(len(guards)):
+        if part := _PLAIN_PART.match(guards[index]):
+            lookups.append(f"    _part{index} = {part[1]}")
+            path = re.compile(rf"(?<![\w.'\"]){re.escape(part[1])}(?!\w)")
+            guards = [path.sub(f"_part{index}", guard) for guard in guards]
+    conditions = [f"        {'and ' * (index > 0)}{guard}" for index, guard in enumerate(guards)]
+    body = ["try:", *lookups, "    return bool(", *(conditions or ["        True"]), "    )"]
+    body += ["except (AttributeError, LookupError, NameError, TypeError):", "    return False"]  # a part has gone
+    return compiled(kit, program, "holds", f"({', '.join(['self', *held])})", body, f"guard of {label}")
+
+
+def redecorated(kit: Kit, function: FunctionType, core: Callable[..., Any], stand_in: Any) -> Any:
+    """The function's decorators round another core. They may ask for the name and the variables of what they wrap."""
+    *decorators, original = source.decorators_of(function)
+    if not decorators:
+        return core
+    signature = source.signature_of(original)
+    parameters = [each.replace(default=each.empty) for each in signature.parameters.values()]
+    passed = [f"{each}={each}" if each.kind is each.KEYWORD_ONLY else str(each) for each in parameters]
+    program, variables = Program(kit.FUNCTION_COMPARISON), original.__code__.co_varnames[len(parameters) :]
+    body = [f"return {program.name_for(core)}({', '.join(passed)})"]
+    body += [f"{name} = None" for name in variables if name.isidentifier()]
+    shim = compiled(kit, program, "core", str(signature.replace(parameters=parameters)), body, original.__qualname__)
+    shim.__defaults__, shim.__kwdefaults__ = original.__defaults__, original.__kwdefaults__
+    return source.decorated_like(function, functools.update_wrapper(shim, original), stand_in)  # type: ignore[arg-type]
