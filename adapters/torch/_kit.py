@@ -273,6 +273,9 @@ class TorchKit(Kit):
             layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks
         )
 
+    def is_plain(self, layer: Any, stock: type) -> bool:
+        return Kit.is_plain(self, layer, stock) if is_dynamo_compiling() else bool(_eager.is_plain(layer, stock))
+
     def still_holds(self, guard: Callable[..., bool], layer: Any, *held: Any) -> bool:
         return not has_global_hooks() and guard(layer, *held)
 

@@ -20,17 +20,22 @@ def compiled(kit: Kit, program: Program, name: str, parameters: str, body: Seque
 
 def guard_of(kit: Kit, program: Program, guards: Sequence[str], label: str, held: Sequence[str] = ()) -> FunctionType:
     """A function of the layer, and of the variables `held`."""
-    guards, lookups = list(dict.fromkeys(guards)), []
+    # The variant for the other mode is tried on every call, so it fails first.
+    guards = list(dict.fromkeys([*[guard for guard in guards if is_on_mode(guard)][:1], *guards]))
     # Looking a part up is slow, so each is looked up once. Its own parts then have paths from its name.
     for index in range(len(guards)):
         if part := _PLAIN_PART.match(guards[index]):
-            lookups.append(f"    _part{index} = {part[1]}")
             path = re.compile(rf"(?<![\w.'\"]){re.escape(part[1])}(?!\w)")
-            guards = [path.sub(f"_part{index}", guard) for guard in guards]
+            guards[index] = guards[index].replace(part[1], f"(_part{index} := {part[1]})", 1)
+            guards[index + 1 :] = [path.sub(f"_part{index}", guard) for guard in guards[index + 1 :]]
     conditions = [f"        {'and ' * (index > 0)}{guard}" for index, guard in enumerate(guards)]
-    body = ["try:", *lookups, "    return bool(", *(conditions or ["        True"]), "    )"]
+    body = ["try:", "    return bool(", *(conditions or ["        True"]), "    )"]
     body += ["except (AttributeError, LookupError, NameError, TypeError):", "    return False"]  # a part has gone
     return compiled(kit, program, "holds", f"({', '.join(['self', *held])})", body, f"guard of {label}")
+
+
+def is_on_mode(guard: str) -> bool:
+    return ".training" in guard
 
 
 def redecorated(kit: Kit, function: FunctionType, core: Callable[..., Any], stand_in: Any) -> Any:

@@ -13,7 +13,7 @@ from . import delegates, relay, source
 from .attempts import RAN, Attempt
 from .emit import Writer
 from .functions import NoLayer, function_in, is_worth_reading, stand_in
-from .generated import compiled, guard_of
+from .generated import compiled, guard_of, is_on_mode
 from .kit import Kit
 from .lift import lift, optional_branches
 from .program import Call, Instruction, Program
@@ -105,12 +105,10 @@ def _variant(kit: Kit, layer: Any, method: Any, label: str, training: bool | Non
             holds = guard_of(kit, program, program.guards, label)
             is_layer = isinstance(layer, kit.Layer)
             eager = Variant(kit.hastened(layer, holds), kit.hastened(layer, forward)) if is_layer else None
-            return Variant(holds, forward, fusions, _depends_on_mode(program.guards), eager)
+            return Variant(holds, forward, fusions, any(map(is_on_mode, program.guards)), eager)
     guards = [*survey.guards, *(guard for block in _blocks(survey.body) for each in block for guard in each.guards)]
-    on_mode = _depends_on_mode(guards)
-    return Variant(
-        guard_of(kit, survey, [guard for guard in guards if _depends_on_mode([guard])], label), original, (), on_mode
-    )
+    on_mode = list(filter(is_on_mode, guards))
+    return Variant(guard_of(kit, survey, on_mode, label), original, (), bool(on_mode))
 
 
 def _with_readers(site: Site) -> list[Instruction]:
@@ -231,10 +229,6 @@ def _joins_runs(kit: Kit, layer: Any, method: Any, training: bool | None, name: 
     without: Any = lift(kit, layer, method, training, lambda key: True, [name]).body[-1].lines[1]
     lengths = {len(site.absorbed) for site in sites}
     return any(len(site.absorbed) not in lengths for site in _sites(kit, without))
-
-
-def _depends_on_mode(guards: Sequence[str]) -> bool:
-    return any(".training" in guard for guard in guards)
 
 
 def _blocks(block: list[Instruction]) -> Iterator[list[Instruction]]:

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from lightop._fuse.kit import EXCLUDED, STOCK_CLASS
-from lightop.torch import _eager, functional, nn
+from lightop.torch import functional, nn
 from lightop.torch._kit import KIT, has_global_hooks
 
 from .support import has_kernels as has_kernels
@@ -25,7 +24,7 @@ GROUP_NORM = (torch.nn.GroupNorm, nn.GroupNorm)
 
 def is_plain(layer: Module) -> bool:
     """Whether calling it would run its class's forward and nothing else."""
-    return (KIT.is_plain if is_dynamo_compiling() else _eager.is_plain)(layer, type(layer)) and not has_global_hooks()
+    return KIT.is_plain(layer, type(layer)) and not has_global_hooks()
 
 
 def is_still(part: Any, classes: tuple[type, ...]) -> bool:
