@@ -254,3 +254,31 @@ def test_a_variable_that_only_a_break_leads_to(eager_framework):
     stock, model = blocks.twins(eager_framework.api, library, lambda: blocks.block(Leaving, norm=nn.LayerNorm(8)))
     x = random_tensor(library, (4, 8))
     assert_close(model(x).detach(), stock(x).detach())
+
+
+def test_a_part_that_returns_its_own_buffer_each_time(eager_framework, monkeypatch):
+    library = eager_framework.library
+    nn = blocks.layers_of(library)
+    if eager_framework.framework != "torch":
+        blocks.fuse_at_any_size(eager_framework.api, monkeypatch)
+
+    class Reusing(nn.Module):
+        def forward(self, x):
+            try:  # so that it stays a call
+                return self.kept[0].add_(x)
+            finally:
+                pass
+
+    class Gated(nn.Module):
+        def forward(self, x):
+            return library.nn.functional.silu(self.part(x)) * self.part(x * 2)
+
+    stock, model = blocks.twins(
+        eager_framework.api,
+        library,
+        lambda: blocks.block(Gated, part=blocks.block(Reusing, kept=[random_tensor(library, (4, 8))])),
+    )
+    x = random_tensor(library, (4, 8), 2)
+    with counted_ops(eager_framework.api) as counts:
+        assert_close(model(x), stock(x))
+    assert counts == {"swiglu": 1}

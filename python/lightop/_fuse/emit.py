@@ -17,6 +17,7 @@ from .kit import Kit
 from .program import Instruction, Program, Value, indented
 from .sites import Site, choose_sites, in_running_order
 from .source import Unreadable, names_in
+from .unread import is_harmless_function
 from .vocabulary import PRODUCTS
 
 # Each repeats the rest of its block, and may indent it. Python compiles only 100 indents.
@@ -63,7 +64,7 @@ class Writer:
             ):
                 continue
             else:
-                lines = [_apart(value, instruction) for value, crossed in delayed if crossed is instruction]
+                lines = [_apart(self.kit, value, instruction) for value, crossed in delayed if crossed is instruction]
                 for line in instruction.lines:
                     lines += [line] if isinstance(line, str) else indented(self.block(line, fusions))
                 if (adders := _adders_of_bias(instruction)) and adders <= unfused:
@@ -245,7 +246,8 @@ def _adders_of_bias(instruction: Instruction) -> set[Instruction]:
     return {user for each in unpackings for piece in each.results for user in piece.users()}
 
 
-def _apart(value: Value, call: Instruction) -> str:
-    callee = next((each.code for each in reversed(call.reads) if each.is_constant and callable(each.value)), "None")
+def _apart(kit: Kit, value: Value, call: Instruction) -> str:
+    callee = call.callee or call.reads[0]
     arguments = [each.code for each in call.reads if not each.is_constant and each.instruction is not None]
-    return f"{value.code} = _kit.apart({', '.join([value.code, callee, *arguments])})"
+    runner = "None" if is_harmless_function(kit, callee.value) else callee.code
+    return f"{value.code} = _kit.apart({', '.join([value.code, runner, *arguments])})"

@@ -234,13 +234,12 @@ class Kit:
         return self.backend.autocast_operand_dtype("matmul", x) or dtype
 
     def apart(self, tensor: Any, callee: Any, *arguments: Any) -> Any:
-        """The tensor, or a copy if that call could change it by writing to an argument."""
+        """The tensor, or a copy if that call could write to it. With no callee, it writes to its arguments at most."""
+        is_safe = callee is None or (isinstance(callee, self.Layer) and self.is_sealed(callee))
         for other in arguments:
-            if isinstance(other, QuantizedRows):
-                continue
-            if not self.backend.is_tensor(other) or self.may_overlap(tensor, other):
-                return tensor.clone() if self.backend.is_tensor(tensor) else tensor
-        return tensor
+            if is_safe and not isinstance(other, QuantizedRows):
+                is_safe = self.backend.is_tensor(other) and not self.may_overlap(tensor, other)
+        return tensor if is_safe or not self.backend.is_tensor(tensor) else tensor.clone()
 
     def for_backward(self, tensor: Any, *inputs: Any) -> Any:
         """For one of a step's inputs that later code overwrites."""

@@ -285,24 +285,23 @@ def _can_wait(kit: Kit, site: Site, block: Sequence[Instruction], positions: dic
             if reads_state(kit, instruction) and not _leaves_state_alone(kit, crossed, site):
                 return False
             for value in _tensors_read(instruction, site):
-                # A call's result that nothing else has seen may still be one of that call's arguments.
+                # A call's result that no other instruction has seen may still be an argument, or a part's buffer.
                 is_private = all(
                     user in site.absorbed or user.effect in ("check", "recheck") or _only_measures(user)
                     for user in value.users()
                 )
-                if not is_private or not _is_returned(value):
+                if not is_private or (maker := _maker_of_memory(value)) is None:
                     return False
-                site.delayed.append((value, crossed))
+                site.delayed += [(value, crossed)] * (maker.effect == "call")
     return True
 
 
 def reads_state(kit: Kit, instruction: Instruction) -> bool:
     """Whether it reads a parameter, a buffer or a whole layer, which any code may write to."""
     adds_bias = any(value.op in ("add_bias", "add_channel_bias") for value in instruction.results)
-    return adds_bias or any(
-        value.op == "attribute" or isinstance(value.value, kit.Layer) or kit.backend.is_tensor(value.value)
-        for value in instruction.reads
-    )
+    reads = instruction.reads
+    is_layer = instruction.callee is None and any(isinstance(value.value, kit.Layer) for value in reads)
+    return adds_bias or is_layer or any(each.op == "attribute" or kit.backend.is_tensor(each.value) for each in reads)
 
 
 def _leaves_state_alone(kit: Kit, call: Instruction, site: Site) -> bool:
@@ -324,12 +323,11 @@ def _tensors_read(instruction: Instruction, site: Site) -> Iterator[Value]:
             yield value
 
 
-def _is_returned(value: Any) -> bool:
+def _maker_of_memory(value: Any) -> Instruction | None:
+    """The call that returned it, or the operator that made it anew. None if other code may have it too."""
     if value.op in ("piece", "reshape", "transpose"):
         source = value.args[0]
-        return source.instruction is not None and len(source.users()) == 1 and _is_returned(source)
-    return value.instruction.effect == "call" or (
-        value.instruction.effect == "pure"
-        and value.op not in _MAY_ALIAS | _UNKNOWN_MEMORY
-        and not value.instruction.overwrites
-    )
+        return _maker_of_memory(source) if source.instruction is not None and len(source.users()) == 1 else None
+    maker: Instruction = value.instruction
+    is_new = maker.effect == "pure" and value.op not in _MAY_ALIAS | _UNKNOWN_MEMORY and not maker.overwrites
+    return maker if maker.effect == "call" or is_new else None

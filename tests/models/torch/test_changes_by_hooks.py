@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 from diffusers.models import attention
 from torch import nn
 from torch.testing import assert_close
@@ -99,4 +100,21 @@ def test_an_adapter_that_its_base_rescales():
     pair = LORA.pair("cpu")
     name = next(name for name, _ in pair[0].named_modules() if name.endswith("v_proj.base_layer"))
     want, got = (with_change(model, name, rescale, lambda model: model(IDS).logits) for model in pair)
+    assert_close(got, want, rtol=1e-4, atol=1e-4)
+
+
+def test_a_norm_waits_for_an_adapted_projection_only_while_it_has_no_hook():
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.Qwen3Config(vocab_size=40, num_hidden_layers=1, use_cache=False, head_dim=16, **sizes)
+    stock = adapted(transformers.Qwen3ForCausalLM(config))
+    model, graphs = ops.optimize(copy.deepcopy(stock)), []
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    assert_close(compiled(IDS).logits, stock(IDS).logits, rtol=1e-4, atol=1e-4)
+    assert "rmsnorm_rope" in graphs[0].code
+
+    def rescale(model):
+        model.base_model.model.model.layers[0].self_attn.q_norm.weight.mul_(3)
+
+    name = "base_model.model.model.layers.0.self_attn.v_proj.lora_B.default"
+    want, got = (with_change(each, name, rescale, lambda model: model(IDS).logits) for each in (stock, model))
     assert_close(got, want, rtol=1e-4, atol=1e-4)
