@@ -10,6 +10,7 @@ import torch
 
 import lightop.torch as ops
 from lightop._core.break_evens import NEVER
+from lightop.torch._kit import TorchKit
 from tests.models.blocks import counted_ops, fuse_attention_at_any_size
 
 pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("pytorch")]
@@ -40,6 +41,17 @@ def test_an_architecture(survey, library, name):
     assert row.norms == int(recorded["norms"]) > 0
     assert row.norms_left <= int(recorded["norms_left"])
     assert row.activations_left <= int(recorded["activations_left"])
+
+
+@pytest.mark.parametrize(("library", "name"), SAMPLE[2::4])
+def test_it_can_end_in_stock_code_after_any_call(survey, monkeypatch, library, name):
+    script, guards, failing = importlib.import_module("architectures"), {}, None
+    model, batch, stock = script._first_that_runs(library, name)
+    monkeypatch.setattr(TorchKit, "still_holds", lambda _, guard, *held: guards.setdefault(guard, guard) is not failing)
+    script.step(ops.optimize(model), batch)
+    assert guards
+    for failing in list(guards):
+        assert script.distance(script.step(model, batch), stock) < script.TOLERANCE, failing.__code__.co_filename
 
 
 @pytest.mark.parametrize("name", ["mimo_v2_flash", "gpt_oss"])
