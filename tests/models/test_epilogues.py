@@ -148,6 +148,22 @@ def spellings(library):
     def gate(self, x, c):
         return x + self.mix(c).unsqueeze(1) * library.tanh(x)
 
+    @runs("gate_add")
+    def gate_from_a_branch(self, x, c):
+        if c.ndim == 3:
+            gate = self.mix(c)
+        else:
+            gate, _, _, _ = self.wide(c).unsqueeze(1).chunk(4, -1)
+        return x + gate * library.tanh(x)
+
+    @runs()
+    def gate_of_each_token_from_a_branch(self, x, c):
+        if c.ndim == 2:
+            gate = self.mix(x)
+        else:
+            gate, _, _, _ = self.wide(c).unsqueeze(1).chunk(4, -1)
+        return x + gate * library.tanh(x)
+
     @runs()
     def gate_of_one_channel(self, x, c):
         return x + library.tanh(x) * self.mix(c)[:, :1].unsqueeze(1)

@@ -54,3 +54,34 @@ def test_decorators_options_and_patches_take_effect(eager_framework, monkeypatch
     for name in ("unit", "outer"):
         monkeypatch.setattr(sys.modules[__name__], name, lambda x, name=name, **options: x * len(name))
         assert_close(model(x, **options), stock(x, **options))
+
+
+def test_a_function_that_forward_defines_is_fused_unless_it_has_state(eager_framework, monkeypatch):
+    library, api = eager_framework.library, eager_framework.api
+    if eager_framework.framework != "torch":
+        blocks.fuse_at_any_size(api, monkeypatch)
+
+    class Defining(blocks.layers_of(library).Module):
+        def forward(self, x):
+            def bare(x):
+                return x * ((x * x).sum(-1, keepdim=True) + 0.1).rsqrt()
+
+            def with_closure(y):
+                return y + x
+
+            def with_default(y, seen=[]):  # noqa: B006
+                seen.append(y)
+                return y * len(seen)
+
+            def with_attribute(y):
+                return y + 1
+
+            with_attribute.calls = getattr(with_attribute, "calls", 0) + 1
+            return with_attribute(with_default(with_closure(bare(x * 2)))) * with_attribute.calls
+
+    stock, model = blocks.twins(api, library, Defining)
+    for rows in (3, 5):
+        x = random_tensor(library, (rows, 8))
+        with counted_ops(api) as counts:
+            assert_close(model(x), stock(x))
+        assert counts == {"l2_normalize": 1}

@@ -1,5 +1,7 @@
 """optimize finds the rotary embedding as models spell it, on every framework, and leaves its near misses."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ from tests.models import blocks
 
 pytestmark = [pytest.mark.cpu, pytest.mark.filterwarnings("ignore:lightop.optimize found nothing")]
 DEPTH = 8
+empty_like = None
 
 
 def swapped(lib, x):
@@ -64,6 +67,34 @@ def gpt_oss(lib, q, k, cos, sin, weight):
     return lib.concat([low * cos - high * sin, high * cos + low * sin], -1), k
 
 
+def pairs_stacked(lib, q, k, cos, sin, weight):
+    even, odd, cos, sin = q[..., ::2], q[..., 1::2], cos.unsqueeze(2), sin.unsqueeze(2)
+    return lib.stack([even * cos - odd * sin, even * sin + odd * cos], -1).flatten(-2), k
+
+
+def pairs_filled_in(lib, q, k, cos, sin, weight):
+    even, odd = q[..., 0::2], q[..., 1::2]
+    cos, sin, out = cos.unsqueeze(2), sin.unsqueeze(2), lib.empty_like(q)
+    out[..., 0::2] = even * cos - odd * sin
+    out[..., 1::2] = even * sin + odd * cos
+    return out, k
+
+
+def filled_in_the_other_way(lib, q, k, cos, sin, weight):
+    even, odd, cos, sin, out = q[..., 0::2], q[..., 1::2], cos.unsqueeze(2), sin.unsqueeze(2), lib.empty_like(q)
+    out[..., 1::2] = even * cos - odd * sin
+    out[..., 0::2] = even * sin + odd * cos
+    return out, k
+
+
+def filled_in_under_another_name(lib, q, k, cos, sin, weight):
+    even, odd, cos, sin = q[..., 0::2], q[..., 1::2], cos.unsqueeze(2), sin.unsqueeze(2)
+    out = alias = lib.empty_like(q)
+    out[..., 0::2] = even * cos - odd * sin
+    out[..., 1::2] = even * sin + odd * cos
+    return out * 2, alias
+
+
 def three_axes(lib, q, k, cos, sin, weight):
     q, k, cos, sin = q[0], k[0], cos[0].unsqueeze(-2), sin[0].unsqueeze(-2)
     return q * cos + halves(lib, q) * sin, k * cos + halves(lib, k) * sin
@@ -109,15 +140,19 @@ def read_in_between(lib, q, k, cos, sin, weight):
 
 
 CALLS = {
-    **{each: {"rope_bshd": 1} for each in (llama, by_tokens, gptj, three_axes, gpt_oss)},
+    **{
+        each: {"rope_bshd": 1} for each in (llama, by_tokens, gptj, three_axes, gpt_oss, pairs_stacked, pairs_filled_in)
+    },
     **{each: {"rmsnorm_rope_bshd": 1} for each in (qwen3, gemma3)},
     norm_of_q_alone: {"rope_bshd": 1, "rmsnorm": 1},
     partial: {"rope_bhsd": 1},
     read_in_between: {"rope_bshd": 2},
     **{each: {} for each in (other_sign, uneven_halves, pairs_the_other_way, another_tensors_partners)},
     **{each: {} for each in (tables_for_each_head, learned_tables, last_part)},
+    **{each: {} for each in (filled_in_the_other_way, filled_in_under_another_name)},
 }
-WITH_HALF_TABLES = (partial, gpt_oss, last_part)
+WITH_HALF_TABLES = (partial, gpt_oss, last_part, pairs_stacked, pairs_filled_in, filled_in_the_other_way)
+WITH_HALF_TABLES += (filled_in_under_another_name,)
 
 
 def module_of(library, spelling):
@@ -157,3 +192,31 @@ def test_a_spelling(eager_framework, spelling, monkeypatch):
     assert (counts, strides) == (CALLS[spelling], wanted_strides)
     for own, stock in zip(got, want, strict=True):
         np.testing.assert_allclose(own, stock, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("is_swapped", [False, True])
+@pytest.mark.parametrize("compiles", [False, True])
+def test_in_a_function_that_forward_defines(pytorch, monkeypatch, is_swapped, compiles):
+    torch = pytorch.library
+    monkeypatch.setitem(globals(), "empty_like", torch.empty_like)  # a function with a closure is not followed
+
+    class Wan(torch.nn.Module):
+        def forward(self, x, tables):
+            def rotated(x, cos, sin):
+                even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
+                cos, sin, out = cos[..., 0::2], sin[..., 1::2], empty_like(x)
+                out[..., 0::2] = even * cos - odd * sin
+                out[..., 1::2] = even * sin + odd * cos
+                return out.type_as(x)
+
+            return rotated(x, *tables)
+
+    x, tables = torch.randn(2, 5, 3, DEPTH).bfloat16(), torch.randn(2, 1, 5, 1, DEPTH)
+    x, tables = (x.transpose(1, 2), tables.transpose(2, 3)) if is_swapped else (x, tables)
+    model, graphs = pytorch.api.optimize(Wan()), []
+    torch.compiler.reset()
+    run = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    with blocks.counted_ops(pytorch.api) if not compiles else contextlib.nullcontext() as counts:
+        got = (run if compiles else model)(x, tuple(tables))
+    torch.testing.assert_close(got, Wan()(x, tuple(tables)), check_stride=True)
+    assert "rope" in (graphs[0].code if compiles else " ".join(counts))

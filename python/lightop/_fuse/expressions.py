@@ -163,6 +163,7 @@ class ExpressionLifter:
         if node.id in scope.locals:
             if node.id not in scope.values:
                 scope.values[node.id] = self.compute(scope.variable(node.id), "pure")
+                scope.values[node.id].hint = scope.hints.get(node.id)
             return scope.values[node.id]
         code, thing = scope.outer(node.id)
         if steady_global(thing) is MISSING:

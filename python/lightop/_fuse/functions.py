@@ -16,7 +16,7 @@ from .generated import redecorated
 from .kit import Kit, stock_class
 
 # A function that names none of these, and calls none that does, is not worth reading.
-TELLTALE = re.compile(r"sqrt|sigmoid|tanh|erf|lu$|_norm$|softplus|normalize")
+TELLTALE = re.compile(r"sqrt|sigmoid|tanh|erf|lu$|_norm$|softplus|normalize|unbind")
 _DEEPEST_CALL = 5
 
 

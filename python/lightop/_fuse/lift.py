@@ -155,6 +155,12 @@ class _Lifter(InliningLifter):
             self.assign(alias.asname or alias.name, self.attribute(self.literal(module), alias.name))
         return None
 
+    def _FunctionDef(self, node: ast.FunctionDef, later: Statements) -> Any:
+        if (function := source.nested_function(self.scope.function, node)) is None:
+            return NotImplemented
+        self.assign(node.name, self.literal(function))
+        return None
+
     def _OnlyReturned(self, node: OnlyReturned, later: Statements) -> None:
         for name in node.names:
             if name in self.scope.pending and not (value := self.scope.values[name]).is_constant:
@@ -171,6 +177,8 @@ class _Lifter(InliningLifter):
         targets = node.targets if isinstance(node, ast.Assign) else [node.target]
         if node.value is None:
             return None
+        if len(targets) == 1 and isinstance(targets[0], ast.Subscript) and self._fills(targets[0], node.value):
+            return None
         if len(targets) == 1 and isinstance(targets[0], ast.Subscript) and isinstance(node.value, ast.Call):
             value = self.lift(node.value)  # which Python works out before the target
             self.emit([f"{self.opaque(targets[0])} = {value.code}"], "opaque", [value])
@@ -183,6 +191,22 @@ class _Lifter(InliningLifter):
         return None
 
     _AnnAssign = _Assign
+
+    def _fills(self, target: ast.Subscript, expression: ast.expr) -> bool:
+        """Lifts `out[index] = expression`, if `out` is a tensor that was made empty for that."""
+        name = getattr(target.value, "id", "")
+        out = self.scope.values.get(name)
+        is_named_in_it = name in names_in(expression, context=ast.Store)
+        if out is None or out.op not in ("empty_like", "filled") or is_named_in_it:
+            return False
+        value, index = self.lift(expression), self.lift(target.slice)
+        result = self.compute(
+            out.code, "pure", [out, index, value], op("in_place", op("filled", out, index, value), out)
+        )
+        assert result.instruction is not None
+        result.instruction.lines.append(f"{result.code}[{index.code}] = {value.code}")
+        self.assign(name, result)
+        return True
 
     def _bind(self, target: Any, value: Value) -> None:
         if isinstance(target, ast.Name):
@@ -336,7 +360,7 @@ class _Lifter(InliningLifter):
         changed, (values, pending, held) = bound_by(node), (scope.values, scope.pending, scope.held)
         progress, recheck, is_loop = self.progress, self.last_recheck, not isinstance(node, ast.If)
         lines: list[Any] = []
-        ran_unread_code = is_loop
+        ran_unread_code, outcomes = is_loop, list[tuple[str, Value]]()
         for opening, body in ((header, node.body), ("else:", node.orelse)):
             if body or opening == header:
                 self.block, scope.pending, scope.held = [], set(), held | changed
@@ -349,12 +373,14 @@ class _Lifter(InliningLifter):
                 self.statements(body, later)
                 if not body or not isinstance(body[-1], ast.Return | ast.Raise):
                     self.store(filter(Liveness(later, {}).is_read, scope.pending))
+                    outcomes += [(name, value) for name, value in scope.values.items() if name in changed]
                     ran_unread_code |= self.may_have_changed or self.last_recheck is not recheck
                 lines += [opening, self.block]
         self.block, scope.values, scope.pending, scope.held = outer, values, pending, held
         self.progress, self.last_recheck, self.may_have_changed = progress, recheck, ran_unread_code
         self.emit(lines, "opaque", reads)
         scope.forget(changed)
+        scope.hints.update(outcomes)
 
 
 def _parameters(function: FunctionType, program: Program) -> str:

@@ -32,6 +32,7 @@ class Value(Node):
     path: str = ""  # a constant's expression from `self`, for the guards. A literal has none
     instruction: Instruction | None = None
     uses: list[Instruction] = field(default_factory=list)
+    hint: Value | None = None  # what it may be, for a pattern whose step makes sure
     # For a layer's result: gives the guards under which only matmuls read it, if there are such.
     if_only_multiplied: Callable[[], list[str] | None] = lambda: None
     # For a result in a layer that has quantised parts: gives those that alone read it, if there are such.

@@ -23,6 +23,7 @@ class Scope:
         self.program, self.function, self.calls, self._suffix = program, function, calls, suffix
         self.locals = bound_names(tree) | {RESULT}
         self.values: dict[str, Value] = {}
+        self.hints: dict[str, Value] = {}  # what a branch left in a variable, which may hold something else by now
         self.pending: set[str] = set()  # those whose variable does not hold their value yet
         self.held: set[str] = set()  # those whose variable may keep a tensor alive
         # A closure reads these whenever it is called.

@@ -18,7 +18,7 @@ from .vocabulary import PRODUCTS
 _MAY_ALIAS = frozenset({"cast", "same", "dropout", "reshape", "item", "chunk", "unsqueeze"})
 _MAY_ALIAS |= {"rows", "contiguous", "expand", "bool", "moved", "only_returned"}
 _MAY_ALIAS |= {"add_if_given", "masked_fill_if_given"}
-_MAY_ALIAS |= {"transpose", "permute", "flatten", "unbind", "as_complex", "as_real"}
+_MAY_ALIAS |= {"transpose", "permute", "flatten", "unflatten", "unbind", "as_complex", "as_real"}
 _UNKNOWN_MEMORY = frozenset({"unknown", "constant", "piece", "attribute", "tuple", "terms"})
 _MOST_MATCHES = 256  # of one pattern at one place
 

@@ -42,6 +42,21 @@ def inlined_body(function: FunctionType) -> list[ast.stmt] | None:
 
 
 @functools.lru_cache(maxsize=4096)
+def nested_function(outer: FunctionType, definition: ast.FunctionDef) -> FunctionType | None:
+    """One that stands for all that the statement makes. None unless those share nothing, and are only called."""
+    nodes, name = list(ast.walk(tree_of(outer))), definition.name
+    called = {node.func for node in nodes if isinstance(node, ast.Call)}
+    if any(isinstance(node, ast.Name) and node.id == name and node not in called for node in nodes):
+        return None
+    if definition.decorator_list or definition.args.defaults or any(definition.args.kw_defaults):
+        return None
+    for code in _inner_code(outer.__code__):
+        if (code.co_name, code.co_firstlineno) == (name, definition.lineno) and not code.co_freevars:
+            return FunctionType(code, outer.__globals__)
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
 def signature_of(function: FunctionType) -> inspect.Signature:
     """That of its code, whatever a decorator has made it claim."""
     bare = FunctionType(function.__code__, {}, None, function.__defaults__, function.__closure__)

@@ -21,6 +21,7 @@ def is_layer_scale(found: Mapping[str, Any]) -> bool:
 def is_gate(found: Mapping[str, Any]) -> bool:
     """Much code adds a product to something. A gate has been given an axis for the tokens, or is one of many chunks."""
     gate = before_casts(found["gate"])
+    gate = getattr(gate, "hint", None) or gate
     if gate.op == "piece":
         source = gate.args[0]
         is_by_sample = source.op == "chunk" and source.args[1].value in range(3, 13)

@@ -79,7 +79,7 @@ def _halves(side: str, x: Node) -> list[Node]:
 
 def _with_last_axis_as(x: Node, *extents: int) -> Node:
     leading = op("starred", op("item", op("shape", x), slice(None, -1)))
-    return op("reshape", x, op("unpacked", leading, *extents))
+    return either(op("reshape", x, op("unpacked", leading, *extents)), op("unflatten", x, -1, extents))
 
 
 def _neighbours(side: str, x: Node) -> list[Node]:
@@ -101,11 +101,16 @@ def _rotated(side: str, x: Node) -> Node:
         _tagged(side, _merged(side, op("stack", op("neg", odd), even, -1), x), interleaved=True),
     )
     by_halves = op("cat", low * COS - high * SIN, high * COS + low * SIN, either(-1, 3))
+    first, second = even * COS - odd * SIN, odd * COS + even * SIN
+    evens = either((..., slice(None, None, 2)), (..., slice(0, None, 2)))
+    filled = op("filled", op("filled", op("empty_like", x), evens, first), (..., slice(1, None, 2)), second)
+    stacked = _tagged(side, _merged(side, op("stack", first, second, -1), x), is_dense=True)
     as_complex = op("as_real", op("as_complex", _with_last_axis_as(x, -1, 2)) * anything("turns"))
     return either(
         in_order(x * COS + partners * SIN),
         _tagged(side, in_order(partners * SIN + x * COS), is_dense=True),
         _tagged(side, by_halves, is_dense=True, has_half_tables=True),
+        _tagged(side, either(filled, stacked), interleaved=True, has_half_tables=True),
         _tagged(side, _merged(side, as_complex, x), interleaved=True),
     )
 

@@ -73,7 +73,7 @@ def embed(kit: Any, sources: Sequence[Source], dtype: Any, found: Mapping[str, A
     """A result for each source, with the stock code's strides. None leaves them to the stock code."""
     first, last = sources[0], sources[-1]
     is_dense, interleaved, has_half_tables, eps, weight_offset = settings = first.settings()
-    if last.settings() != settings or (tables := _tables(kit, found, has_half_tables)) is None:
+    if last.settings() != settings or (tables := _tables(kit, found, has_half_tables, interleaved)) is None:
         return None
     rank, table = len(first.x.shape), _extents(*tables[0])
     if not table or len(table) > rank or table != _extents(*tables[1]):
@@ -106,7 +106,9 @@ def embed(kit: Any, sources: Sequence[Source], dtype: Any, found: Mapping[str, A
     return [kit.permuted(y, _HEADS_SWAPPED) if is_swapped else y for y in results[: len(heads)]]
 
 
-def _tables(kit: Any, found: Mapping[str, Any], are_halves: bool) -> list[tuple[Any, int | None]] | None:
+def _tables(
+    kit: Any, found: Mapping[str, Any], are_halves: bool, interleaved: bool
+) -> list[tuple[Any, int | None]] | None:
     """cos and sin, each with any axis that the stock code inserts in it."""
     backend = kit.backend
     if "turns" in found:
@@ -122,7 +124,8 @@ def _tables(kit: Any, found: Mapping[str, Any], are_halves: bool) -> list[tuple[
         rank = len(table.shape)
         if backend.wants_gradient(table) or rank == 0 or not (axis is None or -rank - 1 <= axis < rank) or axis == -1:
             return None
-        table = kit.library.concat([table, table], -1) if are_halves else table
+        if are_halves:
+            table = kit.library.stack([table, table], -1 if interleaved else -2).flatten(-2)
         tables.append((table, axis if axis is None or axis < 0 else axis - rank - 1))
     return tables
 
