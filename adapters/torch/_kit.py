@@ -95,15 +95,6 @@ def _has_no_hub_kernel(wrapper: Any, caller: Any) -> bool:
     return all([KIT.is_plain(each, type(each)) for each in (wrapper, *copies)])
 
 
-def has_global_hooks() -> bool:
-    return bool(
-        _module._global_forward_hooks
-        or _module._global_forward_pre_hooks
-        or _module._global_backward_hooks
-        or _module._global_backward_pre_hooks
-    )
-
-
 _LONE_ACTIVATIONS = {
     name: {dtype: break_evens(name, "torch", dtype=dtype_name(dtype)) for dtype in FLOATS}
     for name in ("lone_activation", "lone_sigmoid")
@@ -202,9 +193,10 @@ class TorchKit(Kit):
         _registries.add_like(fused, stock)
 
     def own_classes(self, stock: type) -> list[type]:
-        # The bases of a whole Hugging Face model have hundreds of methods, which load, save and generate.
+        # PEFT's classes, and a whole Hugging Face model's bases, have hundreds of methods that load and save.
         is_whole = hasattr(stock, "save_pretrained")
-        return [cls for cls in super().own_classes(stock) if not is_whole or "forward" in vars(cls)]
+        classes = [cls for cls in super().own_classes(stock) if not cls.__module__.startswith("peft.")]
+        return [cls for cls in classes if not is_whole or "forward" in vars(cls)]
 
     def dtype_and_device(self, layer: Any, model: Any) -> tuple[object, object]:
         floats = (p for p in itertools.chain(layer.parameters(), model.parameters()) if p.is_floating_point())
@@ -276,11 +268,16 @@ class TorchKit(Kit):
     def is_plain(self, layer: Any, stock: type) -> bool:
         return Kit.is_plain(self, layer, stock) if is_dynamo_compiling() else bool(_eager.is_plain(layer, stock))
 
-    def still_holds(self, guard: Callable[..., bool], layer: Any, *held: Any) -> bool:
-        return not has_global_hooks() and guard(layer, *held)
+    def has_global_hooks(self) -> bool:
+        return bool(
+            _module._global_forward_hooks
+            or _module._global_forward_pre_hooks
+            or _module._global_backward_hooks
+            or _module._global_backward_pre_hooks
+        )
 
     def is_watched(self) -> bool:
-        if has_global_hooks():
+        if self.has_global_hooks():
             return True
         # The question about ONNX is slow, and its other exporter traces.
         if torch._C._are_functorch_transforms_active() or (is_compiling() and torch.onnx.is_in_onnx_export()):

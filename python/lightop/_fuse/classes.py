@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from . import source
 from .functions import TELLTALE
-from .generated import redecorated
+from .generated import redecorated, with_own_code
 from .kit import EXCLUDED, METHODS, STOCK_CLASS, Kit, stock_class
 from .pickling import pickle_as_stock
 from .recognise import Variant, recognise
@@ -149,7 +149,7 @@ def _method(kit: Kit, stock: Any, name: str, variants: list[Variant]) -> Method:
         return (decorated if current is replaced else current)(self, *arguments, **options)
 
     forward.__name__ = name  # a bound method is pickled by it
-    stand_in = in_the_likeness(kit, forward, replaced)
+    stand_in = in_the_likeness(kit, with_own_code(forward, stock.__name__), replaced)
     # A decorator may hook the layer's parts, so the guards run inside it.
     decorated = redecorated(kit, replaced, choose, stand_in)
     return Method(stand_in, variants, variant_for)

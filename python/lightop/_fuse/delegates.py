@@ -11,6 +11,7 @@ from types import FunctionType
 from typing import Any
 
 from . import source
+from .generated import with_own_code
 from .kit import Kit
 
 _IS_A_DELEGATES = "_lightop_is_a_delegates"
@@ -40,7 +41,7 @@ def in_either_mode(kit: Kit, traced: Callable[..., Any], eager: Callable[..., An
     def call(*arguments: Any, **options: Any) -> Any:
         return (kit.traceable(traced) if kit.is_traced() else eager)(*arguments, **options)
 
-    return call
+    return with_own_code(call, traced.__name__)
 
 
 def stand_in(cls: type, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -51,4 +52,4 @@ def stand_in(cls: type, method: Callable[..., Any]) -> Callable[..., Any]:
             return method(layer, delegate, *arguments, **options)
         return delegate(layer, *arguments, **options)
 
-    return call
+    return with_own_code(call, cls.__name__)

@@ -38,9 +38,16 @@ def is_on_mode(guard: str) -> bool:
     return ".training" in guard
 
 
+def with_own_code(closure: Any, label: str) -> Callable[..., Any]:
+    """torch.compile keeps only a few graphs for each code object, and every closure of one function has the same."""
+    closure.__code__ = closure.__code__.replace(co_name=re.sub(r"\W", "_", f"{label}_{closure.__code__.co_name}"))
+    return closure  # type: ignore[no-any-return]
+
+
 def redecorated(kit: Kit, function: FunctionType, core: Callable[..., Any], stand_in: Any) -> Any:
     """The function's decorators round another core. They may ask for the name and the variables of what they wrap."""
     *decorators, original = source.decorators_of(function)
+    core = with_own_code(core, original.__qualname__)
     if not decorators:
         return core
     signature = source.signature_of(original)

@@ -169,7 +169,10 @@ class Kit:
 
     def still_holds(self, guard: Callable[..., bool], layer: Any, *held: Any) -> bool:
         """In the middle of the layer's call."""
-        return guard(layer, *held)
+        return not self.has_global_hooks() and guard(layer, *held)
+
+    def has_global_hooks(self) -> bool:
+        return False
 
     def is_watched(self) -> bool:
         """Whether something must see the stock code, such as a tracer or a hook on every layer."""

@@ -82,6 +82,8 @@ class _Forms:
         stock: Any = stock_class(type(layer))
         if not isinstance(layer, kit.Layer) or not kit.is_plain(layer, stock) or kit.wraps_calls(layer):
             return None
+        if kit.has_global_hooks():  # which an earlier layer's hook has added
+            return None
         known = self._known.setdefault((stock, stock.forward, stock.__call__), [])
         for holds, forward in (each[has_addend] for each in known):
             if holds(layer):

@@ -18,7 +18,7 @@ from tests.models.torch.test_timm import SWIN
 
 pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("pytorch")]
 IDS = torch.arange(2, 36).view(2, 17)
-DECODER = Family("decoder", lambda: base_model("cpu"), lambda model, device: model(IDS).logits, frozenset())
+DECODER = Family("decoder", lambda: base_model("cpu", layers=3), lambda model, device: model(IDS).logits, frozenset())
 LORA = Family("lora", lambda: adapted(base_model("cpu")), DECODER.run, frozenset())
 
 

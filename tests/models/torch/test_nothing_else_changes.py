@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import runpy
 
 import pytest
 import torch
@@ -223,3 +224,27 @@ def test_a_norms_input_may_be_overwritten_where_the_stock_code_kept_a_copy(devic
     x = torch.randn(3, 8, dtype=torch.bfloat16, requires_grad=True)
     gradients = [torch.autograd.grad(model.bfloat16()(x).square().sum(), x) for model in twins(Block())]
     assert_close(*gradients, rtol=3e-2, atol=3e-2)
+
+
+@pytest.mark.parametrize("breaks_graph", [False, True])
+def test_each_class_has_its_own_allowance_of_compiled_graphs(device, tmp_path, breaks_graph):
+    source = """
+class Layer{0}(torch.nn.Module):
+    def forward(self, x):
+        if {1}:
+            torch._dynamo.graph_break()
+        return self.norm(x + x.sin()) * {0}
+"""
+    count = torch._dynamo.config.recompile_limit + 2
+    (tmp_path / "layers.py").write_text("import torch" + "".join(source.format(n, breaks_graph) for n in range(count)))
+    classes, x, fused = runpy.run_path(str(tmp_path / "layers.py")), torch.randn(2, 8, device=device), []
+    torch.compiler.reset()
+    for number in range(count):
+        layer = classes[f"Layer{number}"]()
+        layer.norm = torch.nn.LayerNorm(8, device=device)
+        run = torch.compile(
+            ops.optimize(layer), backend=lambda graph, _: fused.append("lightop" in graph.code) or graph
+        )
+        with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+            run(x)
+    assert sum(fused) == count

@@ -14,10 +14,10 @@ pytestmark = pytest.mark.usefixtures("pytorch")
 LINEARS = 7
 
 
-def base_model(device, dtype=torch.float32):
+def base_model(device, dtype=torch.float32, layers=1):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.Qwen2Config(vocab_size=40, num_hidden_layers=1, use_cache=False, **sizes)
+    config = transformers.Qwen2Config(vocab_size=40, num_hidden_layers=layers, use_cache=False, **sizes)
     return transformers.Qwen2ForCausalLM(config).to(device, dtype)
 
 

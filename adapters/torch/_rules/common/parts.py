@@ -11,7 +11,7 @@ from torch.nn import Module
 
 from lightop._fuse.kit import EXCLUDED, STOCK_CLASS
 from lightop.torch import functional, nn
-from lightop.torch._kit import KIT, has_global_hooks
+from lightop.torch._kit import KIT
 
 from .support import has_kernels as has_kernels
 
@@ -24,7 +24,7 @@ GROUP_NORM = (torch.nn.GroupNorm, nn.GroupNorm)
 
 def is_plain(layer: Module) -> bool:
     """Whether calling it would run its class's forward and nothing else."""
-    return KIT.is_plain(layer, type(layer)) and not has_global_hooks()
+    return KIT.is_plain(layer, type(layer)) and not KIT.has_global_hooks()
 
 
 def is_still(part: Any, classes: tuple[type, ...]) -> bool:

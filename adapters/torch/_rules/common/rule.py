@@ -6,6 +6,7 @@ from types import FunctionType
 from typing import Any, TypeVar
 
 from lightop._fuse.classes import in_the_likeness
+from lightop._fuse.generated import with_own_code
 from lightop._fuse.proof import Proof
 from lightop._fuse.reach import Place, attributes_read
 from lightop._fuse.rules import RULE, Swap, become
@@ -113,9 +114,7 @@ class Rule:
                 return _method(layer, *arguments, **options)
             return (getattr(_stock, _name) if _otherwise is None else _otherwise)(layer, *arguments, **options)
 
-        # torch.compile keeps only a few graphs for each code object.
-        guarded.__code__ = guarded.__code__.replace(co_name=f"{_stock.__name__}_{_name}")
-        return in_the_likeness(KIT, guarded, getattr(_stock, _name))
+        return in_the_likeness(KIT, with_own_code(guarded, f"{_stock.__name__}_{_name}"), getattr(_stock, _name))
 
 
 def rule(fusion: str, probe: Callable[[], Iterable[Case]], **options: Any) -> Callable[[Fused], Fused]:
