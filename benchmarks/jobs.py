@@ -155,6 +155,14 @@ JOBS = {
         num_layers=2,
         num_single_layers=4,
     ),
+    "Wan": _denoiser(  # 4 of the 1.3B model's 30 blocks
+        "WanTransformer3DModel",
+        _prompt(512, 4096),
+        {"cuda": (1, 16, 5, 60, 104), "cpu": (1, 16, 1, 16, 16)},
+        num_layers=4,
+        num_attention_heads=12,
+        ffn_dim=8960,
+    ),
     # Nothing was tuned on these.
     "SmolLM2-135M": _causal("Llama", **_decoder(49152, 576, 1536, 30, 9, 3, tie_word_embeddings=True)),
     "OLMo2-1B": _causal("Olmo2", **_decoder(100352, 2048, 8192, 16, 16, 16)),
@@ -167,13 +175,5 @@ JOBS = {
         num_layers=6,
         num_attention_heads=24,
         caption_projection_dim=1536,
-    ),
-    "Wan": _denoiser(  # 4 of the 1.3B model's 30 blocks
-        "WanTransformer3DModel",
-        _prompt(512, 4096),
-        {"cuda": (1, 16, 5, 60, 104), "cpu": (1, 16, 1, 16, 16)},
-        num_layers=4,
-        num_attention_heads=12,
-        ffn_dim=8960,
     ),
 }
