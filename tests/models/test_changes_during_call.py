@@ -1,7 +1,9 @@
 """A hook or a callback may change a layer in the middle of its call. The rest of that call follows the change."""
 
 import contextlib
+import gc
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -282,3 +284,12 @@ def test_a_part_that_returns_its_own_buffer_each_time(eager_framework, monkeypat
     with counted_ops(eager_framework.api) as counts:
         assert_close(model(x), stock(x))
     assert counts == {"swiglu": 1}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_reading_a_layer_does_not_keep_it(eager_framework, monkeypatch, name):
+    model = twins(eager_framework, name, monkeypatch)[1]
+    kept = [weakref.ref(each) for each in (model, model.first, model.linear, model.steps)]
+    del model
+    gc.collect()
+    assert not any(each() is not None for each in kept)

@@ -24,7 +24,6 @@ from lightop._ops.mlp.declarations import SUFFIXES
 from lightop.torch import _backend
 from lightop.torch._kit import KIT
 
-from .common.parts import is_plain
 from .common.probes import Case, call, noise
 from .common.rule import Rule, fused_form
 
@@ -54,7 +53,7 @@ class FloatExperts:
     def objection(self: Any) -> str | None:
         if self.config._experts_implementation not in _IMPLEMENTATIONS:
             return f"it is set to use {self.config._experts_implementation}"
-        if not all([is_plain(part) for part in self._modules.values() if part is not None]):
+        if not all([KIT.is_plain(part, type(part)) for part in self._modules.values() if part is not None]):
             return "its activation has a hook or another forward"
         return "its gate is none that fused_experts has" if _gate_of(self) is None else None
 

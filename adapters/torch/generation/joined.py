@@ -52,16 +52,20 @@ def join(twin: Any, groups: list[list[str]], budget: int) -> None:
         budget -= size
         group = _Group(_joined_product(layers), [layer.out_features for layer in layers])
         for place, layer in enumerate(layers):
-            part = functools.partial(group.part, place)
-            if type(layer) is nn.Linear:
-                vars(layer)["forward"] = part
-            else:
-                layer.__class__, layer._part = _QuantizedPart, part
+            layer.__class__ = _FloatPart if type(layer) is nn.Linear else _QuantizedPart
+            layer._part = functools.partial(group.part, place)
+
+
+class _FloatPart(nn.Linear):
+    """A class of its own, since fused code is wary of a layer whose forward has been replaced."""
+
+    _part: Callable[[Any], Any]
+
+    def forward(self, input: Tensor) -> Any:
+        return self._part(input)
 
 
 class _QuantizedPart(QuantizedLinear):
-    """Fused code would not quantise for a layer whose forward has been replaced."""
-
     _part: Callable[[Any], Any]
 
     @takes_quantized_rows

@@ -24,8 +24,8 @@ from .inlining import LARGEST_PART, InliningLifter
 from .kit import RETURNS_TERMS, Kit
 from .liveness import Liveness, Statements, bound_by, leaves_loop
 from .logits import OnlyReturned, with_labels_first
-from .program import Program, Value
-from .resumption import Progress, as_syntax
+from .program import Code, Program, Value
+from .resumption import Progress
 from .scope import Scope
 from .source import names_in
 
@@ -319,12 +319,14 @@ class _Lifter(InliningLifter):
         table, is_counted = self.kit.CHILDREN, len(targets) > 1
         children = getattr(items.value, table)
         self.assume([f"tuple({items.path}.{table}) == {tuple(children)!r}"])
-        every: ast.expr = ast.Call(ast.Attribute(ast.Attribute(as_syntax(items), table), "values"), [], [])
-        every = ast.Call(as_syntax(self.literal(enumerate)), [every], []) if is_counted else every
+        layers, name_for = ast.Name("layers", ast.Load()), self.program.name_for
+        every = ast.Call(ast.Attribute(ast.Attribute(layers, table), "values"), [], [])
+        every = ast.Call(ast.Constant(Code(name_for(enumerate))), [every], []) if is_counted else every
         for index, (name, child) in enumerate(children.items()):
             bounds = ast.Constant(index + 1), ast.Constant(None)
-            others = ast.Call(as_syntax(self.literal(itertools.islice)), [every, *bounds], [])
+            others = ast.Call(ast.Constant(Code(name_for(itertools.islice))), [every, *bounds], [])
             self._enter(ast.For(node.target, others, node.body, node.orelse))
+            self.progress[-1].evaluated[layers] = items
             if is_counted:
                 self.assign(targets[0].id, self.literal(index))
             self.assign(targets[-1].id, self.constant(f"{{0}}.{table}[{name!r}]", [items], child))
@@ -388,15 +390,11 @@ def _parameters(function: FunctionType, program: Program) -> str:
     return str(
         signature.replace(
             parameters=[
-                each if each.default is each.empty else each.replace(default=_Code(program.name_for(each.default)))
+                each if each.default is each.empty else each.replace(default=Code(program.name_for(each.default)))
                 for each in signature.parameters.values()
             ]
         )
     )
-
-
-class _Code(str):
-    __repr__ = str.__str__
 
 
 def _only_adds_a_context(node: ast.If) -> bool:

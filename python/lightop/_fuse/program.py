@@ -20,6 +20,12 @@ if TYPE_CHECKING:
 Effect = Literal["removable", "check", "recheck", "pure", "stateful", "call", "opaque"]
 
 
+class Code(str):
+    """Where a value's repr is written, as in a signature or a syntax tree, this is written as it is."""
+
+    __repr__ = str.__str__
+
+
 class Unknown(Exception):
     """A value is not known before the call."""
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 
 from .liveness import Liveness, Statements
 from .logits import OnlyReturned
-from .program import Instruction, Value, indented
+from .program import Code, Instruction, Value, indented
 from .scope import Scope
 
 
@@ -25,20 +25,6 @@ class Progress:
     context: str = ""  # the manager that it runs under
     remaining: Statements = ()
     evaluated: dict[ast.AST, Value] = field(default_factory=dict)  # the parts of the first that have run
-
-
-class _Written:
-    """A value in a syntax tree. `ast.unparse` writes a constant's repr."""
-
-    def __init__(self, value: Value) -> None:
-        self.value = value
-
-    def __repr__(self) -> str:
-        return self.value.code
-
-
-def as_syntax(value: Value) -> ast.expr:
-    return ast.Constant(_Written(value))  # type: ignore[arg-type]
 
 
 class Resumption:
@@ -54,7 +40,8 @@ class Resumption:
         for each in reversed(self._stack):
             rest = [statement for statement in each.remaining if not isinstance(statement, OnlyReturned)]
             if rest and each.evaluated:
-                rest[0] = copy.deepcopy(rest[0], {id(node): as_syntax(v) for node, v in each.evaluated.items()})
+                written = {id(node): ast.Constant(Code(value.code)) for node, value in each.evaluated.items()}
+                rest[0] = copy.deepcopy(rest[0], written)
             rests.append((each, rest))
         return rests
 
@@ -71,9 +58,14 @@ class Resumption:
         return live
 
     def _in_expressions(self) -> Iterator[Value]:
-        for node in (node for _, rest in self._rests if rest for node in ast.walk(rest[0])):
-            if isinstance(node, ast.Constant) and isinstance(node.value, _Written):
-                yield node.value.value
+        """The outermost parts that have run."""
+        for each in self._stack:
+            waiting: list[ast.AST] = [*each.remaining[:1]] if each.evaluated else []
+            while waiting:
+                if (node := waiting.pop()) in each.evaluated:
+                    yield each.evaluated[node]
+                else:
+                    waiting += ast.iter_child_nodes(node)
 
     def reads(self) -> list[Value]:
         return [*(value for _, value, is_pending in self._live if is_pending), *self._in_expressions()]

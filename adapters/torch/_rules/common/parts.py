@@ -29,7 +29,7 @@ def is_plain(layer: Module) -> bool:
 
 def is_still(part: Any, classes: tuple[type, ...]) -> bool:
     """For a part that is read after other code has run, such as an earlier part's hook."""
-    return objection_to_part("", part, classes) is None
+    return objection_to_part("", part, classes) is None and not KIT.has_global_hooks()
 
 
 def objection_to_part(name: str, part: Any, classes: tuple[type, ...]) -> str | None:
@@ -37,7 +37,7 @@ def objection_to_part(name: str, part: Any, classes: tuple[type, ...]) -> str | 
     cls = type(part)
     if cls not in classes and not (hasattr(cls, STOCK_CLASS) and cls.__bases__[-1] in classes):
         return f"its {name} is a {cls.__name__}"
-    if part is None or is_plain(part):
+    if part is None or KIT.is_plain(part, cls):
         return None
     return f"its {name} is excluded" if EXCLUDED in part.__dict__ else f"its {name} has a hook or another forward"
 
