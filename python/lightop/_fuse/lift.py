@@ -177,9 +177,10 @@ class _Lifter(InliningLifter):
         targets = node.targets if isinstance(node, ast.Assign) else [node.target]
         if node.value is None:
             return None
-        if len(targets) == 1 and isinstance(targets[0], ast.Subscript) and self._fills(targets[0], node.value):
+        sets_item = len(targets) == 1 and isinstance(targets[0], ast.Subscript)
+        if sets_item and self._fills(targets[0], node.value):
             return None
-        if len(targets) == 1 and isinstance(targets[0], ast.Subscript) and isinstance(node.value, ast.Call):
+        if sets_item and isinstance(node.value, ast.Call):
             value = self.lift(node.value)  # which Python works out before the target
             self.emit([f"{self.opaque(targets[0])} = {value.code}"], "opaque", [value])
             return None
@@ -192,7 +193,7 @@ class _Lifter(InliningLifter):
 
     _AnnAssign = _Assign
 
-    def _fills(self, target: ast.Subscript, expression: ast.expr) -> bool:
+    def _fills(self, target: Any, expression: ast.expr) -> bool:
         """Lifts `out[index] = expression`, if `out` is a tensor that was made empty for that."""
         name = getattr(target.value, "id", "")
         out = self.scope.values.get(name)

@@ -97,7 +97,8 @@ def _variant(kit: Kit, layer: Any, method: Any, label: str, training: bool | Non
         program = lift(kit, layer, method, training, inlined.__contains__, absent)
         in_copies = _call_copies(kit, program, layer) + _call_delegates(kit, program, layer, delegated, training)
         stand_ins = [Fused(stand_in.fusion) for stand_in, _ in program.stand_ins]
-        note_reads(program.body)
+        for block in _blocks(program.body):
+            note_reads(block)
         writer = Writer(kit, program, layer, label)
         body = writer.block(program.body, FUSIONS)
         if fusions := (*_fusions(kit, writer), *in_copies, *stand_ins):

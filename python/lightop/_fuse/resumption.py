@@ -97,5 +97,3 @@ def note_reads(block: Sequence[Instruction]) -> None:
                 value.uses.append(instruction)
         if instruction.effect != "removable":
             read_later.update(instruction.reads)
-        for inner in (line for line in instruction.lines if not isinstance(line, str)):
-            note_reads(inner)
