@@ -6,6 +6,7 @@ Releases of such a layer differ, so the rule tries each form that it knows again
 import functools
 import inspect
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,7 +67,7 @@ def _fused_class(kit: Kit, stock: Any) -> type:
         if isinstance(form, Form) and _has_plain_parts(kit, layer):
             states, others, mask, cache, use_cache, bias, _ = _in_order(*arguments, **options)
             if cache is None and not use_cache and _fits(kit, layer, form, states, others, mask, bias):
-                return _attend(self, form, form.rate(layer), states, others, mask, bias)
+                return _attend(self, form, lambda: form.rate(layer), states, others, mask, bias)
         return stock.forward(self, *arguments, **options)
 
     forward.__signature__ = inspect.signature(stock.forward)  # type: ignore[attr-defined]
@@ -121,7 +122,13 @@ def _fits(kit: Kit, layer: Any, form: Form, states: Any, others: Any, mask: Any,
 
 
 def _attend(
-    layer: Any, form: Form, p: float, states: Tensor, others: Tensor | None, mask: Tensor, bias: Tensor | None
+    layer: Any,
+    form: Form,
+    rate: Callable[[], float],
+    states: Tensor,
+    others: Tensor | None,
+    mask: Tensor,
+    bias: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     placement, heads, depth = states.placement, layer.num_heads, layer.head_size
     mask = mask.to_global(placement=placement)
@@ -133,19 +140,19 @@ def _attend(
     # and its bias does the same.
     sees_a_key = mask.any(dim=3, keepdim=True)
     masked_bias = flow.where(mask, bias, flow.logical_not(sees_a_key).to(bias.dtype).log())  # -inf, or zero
-    options = {"layout": form.layout, "scale": 1.0, "bias": masked_bias, "p": p}
+    options = {"layout": form.layout, "scale": 1.0, "bias": masked_bias}
     kept = sees_a_key.permute(["BHSD".index(axis) for axis in form.layout])
     outer, inner, _ = states.shape
     if others is None:
         packed = layer.query_key_value(states).reshape(outer, inner, heads, 3, depth)
         kept = kept.to(packed.dtype).unsqueeze(4)
         packed = packed * flow.cat([kept, flow.ones_like(kept), flow.ones_like(kept)], dim=3)
-        context = functional.fused_self_attention(packed.flatten(2), heads, **options)
+        context = functional.fused_self_attention(packed.flatten(2), heads, p=rate(), **options)
     else:
         q = layer.query(states).reshape(outer, inner, heads, depth)
         packed = layer.key_value(others.to_global(placement=placement))
         k, v = packed.reshape(*others.shape[:2], heads, 2 * depth).chunk(2, 3)
-        context = functional.attention(q * kept.to(q.dtype), k, v, **options).flatten(2)
+        context = functional.attention(q * kept.to(q.dtype), k, v, p=rate(), **options).flatten(2)
     return layer.output_dropout(layer.dense(context)), bias
 
 
@@ -212,7 +219,7 @@ def _probe(stock: Any, layer: Any) -> Form | str:
         return stock.forward(double, states, others, mask, position_bias=bias)
 
     def agrees(form: Form, wanted: list[Any]) -> bool:
-        got = outcome(functools.partial(_attend, double, form, 0.0, states, others, mask))
+        got = outcome(functools.partial(_attend, double, form, lambda: 0.0, states, others, mask))
         return [x.shape for x in got] == [x.shape for x in wanted] and all(
             np.allclose(*pair, rtol=1e-2, atol=1e-2) for pair in zip(got, wanted, strict=True)
         )

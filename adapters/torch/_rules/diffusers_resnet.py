@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from diffusers.models import resnet, upsampling
 from torch import Tensor
 
+from lightop.torch._kit import KIT
+
 from .common.images import (
     CONVOLUTIONS,
     convolve,
@@ -28,14 +30,13 @@ _SILU = (torch.nn.SiLU,)
 _PARTS = {"norm1": GROUP_NORM, "norm2": GROUP_NORM, "nonlinearity": _SILU, "dropout": DROPOUT}
 
 
-def _residual_block(block: Any, image: Tensor, temb: Tensor, activates_time: bool) -> Tensor:
+def _residual_block(block: Any, image: Tensor, temb: Tensor) -> Tensor:
     """`temb` is [batch, channels] or [batch, frames, channels]. Each part is looked up when the stock code would."""
     x = normalise_and_silu(block.norm1, image)
-    if block.time_emb_proj is None:
-        x = convolve(block.conv1, x)
-    else:
-        x, bias = split_conv_bias(block.conv1, x)
-        time = block.time_emb_proj(block.nonlinearity(temb) if activates_time else temb)
+    is_bias_late = block.time_emb_proj is not None and KIT.is_sealed(block.time_emb_proj)
+    x, bias = split_conv_bias(block.conv1, x) if is_bias_late else (convolve(block.conv1, x), None)
+    if block.time_emb_proj is not None:
+        time = block.time_emb_proj(temb if getattr(block, "skip_time_act", False) else block.nonlinearity(temb))
         x = x + (time if bias is None else time + bias).movedim(-1, 1)[..., None, None]
     if is_still(block.norm2, GROUP_NORM) and is_still(block.nonlinearity, _SILU):
         x = normalise_and_silu(block.norm2, x)
@@ -46,7 +47,8 @@ def _residual_block(block: Any, image: Tensor, temb: Tensor, activates_time: boo
     if not has_rows(image):
         total: Tensor = block.conv2(x) + (image if block.conv_shortcut is None else block.conv_shortcut(image))
         return total
-    y, bias = split_conv_bias(block.conv2, x)
+    is_bias_late = block.conv_shortcut is None or KIT.is_sealed(block.conv_shortcut)
+    y, bias = split_conv_bias(block.conv2, x) if is_bias_late else (convolve(block.conv2, x), None)
     rows = image.movedim(1, -1)
     rows = rows if block.conv_shortcut is None else project_rows(block.conv_shortcut, rows)
     return add_residual(y.movedim(1, -1), bias, rows, 0.0).movedim(-1, 1)
@@ -91,7 +93,7 @@ class ResnetBlock2D(resnet.ResnetBlock2D):
         adds_temb_as_it_is = self.time_emb_proj is None and temb is not None
         if args or kwargs or adds_temb_as_it_is or not has_kernels(input_tensor):
             return super().forward(input_tensor, temb, *args, **kwargs)
-        y = _residual_block(self, input_tensor, temb, not self.skip_time_act)
+        y = _residual_block(self, input_tensor, temb)
         return y if self.output_scale_factor == 1 else y / self.output_scale_factor
 
 
@@ -100,7 +102,7 @@ class TemporalResnetBlock(resnet.TemporalResnetBlock):
     def forward(self, input_tensor: Tensor, temb: Tensor) -> Tensor:
         if not has_kernels(input_tensor):
             return super().forward(input_tensor, temb)
-        return _residual_block(self, input_tensor, temb, True)
+        return _residual_block(self, input_tensor, temb)
 
 
 @rule("channels_last at any frame count", _video_blocks, passes_on=True)

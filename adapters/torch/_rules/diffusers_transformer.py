@@ -18,10 +18,10 @@ from .diffusers_attention import Attention
 _MOST_HEADS = 65535
 
 
-def _add_and_normalise(norm: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-    if not is_still(norm, LAYER_NORM):
+def _add_and_normalise(norm: Any, x: Tensor, residual: Tensor, *conditions: Any) -> tuple[Tensor, Tensor]:
+    if conditions or not is_still(norm, LAYER_NORM):
         total = x + residual
-        return norm(total), total
+        return norm(total, *conditions), total
     normalised, total = add_and_normalise(norm, x, None, residual, 0.0, return_sum=True)
     return normalised, total
 
@@ -72,13 +72,18 @@ class BasicTransformerBlock(attention.BasicTransformerBlock):
         first_context = context if self.only_cross_attention else None
         x = self.attn1(x, encoder_hidden_states=first_context, attention_mask=attention_mask, **options)
         if self.attn2 is not None:
-            x, total = _add_and_normalise(self.norm2, x, total)
+            given = (timestep,) if self.norm_type == "ada_norm" else self._pooled_text(added_cond_kwargs)
+            x, total = _add_and_normalise(self.norm2, x, total, *given)
             x = self._positioned(x)
             x = self.attn2(x, encoder_hidden_states=context, attention_mask=encoder_attention_mask, **options)
-        x, total = _add_and_normalise(self.norm3, x, total)
+        x, total = _add_and_normalise(self.norm3, x, total, *self._pooled_text(added_cond_kwargs))
         size = self._chunk_size
         x = self.ff(x) if size is None else attention._chunked_feed_forward(self.ff, x, self._chunk_dim, size)
         return x + total
+
+    def _pooled_text(self, conditions: Any) -> tuple[Tensor, ...]:
+        """For norms that a hook has made adaptive during the call."""
+        return (conditions["pooled_text_emb"],) if self.norm_type == "ada_norm_continuous" else ()
 
     def _positioned(self, x: Tensor) -> Any:
         return x if self.pos_embed is None else self.pos_embed(x)

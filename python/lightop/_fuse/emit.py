@@ -249,5 +249,5 @@ def _adders_of_bias(instruction: Instruction) -> set[Instruction]:
 def _apart(kit: Kit, value: Value, call: Instruction) -> str:
     callee = call.callee or call.reads[0]
     arguments = [each.code for each in call.reads if not each.is_constant and each.instruction is not None]
-    runner = "None" if is_harmless_function(kit, callee.value) else callee.code
+    runner = "None" if is_harmless_function(kit, callee) else callee.code
     return f"{value.code} = _kit.apart({', '.join([value.code, runner, *arguments])})"

@@ -342,9 +342,8 @@ class ExpressionLifter:
 
     def _unread_if_unknown(self, result: Value, callee: Value | None = None) -> Value:
         """Notes a call that may have changed the layer."""
-        is_global = callee is not None and callee.is_constant and not callee.path.startswith("self")
         if result.op == "unknown" and not self.is_in_expansion():
-            self.may_have_changed |= not (callee and is_global and is_harmless_function(self.kit, callee.value))
+            self.may_have_changed |= not is_harmless_function(self.kit, callee)
         return result
 
     def is_in_expansion(self) -> bool:

@@ -306,10 +306,8 @@ def reads_state(kit: Kit, instruction: Instruction) -> bool:
 
 def _leaves_state_alone(kit: Kit, call: Instruction, site: Site) -> bool:
     callee = call.callee
-    if callee is None or not callee.is_constant:
-        return False
-    if not isinstance(callee.value, kit.Layer):
-        return is_harmless_function(kit, callee.value)
+    if callee is None or not isinstance(callee.value, kit.Layer):
+        return is_harmless_function(kit, callee)
     site.sealed.append(call)
     return bool(callee.path) and kit.is_sealed(callee.value)
 

@@ -2,9 +2,9 @@
 
 import ast
 import math
-from typing import Any
 
 from .kit import Kit
+from .program import Value
 
 _HARMLESS_BUILTINS = (bool, callable, enumerate, float, getattr, hasattr, int, isinstance, len, range, type, zip)
 
@@ -18,8 +18,11 @@ def may_change_layers(node: ast.AST) -> bool:
     )
 
 
-def is_harmless_function(kit: Kit, function: Any) -> bool:
-    """Whether it only computes, as the framework's operators do."""
+def is_harmless_function(kit: Kit, callee: Value | None) -> bool:
+    """Whether it only computes, as the framework's operators do. A layer's attribute may be anything by the call."""
+    if callee is None or not callee.is_constant or callee.path.startswith("self"):
+        return False
+    function = callee.value
     library, name = kit.library, getattr(function, "__name__", "")
     is_operator = str(getattr(function, "__module__", "")).startswith(f"{library.__name__}.nn.functional") or any(
         vars(home).get(name) is function

@@ -121,6 +121,20 @@ def test_other_calls_of_attention_run_the_stock_code():
     assert not counts
 
 
+def test_a_projection_that_sets_the_rate_of_dropout():
+    class Setting(flow.nn.Module):
+        def forward(self, x):
+            self.dropouts[0].p = 1.0
+            return self.inner(x)
+
+    layers, x, visible = twins(BatchFirstAttention), states(3, 5), mask(5, 5)
+    for layer in layers:
+        layer.query_key_value = blocks.block(Setting, inner=layer.query_key_value, dropouts=[layer.dropout])
+    with counted_ops(ops) as counts:
+        assert_close(*(layer(x, None, visible)[0] for layer in layers))
+    assert counts
+
+
 def test_attention_is_copied_restored_and_patched(monkeypatch):
     stock, model = twins(BatchFirstAttention)
     x, visible = states(3, 5), mask(1, 5)

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
-from diffusers.models import attention
+from diffusers.models import attention, resnet
 from torch import nn
 from torch.testing import assert_close
 
@@ -89,6 +89,35 @@ def test_a_diffusion_block_that_is_rebuilt(name, change):
     )
     pair = stock, ops.optimize(copy.deepcopy(stock))
     assert_close(*(with_change(each, name, change, lambda block: block(x, None, context)) for each in pair))
+
+
+class Adaptive(nn.Module):
+    def forward(self, x, condition=0.0):
+        return x.tanh() + condition
+
+
+@pytest.mark.parametrize("kind", ["ada_norm", "ada_norm_continuous"])
+def test_norms_that_become_adaptive(kind):
+    def change(block):
+        block.norm_type, block.norm2, block.norm3 = kind, Adaptive(), Adaptive()
+
+    stock, x = attention.BasicTransformerBlock(8, 2, 4, cross_attention_dim=8), torch.randn(2, 5, 8)
+    options = {"timestep": 2.0, "added_cond_kwargs": {"pooled_text_emb": 3.0}}
+    pair = stock, ops.optimize(copy.deepcopy(stock))
+    assert_close(*(with_change(each, "attn1", change, lambda block: block(x, **options)) for each in pair))
+
+
+@pytest.mark.parametrize("name", ["conv1", "time_emb_proj", "conv2", "conv_shortcut"])
+def test_a_residual_block_whose_biases_and_settings_change(name):
+    def change(block):
+        block.conv1.bias.add_(torch.arange(8))
+        block.conv2.bias.add_(1)
+        block.skip_time_act = True
+
+    stock = resnet.ResnetBlock2D(in_channels=4, out_channels=8, temb_channels=3, groups=2)
+    inputs = torch.randn(2, 3, 2, 4).movedim(-1, 1), torch.randn(2, 3)
+    pair = stock, ops.optimize(copy.deepcopy(stock))
+    assert_close(*(with_change(each, name, change, lambda block: block(*inputs)) for each in pair))
 
 
 def test_an_adapter_that_its_base_rescales():
