@@ -33,12 +33,20 @@ _PARTS = {"norm1": GROUP_NORM, "norm2": GROUP_NORM, "nonlinearity": _SILU, "drop
 def _residual_block(block: Any, image: Tensor, temb: Tensor) -> Tensor:
     """`temb` is [batch, channels] or [batch, frames, channels]. Each part is looked up when the stock code would."""
     x = normalise_and_silu(block.norm1, image)
-    is_bias_late = block.time_emb_proj is not None and KIT.is_sealed(block.time_emb_proj)
+    is_bias_late = block.time_emb_proj is not None and _use_of_time(block) == "default"
+    is_bias_late = is_bias_late and KIT.is_sealed(block.time_emb_proj)
     x, bias = split_conv_bias(block.conv1, x) if is_bias_late else (convolve(block.conv1, x), None)
+    time: Any = temb if isinstance(block, resnet.ResnetBlock2D) else None  # for a block with no projection
     if block.time_emb_proj is not None:
         time = block.time_emb_proj(temb if getattr(block, "skip_time_act", False) else block.nonlinearity(temb))
-        x = x + (time if bias is None else time + bias).movedim(-1, 1)[..., None, None]
-    if is_still(block.norm2, GROUP_NORM) and is_still(block.nonlinearity, _SILU):
+        time = (time if bias is None else time + bias).movedim(-1, 1)[..., None, None]
+    use = _use_of_time(block)
+    if use == "default" and time is not None:
+        x = x + time
+    if use == "scale_shift":
+        scale, shift = torch.chunk(time, 2, dim=1)
+        x = block.nonlinearity(block.norm2(x) * (1 + scale) + shift)
+    elif is_still(block.norm2, GROUP_NORM) and is_still(block.nonlinearity, _SILU):
         x = normalise_and_silu(block.norm2, x)
     else:
         x = block.nonlinearity(block.norm2(x))
@@ -54,10 +62,15 @@ def _residual_block(block: Any, image: Tensor, temb: Tensor) -> Tensor:
     return add_residual(y.movedim(1, -1), bias, rows, 0.0).movedim(-1, 1)
 
 
+def _use_of_time(block: Any) -> str:
+    return getattr(block, "time_embedding_norm", "default")
+
+
 def _image_blocks() -> Iterator[Case]:
     wider = {"out_channels": 8, "skip_time_act": True, "output_scale_factor": 2.0}
-    for options in ({"temb_channels": 3}, {"temb_channels": 3, **wider}):
-        yield call(resnet.ResnetBlock2D(in_channels=4, groups=2, **options), image(2, 4, 3, 2), noise(2, 3))
+    for options in ({}, wider, {"time_embedding_norm": "scale_shift"}):
+        block = resnet.ResnetBlock2D(in_channels=4, groups=2, temb_channels=3, **options)
+        yield call(block, image(2, 4, 3, 2), noise(2, 3))
     timeless = resnet.ResnetBlock2D(in_channels=4, groups=2, temb_channels=None, time_embedding_norm="group")
     yield call(timeless, noise(2, 4, 3, 2), None)
 
@@ -85,13 +98,11 @@ def _upsamplers() -> Iterator[Case]:
 @rule(_RESIDUAL_FUSION, _image_blocks, parts=_PARTS, reads=CONVOLUTIONS)
 class ResnetBlock2D(resnet.ResnetBlock2D):
     def objection(self) -> str | None:
-        if self.upsample is not None or self.downsample is not None:
-            return "it resamples"
-        return "its time embedding scales and shifts" if self.time_embedding_norm == "scale_shift" else None
+        return None if self.upsample is None and self.downsample is None else "it resamples"
 
     def forward(self, input_tensor: Tensor, temb: Any, *args: Any, **kwargs: Any) -> Tensor:
-        adds_temb_as_it_is = self.time_emb_proj is None and temb is not None
-        if args or kwargs or adds_temb_as_it_is or not has_kernels(input_tensor):
+        lacks_time = temb is None and self.time_embedding_norm == "scale_shift"  # which the stock code refuses
+        if args or kwargs or lacks_time or not has_kernels(input_tensor):
             return super().forward(input_tensor, temb, *args, **kwargs)
         y = _residual_block(self, input_tensor, temb)
         return y if self.output_scale_factor == 1 else y / self.output_scale_factor

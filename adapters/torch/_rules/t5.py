@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers.cache_utils import Cache
 from transformers.models.mt5 import modeling_mt5 as mt5
 from transformers.models.t5 import modeling_t5 as t5
 
@@ -17,16 +18,15 @@ from lightop._fuse.reach import package_of
 from . import SWAPS
 from .common.probes import Case, noise
 from .common.rule import Rule, fused_form, runs_fused
+from .common.users_code import LIBRARIES, has_users_hook, layers_beneath
 from .t5_attention import Attention
 
-# Their hooks record results, and shard or move tensors of any shape.
-_BLIND_TO_THE_BIAS = ("transformers", "torch", "accelerate")
 # A stack's classes of block, of self-attention sub-layer and of fused attention, by whether it is mT5's.
 _PARTS: dict[bool, tuple[type, type, type]] = {}
 
 
 class Stack:
-    """Tells its first layer, on each call, whether all that the position bias will meet takes the relative form."""
+    """Tells its attention layers, on each call, whether all that the position bias meets takes the relative form."""
 
     def objection(self: Any) -> str | None:
         if not len(self.block):
@@ -37,27 +37,22 @@ class Stack:
             sublayer = None if block is None else _inside(block.layer[0], sublayer_class)
             attention = None if sublayer is None else _inside(sublayer.SelfAttention, attention_class)
             if not runs_fused(attention, attention_class):
-                return "a hook, a patch or an attention that is not fused needs the dense position bias"
+                return "a block or an attention that is not T5's own and fused needs the dense position bias"
         return None
 
     def forward(self: Any, *arguments: Any, **options: Any) -> Any:
-        positions = options.get("cache_position")  # a caller's may have gaps
-        _tell_first_layer(self, positions is None or positions.numel() == 1)
+        positions, layers = options.get("cache_position"), layers_beneath(self)
+        has_gaps = positions is not None and positions.numel() != 1  # as a caller's may
+        _tell(layers, not has_gaps and not _may_run_users_code(layers, (*arguments, *options.values())))
         return super().forward(*arguments, **options)  # type: ignore[misc]
 
     def as_stock(self: Any, *arguments: Any, **options: Any) -> Any:
-        _tell_first_layer(self, False)
+        _tell(layers_beneath(self), False)
         return super().forward(*arguments, **options)  # type: ignore[misc]
 
 
 def _inside(layer: Any, cls: Any) -> Any:
-    """The layer, or the one that PyTorch has wrapped in it. None if code other than that class's may read the bias."""
-    if "forward" in layer.__dict__ and "_hf_hook" not in layer.__dict__:
-        return None
-    if layer._forward_hooks or layer._forward_pre_hooks:
-        hooks = *layer._forward_hooks.values(), *layer._forward_pre_hooks.values()
-        if not all([package_of(hook) in _BLIND_TO_THE_BIAS for hook in hooks]):
-            return None
+    """The layer of that class, or the one that PyTorch has wrapped in it. None if there is neither."""
     own: Any = type(layer)
     if own is cls or getattr(own, STOCK_CLASS, own).forward is cls.forward:
         return layer
@@ -65,13 +60,18 @@ def _inside(layer: Any, cls: Any) -> Any:
     return _inside(next(layer.children()), cls) if is_wrapper else None
 
 
-def _tell_first_layer(stack: Any, is_relative: bool) -> None:
-    """The answer outlasts the call, since gradient checkpointing runs the layer again."""
-    for layer in stack.block[0].modules() if len(stack.block) else ():
-        if isinstance(layer, Attention):
-            if layer.makes_relative_bias != is_relative:
-                layer.makes_relative_bias = is_relative
-            return
+def _may_run_users_code(layers: list[Any], arguments: tuple[Any, ...]) -> bool:
+    """Wherever it runs, it could read the bias, or hook or replace a layer that the bias has yet to reach."""
+    code = [getattr(cls, "forward", None) for cls in {type(layer) for layer in layers}]
+    code += [type(each) for each in arguments if isinstance(each, Cache)]
+    return any([package_of(each) not in LIBRARIES for each in code]) or any(map(has_users_hook, layers))
+
+
+def _tell(layers: list[Any], is_relative: bool) -> None:
+    """The answer outlasts the call, since gradient checkpointing runs the layers again."""
+    for layer in layers:
+        if isinstance(layer, Attention) and layer.makes_relative_bias != is_relative:
+            layer.makes_relative_bias = is_relative
 
 
 def _forget_bias(layer: Any) -> None:

@@ -1,7 +1,7 @@
 """The attention of Hugging Face's T5 and mT5.
 
-A stack's first layer makes the position bias, and the stock code hands it on unread. Where every layer is fused it is
-the relative form, [H, Sq + Sk - 1], so that nothing grows with the square of the length.
+A stack's first layer makes the position bias, and the stock code hands it on unread. Where no other code can see it,
+it is the relative form, [H, Sq + Sk - 1], or None for zeros, so that nothing grows with the square of the length.
 
 In releases before T5 took transformers' attention interface, a dense position bias includes the mask.
 """
@@ -52,12 +52,14 @@ class Attention:
             k, v = k[:, :queries], v[:, :queries]
         keys = k.shape[1]
 
-        if position_bias is None and self.has_relative_attention_bias:
-            if self.makes_relative_bias:
-                position_bias = _relative_bias(self, queries, keys, q.device, first_query)
-            else:
+        if position_bias is None and not self.makes_relative_bias:
+            if self.has_relative_attention_bias:
                 dense = self.compute_bias(queries, keys, q.device, first_query if positions is None else positions)
-                position_bias = dense if has_interface else _masked(dense, mask)
+            else:
+                dense = q.new_zeros(1, q.shape[2], queries, keys)
+            position_bias = dense if has_interface else _masked(dense, mask)
+        elif position_bias is None and self.has_relative_attention_bias:
+            position_bias = _relative_bias(self, queries, keys, q.device, first_query)
         bias, relative = _as_bias(mask, keys, q.dtype), position_bias
         if position_bias is not None and position_bias.dim() != 2:
             dense, relative = position_bias[..., :keys], None

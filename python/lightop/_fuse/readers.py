@@ -14,6 +14,7 @@ from typing import Any
 from lightop._core.quantized_rows import row_dtype_of
 
 from . import source
+from .interlude import Frame, MayChangeLayers, actions_in, guards_against
 from .kit import Kit, stock_class
 from .layers import has_rules_class, original_class
 from .program import Call, Program, QuantisedReaders
@@ -36,7 +37,7 @@ def guards_if_only_multiplied(
     reader = _Reader(kit, program, function, layer, path, [], call)
     try:
         reader.read(())
-    except (_OtherUse, source.Unreadable):
+    except (_OtherUse, MayChangeLayers, source.Unreadable):
         return None
     return reader.guards if reader.products else None
 
@@ -57,7 +58,7 @@ def if_only_quantised(
     reader = _Reader(kit, program, function, layer, path, ["not _kit.may_have_tangents()"], origin, 0, code_dtypes)
     try:
         reader.read(())
-    except (_OtherUse, source.Unreadable):
+    except (_OtherUse, MayChangeLayers, source.Unreadable):
         return None
     return QuantisedReaders(code_dtypes.pop(), reader.guards, calls) if len(code_dtypes) == 1 else None
 
@@ -81,6 +82,7 @@ class _Reader:
         self.guards, self._origin, self._depth, self.products = guards, origin, depth, 0
         self._own = function.__code__.co_varnames[0]
         self._holders: set[str] = set()  # the variables that may hold the value
+        self._meanwhile: list[ast.AST] = []  # what may have run since it was made, and is not yet guarded against
 
     def read(self, parameters: Iterable[str]) -> None:
         self._holders = set(parameters)
@@ -100,15 +102,24 @@ class _Reader:
                 self._holders -= source.names_in(*statement.targets)
             elif isinstance(statement, ast.If):
                 self._require(not self._gives_it(statement.test))
-                before = set(self._holders)
-                self._statements(statement.body)
-                taken, self._holders = self._holders, before
-                self._statements(statement.orelse)
-                self._holders |= taken
+                self._branches(statement.body, statement.orelse)
             elif isinstance(statement, ast.Assign | ast.AugAssign | ast.Expr | ast.Return | ast.Assert | ast.Raise):
                 self._require(not any([self._gives_it(each) for each in ast.iter_child_nodes(statement)]))
             else:  # a `with` may switch autocast off, and a loop comes back
                 self._require(not self._mentions_it(statement))
+                self._meanwhile += actions_in(statement)
+
+    def _branches(self, *bodies: Sequence[ast.stmt]) -> None:
+        before = self._holders, self._meanwhile
+        holders: set[str] = set()
+        meanwhile: list[ast.AST] = []
+        for body in bodies:
+            self._holders, self._meanwhile = set(before[0]), list(before[1])
+            self._statements(body)
+            if self._holders and not (body and isinstance(body[-1], ast.Raise | ast.Return)):
+                holders |= self._holders
+                meanwhile += self._meanwhile
+        self._holders, self._meanwhile = holders, list(dict.fromkeys(meanwhile))
 
     def _mentions_it(self, node: ast.AST) -> bool:
         return bool(self._holders & source.names_in(node)) or any(map(self._is_origin, ast.walk(node)))
@@ -119,6 +130,7 @@ class _Reader:
     def _gives_it(self, node: ast.AST) -> bool:
         """Whether an expression may be the value, or a view of it."""
         if not self._mentions_it(node):
+            self._meanwhile += actions_in(node)
             return False
         if isinstance(node, ast.Name):
             return True
@@ -129,8 +141,7 @@ class _Reader:
             return self._call(node)
         inner = any([self._gives_it(each) for each in ast.iter_child_nodes(node)])
         if self._is_origin(node):
-            self._require(not inner)
-            return True
+            return self._begins(inner)
         if self._allows_matmuls and isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult):
             self.products += inner
             return False
@@ -144,18 +155,24 @@ class _Reader:
         named = {each.arg: self._gives_it(each.value) for each in node.keywords}
         is_passed = any([*given, *named.values()])
         if self._is_origin(node):
-            self._require(not is_passed)
-            return True
+            return self._begins(is_passed)
         if self._allows_matmuls and isinstance(node.func, ast.Attribute) and node.func.attr in _MOVES and not is_passed:
             return self._gives_it(node.func.value)
         self._require(not self._gives_it(node.func))
         if is_passed:
             self._require(not any(isinstance(each, ast.Starred) for each in node.args))
-            self._follow(node.func, given, {name: is_it for name, is_it in named.items() if name or is_it})
+            self._follow(node, given, {name: is_it for name, is_it in named.items() if name or is_it})
+        else:
+            self._meanwhile.append(node)
         return False
 
-    def _follow(self, callee: ast.expr, given: list[bool], named: dict[Any, bool]) -> None:
-        first, *names = ast.unparse(callee).split(".")
+    def _begins(self, is_made_from_itself: bool) -> bool:
+        self._require(not is_made_from_itself)
+        self._meanwhile = []
+        return True
+
+    def _follow(self, call: ast.Call, given: list[bool], named: dict[Any, bool]) -> None:
+        first, *names = ast.unparse(call.func).split(".")
         self._require(all(map(str.isidentifier, (first, *names))))
         if first != self._own:
             self._require(first not in source.bound_names(source.tree_of(self._function)))
@@ -168,6 +185,8 @@ class _Reader:
 
         kit, name_for = self._kit, self._program.name_for
         layer, path = self._layer, self._path
+        while self._meanwhile:
+            self.guards += guards_against(kit, self._program, Frame(self._function, layer, path), self._meanwhile.pop())
         for name in names:
             self._require(isinstance(layer, kit.Layer))
             owner, layer, path = layer, getattr(layer, name, ...), f"{path}.{name}"
@@ -189,6 +208,7 @@ class _Reader:
                 self.products += 1
             else:
                 self._enter(forward, layer, path, given, named)
+                self._meanwhile.append(call)
         else:
             self._require(len(names) == 1 and names[0] not in vars(owner))
             stock = original_class(owner)
@@ -198,6 +218,7 @@ class _Reader:
                 f"{name_for(stock)}.{names[0]} is {name_for(method)}",
             ]
             self._enter(method, owner, self._path, given, named)
+            self._meanwhile.append(call)
 
     def _enter(self, method: Any, layer: Any, path: str, given: list[bool], named: dict[Any, bool]) -> None:
         self._require(isinstance(method, FunctionType) and self._depth < _DEEPEST_CALL)

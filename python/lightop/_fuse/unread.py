@@ -2,6 +2,7 @@
 
 import ast
 import math
+from typing import Any
 
 from .kit import Kit
 from .program import Value
@@ -19,10 +20,14 @@ def may_change_layers(node: ast.AST) -> bool:
 
 
 def is_harmless_function(kit: Kit, callee: Value | None) -> bool:
-    """Whether it only computes, as the framework's operators do. A layer's attribute may be anything by the call."""
+    """A layer's attribute may be anything by the call."""
     if callee is None or not callee.is_constant or callee.path.startswith("self"):
         return False
-    function = callee.value
+    return only_computes(kit, callee.value)
+
+
+def only_computes(kit: Kit, function: Any) -> bool:
+    """As the framework's operators do."""
     library, name = kit.library, getattr(function, "__name__", "")
     is_operator = str(getattr(function, "__module__", "")).startswith(f"{library.__name__}.nn.functional") or any(
         vars(home).get(name) is function

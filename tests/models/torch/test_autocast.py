@@ -162,6 +162,22 @@ def test_a_later_hook_sees_float32(device, part):
     assert [each.dtype for each in seen] == [torch.float32]
 
 
+class Activated(Mixer):
+    def forward(self, x):
+        return self.spare(self.first(x)) * self.second(x)
+
+
+def test_a_hook_that_a_hook_adds_sees_float32(device):
+    def add_hook(*_):
+        fused.mixer.second.register_forward_pre_hook(lambda _, given: seen.append(given[0].dtype))
+
+    (_, fused, x), seen = pair(Block(Activated), device), []
+    assert dtype_of_norm(fused, x) == torch.bfloat16
+    fused.mixer.spare.register_forward_hook(add_hook)
+    step(fused, x)
+    assert seen == [torch.float32]
+
+
 def test_weights_are_cast_together_and_the_unused_get_no_gradient(device):
     stock, fused, x = pair(PostNorm(), device)
     first = step(fused, x)

@@ -8,6 +8,7 @@ import transformers
 from diffusers.models import attention, resnet
 from torch import nn
 from torch.testing import assert_close
+from transformers.models.t5.modeling_t5 import T5Attention
 
 import lightop.torch as ops
 from tests.models.torch.family import Family
@@ -71,6 +72,33 @@ def test_hooks_that_a_hook_adds(monkeypatch, family, change):
         assert_close(got, want, rtol=1e-4, atol=1e-4, msg=lambda text, name=name: f"{name}: {text}")
 
 
+def bend_the_position_biases(model):
+    def bend(block, inputs):
+        biases = {2, 5} if block.is_decoder else {2}
+        return tuple(
+            x * x.mean(-1, keepdim=True) + torch.arange(x.shape[3]) if i in biases else x for i, x in enumerate(inputs)
+        )
+
+    return [stack.block[1].register_forward_pre_hook(bend) for stack in (model.encoder, model.decoder)]
+
+
+def make_an_attention_stock(model):
+    for stack in (model.encoder, model.decoder):
+        stack.block[1].layer[0].SelfAttention.__class__ = T5Attention
+
+
+@pytest.mark.parametrize("change", [bend_the_position_biases, make_an_attention_stock])
+@pytest.mark.parametrize(
+    "name", ["encoder.block.0.layer.1", "encoder.block.0.layer.0.SelfAttention.o", "encoder.dropout"]
+)
+def test_t5s_position_bias_is_dense_for_code_that_a_hook_brings_in(name, change):
+    assert_close(
+        *(with_change(each, name, change, lambda model: T5.run(model, "cpu")) for each in T5.pair("cpu")),
+        rtol=1e-4,
+        atol=1e-4,
+    )
+
+
 def add_norms(block):
     block.attn2.norm_q, block.attn2.norm_k, block.attn2.norm_cross = nn.Tanh(), nn.Sigmoid(), nn.LayerNorm(6)
 
@@ -118,6 +146,21 @@ def test_a_residual_block_whose_biases_and_settings_change(name):
     inputs = torch.randn(2, 3, 2, 4).movedim(-1, 1), torch.randn(2, 3)
     pair = stock, ops.optimize(copy.deepcopy(stock))
     assert_close(*(with_change(each, name, change, lambda block: block(*inputs)) for each in pair))
+
+
+@pytest.mark.parametrize(
+    ("use", "projection", "time"),
+    [("default", None, (2, 8, 1, 1)), ("scale_shift", nn.Linear(3, 16), (2, 3)), ("none", nn.Linear(3, 8), (2, 3))],
+)
+def test_a_residual_block_whose_use_of_the_time_changes(use, projection, time):
+    def change(block):
+        block.time_embedding_norm, block.time_emb_proj = use, projection
+
+    stock = resnet.ResnetBlock2D(in_channels=4, out_channels=8, temb_channels=3, groups=2)
+    inputs = torch.randn(2, 3, 2, 4).movedim(-1, 1), torch.randn(time)
+    pair = stock, ops.optimize(copy.deepcopy(stock))
+    assert_close(*(with_change(each, "conv1", change, lambda block: block(*inputs)) for each in pair))
+    assert_close(*(each(*inputs) for each in pair))
 
 
 def test_an_adapter_that_its_base_rescales():

@@ -204,8 +204,9 @@ def test_blocks_outside_a_known_model_stay_contiguous(family, device):
     [
         {"use_linear_projection": True, "transformer_layers_per_block": 2},
         {"only_cross_attention": True, "resnet_skip_time_act": True, "resnet_out_scale_factor": 2.0},
+        {"resnet_time_scale_shift": "scale_shift"},
     ],
-    ids=["linear", "cross only"],
+    ids=["linear", "cross only", "scale and shift"],
 )
 def test_other_configurations_are_fused(options, device):
     stock, fused = variant(UNET, **options).pair(device)
@@ -291,7 +292,6 @@ def test_changes_before_or_after_take_effect(family, change, reason, device):
 @pytest.mark.parametrize(
     ("family", "reason"),
     [
-        (variant(UNET, resnet_time_scale_shift="scale_shift"), "its time embedding scales and shifts"),
         (variant(UNET, act_fn="mish"), "its nonlinearity is a Mish"),
         (variant(PLAIN_UNET, downsample_type="resnet", upsample_type="resnet"), "it resamples"),
         (
@@ -299,7 +299,7 @@ def test_changes_before_or_after_take_effect(family, change, reason, device):
             "its UNetMidBlock2DSimpleCrossAttn may need contiguous images",
         ),
     ],
-    ids=["scale and shift", "mish", "resampling", "unknown block"],
+    ids=["mish", "resampling", "unknown block"],
 )
 def test_unknown_options_are_left_and_reported(family, reason, device):
     stock, fused = family.pair(device)

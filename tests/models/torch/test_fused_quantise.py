@@ -212,6 +212,65 @@ def test_a_later_hook_or_patch_gets_floats(change):
     assert_as_apart(block(scheme="w4a8"), FLOAT_HEADS, change)
 
 
+class Activated(Heads):
+    def __init__(self):
+        super().__init__()
+        self.between = nn.Sequential(nn.Tanh())
+
+    def forward(self, x):
+        return self.between(self.first(x)) - self.second(x)
+
+
+def doubling(layer):
+    """Hooks the layer for its next call."""
+    hook = layer.register_forward_pre_hook(lambda _, given: (hook.remove(), 2 * given[0])[1])
+
+
+def test_a_reader_that_a_hook_may_change_gets_floats():
+    def change(model):
+        model.heads.between[0].register_forward_hook(lambda *_: doubling(model.heads.second))
+
+    assert_as_apart(block(Activated), FUSED)
+    assert_as_apart(block(Activated), FLOAT_HEADS, change)
+
+
+class HooksByAFunction(Heads):
+    def forward(self, x):
+        doubling(self.second)
+        return self.first(x) - self.second(x)
+
+
+class HooksByAMethod(Heads):
+    def start(self, x):
+        y = self.first(x)
+        doubling(self.second)
+        return y
+
+    def forward(self, x):
+        return self.start(x) - self.second(x)
+
+
+class CallsBack(Heads):
+    def forward(self, x, callback=doubling):
+        if x.ndim > 1:
+            callback(self.second)
+        return self.first(x) - self.second(x)
+
+
+class Replaces(Heads):
+    def forward(self, x):
+        y, second = self.first(x), self.second
+        self.second = nn.Tanh()
+        y = y - self.second(x)
+        self.second = second
+        return y - self.second(y)
+
+
+@pytest.mark.parametrize("heads", [HooksByAFunction, HooksByAMethod, CallsBack, Replaces])
+def test_a_reader_that_the_code_changes_gets_floats(heads):
+    assert_as_apart(block(heads), FLOAT_HEADS)
+
+
 def test_derivatives_pass_through_float_rows():
     def derivatives(model):
         x, residual = inputs()

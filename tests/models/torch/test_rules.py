@@ -3,6 +3,7 @@
 import copy
 import functools
 import importlib
+import types
 
 import pytest
 import torch
@@ -218,8 +219,8 @@ def position_bias_axes(model):
     def hook(layer, arguments, results):
         seen.append(results[1].dim())
 
-    hook.__module__ = "torch"  # any other hook is given the dense form
-    with model.encoder.block[0].register_forward_hook(hook):
+    as_pytorchs = types.FunctionType(hook.__code__, vars(torch), closure=hook.__closure__)  # others get the dense form
+    with model.encoder.block[0].register_forward_hook(as_pytorchs):
         logits(model, "cpu")
     return seen[0]
 
@@ -233,6 +234,14 @@ def hook_a_block(stack):
     stack.block[1].register_forward_pre_hook(lambda _, inputs: (*inputs[:2], inputs[2].flip(1), *inputs[3:]))
 
 
+def hook_a_leaf(stack):
+    stack.block[0].layer[1].dropout.register_forward_hook(lambda *_: None)
+
+
+def add_a_layer_of_ones_own(stack):
+    stack.block[0].layer[1].dropout = type("Own", (torch.nn.Module,), {"forward": lambda self, x: x})()
+
+
 def wrap_a_block(stack):
     stack.block[1] = checkpoint_wrapper(stack.block[1])
 
@@ -242,7 +251,11 @@ def record_outputs(stack):
 
 
 @pytest.mark.parametrize(
-    ("change", "axes"), [(append_a_block, 4), (hook_a_block, 4), (wrap_a_block, 2), (record_outputs, 2)]
+    ("change", "axes"),
+    [
+        *((change, 4) for change in (append_a_block, hook_a_block, hook_a_leaf, add_a_layer_of_ones_own)),
+        *((change, 2) for change in (wrap_a_block, record_outputs)),
+    ],
 )
 def test_t5s_bias_is_relative_only_while_every_reader_takes_that(device, change, axes):
     stock, fused = T5.pair(device)

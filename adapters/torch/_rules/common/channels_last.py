@@ -1,6 +1,5 @@
 """The two ends of a model that runs channels last. A convolution follows its image's layout, whatever its weight's."""
 
-import functools
 import weakref
 from typing import Any
 
@@ -9,11 +8,10 @@ from torch import Tensor
 
 from lightop._core.backend import constant_in_graphs
 from lightop._fuse.pickling import pickle_as_stock
-from lightop.torch._eager import HOOKS, is_plain
 from lightop.torch._kit import KIT
 
-# Their hooks move, cast and shard tensors of any layout.
-_LIBRARIES = frozenset({"torch", "accelerate", "diffusers", "peft", "lightop"})
+from .users_code import has_users_hook, layers_beneath
+
 _models: dict[int, weakref.ref[Any]] = {}  # by the ids of the convolutions at their ends
 
 
@@ -22,28 +20,12 @@ def note_model(model: Any, conv: Any) -> None:
     _models[key] = weakref.ref(model, lambda _: _models.pop(key, None))
 
 
-def _is_users(function: Any) -> bool:
-    while isinstance(function, functools.partial):
-        function = function.func
-    home = getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
-    return home.partition(".")[0] not in _LIBRARIES
-
-
 @constant_in_graphs
 def _is_looked_into(key: int) -> bool:
     """Whether a hook or a patch of the user's may be given one of the model's images, and `view` it."""
     model = _models[key]() if key in _models else None
-    layers = [] if model is None else list(model._modules.values())
-    for layer in layers:
-        if layer is None or type(layer) is torch.nn.Linear:
-            continue
-        layers += layer._modules.values()
-        if not is_plain(layer, type(layer)):
-            own = vars(layer)
-            added = [hook for table in HOOKS for hook in own[table].values()] + [own.get("forward")]
-            if any(each is not None and _is_users(each) for each in added):
-                return True
-    return False
+    layers = [] if model is None else layers_beneath(model)
+    return any(has_users_hook(layer) for layer in layers if type(layer) is not torch.nn.Linear)
 
 
 class FirstConv2d(torch.nn.Conv2d):
