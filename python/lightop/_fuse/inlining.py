@@ -11,8 +11,8 @@ from typing import Any
 from lightop._core.patterns import op
 
 from . import readers, source
+from .calls import CallLifter
 from .constants import descendants
-from .expressions import ExpressionLifter
 from .kit import METHODS, STOCK_CLASS, Kit, stock_class
 from .liveness import Statements
 from .program import Call, Value
@@ -25,7 +25,7 @@ LARGEST_PART = 12
 _DEEPEST_CALL = 8
 
 
-class InliningLifter(ExpressionLifter):
+class InliningLifter(CallLifter):
     layer: Any
 
     def __init__(self, kit: Kit, training: bool | None, inlines: Callable[[Any], bool]) -> None:

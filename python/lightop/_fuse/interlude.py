@@ -21,9 +21,9 @@ _DEEPEST_CALL = 2
 
 
 class Frame(NamedTuple):
-    """A function, and the layer at `path` that it is a method of, if it is one."""
+    """What is called, and the layer at `path` that it is a method of, if it is one."""
 
-    function: FunctionType
+    function: Any
     layer: Any = None
     path: str = ""
 

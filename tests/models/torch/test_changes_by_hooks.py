@@ -8,6 +8,7 @@ import transformers
 from diffusers.models import attention, resnet
 from torch import nn
 from torch.testing import assert_close
+from transformers.models.bert.modeling_bert import BertSelfAttention
 from transformers.models.t5.modeling_t5 import T5Attention
 
 import lightop.torch as ops
@@ -70,6 +71,20 @@ def test_hooks_that_a_hook_adds(monkeypatch, family, change):
     for name in one_of_each_kind(pair[0]):
         want, got = (with_change(model, name, change, lambda model: family.run(model, "cpu")) for model in pair)
         assert_close(got, want, rtol=1e-4, atol=1e-4, msg=lambda text, name=name: f"{name}: {text}")
+
+
+class DropsItsQueries(BertSelfAttention):
+    def forward(self, hidden_states):
+        q = self.dropout(self.query(hidden_states))
+        return q * self.key(hidden_states) + self.value(hidden_states), None
+
+
+def test_projections_are_not_joined_across_another_part():
+    stock, x = DropsItsQueries(transformers.BertConfig(hidden_size=8, num_attention_heads=2)).eval(), torch.randn(64, 8)
+    pair = stock, ops.optimize(copy.deepcopy(stock))
+    for layer in pair:
+        layer.dropout.register_forward_hook(lambda *_, layer=layer: setattr(layer, "key", layer.value))
+    assert_close(*(layer(x) for layer in pair))
 
 
 def bend_the_position_biases(model):

@@ -271,6 +271,15 @@ def test_t5s_bias_is_relative_only_while_every_reader_takes_that(device, change,
     )
 
 
+@pytest.mark.parametrize("change", [hook_a_block, hook_a_leaf, record_outputs])
+def test_t5_with_hooks_compiles_whole(device, change):
+    stock, fused = T5.pair(device)
+    change(stock.encoder), change(fused.encoder)
+    torch.compiler.reset()
+    fused.compile(backend="aot_eager", fullgraph=True)
+    assert_close(logits(fused, device), logits(stock, device), rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("family", "name"),
     [(T5, "encoder.block.1"), (T5, "encoder"), (UNET, "conv_out"), (UNET, "*.norm2"), (SWIN, "*.qkv")],

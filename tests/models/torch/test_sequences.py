@@ -154,7 +154,7 @@ def test_dropout_before_a_norm_follows_its_own_mode(norm, device):
 @pytest.mark.parametrize(
     "layers",
     [
-        (nn.Linear(8, 8), nn.SELU()),
+        (nn.Conv1d(8, 8, 1), nn.SELU()),
         (nn.CELU(inplace=True), nn.GroupNorm(2, 8)),
     ],
     ids=["no-op-for-it", "in-place"],
