@@ -27,6 +27,13 @@ def layers_of(library):
     return nn
 
 
+class Anything:
+    """Stands for a framework while tests are collected."""
+
+    def __getattr__(self, name):
+        return self
+
+
 def user_models(library):
     """Each name's (constructor, input shape, the lightop ops of one call without dropout)."""
     nn = layers_of(library)

@@ -96,11 +96,6 @@ def spellings(lib):
     return {each.__name__: (each, each in found) for each in (*found, *missed)}
 
 
-class _Anything:
-    def __getattr__(self, name):
-        return self
-
-
 def twins(host, forward):
     nn = blocks.layers_of(host.library)
     cls = type(forward.__name__, (nn.Module,), {"forward": forward})
@@ -130,7 +125,7 @@ def runs_attention_and_agrees(host, stock, model, **options):
     return any("attention" in name for name in counts)
 
 
-@pytest.mark.parametrize("name", spellings(_Anything()))
+@pytest.mark.parametrize("name", spellings(blocks.Anything()))
 def test_a_spelling_or_its_near_miss(host, name):
     forward, is_attention = spellings(host.library)[name]
     assert runs_attention_and_agrees(host, *twins(host, forward)) == is_attention
@@ -163,7 +158,7 @@ def fused_calls(lib):
     return {each.__name__: each for each in (biased, masked, grouped, causal_from_the_first_key)}
 
 
-@pytest.mark.parametrize("name", fused_calls(_Anything()))
+@pytest.mark.parametrize("name", fused_calls(blocks.Anything()))
 def test_the_frameworks_own_attention(host, name):
     if host.framework == "oneflow":
         assert not hasattr(host.library.nn.functional, "scaled_dot_product_attention")

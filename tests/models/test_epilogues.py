@@ -187,11 +187,6 @@ def spellings(library):
     return found
 
 
-class _Anything:
-    def __getattr__(self, name):
-        return self
-
-
 def model_of(library, forward):
     nn = blocks.layers_of(library)
     bare = {"weight_attr": False, "bias_attr": False} if is_paddle(library) else {"elementwise_affine": False}
@@ -222,7 +217,7 @@ def ops_of_an_equal_step(host, name, samples):
     return set(counts)
 
 
-@pytest.mark.parametrize("name", spellings(_Anything()))
+@pytest.mark.parametrize("name", spellings(blocks.Anything()))
 def test_a_spelling_runs_its_ops_and_changes_no_result(host, name):
     assert ops_of_an_equal_step(host, name, 3) == spellings(host.library)[name][1]
 

@@ -58,7 +58,7 @@ class Matcher:
                 yield found._replace(constants=(*found.constants, constant))
         elif kind in (*_WILDCARDS, "shared", "output"):
             yield from self._bind(pattern, node, found)
-        elif is_transparent(node):
+        elif is_transparent(node) and kind != node.op:
             yield from self.match(pattern, node.args[0], found.covering(node))
         elif kind == "in_order":
             if node.op == pattern.args[0].op:

@@ -85,12 +85,26 @@ def dropped(x: Node) -> Node:
     return either(dropout(x), x)
 
 
+def scaled(x: Node) -> Node:
+    return either(x * anything("scale"), x / anything("divisor"), x)
+
+
+def filled(x: Node) -> Node:
+    """Perhaps with `fill` where `hidden`."""
+    fills = (op(name, x, anything("hidden"), anything("fill")) for name in ("masked_fill", "masked_fill_if_given"))
+    return either(*fills, x)
+
+
 def path_dropped(x: Node) -> Node:
     """Drop path. Gives the step `keep` and `scale_by_keep`."""
     keep, ones = number("keep"), either((1,), op("tuple", 1)) * (op("ndim", x) - 1)
     by_sample = op("concatenate", op("tuple", op("item", op("shape", x), 0)), ones)
     kept = either(op("bernoulli", op("empty", by_sample), keep), op("floor", keep + op("rand", by_sample)))
     return either(tagged(x * kept / keep, scale_by_keep=True), tagged(x * kept, scale_by_keep=False))
+
+
+def are_numbers(*values: Any) -> bool:
+    return all([isinstance(value, (int, float)) for value in values])
 
 
 def with_view(x: Any, input_bias: Any, view: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 from lightop._core.backend import backend_of
 from lightop._core.patterns import Node, anything, either, fusion, number, op, tensor
 from lightop._ops.autocast import as_matmul_operands
-from lightop._ops.spellings import dropped
+from lightop._ops.spellings import are_numbers, dropped, filled, scaled
 
 from .ops import attention, fused_self_attention
 from .payoff import Payoff, broadcasts_to, operands_fit
@@ -17,13 +17,11 @@ _HIDING = -1e4
 
 
 def _written_out() -> Node:
-    products = op("matmul", either(Q * number("q_scale"), Q), K, anything("transposes_k"))
-    scaled = either(products * anything("scale"), products / anything("divisor"), products)
-    scores = either(op("tanh", either(scaled / number("cap_divisor"), scaled)) * number("softcap"), scaled)
+    logits = scaled(op("matmul", either(Q * number("q_scale"), Q), K, anything("transposes_k")))
+    scores = either(op("tanh", either(logits / number("cap_divisor"), logits)) * number("softcap"), logits)
     biased = either(scores + tensor("bias"), scores)
     twice = either(biased + tensor("second_bias"), op("add_if_given", biased, anything("second_bias")), biased)
-    fills = (op(name, twice, anything("hidden"), anything("fill")) for name in ("masked_fill", "masked_fill_if_given"))
-    return op("matmul", dropped(op("softmax", either(*fills, twice), number("axis"))), V, False)
+    return op("matmul", dropped(op("softmax", filled(twice), number("axis"))), V, False)
 
 
 @fusion("attention", _written_out(), keeps_result=True)
@@ -51,7 +49,7 @@ def _softmax_attention(
     stock, rank = kit.backend.stock, len(q.shape)
     if not (rank in (3, 4) and len(k.shape) == len(v.shape) == rank and axis in (-1, rank - 1)):
         return None
-    if not _are_numbers(scale, divisor, p) or divisor * cap_divisor == 0 or not (softcap is None or softcap > 0):
+    if not are_numbers(scale, divisor, p) or divisor * cap_divisor == 0 or not (softcap is None or softcap > 0):
         return None
     if not stock.can_merge_axes((q, k, v)):
         return None
@@ -93,13 +91,12 @@ def as_stock_bias(bias: Any) -> Any:
     return bias.clip(min=stock.library.finfo(bias.dtype).min)
 
 
-def _are_numbers(*values: Any) -> bool:
-    return all([isinstance(value, (int, float)) for value in values])
-
-
 def _hides(kit: Any, hidden: Any, fill: Any, scores: tuple[int, ...]) -> bool:
-    is_boolean = kit.backend.is_tensor(hidden) and hidden.dtype == kit.library.bool
-    return bool(is_boolean and broadcasts_to(hidden, scores) and _are_numbers(fill) and fill <= _HIDING)
+    return is_mask_of(kit, hidden, scores) and are_numbers(fill) and fill <= _HIDING
+
+
+def is_mask_of(kit: Any, hidden: Any, scores: tuple[int, ...]) -> bool:
+    return bool(kit.backend.is_tensor(hidden) and hidden.dtype == kit.library.bool and broadcasts_to(hidden, scores))
 
 
 _OPTIONS = ("mask", "p", "training", "causal", "scale", "may_group", "layout")
@@ -133,7 +130,7 @@ def _fused_attention(
     if not operands_fit(q, k, v, layout, may_group) or not kit.backend.stock.can_merge_axes((q, k, v)):
         return None
     # Frameworks line a causal mask up with the first key.
-    if not _are_numbers(p, 1 if scale is None else scale) or (causal and (mask is not None or queries != keys)):
+    if not are_numbers(p, 1 if scale is None else scale) or (causal and (mask is not None or queries != keys)):
         return None
     options = {"scale": scale, "causal": bool(causal), "p": p, "training": training}
     if mask is not None:
