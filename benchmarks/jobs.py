@@ -129,6 +129,8 @@ JOBS = {
     "BERT": _encoder("Bert"),
     "RoBERTa": _encoder("Roberta", max_position_embeddings=514),
     "ModernBERT": _encoder("ModernBert"),
+    "MPNet": _encoder("MPNet"),
+    "DeBERTa": _encoder("DebertaV2", relative_attention=True, pooler_hidden_size=768, **_DEBERTA, **_DEBERTA_PLACES),
     "Whisper-small": Job(
         _of_transformers("WhisperForConditionalGeneration", use_cache=False, d_model=768, **_WHISPER),
         _transcribe,
@@ -167,7 +169,6 @@ JOBS = {
     "SmolLM2-135M": _causal("Llama", **_decoder(49152, 576, 1536, 30, 9, 3, tie_word_embeddings=True)),
     "OLMo2-1B": _causal("Olmo2", **_decoder(100352, 2048, 8192, 16, 16, 16)),
     "DINOv2-B": _classifier("vit_base_patch14_dinov2", img_size=224),
-    "DeBERTa": _encoder("DebertaV2", relative_attention=True, pooler_hidden_size=768, **_DEBERTA, **_DEBERTA_PLACES),
     "SD3": _denoiser(  # 6 of its 24 blocks
         "SD3Transformer2DModel",
         _prompt(333, 4096, 2048),

@@ -131,3 +131,22 @@ def test_a_row_with_no_key_gets_the_stock_result_where_that_is_a_number(host):
     x, bias = random_tensor(host.library, SHAPE), blocks.tensor(host.library, np.full(SHAPE, -np.inf, np.float32))
     want, got = (model(x, bias, None).numpy() for model in twins(host, "scaled_and_biased", 0.0))
     np.testing.assert_allclose(np.nan_to_num(got), np.nan_to_num(want))
+
+
+def test_a_bias_that_the_caller_writes_to_between_steps(host, as_on_a_gpu):
+    """As a decoder that picks each item once does."""
+
+    def gradient(model):
+        x, bias, total = random_tensor(host.library, SHAPE), random_tensor(host.library, SHAPE, 2), 0
+        setattr(x, *(("stop_gradient", False) if is_paddle(host.library) else ("requires_grad", True)))
+        for picked in range(3):
+            total = total + (model(x, bias, None) * random_tensor(host.library, SHAPE, 3)).sum()
+            bias[..., picked] = -1e4
+        total.backward()
+        return x.grad
+
+    stock, model = twins(host, "biased_if_given", 0.0)
+    for _ in range(2):
+        with counted_ops(host.api) as counts:
+            assert_close(gradient(model), gradient(stock))
+        assert counts[OP] == 3

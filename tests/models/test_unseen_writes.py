@@ -37,7 +37,18 @@ def norms(library):
             y = library.matmul(F.softmax(library.matmul(q, k), -1), q)
             return y * 1, y
 
-    classes = OfInput, OfSum, OfProduct, Attention
+    class AttentionWithAMask(nn.Module):
+        def attend(self, q, mask=None):
+            scores = library.matmul(q, q.transpose([0, 2, 1]) if is_paddle(library) else q.transpose(1, 2))
+            if mask is not None:
+                scores = scores + mask
+            return library.matmul(F.softmax(scores, -1), q)
+
+        def forward(self, x):
+            masks = x * 0.5
+            return self.attend((x * self.linear.bias).unsqueeze(0), masks[:, :4]) * 1, masks
+
+    classes = OfInput, OfSum, OfProduct, Attention, AttentionWithAMask
     return {cls.__name__: lambda cls=cls: blocks.block(cls, linear=nn.Linear(8, 8)) for cls in classes}
 
 
@@ -54,7 +65,7 @@ def gradients(library, model, x_wants_gradient, run=lambda model, x: model(x), w
 
 
 @pytest.mark.parametrize("x_wants_gradient", [True, False])
-@pytest.mark.parametrize("name", ["OfInput", "OfSum", "OfProduct", "Attention"])
+@pytest.mark.parametrize("name", ["OfInput", "OfSum", "OfProduct", "Attention", "AttentionWithAMask"])
 def test_a_write_by_the_caller_changes_no_gradient(eager_framework, monkeypatch, name, x_wants_gradient):
     """Nothing would tell of one on OneFlow, so there it may also come first in a later step."""
     library, api = eager_framework.library, eager_framework.api

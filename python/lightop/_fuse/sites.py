@@ -52,6 +52,7 @@ class Site:
         kept = [
             node for each, node in self.found.bound if each.op == "tensor" and each.value not in self.fusion.only_reads
         ]
+        kept += [node.args[1] for node in self.found.covered if node.op == "add_if_given"]  # a tensor, or else None
         inputs = [node for node in kept if isinstance(node, Value)]
         variables = [each for each in inputs if not each.is_constant and each not in self.overwritten]
         return [each for each in variables if not _is_private_memory(each, set(self.absorbed))]

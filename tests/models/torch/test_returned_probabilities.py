@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 
+import lightop.torch as ops
 from tests.models.torch.family import Family, FamilyChecks, assert_same_results, called_ops
 from tests.models.torch.test_huggingface import LAYERS, NO_DROPOUT, maker, tokens
 
@@ -40,3 +41,16 @@ def test_checkpointing_draws_the_same_dropout(device, reentrant):
     assert results(2)[0] != want[0]
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_same_results(results(1), want)
+
+
+class Shifted(torch.nn.Module):
+    def forward(self, x, shift, returns_weights):
+        if returns_weights:
+            return torch.softmax(x + shift, -1)
+        return torch.softmax(x @ x.mT + shift, -1) @ x
+
+
+@pytest.mark.parametrize("returns_weights", [False, True])
+def test_a_scalar_from_the_cpu(device, returns_weights):
+    inputs = torch.randn(2, 2, 64, 32, device=device, dtype=torch.bfloat16), torch.tensor(0.5), returns_weights
+    torch.testing.assert_close(ops.optimize(Shifted())(*inputs), Shifted()(*inputs), rtol=0.02, atol=0.02)

@@ -97,5 +97,6 @@ def operands_fit(q: Any, k: Any, v: Any, layout: str, may_group: bool) -> bool:
 
 
 def broadcasts_to(tensor: Any, shape: tuple[int, ...]) -> bool:
+    """Not a scalar, which the frameworks take from any device."""
     rank = len(tensor.shape)
-    return rank <= len(shape) and all([own == 1 or own == shape[i - rank] for i, own in enumerate(tensor.shape)])
+    return 0 < rank <= len(shape) and all([own == 1 or own == shape[i - rank] for i, own in enumerate(tensor.shape)])

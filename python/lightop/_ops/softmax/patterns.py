@@ -12,7 +12,7 @@ from lightop._ops.spellings import X, are_numbers, dropout, dropped, filled, sca
 from .ops import scale_mask_softmax_dropout
 
 _TRAITS: dict[str, Any] = {"replays": True, "keeps_result": True, "only_reads": ("other",)}
-_LEAST_KEYS = 16  # the framework's is faster on shorter rows
+_LEAST_KEYS = 16  # on the CPU, the framework's may be faster on shorter rows
 
 
 def _softmax(scores: Node) -> Node:
