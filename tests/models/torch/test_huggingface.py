@@ -132,8 +132,10 @@ DROPPING = {
 @pytest.mark.parametrize("name", DROPPING)
 def test_gradient_checkpointing_draws_the_same_masks_again(device, name, reentrant):
     family = Family(name, DROPPING[name], lambda *arguments: logits(*arguments, use_cache=False), frozenset())
-    model = family.pair(device)[1]
+    assert_checkpointing_draws_the_same_masks(family, family.pair(device)[1], device, reentrant)
 
+
+def assert_checkpointing_draws_the_same_masks(family, model, device, reentrant):
     def results(seed):
         torch.manual_seed(seed)
         return family.results(model, device)

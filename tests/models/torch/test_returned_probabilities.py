@@ -5,8 +5,14 @@ import torch
 import transformers
 
 import lightop.torch as ops
-from tests.models.torch.family import Family, FamilyChecks, assert_same_results, called_ops
-from tests.models.torch.test_huggingface import LAYERS, NO_DROPOUT, maker, tokens
+from tests.models.torch.family import Family, FamilyChecks, called_ops
+from tests.models.torch.test_huggingface import (
+    LAYERS,
+    NO_DROPOUT,
+    assert_checkpointing_draws_the_same_masks,
+    maker,
+    tokens,
+)
 
 SOFTMAX = frozenset({"scale_mask_softmax_dropout_eval"})
 
@@ -32,15 +38,7 @@ def test_checkpointing_draws_the_same_dropout(device, reentrant):
     family = Family("bloom", lambda: BLOOM.make(attention_dropout=0.3), logits, SOFTMAX)
     model = family.pair(device)[1]
     assert "scale_mask_softmax_dropout" in called_ops(lambda: family.loss(model, device))
-
-    def results(seed):
-        torch.manual_seed(seed)
-        return family.results(model, device)
-
-    want = results(1)
-    assert results(2)[0] != want[0]
-    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    assert_same_results(results(1), want)
+    assert_checkpointing_draws_the_same_masks(family, model, device, reentrant)
 
 
 class Shifted(torch.nn.Module):
