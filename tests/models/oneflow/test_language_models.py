@@ -8,6 +8,7 @@ import oneflow as flow
 import pytest
 
 import lightop.oneflow as ops
+from lightop._fuse.layers import has_rules_class
 from tests.models import blocks
 from tests.models.blocks import assert_close, counted_ops, random_tensor
 from tests.models.oneflow import language_models as models
@@ -161,5 +162,7 @@ def test_attention_is_copied_restored_and_patched(monkeypatch):
 def test_attention_that_computes_something_else_is_left(softmax, monkeypatch):
     monkeypatch.setattr(flow, "softmax", softmax)
     model = ops.optimize(BatchFirstAttention())
-    assert type(model) is BatchFirstAttention
-    assert [entry.detail for entry in ops.explain(model)] == ["it computes something else than its rule"]
+    assert not has_rules_class(model)
+    assert [entry.detail for entry in ops.explain(model) if not entry.fused] == [
+        "it computes something else than its rule"
+    ]
