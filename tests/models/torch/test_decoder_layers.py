@@ -46,7 +46,9 @@ def test_each_sum_but_the_last_runs_in_a_norm(device, model_type):
     assert "the next layer's norm" in str(ops.explain(fused))
 
 
-def test_hidden_states_get_their_whole_gradients(device):
+def test_hidden_states_get_their_whole_gradients(device, monkeypatch):
+    # The hooks that record them make a layer take another variant, and a shared class may hold a less fused one.
+    monkeypatch.setattr("lightop._fuse.classes._classes", {})
     stock, fused = pair("llama", device)
     step(fused)
     assert counts_of(fused, stock, output_hidden_states=True)["rn_add_dropout"] == LAYERS
