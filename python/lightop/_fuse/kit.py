@@ -167,12 +167,6 @@ class Kit:
         is_known = hasattr(cls, RULE) or cls.__module__.startswith(self._own_modules)
         return is_known and self.is_plain(layer, cls) and all([self.is_sealed(each) for each in self.children(layer)])
 
-    def is_unhooked(self, layer: Any) -> bool:
-        """Whether calling it would run only the code of its own class and its parts' classes."""
-        if not isinstance(layer, self.Layer) or self.has_hooks(layer) or "forward" in layer.__dict__:
-            return False
-        return all([self.is_unhooked(each) for each in self.children(layer)])
-
     def still_holds(self, guard: Callable[..., bool], layer: Any, *held: Any) -> bool:
         """In the middle of the layer's call."""
         return not self.has_global_hooks() and guard(layer, *held)

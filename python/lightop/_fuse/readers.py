@@ -6,7 +6,6 @@ not know.
 """
 
 import ast
-import inspect
 from collections.abc import Iterable, Sequence
 from types import FunctionType
 from typing import Any
@@ -14,8 +13,9 @@ from typing import Any
 from lightop._core.quantized_rows import row_dtype_of
 
 from . import source
-from .interlude import Frame, MayChangeLayers, actions_in, guards_against
-from .kit import Kit, stock_class
+from .callees import Callee, forward_of, method_of
+from .interlude import MayChangeLayers, actions_in, guards_against
+from .kit import Kit
 from .layers import has_rules_class, original_class
 from .program import Call, Program, QuantisedReaders
 
@@ -183,44 +183,38 @@ class _Reader:
             self.products += 1
             return
 
-        kit, name_for = self._kit, self._program.name_for
+        kit, program = self._kit, self._program
         layer, path = self._layer, self._path
         while self._meanwhile:
-            self.guards += guards_against(kit, self._program, Frame(self._function, layer, path), self._meanwhile.pop())
+            self.guards += guards_against(kit, program, Callee(self._function, layer, path, []), self._meanwhile.pop())
         for name in names:
             self._require(isinstance(layer, kit.Layer))
-            owner, layer, path = layer, getattr(layer, name, ...), f"{path}.{name}"
+            layer, path = getattr(layer, name, ...), f"{path}.{name}"
         if layer is None:  # the code cannot get to this call
             self.guards.append(f"{path} is None")
-        elif isinstance(layer, kit.Layer):
-            now, stock = stock_class(type(layer)), original_class(layer)
-            self._require(stock.__call__ is kit.Layer.__call__ and kit.is_plain(layer, now))
-            forward = stock.forward  # type: ignore[attr-defined]
-            self.guards += [
-                f"_kit.is_plain({path}, {name_for(now)})",
-                f"{name_for(stock)}.forward is {name_for(forward)}",
-            ]
-            if self._code_dtypes is not None and (code_dtype := row_dtype_of(layer)):
-                self._require(kit.is_own(forward))
-                self.guards.append(f"{path}._row_dtype == {code_dtype!r}")
-                self._code_dtypes.add(code_dtype)
-            elif self._allows_matmuls and stock is kit.library.nn.Linear and kit.is_own(forward):
-                self.products += 1
-            else:
-                self._enter(forward, layer, path, given, named)
-                self._meanwhile.append(call)
+            return
+        is_part = isinstance(layer, kit.Layer)
+        self._require(is_part or len(names) == 1)
+        callee = forward_of(kit, program, layer, path) if is_part else method_of(program, self._layer, self._path, name)
+        self._require(callee.method is not None)
+        self.guards += callee.guards
+        if is_part and self._code_dtypes is not None and (code_dtype := row_dtype_of(layer)):
+            self._require(kit.is_own(callee.method))
+            self.guards.append(f"{path}._row_dtype == {code_dtype!r}")
+            self._code_dtypes.add(code_dtype)
+        elif (
+            is_part
+            and self._allows_matmuls
+            and original_class(layer) is kit.library.nn.Linear
+            and kit.is_own(callee.method)
+        ):
+            self.products += 1
         else:
-            self._require(len(names) == 1 and names[0] not in vars(owner))
-            stock = original_class(owner)
-            method = inspect.getattr_static(stock, names[0], None)
-            self.guards += [
-                f"{names[0]!r} not in {self._path}.__dict__",
-                f"{name_for(stock)}.{names[0]} is {name_for(method)}",
-            ]
-            self._enter(method, owner, self._path, given, named)
+            self._enter(callee, given, named)
             self._meanwhile.append(call)
 
-    def _enter(self, method: Any, layer: Any, path: str, given: list[bool], named: dict[Any, bool]) -> None:
+    def _enter(self, callee: Callee, given: list[bool], named: dict[Any, bool]) -> None:
+        method, layer, path, _ = callee
         self._require(isinstance(method, FunctionType) and self._depth < _DEEPEST_CALL)
         self._require(self._allows_matmuls or not has_rules_class(layer))  # whose code is not that method's
         *decorators, function = source.decorators_of(method)

@@ -266,6 +266,27 @@ class Replaces(Heads):
         return y - self.second(y)
 
 
+class Meddler(nn.Module):
+    def __init__(self, sibling):
+        super().__init__()
+        self.siblings = [sibling]
+
+    def forward(self, x):
+        self.siblings[0]._modules["second"].register_forward_pre_hook(lambda _, given: given[0].tanh())
+        return x
+
+
+class HooksByAPart(Activated):
+    def __init__(self):
+        super().__init__()
+        self.between = Meddler(self)
+
+
+def test_a_reader_that_another_part_changes_gets_floats():
+    model = block(HooksByAPart)
+    assert_same(ops.optimize(copy.deepcopy(model))(*inputs()), optimised_apart(model)(*inputs()))
+
+
 @pytest.mark.parametrize("heads", [HooksByAFunction, HooksByAMethod, CallsBack, Replaces])
 def test_a_reader_that_the_code_changes_gets_floats(heads):
     assert_as_apart(block(heads), FLOAT_HEADS)
